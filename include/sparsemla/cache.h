@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "sparsemla/batch.h"
+#include "sparsemla/execution.h"
+#include "sparsemla/status.h"
+#include "sparsemla/tensor.h"
+
+namespace sparsemla {
+
+enum class Format { kBf16, kFp16, kFp8, kDeepseekV32, kGlm5Nope, kDeepseekV4, kIndexFp8 };
+
+std::string_view format_name(Format format);
+Status parse_format(std::string_view name, Format& format);
+
+struct PagedCache {
+  Tensor data;  // [pages, page_size, row] or [pages, page_size, 1, row]
+  Format format = Format::kBf16;
+  Tensor page_table;   // Optional int32 [requests, pages a request]; -1 is a hole.
+  float scale = 1.0F;  // fp8 only.
+  Tensor scales;       // index_fp8 only: optional f32 [pages, page_size], when `data` holds the keys alone.
+
+  bool given() const { return data.given(); }
+};
+
+// The channels of one entry of `cache`.
+Status cache_width(const PagedCache& cache, int& width);
+
+// Checks the values of the lengths, offsets and page ids. The one call that waits for the stream.
+Status validate(const Batch& batch, const PagedCache& cache, const Execution& execution = {});
+
+enum class ScaleRule { kPow2, kAmax };
+
+struct AppendArgs {
+  PagedCache cache;
+  Tensor rows;   // f32, bf16 or fp16 [T, width]
+  Batch batch;   // Needed without `slots`.
+  Tensor slots;  // Optional int32 [T]
+  ScaleRule scale_rule = ScaleRule::kPow2;
+  bool hadamard = false;
+};
+Status append(const AppendArgs& args, const Execution& execution = {});
+
+struct GatherArgs {
+  PagedCache cache;
+  Tensor slots;  // int32 [n]
+  Tensor out;    // f32 [n, width]
+};
+Status gather(const GatherArgs& args, const Execution& execution = {});
+
+}  // namespace sparsemla

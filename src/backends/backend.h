@@ -1,0 +1,70 @@
+// What a back end offers. A problem reaches it checked, with at least one row, and with enough workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <tuple>
+
+#include "backends/problems/attention.h"
+#include "backends/problems/cache.h"
+#include "backends/problems/indexer.h"
+#include "backends/problems/sample.h"
+#include "backends/problems/top_k.h"
+#include "sparsemla/status.h"
+
+namespace sparsemla {
+
+struct Launch {
+  int device = 0;  // For a GPU back end it is the current CUDA device during `run`.
+  void* stream = nullptr;
+  std::byte* workspace = nullptr;  // 16-byte aligned and dirty.
+  size_t workspace_bytes = 0;
+};
+
+// The most that an operation asks for, unless the caller forces splits.
+inline constexpr size_t kWorkspaceLimit = size_t{256} << 20;
+
+// `supports` and `workspace_size` look at shapes alone. Left null, they mean "always" and "none".
+template <class Problem>
+struct Kernel {
+  Status (*supports)(const Problem&) = nullptr;
+  size_t (*workspace_size)(const Problem&, int device) = nullptr;
+  Status (*run)(const Problem&, const Launch&) = nullptr;
+};
+
+class KernelTable {
+ public:
+  // An operation that is not listed has a null `run`.
+  template <class... Problems>
+  explicit KernelTable(const Kernel<Problems>&... kernels) {
+    ((std::get<Kernel<Problems>>(kernels_) = kernels), ...);
+  }
+
+  template <class Problem>
+  const Kernel<Problem>& find() const {
+    return std::get<Kernel<Problem>>(kernels_);
+  }
+
+ private:
+  std::tuple<Kernel<AppendProblem>, Kernel<GatherProblem>, Kernel<AppendPooledProblem>, Kernel<ExpandPoolsProblem>,
+             Kernel<QuantizeQueriesProblem>, Kernel<IndexScoresProblem>, Kernel<SelectProblem>,
+             Kernel<MergeTopKProblem>, Kernel<TopKProblem>, Kernel<AttentionProblem>, Kernel<MergeAttentionProblem>,
+             Kernel<SampleProblem>>
+      kernels_;
+};
+
+// Each is defined in its folder's kernels.cc, if the build includes that back end.
+namespace reference {
+const KernelTable& kernels();
+}
+namespace cpu {
+const KernelTable& kernels();
+}
+namespace sm80 {
+const KernelTable& kernels();
+}
+namespace sm90 {
+const KernelTable& kernels();
+}
+
+}  // namespace sparsemla

@@ -1,0 +1,76 @@
+#include "backends/cuda/common/device.h"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace sparsemla::gpu {
+namespace {
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  cudaDeviceGetAttribute(&value, which, device);
+  return value;
+}
+
+struct Devices {
+  cudaError_t error = cudaSuccess;
+  int count = 0;
+  std::array<DeviceInfo, kMaxDevices> info{};
+
+  Devices() {
+    error = cudaGetDeviceCount(&count);
+    count = error == cudaSuccess ? std::min(count, kMaxDevices) : 0;
+    for (int device = 0; device < count; ++device) {
+      info[device] = {
+          .compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                                attribute(cudaDevAttrComputeCapabilityMinor, device),
+          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
+          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+      };
+    }
+  }
+};
+
+const Devices& devices() {
+  static const Devices found;
+  return found;
+}
+
+}  // namespace
+
+Status check_device(int device) {
+  const Devices& found = devices();
+  if (found.error != cudaSuccess) {
+    return {StatusCode::kUnsupported, std::string("no usable GPU: ") + cudaGetErrorString(found.error)};
+  }
+  if (device < 0 || device >= found.count) {
+    return {StatusCode::kUnsupported,
+            "there is no CUDA device " + std::to_string(device) + " among " + std::to_string(found.count)};
+  }
+  return {};
+}
+
+const DeviceInfo& device_info(int device) { return devices().info[device]; }
+
+DeviceScope::DeviceScope(int device) {
+  int current = device;
+  if (cudaGetDevice(&current) == cudaSuccess && current != device && cudaSetDevice(device) == cudaSuccess) {
+    previous_ = current;
+  }
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+Status cuda_status(int error, const char* doing) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();  // Reported here, so it must not surface in a later call.
+  return {StatusCode::kDeviceError,
+          std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(static_cast<cudaError_t>(error))};
+}
+
+}  // namespace sparsemla::gpu

@@ -1,0 +1,39 @@
+// What the rest of the library needs from the CUDA runtime, without its headers.
+#pragma once
+
+#include <cstddef>
+
+#include "sparsemla/status.h"
+
+namespace sparsemla::gpu {
+
+struct DeviceInfo {
+  int compute_capability = 0;  // 90 for an H100.
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;  // The most that a kernel can ask for.
+};
+
+inline constexpr int kMaxDevices = 64;
+
+// Success if there is a driver and such a device. Creates no context.
+Status check_device(int device);
+
+// For a device that passed check_device.
+const DeviceInfo& device_info(int device);
+
+// Makes a device current until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// `error` is a cudaError_t.
+Status cuda_status(int error, const char* doing);
+
+}  // namespace sparsemla::gpu

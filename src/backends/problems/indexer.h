@@ -1,0 +1,89 @@
+// Checked arguments of scoring and selection.
+#pragma once
+
+#include <cstdint>
+
+#include "core/batch_view.h"
+#include "core/views.h"
+#include "formats/cache_view.h"
+
+namespace sparsemla {
+
+struct QuantizeQueriesProblem {
+  AnyRows q;        // [rows, heads, width]
+  AnyRows weights;  // [rows, heads]
+  int32_t rows = 0;
+  int32_t heads = 0;
+  int32_t width = 0;
+  ScaleRule scale_rule = ScaleRule::kPow2;
+  bool hadamard = false;
+  Cube<uint8_t> out_q;
+  Matrix<float> out_weights;
+};
+
+struct ScoringView {
+  Cube<const uint8_t> q;  // e4m3 [rows, heads, width]; every head is 16-byte aligned.
+  Matrix<const float> weights;
+  int32_t rows = 0;
+  int32_t heads = 0;
+  CacheView cache;
+  BatchView batch;
+  Divisor kpool;
+  bool causal = true;
+  RowBounds bounds;
+
+  // The columns that a row scores, holes included. It lies within the capacity, and begin <= end.
+  SPARSEMLA_PORTABLE Range candidates(const Token& token) const {
+    if (token.is_padding()) return {};
+    const int32_t entries = kpool.quotient(causal ? token.visible() : token.request.length());
+    return bounds.of(token.row(), min_of(entries, cache.capacity()));
+  }
+};
+
+struct IndexScoresProblem {
+  ScoringView scoring;
+  Matrix<float> out;  // [rows, capacity]
+};
+
+struct SelectionView {
+  Matrix<int32_t> indices;
+  int32_t columns = 0;
+  int32_t* lengths = nullptr;
+  Matrix<float> scores;  // Optional [rows, k]
+};
+
+struct SelectProblem {
+  ScoringView scoring;
+  int32_t k = 0;
+  bool expand = false;  // Never set when kpool is 1, and neither is the tail.
+  bool always_select_tail = false;
+  // With `to_slots`, an index that has no slot in `slots_in` becomes -1 where it stands, and `lengths` counts it.
+  bool to_slots = false;
+  CacheView slots_in;
+  SelectionView out;
+};
+
+struct MergeTopKProblem {
+  Cube<const float> scores;  // [parts, rows, candidates]
+  Cube<const int32_t> indices;
+  int32_t parts = 0;
+  int32_t rows = 0;
+  int32_t candidates = 0;
+  int32_t k = 0;
+  SelectionView out;
+};
+
+struct ExpandPoolsProblem {
+  Matrix<const int32_t> pool_ids;
+  int32_t rows = 0;
+  int32_t pools = 0;
+  BatchView batch;
+  int32_t kpool = 1;
+  bool always_select_tail = false;
+  bool packed = false;
+  Matrix<int32_t> out;
+
+  SPARSEMLA_PORTABLE int32_t columns() const { return pools * kpool + (always_select_tail ? kpool - 1 : 0); }
+};
+
+}  // namespace sparsemla

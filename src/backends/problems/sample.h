@@ -1,0 +1,41 @@
+// Checked arguments of sampling. Rows are aligned only to their element size.
+#pragma once
+
+#include <cstdint>
+
+#include "core/philox.h"
+#include "core/views.h"
+#include "sparsemla/sample.h"
+
+namespace sparsemla {
+
+template <class T>
+struct RowParameter {
+  T value{};
+  const T* values = nullptr;  // Overrides `value`.
+  bool per_row = false;       // Otherwise `values` has one entry for all rows.
+
+  SPARSEMLA_PORTABLE T at(int32_t row) const { return values == nullptr ? value : values[per_row ? row : 0]; }
+};
+
+struct SampleProblem {
+  FlatRows logits;
+  int32_t rows = 0;
+  int32_t vocabulary = 0;
+  RowParameter<int32_t> top_k;
+  RowParameter<float> temperature;
+  RowParameter<float> top_p;
+  RowParameter<float> min_p;
+  SampleRule rule = SampleRule::kMinPFirst;
+  RowParameter<uint64_t> seed;
+  RowParameter<uint64_t> offset;
+  int32_t* out_tokens = nullptr;
+  uint8_t* out_valid = nullptr;
+
+  // The row's u, times 2^31.
+  SPARSEMLA_PORTABLE uint32_t draw(int32_t row) const {
+    return uniform_31_bits(seed.at(row), offset.at(row), seed.per_row ? 0 : row);
+  }
+};
+
+}  // namespace sparsemla

@@ -1,0 +1,74 @@
+// The vocabulary in which each cache format describes its bytes. Loaders and writers consume nothing else.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "core/portable.h"
+#include "sparsemla/cache.h"
+
+namespace sparsemla {
+
+// A run of channels of one type.
+struct Segment {
+  DType dtype = DType::kFloat8E4M3;
+  int32_t channels = 0;
+  int32_t offset = 0;  // In bytes from the start of the row.
+
+  SPARSEMLA_PORTABLE constexpr int32_t bytes() const { return channels * size_of(dtype); }
+  constexpr bool operator==(const Segment&) const = default;
+};
+
+enum class ScaleType { kNone, kWholeCache, kFloat32, kE8m0 };
+
+enum class ScalePlace {
+  kInRow,      // `offset` bytes into each row.
+  kAfterRows,  // A page holds its rows of `offset` bytes, then each row's scales.
+};
+
+struct Scales {
+  ScaleType type = ScaleType::kNone;
+  int32_t group_channels = 0;
+  ScalePlace place = ScalePlace::kInRow;
+  int32_t offset = 0;
+  int32_t bytes = 0;  // For one row, unused ones included.
+
+  constexpr bool operator==(const Scales&) const = default;
+};
+
+// An entry is `quantized` channels, each times its group's scale, followed by `plain` ones. Either may be empty.
+struct Layout {
+  Segment quantized{};
+  Segment plain{};
+  Scales scales{};
+
+  SPARSEMLA_PORTABLE constexpr int32_t width() const { return quantized.channels + plain.channels; }
+  SPARSEMLA_PORTABLE constexpr int32_t groups() const {
+    return quantized.channels == 0 ? 0 : quantized.channels / scales.group_channels;
+  }
+  constexpr bool operator==(const Layout&) const = default;
+};
+
+// One row size that a format accepts.
+struct FormatVariant {
+  int32_t row_bytes = 0;  // The last axis of `data`, in bytes.
+  Layout layout{};
+};
+
+enum class CacheRole { kAttention, kIndexer };
+
+struct FormatSpec {
+  static constexpr int kMaxVariants = 3;
+
+  Format format{};
+  const char* name = "";
+  CacheRole role = CacheRole::kAttention;
+  bool separate_scales = false;            // Whether the caller may keep the scales in a tensor of their own.
+  FormatVariant variants[kMaxVariants]{};  // Unused ones have no bytes.
+};
+
+inline constexpr int kValueChannels = 512;
+inline constexpr int kRopeChannels = 64;
+inline constexpr int kMaxWidth = kValueChannels + kRopeChannels;
+
+}  // namespace sparsemla
