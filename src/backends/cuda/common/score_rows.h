@@ -1,0 +1,32 @@
+// The scoring step of select: one kernel launch that scores a range of rows. It needs no workspace of its own.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/backend.h"
+
+namespace sparsemla::gpu {
+
+// Block `b` of a row is its columns [16 b, 16 b + 16).
+inline constexpr int kScoreBlock = 16;
+
+// Each block that holds a candidate of its row is written whole, with -inf for holes and for the columns that are no
+// candidates. Other blocks are left alone or set to -inf. A score has the bits that index_scores gives it.
+struct ScoreTarget {
+  Range rows;            // Not empty. Row `rows.begin` of the batch goes to row 0 of both matrices.
+  Matrix<float> scores;  // A row has room for the capacity, rounded up to whole blocks.
+  Matrix<float> maxima;  // Optional: each block's largest score that is not NaN, or -inf. A zero has either sign.
+};
+
+// The kernel waits for earlier kernels before it touches memory, and lets the next one start early.
+using ScoreRows = Status (*)(const ScoringView&, const ScoreTarget&, const Launch&);
+
+}  // namespace sparsemla::gpu
+
+namespace sparsemla::sm80 {
+Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
+}
+
+namespace sparsemla::sm90 {
+Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
+}
