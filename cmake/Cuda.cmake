@@ -1,0 +1,61 @@
+# Finds the CUDA toolkit, sets SPARSEMLA_HAVE_CUDA and describes the GPU back ends.
+
+set(SPARSEMLA_HAVE_CUDA OFF)
+if(SPARSEMLA_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit QUIET)
+  if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(SPARSEMLA_HAVE_CUDA ON)
+  elseif(CUDAToolkit_FOUND)
+    message(WARNING "CUDA ${CUDAToolkit_VERSION} is older than 12.8 or lacks nvcc: building without the GPU back ends")
+  else()
+    message(STATUS "No CUDA toolkit: building without the GPU back ends")
+  endif()
+elseif(SPARSEMLA_CUDA)
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  set(SPARSEMLA_HAVE_CUDA ON)
+endif()
+
+if(SPARSEMLA_HAVE_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+  endif()
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80)  # Only for CMake's compiler check: each part sets its own.
+  endif()
+  enable_language(CUDA)
+endif()
+
+function(sparsemla_add_cuda_part name architectures)
+  set(target sparsemla_cuda_${name})
+  sparsemla_add_part(${target} ${ARGN})
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+
+  # CMake before 3.25.2 does not know CUDA_STANDARD 20.
+  set(flags -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
+  if(SPARSEMLA_STRICT)
+    list(APPEND flags -Werror=all-warnings -Xptxas=--verbose)
+    set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
+      bash ${PROJECT_SOURCE_DIR}/scripts/check_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+endfunction()
+
+function(sparsemla_add_cuda_backends)
+  sparsemla_sources(common src/backends/cuda/common)
+  sparsemla_add_cuda_part(common "80;90-real" ${common})
+
+  sparsemla_sources(sm90 src/backends/cuda/sm90)
+  sparsemla_add_cuda_part(sm90 "90a-real" ${sm90})
+
+  if(SPARSEMLA_SM80)
+    sparsemla_sources(sm80 src/backends/cuda/sm80)
+  else()
+    set(sm80 ${PROJECT_SOURCE_DIR}/cmake/without_sm80.cc)
+  endif()
+  sparsemla_add_cuda_part(sm80 "80" ${sm80})
+
+  sparsemla_define(SPARSEMLA_WITH_CUDA)
+  target_link_libraries(sparsemla PRIVATE CUDA::cudart_static)
+  set_target_properties(sparsemla PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+endfunction()

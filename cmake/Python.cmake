@@ -1,0 +1,30 @@
+# The extension module sparsemla._native.
+
+sparsemla_sources(sources bindings)
+if(NOT sources)
+  return()
+endif()
+
+set(components Interpreter Development.Module)
+if(SKBUILD_SABI_COMPONENT)
+  list(APPEND components ${SKBUILD_SABI_COMPONENT})
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS ${components})
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sparsemla ${sources})
+sparsemla_configure(_native)
+target_link_libraries(_native PRIVATE sparsemla)
+if(SPARSEMLA_HAVE_CUDA)
+  target_link_libraries(_native PRIVATE CUDA::cudart_static)
+endif()
+# The process may hold another CUDA runtime or Highway, so ours stay hidden.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION sparsemla)
+else()
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/sparsemla)
+endif()
