@@ -1,0 +1,68 @@
+// Unsigned keys that order values as top-k does: the better value has the larger key, and equal values equal keys.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "core/portable.h"
+
+namespace sparsemla::gpu {
+
+// Every float above -inf has at least this key.
+inline constexpr uint32_t kLowestFiniteKey = 0x00800000;
+
+// -0 gets the key of +0, and NaN that of -inf. A `sign` of -1 makes the smallest value the best.
+__device__ __forceinline__ uint32_t float_key(float value, float sign = 1.0F) {
+  const int32_t bits = __float_as_int(fmaxf(__fmaf_rn(value, sign, 0.0F), -kInfinity));
+  return static_cast<uint32_t>(bits ^ ((bits >> 31) | INT32_MIN));
+}
+
+// For float, __nv_bfloat16 and __half.
+template <class T>
+class FloatOrder {
+ public:
+  using Key = uint32_t;
+  static constexpr Key kLowestCompeting = kLowestFiniteKey;
+  // The low bits of a key that never tell two values apart.
+  static constexpr int kIdleBits = std::is_same_v<T, float> ? 0 : std::is_same_v<T, __half> ? 13 : 16;
+
+  __device__ explicit FloatOrder(bool largest) : sign_(largest ? 1.0F : -1.0F) {}
+
+  __device__ Key key(T value) const { return float_key(static_cast<float>(value), sign_); }
+  __device__ T worst() const { return static_cast<T>(-sign_ * kInfinity); }
+
+  // A value that has this key.
+  __device__ T value(Key key) const {
+    return static_cast<T>(sign_ * __uint_as_float(key >= 0x80000000 ? key - 0x80000000 : ~key));
+  }
+
+ private:
+  float sign_;
+};
+
+template <class T>
+class IntegerOrder {
+ public:
+  using Key = std::make_unsigned_t<T>;
+  static constexpr Key kLowestCompeting = 0;
+  static constexpr int kIdleBits = 0;
+
+  __device__ explicit IntegerOrder(bool largest)
+      : flip_(static_cast<Key>(largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max())) {}
+
+  __device__ Key key(T value) const { return static_cast<Key>(value) ^ flip_; }
+  __device__ T worst() const { return value(0); }
+  __device__ T value(Key key) const { return static_cast<T>(key ^ flip_); }
+
+ private:
+  Key flip_;
+};
+
+template <class T>
+using Order = std::conditional_t<std::is_integral_v<T>, IntegerOrder<T>, FloatOrder<T>>;
+
+}  // namespace sparsemla::gpu

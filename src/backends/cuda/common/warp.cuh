@@ -1,0 +1,33 @@
+// Scans across the lanes of a warp. All 32 lanes must call them.
+#pragma once
+
+#include "backends/cuda/common/launch.cuh"
+
+namespace sparsemla::gpu {
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+// The sum over this lane and the lower ones.
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
+// The sum over this lane and the higher ones.
+template <class T>
+__device__ __forceinline__ T warp_suffix_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T higher = __shfl_down_sync(kAllLanes, value, distance);
+    if (lane_index() + distance < kWarpSize) value += higher;
+  }
+  return value;
+}
+
+}  // namespace sparsemla::gpu
