@@ -1,0 +1,46 @@
+// Two bf16 or fp16 values in one register, the first in the low half.
+#pragma once
+
+#include <cstdint>
+
+#include "sparsemla/tensor.h"
+
+namespace sparsemla::gpu {
+
+template <DType kType>
+__device__ __forceinline__ uint32_t pack_pair(float first, float second) {
+  uint32_t pair = 0;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+template <DType kType>
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
+  float2 values;
+  if constexpr (kType == DType::kBFloat16) {
+    values = {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+  }
+  return values;
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  if constexpr (kType == DType::kBFloat16) {
+    // Before Hopper bf16 has only a fused multiply-add. Adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+}  // namespace sparsemla::gpu

@@ -1,0 +1,27 @@
+// Copies by Hopper's copy engine, which report their bytes to a barrier.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/barriers.cuh"
+
+namespace sparsemla::sm90 {
+
+// Orders this thread's ordinary shared-memory accesses before those of the copy engine and of wgmma.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// One arrival; the phase also waits for `bytes` more to land.
+__device__ __forceinline__ void arrive_expecting(gpu::PhaseBarrier& barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address()), "r"(bytes)
+               : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void bulk_copy(gpu::SharedAddress to, const void* from, uint32_t bytes,
+                                          gpu::PhaseBarrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier.address())
+               : "memory");
+}
+
+}  // namespace sparsemla::sm90
