@@ -30,6 +30,8 @@ Status cache_width(const PagedCache& cache, int& width);
 
 // Checks the values of the lengths, offsets and page ids. The one call that waits for the stream.
 Status validate(const Batch& batch, const PagedCache& cache, const Execution& execution = {});
+// Likewise for a cache that holds one entry for every `kpool` tokens.
+Status validate(const Batch& batch, const PagedCache& cache, int kpool, const Execution& execution = {});
 
 enum class ScaleRule { kPow2, kAmax };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/batch_view.h"
+#include "core/pools.h"
 #include "core/views.h"
 #include "formats/cache_view.h"
 
@@ -33,6 +34,20 @@ struct GatherProblem {
   Matrix<float> out;
 };
 
+enum TailPlane { kKeyPlane, kGatePlane };
+
+struct TypedRow {
+  const std::byte* data;
+  DType dtype;
+};
+
+struct PooledRequest {
+  Request request;
+  int32_t tail_slot = 0;
+  Range fresh;  // The positions of its new tokens; none if the request is skipped.
+};
+
+// Gates are rounded to the keys' type even when they are new, or the result would depend on how a sequence is cut.
 struct AppendPooledProblem {
   CacheView cache;
   AnyRows keys;   // [rows, width]
@@ -47,6 +62,24 @@ struct AppendPooledProblem {
   const int32_t* tail_slots = nullptr;
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
+
+  SPARSEMLA_PORTABLE PooledRequest pooled_request(const Request& request) const {
+    if (!request.valid()) return {};
+    const int32_t slot = tail_slots != nullptr ? tail_slots[request.index] : request.index;
+    if (slot < 0 || slot >= tail_slot_count) return {};
+    return {request, slot, new_positions(request, rows)};
+  }
+
+  SPARSEMLA_PORTABLE std::byte* tail_row(const PooledRequest& pooled, TailPlane plane, int32_t position) const {
+    return tail.row(pooled.tail_slot, plane, position % ring);
+  }
+
+  // A new token's key or gate is in the call's tensors, an earlier one's in the tail.
+  SPARSEMLA_PORTABLE TypedRow token_row(const PooledRequest& pooled, TailPlane plane, int32_t position) const {
+    if (position < pooled.fresh.begin) return {tail_row(pooled, plane, position), tail.dtype};
+    const AnyRows& source = plane == kKeyPlane ? keys : gates;
+    return {source.row(pooled.request.first_row + (position - pooled.request.cached)), source.dtype};
+  }
 };
 
 }  // namespace sparsemla

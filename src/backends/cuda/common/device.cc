@@ -66,6 +66,12 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
+Status copy_to_host(void* host, const void* device, size_t bytes, void* stream) {
+  auto* queue = static_cast<cudaStream_t>(stream);
+  const cudaError_t error = cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, queue);
+  return cuda_status(error == cudaSuccess ? cudaStreamSynchronize(queue) : error, "copying to the host");
+}
+
 Status cuda_status(int error, const char* doing) {
   if (error == cudaSuccess) return {};
   cudaGetLastError();  // Reported here, so it must not surface in a later call.

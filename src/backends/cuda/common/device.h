@@ -33,6 +33,9 @@ class DeviceScope {
   int previous_ = -1;
 };
 
+// Copies after the stream's earlier work, and waits for the copy.
+Status copy_to_host(void* host, const void* device, size_t bytes, void* stream);
+
 // `error` is a cudaError_t.
 Status cuda_status(int error, const char* doing);
 

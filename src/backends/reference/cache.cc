@@ -1,0 +1,95 @@
+// Writing and reading cache entries, and the quantisation that index queries share with them.
+#include <algorithm>
+
+#include "backends/reference/kernels.h"
+#include "backends/reference/vectors.h"
+#include "core/limits.h"
+#include "formats/hadamard.h"
+#include "formats/scale_rule.h"
+
+namespace sparsemla::reference {
+namespace {
+
+float scale_of_group(const float* values, int32_t count, ScaleRule rule) {
+  float amax = 0.0F;
+  for (int32_t index = 0; index < count; ++index) amax = std::max(amax, finite_magnitude(values[index]));
+  return group_scale_for(amax, rule);
+}
+
+// Returns the scale that the group's values are to be divided by.
+float store_scale(const CacheView& cache, Entry entry, int32_t group, const float* values, ScaleRule rule) {
+  const Scales& scales = cache.layout.scales;
+  if (scales.type == ScaleType::kWholeCache) return cache.whole_cache_scale;
+  const float scale = scale_of_group(values, scales.group_channels, rule);
+  if (scales.type == ScaleType::kE8m0) {
+    cache.row_scales(entry)[group] = std::byte{float_to_e8m0(scale)};
+  } else {
+    store_float(cache.row_scales(entry), DType::kFloat32, group, scale);
+  }
+  return scale;
+}
+
+}  // namespace
+
+void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule) {
+  const auto& [quantized, plain, scales] = cache.layout;
+  std::byte* row = cache.row(entry);
+  for (int32_t group = 0; group < cache.layout.groups(); ++group) {
+    const int32_t first = group * scales.group_channels;
+    const float scale = store_scale(cache, entry, group, values + first, rule);
+    for (int32_t channel = first; channel < first + scales.group_channels; ++channel) {
+      store_float(row + quantized.offset, quantized.dtype, channel, values[channel] / scale);
+    }
+  }
+  for (int32_t channel = 0; channel < plain.channels; ++channel) {
+    store_float(row + plain.offset, plain.dtype, channel, values[quantized.channels + channel]);
+  }
+}
+
+void append_row(const AppendProblem& problem, int32_t row) {
+  const Entry entry = problem.destination(row);
+  if (!entry.valid()) return;
+  const int32_t width = problem.cache.layout.width();
+  float values[kMaxWidth];
+  load_floats(problem.values.row(row), problem.values.dtype, width, values);
+  if (problem.hadamard) hadamard_transform(values, width, problem.values.dtype);
+  store_entry(problem.cache, entry, values, problem.scale_rule);
+}
+
+Status append(const AppendProblem& problem, const Launch& /*launch*/) {
+  for (int32_t row = 0; row < problem.rows; ++row) append_row(problem, row);
+  return {};
+}
+
+void gather_row(const GatherProblem& problem, int32_t row) {
+  const Entry entry = problem.cache.slot_entry(problem.slots[row]);
+  if (entry.valid()) {
+    load_entry(problem.cache, entry, problem.out.row(row));
+  } else {
+    std::fill_n(problem.out.row(row), problem.cache.layout.width(), 0.0F);
+  }
+}
+
+Status gather(const GatherProblem& problem, const Launch& /*launch*/) {
+  for (int32_t row = 0; row < problem.rows; ++row) gather_row(problem, row);
+  return {};
+}
+
+void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
+  for (int32_t head = 0; head < problem.heads; ++head) {
+    float values[kMaxIndexWidth];
+    load_floats(problem.q.row(row, head), problem.q.dtype, problem.width, values);
+    if (problem.hadamard) hadamard_transform(values, problem.width, problem.q.dtype);
+    const float scale = scale_of_group(values, problem.width, problem.scale_rule);
+    uint8_t* out = problem.out_q.row(row, head);
+    for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = float_to_e4m3(values[channel] / scale);
+    problem.out_weights.row(row)[head] = load_float(problem.weights.row(row), problem.weights.dtype, head) * scale;
+  }
+}
+
+Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& /*launch*/) {
+  for (int32_t row = 0; row < problem.rows; ++row) quantize_queries_row(problem, row);
+  return {};
+}
+
+}  // namespace sparsemla::reference

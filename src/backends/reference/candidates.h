@@ -1,0 +1,63 @@
+// The order that top-k, select and sampling share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+#include "core/portable.h"
+
+namespace sparsemla::reference {
+
+// The values of one row that compete, kept in the workspace. Value is float or int64_t.
+template <class Value>
+class Candidates {
+ public:
+  struct Candidate {
+    Value value;
+    int32_t index;
+  };
+
+  static size_t bytes_for(int64_t count) { return count * sizeof(Candidate); }
+
+  explicit Candidates(std::byte* workspace, bool largest = true)
+      : first_(reinterpret_cast<Candidate*>(workspace)), last_(first_), largest_(largest) {}
+
+  // NaN and the padding value of a floating type are turned away.
+  void offer(Value value, int32_t index) {
+    if constexpr (std::is_floating_point_v<Value>) {
+      if (std::isnan(value) || value == (largest_ ? -kInfinity : kInfinity)) return;
+    }
+    *last_++ = {value, index};
+  }
+
+  // The best `k`, best first. Among equal values the lowest index wins.
+  std::span<Candidate> best(int32_t k) {
+    const auto better = [largest = largest_](const Candidate& a, const Candidate& b) {
+      if (a.value == b.value) return a.index < b.index;
+      return largest ? a.value > b.value : a.value < b.value;
+    };
+    Candidate* cut = first_ + std::min<ptrdiff_t>(k, last_ - first_);
+    std::nth_element(first_, cut, last_, better);
+    std::sort(first_, cut, better);
+    return {first_, cut};
+  }
+
+  std::span<Candidate> best_by_index(int32_t k) {
+    const std::span<Candidate> chosen = best(k);
+    std::sort(chosen.begin(), chosen.end(), [](const Candidate& a, const Candidate& b) { return a.index < b.index; });
+    return chosen;
+  }
+
+  std::span<Candidate> all() { return {first_, last_}; }
+
+ private:
+  Candidate* first_;
+  Candidate* last_;
+  bool largest_;
+};
+
+}  // namespace sparsemla::reference

@@ -1,0 +1,23 @@
+#include "backends/reference/kernels.h"
+
+namespace sparsemla::reference {
+
+const KernelTable& kernels() {
+  static const KernelTable table{
+      Kernel<AppendProblem>{.run = append},
+      Kernel<GatherProblem>{.run = gather},
+      Kernel<QuantizeQueriesProblem>{.run = quantize_queries},
+      Kernel<AppendPooledProblem>{.run = append_pooled},
+      Kernel<ExpandPoolsProblem>{.run = expand_pools},
+      Kernel<IndexScoresProblem>{.run = index_scores},
+      Kernel<SelectProblem>{.workspace_size = select_workspace, .run = select},
+      Kernel<MergeTopKProblem>{.workspace_size = merge_top_k_workspace, .run = merge_top_k},
+      Kernel<TopKProblem>{.workspace_size = top_k_workspace, .run = top_k},
+      Kernel<AttentionProblem>{.workspace_size = attention_workspace, .run = attention},
+      Kernel<MergeAttentionProblem>{.run = merge_attention},
+      Kernel<SampleProblem>{.workspace_size = sample_workspace, .run = sample},
+  };
+  return table;
+}
+
+}  // namespace sparsemla::reference

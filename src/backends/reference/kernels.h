@@ -1,0 +1,45 @@
+// The reference back end: plain loops that read like the contract. Other host back ends may reuse these.
+#pragma once
+
+#include <cstddef>
+
+#include "backends/backend.h"
+
+namespace sparsemla::reference {
+
+Status append(const AppendProblem& problem, const Launch& launch);
+Status gather(const GatherProblem& problem, const Launch& launch);
+Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
+
+Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
+Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
+
+Status index_scores(const IndexScoresProblem& problem, const Launch& launch);
+Status select(const SelectProblem& problem, const Launch& launch);
+size_t select_workspace(const SelectProblem& problem, int device);
+Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch);
+size_t merge_top_k_workspace(const MergeTopKProblem& problem, int device);
+
+Status top_k(const TopKProblem& problem, const Launch& launch);
+size_t top_k_workspace(const TopKProblem& problem, int device);
+
+Status attention(const AttentionProblem& problem, const Launch& launch);
+size_t attention_workspace(const AttentionProblem& problem, int device);
+Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
+
+Status sample(const SampleProblem& problem, const Launch& launch);
+size_t sample_workspace(const SampleProblem& problem, int device);
+
+// One row of the operations whose rows are independent, for callers that bring their own threads.
+void append_row(const AppendProblem& problem, int32_t row);
+void gather_row(const GatherProblem& problem, int32_t row);
+void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row);
+void append_pooled_request(const AppendPooledProblem& problem, int32_t request);
+void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row);
+void merge_attention_row(const MergeAttentionProblem& problem, int32_t row);
+
+// Completes a row of select whose first `count` indices hold the chosen columns in ascending order:
+// expands pools, converts to slots, fills the rest with -1 and writes the length.
+void finish_selection(const SelectProblem& problem, const Token& token, int32_t row, int32_t count);
+
+}  // namespace sparsemla::reference

@@ -1,0 +1,31 @@
+// Rows of numbers: reading, multiplying and storing them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "formats/cache_view.h"
+
+namespace sparsemla::reference {
+
+inline void load_floats(const void* source, DType dtype, int32_t count, float* values) {
+  for (int32_t index = 0; index < count; ++index) values[index] = load_float(source, dtype, index);
+}
+
+inline void load_entry(const CacheView& cache, Entry entry, float* values) {
+  for (int32_t channel = 0; channel < cache.layout.width(); ++channel) values[channel] = cache.value(entry, channel);
+}
+
+// Quantises `values` into a valid entry.
+void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule);
+
+// `count` is a multiple of 4. Four sums keep the check of a long context from waiting on one chain of additions.
+inline double dot(const float* a, const float* b, int32_t count) {
+  double sums[4] = {};
+  for (int32_t first = 0; first < count; first += 4) {
+    for (int lane = 0; lane < 4; ++lane) sums[lane] += double{a[first + lane]} * b[first + lane];
+  }
+  return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+}  // namespace sparsemla::reference

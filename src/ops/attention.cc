@@ -1,0 +1,120 @@
+#include <cmath>
+
+#include "ops/batch_checks.h"
+#include "ops/cache_checks.h"
+#include "ops/dispatch.h"
+#include "ops/mask_access.h"
+#include "sparsemla/attention.h"
+
+namespace sparsemla {
+namespace ops {
+namespace {
+
+constexpr DTypes kQueryTypes{DType::kBFloat16, DType::kFloat16};
+
+// The axes that nearly every argument shares with q.
+struct QueryAxes {
+  Axis rows = Axis::rows();
+  Axis heads = Axis::heads();
+};
+
+void describe_queries(Checker& check, const AttentionArgs& args, Axis width, QueryAxes& axes,
+                      AttentionProblem& problem) {
+  const auto check_part = [&](const char* name, const Tensor& part, DTypes dtypes, Axis part_width) {
+    return check.input(name, part, dtypes, {axes.rows, axes.heads, part_width}, kVectorAlignment)
+        .cube<const uint16_t>();
+  };
+  if (args.q_rope.given()) {
+    problem.q_latent = check_part("q_latent", args.q, kQueryTypes, Axis::fixed("width", kValueChannels, "a latent"));
+    problem.q_rope =
+        check_part("q_rope", args.q_rope, args.q.dtype, Axis::fixed("width", kRopeChannels, "a rotary part"));
+    check.require(width.size == kMaxWidth, "q_latent and q_rope together have width ", kMaxWidth, ", but ",
+                  width.source, " has width ", width.size);
+  } else {
+    problem.q_latent = check_part("q", args.q, kQueryTypes, width);
+    if (check.ok() && width.size == kMaxWidth) {
+      problem.q_rope = problem.q_latent;
+      problem.q_rope.data += kValueChannels;
+    }
+  }
+  problem.dtype = args.q.dtype;
+  problem.rows = axes.rows.size;
+  problem.heads = axes.heads.size;
+  problem.width = width.size;
+}
+
+// All of `view` but its cache's data.
+void describe_keys(Checker& check, const char* name, const Keys& keys, const BatchView& batch, Axis& rows,
+                   KeysView& view) {
+  view.given = true;
+  view.sparse = keys.indices.given();
+  view.physical = keys.physical;
+  check.require(view.sparse || !keys.physical, name, " is physical, but has no indices");
+  if (view.sparse) {
+    Axis columns = Axis::columns();
+    view.indices =
+        check.input({name, ".indices"}, keys.indices, DType::kInt32, {rows, columns}).matrix<const int32_t>();
+    view.columns = columns.size;
+  }
+  view.lengths = check.optional_ints({name, ".lengths"}, keys.lengths, rows);
+  if (keys.physical) return;
+  check.require(batch.given(), "batch is required unless the indices of ", name, " are physical");
+  check_page_table(check, {name, ".cache"}, keys.cache, batch, view.cache);
+}
+
+void describe_extra(Checker& check, const Keys& extra, Axis& rows, AttentionProblem& problem) {
+  problem.extra.cache = check_cache(check, {"extra", ".cache"}, extra.cache, CacheRole::kAttention);
+  const int32_t width = problem.extra.cache.layout.width();
+  check.require(width == problem.width, "extra.cache has width ", width, ", but keys.cache has width ", problem.width);
+  describe_keys(check, "extra", extra, problem.batch, rows, problem.extra);
+  check.require(extra.indices.given() || extra.lengths.given(), "extra is dense, so it needs lengths");
+}
+
+void describe_outputs(Checker& check, const AttentionArgs& args, QueryAxes& axes, AttentionProblem& problem) {
+  auto& [rows, heads] = axes;
+  Axis width = Axis::fixed("width", kValueChannels, "the result");
+  problem.out = check.output("out", args.out, args.q.dtype, {rows, heads, width}, kVectorAlignment).cube<uint16_t>();
+  problem.lse = check.output("lse", args.lse, DType::kFloat32, {rows, heads}).matrix<float>();
+  if (args.max_logits.given()) {
+    problem.max_logits = check.output("max_logits", args.max_logits, DType::kFloat32, {rows, heads}).matrix<float>();
+  }
+}
+
+bool describe(Checker& check, const AttentionArgs& args, AttentionProblem& problem) {
+  QueryAxes axes;
+  problem.keys.cache = check_cache(check, {"keys", ".cache"}, args.keys.cache, CacheRole::kAttention);
+  describe_queries(check, args, width_of(args.keys.cache, problem.keys.cache), axes, problem);
+  if (args.batch.given()) problem.batch = check_batch(check, args.batch);
+  describe_keys(check, "keys", args.keys, problem.batch, axes.rows, problem.keys);
+  problem.keys.bounded_by_request = true;
+  if (args.extra.given()) describe_extra(check, args.extra, axes.rows, problem);
+
+  if (args.keys.physical) {
+    check.require(!args.mask.given(), "mask is given, but the keys are physical slots, which have no position");
+  } else {
+    MaskAccess::lower(check, args.mask, {axes.rows, axes.heads, requests_of(problem.batch)}, problem.mask);
+  }
+
+  check.require(std::isfinite(args.scale), "scale is ", args.scale, ", but must be finite");
+  problem.scale = args.scale;
+  if (args.sinks.given()) {
+    problem.sinks = check.input("sinks", args.sinks, DType::kFloat32, {axes.heads}).pointer<const float>();
+  }
+  problem.splits = check.parameter("splits", args.splits, 0, kMaxParts);
+  problem.batch_invariant = args.batch_invariant;
+  describe_outputs(check, args, axes, problem);
+  return problem.rows > 0;
+}
+
+constexpr Operation kAttention("attention", describe);
+
+}  // namespace
+}  // namespace ops
+
+Status attention(const AttentionArgs& args, const Execution& execution) { return ops::kAttention.run(args, execution); }
+
+Status workspace_size(const AttentionArgs& args, Backend backend, size_t& bytes) {
+  return ops::kAttention.workspace_size(args, backend, bytes);
+}
+
+}  // namespace sparsemla

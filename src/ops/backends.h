@@ -1,0 +1,34 @@
+// Which back ends there are, and which of them serve a call.
+#pragma once
+
+#include <array>
+
+#include "backends/backend.h"
+#include "sparsemla/execution.h"
+
+#ifdef SPARSEMLA_WITH_CUDA
+#include "backends/cuda/common/device.h"
+#endif
+
+namespace sparsemla::ops {
+
+struct BackendChoice {
+  Backend backend = Backend::kReference;       // Never kAuto.
+  std::array<const KernelTable*, 3> tables{};  // To be asked in order; unused ones are null.
+};
+
+Status choose_backend(Backend requested, Device device, BackendChoice& choice);
+
+// Returns what `work` returns, having run it with `device` current.
+template <class Work>
+Status on_device([[maybe_unused]] Device device, const Work& work) {
+#ifdef SPARSEMLA_WITH_CUDA
+  if (device.kind == DeviceKind::kCuda) {
+    const gpu::DeviceScope scope(device.index);
+    return work();
+  }
+#endif
+  return work();
+}
+
+}  // namespace sparsemla::ops

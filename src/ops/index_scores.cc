@@ -1,0 +1,30 @@
+#include "ops/dispatch.h"
+#include "ops/indexer_checks.h"
+#include "sparsemla/indexer.h"
+
+namespace sparsemla {
+namespace ops {
+namespace {
+
+bool describe(Checker& check, const IndexScoresArgs& args, IndexScoresProblem& problem) {
+  Axis rows = Axis::rows();
+  problem.scoring = check_index_query(check, args.query, rows);
+  Axis capacity = Axis::fixed("columns", problem.scoring.cache.capacity(), "the cache's capacity");
+  problem.out = check.output("out", args.out, DType::kFloat32, {rows, capacity}).matrix<float>();
+  return rows.size > 0 && capacity.size > 0;
+}
+
+constexpr Operation kIndexScores("index_scores", describe);
+
+}  // namespace
+}  // namespace ops
+
+Status index_scores(const IndexScoresArgs& args, const Execution& execution) {
+  return ops::kIndexScores.run(args, execution);
+}
+
+Status workspace_size(const IndexScoresArgs& args, Backend backend, size_t& bytes) {
+  return ops::kIndexScores.workspace_size(args, backend, bytes);
+}
+
+}  // namespace sparsemla

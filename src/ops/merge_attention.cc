@@ -1,0 +1,33 @@
+#include "ops/dispatch.h"
+#include "sparsemla/attention.h"
+
+namespace sparsemla {
+namespace ops {
+namespace {
+
+bool describe(Checker& check, const MergeAttentionArgs& args, MergeAttentionProblem& problem) {
+  Axis parts{"parts", kMaxParts};
+  Axis rows = Axis::rows();
+  Axis heads = Axis::heads();
+  Axis width = Axis::fixed("width", kValueChannels, "a result of attention");
+  problem.outs = check.input("outs", args.outs, kFloats, {parts, rows, heads, width}).any_rows();
+  problem.lses = check.input("lses", args.lses, DType::kFloat32, {parts, rows, heads}).cube<const float>();
+  problem.parts = parts.size;
+  problem.rows = rows.size;
+  problem.heads = heads.size;
+  if (args.sinks.given()) problem.sinks = check.input("sinks", args.sinks, DType::kFloat32, {heads}).pointer<float>();
+  problem.out = check.output("out", args.out, args.outs.dtype, {rows, heads, width}).any_rows();
+  problem.lse = check.output("lse", args.lse, DType::kFloat32, {rows, heads}).matrix<float>();
+  return problem.rows > 0;
+}
+
+constexpr Operation kMergeAttention("merge_attention", describe);
+
+}  // namespace
+}  // namespace ops
+
+Status merge_attention(const MergeAttentionArgs& args, const Execution& execution) {
+  return ops::kMergeAttention.run(args, execution);
+}
+
+}  // namespace sparsemla

@@ -1,0 +1,53 @@
+#include <cmath>
+
+#include "ops/dispatch.h"
+#include "sparsemla/sample.h"
+
+namespace sparsemla {
+namespace ops {
+namespace {
+
+template <class T>
+RowParameter<T> check_per_row(Checker& check, const char* name, const PerRow<T>& given, DType dtype, const Axis& rows) {
+  if (!given.values.given()) {
+    check.require(!std::isnan(given.value), name, " is NaN, but must be a number");
+    return {.value = given.value};
+  }
+  const bool per_row = given.values.rank > 0;
+  const CheckedTensor values =
+      per_row ? check.one_per_row(name, given.values, dtype, rows) : check.input(name, given.values, dtype, {});
+  return {.values = values.pointer<const T>(), .per_row = per_row};
+}
+
+bool describe(Checker& check, const SampleArgs& args, SampleProblem& problem) {
+  Axis rows = Axis::rows();
+  Axis vocabulary{"vocabulary", kMaxColumns};
+  problem.logits = check.flat_input("logits", args.logits, kFloats, rows, vocabulary).flat_rows();
+  problem.rows = rows.size;
+  problem.vocabulary = vocabulary.size;
+  problem.top_k = check_per_row(check, "top_k", args.top_k, DType::kInt32, rows);
+  problem.temperature = check_per_row(check, "temperature", args.temperature, DType::kFloat32, rows);
+  problem.top_p = check_per_row(check, "top_p", args.top_p, DType::kFloat32, rows);
+  problem.min_p = check_per_row(check, "min_p", args.min_p, DType::kFloat32, rows);
+  problem.seed = check_per_row(check, "seed", args.seed, DType::kInt64, rows);
+  problem.offset = check_per_row(check, "offset", args.offset, DType::kInt64, rows);
+  problem.rule = args.rule;
+  check.require(args.rule >= SampleRule::kMinPFirst && args.rule <= SampleRule::kJoint, "rule is ",
+                static_cast<int>(args.rule), ", but must be min_p_first, top_p_first or joint");
+  problem.out_tokens = check.one_per_row("out_tokens", args.out_tokens, DType::kInt32, rows).pointer<int32_t>();
+  problem.out_valid = check.one_per_row("out_valid", args.out_valid, DType::kBool, rows).pointer<uint8_t>();
+  return problem.rows > 0;
+}
+
+constexpr Operation kSample("sample", describe);
+
+}  // namespace
+}  // namespace ops
+
+Status sample(const SampleArgs& args, const Execution& execution) { return ops::kSample.run(args, execution); }
+
+Status workspace_size(const SampleArgs& args, Backend backend, size_t& bytes) {
+  return ops::kSample.workspace_size(args, backend, bytes);
+}
+
+}  // namespace sparsemla
