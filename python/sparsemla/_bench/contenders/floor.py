@@ -1,0 +1,81 @@
+"""The floor: kernels that read the same cache bytes or logits and do nothing else."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..records import FLOOR, Options
+from ..rows import PAGE_SIZE
+from ..workloads.attention import Dense, Window
+from ..workloads.base import Output, Workload
+from ..workloads.layer import Layer
+from ..workloads.logits import Logits
+from ..workloads.paged import PagedRows
+from .base import Contender, Step
+
+_PIECE = 16
+
+Read = Callable[[], object]
+
+
+def _whole(data: Tensor | Sequence[Tensor], layer: int) -> Read:
+    words = data[layer].flatten().view(torch.int32)
+    if not words.is_cuda:
+        return words.max
+    from .read_kernel import read_pieces
+
+    return partial(read_pieces, words, None, words.numel() * 4 // _PIECE, words.new_empty(1))
+
+
+def _rows(rows: PagedRows, slots_by_layer: Sequence[Tensor], layer: int) -> Read:
+    """The chosen rows, less the scales that a page keeps apart from them."""
+    layout, slots = rows.layout, slots_by_layer[layer].flatten().long()
+    starts = slots // PAGE_SIZE * layout.page_stride + slots % PAGE_SIZE * layout.row_stride
+    words = rows.data[layer].flatten().view(torch.int32)
+    if not words.is_cuda:
+        windows = words.unfold(0, layout.row_stride // 4, 1)
+        return partial(windows.index_select, 0, starts // 4)
+    from .read_kernel import read_pieces
+
+    pieces = layout.row_stride // _PIECE
+    return partial(read_pieces, words, (starts // _PIECE).int(), pieces, words.new_empty(1))
+
+
+def _step(work: Workload, parts: list[Callable[[int], Read]]) -> Step:
+    reads = [[part(layer) for part in parts] for layer in range(work.layers)]
+
+    def step(layer: int) -> Output:
+        for read in reads[layer]:
+            read()
+        return Output()
+
+    return step
+
+
+def _stages(work: Workload) -> dict[str, list[Callable[[int], Read]]]:
+    # Prefill reads each byte thousands of times, so reading it once bounds nothing.
+    if isinstance(work, Layer) and not work.row.prefill:
+        keys = partial(_whole, work.index.data)
+        rows = partial(_rows, work.latent, work.slots)
+        return {"scores": [keys], "attention": [rows], "total": [keys, rows]}
+    if isinstance(work, Window):
+        # A second launch would cost more than the window's bytes do, so it is left out.
+        extra_slots = [slots[1] for slots in work.slots]
+        return {"total": [partial(_rows, work.caches[1], extra_slots)]}
+    if isinstance(work, Dense):
+        return {"total": [partial(_whole, work.latent.data)]}
+    if isinstance(work, Logits):
+        return {"total": [partial(_whole, work.logits)]}
+    return {}
+
+
+def contenders(work: Workload, _: Options) -> list[Contender]:
+    needs_triton = work.row.device == "cuda"
+    if work.row.host_time or (needs_triton and not importlib.util.find_spec("triton")):
+        return []
+    return [Contender(FLOOR, stage, partial(_step, work, parts), bounds=None) for stage, parts in _stages(work).items()]

@@ -1,0 +1,252 @@
+"""DeepGEMM, FlashInfer and FlashMLA, alone and chained, and SGLang's top-k, where they are installed.
+
+Left out of their times: scheduling metadata, padding to 64 heads, masking of the scores past a
+row's end and, in prefill, the gathering of paged rows into contiguous tensors.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..records import CHAINED, DEEPGEMM, FLASHINFER, FLASHMLA, SGLANG, Options
+from ..rows import PAGE_SIZE
+from ..workloads.attention import Dense, Window
+from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
+from ..workloads.layer import Layer
+from ..workloads.logits import Logits
+from ..workloads.paged import E4M3
+from .base import Contender, Step
+
+_MODULES = {DEEPGEMM: "deep_gemm", FLASHINFER: "flashinfer", FLASHMLA: "flash_mla", SGLANG: "sgl_kernel"}
+_FLASHMLA_HEADS = 64
+_SGLANG_K = 2048
+
+
+def _load(peer: str) -> Any:
+    return importlib.import_module(_MODULES[peer])
+
+
+def _installed(*peers: str) -> bool:
+    return all(importlib.util.find_spec(_MODULES[peer]) for peer in peers)
+
+
+def versions() -> dict[str, str]:
+    """Of the peers that have been run."""
+    loaded = {peer: sys.modules[name] for peer, name in _MODULES.items() if name in sys.modules}
+    return {peer: getattr(module, "__version__", "unknown") for peer, module in loaded.items()}
+
+
+def _padded(q: Tensor) -> Tensor:
+    return torch.nn.functional.pad(q, (0, 0, 0, -q.shape[1] % _FLASHMLA_HEADS))
+
+
+def _decode_call(work: Layer | Window | Dense, q: Tensor) -> Callable[..., Tensor]:
+    """FlashMLA schedules in the first call, which is not timed, and keeps the result."""
+    flash_mla, heads = _load(FLASHMLA), work.row.heads
+    call = partial(
+        flash_mla.flash_mla_with_kvcache,
+        work.tokens.by_request(q),
+        block_table=None,
+        cache_seqlens=None,
+        head_dim_v=VALUE_WIDTH,
+        tile_scheduler_metadata=flash_mla.get_mla_metadata()[0],
+        softmax_scale=SOFTMAX_SCALE,
+    )
+    return lambda cache, **keys: call(cache, **keys)[0].flatten(0, 1)[:, :heads]
+
+
+class _Decode:
+    """The stages of a layer over paged caches. Selections are slots."""
+
+    physical = True
+
+    def __init__(self, work: Layer) -> None:
+        self.work = work
+
+    def scorer(self, deep_gemm: Any) -> Callable[[int], Tensor]:
+        work = self.work
+        q, lengths = work.tokens.by_request(work.index_q), work.tokens.by_request(work.candidates)
+        plan = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
+        tables = work.index.tables
+        capacity = tables.shape[-1] * PAGE_SIZE
+        return lambda layer: deep_gemm.fp8_paged_mqa_logits(
+            q, work.index.cache(layer), work.weights, lengths, tables[layer], plan, capacity, False
+        )
+
+    def page_tables(self) -> Tensor:
+        return self.work.latent.tables
+
+    def given_selections(self) -> list[Tensor]:
+        return self.work.slots
+
+    def attender(self) -> Callable[[int, Tensor], Tensor]:
+        work, call = self.work, _decode_call(self.work, _padded(self.work.q))
+        return lambda layer, slots: call(
+            work.latent.cache(layer), is_fp8_kvcache=True, indices=work.tokens.by_request(slots)
+        )
+
+    def _score_call(self) -> Callable[[int], Tensor]:
+        deep_gemm = _load(DEEPGEMM)
+        deep_gemm.set_pdl(True)
+        return self.scorer(deep_gemm)
+
+    def _top_k_call(self) -> Callable[[int, Tensor], Tensor]:
+        work, tables = self.work, self.page_tables()
+        call = partial(
+            _load(FLASHINFER).top_k_page_table_transform,
+            lengths=work.candidates,
+            k=work.row.k,
+            row_to_batch=work.tokens.request if work.row.tokens > 1 else None,
+            page_size=PAGE_SIZE,
+        )
+        return lambda layer, scores: call(scores, tables[layer])
+
+    def scores(self) -> Step:
+        score = self._score_call()
+        return lambda layer: Output(scores=score(layer))
+
+    def top_k(self) -> Step:
+        scores, choose = self._score_call()(0), self._top_k_call()
+        return lambda layer: Output(indices=choose(layer, scores), physical=self.physical)
+
+    def sglang_top_k(self) -> Step:
+        scores, choose = self._score_call()(0), _load(SGLANG).fast_topk_v2
+        return lambda _: Output(indices=choose(scores, self.work.candidates, self.work.row.k))
+
+    def select(self) -> Step:
+        score, choose = self._score_call(), self._top_k_call()
+        return lambda layer: Output(indices=choose(layer, score(layer)), physical=self.physical)
+
+    def attention(self) -> Step:
+        attend, chosen = self.attender(), self.given_selections()
+        return lambda layer: Output(attention=attend(layer, chosen[layer]))
+
+    def total(self) -> Step:
+        select, attend = self.select(), self.attender()
+
+        def step(layer: int) -> Output:
+            output = select(layer)
+            assert output.indices is not None
+            output.attention = attend(layer, output.indices)
+            return output
+
+        return step
+
+
+class _Prefill(_Decode):
+    """The stages for one request's contiguous keys and bf16 rows. Selections are positions."""
+
+    physical = False
+
+    def scorer(self, deep_gemm: Any) -> Callable[[int], Tensor]:
+        work, keys = self.work, []
+        for pages, table in zip(work.index.data, work.index.tables, strict=True):
+            values, scales, _ = work.index.layout.segments(pages[table[0]])
+            keys.append((values.flatten(0, 1).view(E4M3), scales.flatten().view(torch.float32).contiguous()))
+        starts = torch.zeros_like(work.candidates)
+        return lambda layer: deep_gemm.fp8_mqa_logits(
+            work.index_q, keys[layer], work.weights, starts, work.candidates, False
+        )
+
+    def page_tables(self) -> Tensor:
+        return self.work.latent.tables.sort().values
+
+    def given_selections(self) -> list[Tensor]:
+        return [self.work.positions] * self.work.layers
+
+    def attender(self) -> Callable[[int, Tensor], Tensor]:
+        work, q, call = self.work, _padded(self.work.q), _load(FLASHMLA).flash_mla_sparse_fwd
+        rows = [
+            work.latent.read_pages(layer, table[0], torch.bfloat16)[:, None]
+            for layer, table in enumerate(work.latent.tables)
+        ]
+
+        def attend(layer: int, positions: Tensor) -> Tensor:
+            out: Tensor = call(q, rows[layer], positions[:, None], SOFTMAX_SCALE, VALUE_WIDTH)[0]
+            return out[:, : work.row.heads]
+
+        return attend
+
+
+def _layer(work: Layer) -> list[Contender]:
+    steps = (_Prefill if work.row.prefill else _Decode)(work)
+    offers = [
+        (Contender(DEEPGEMM, "scores", steps.scores), [DEEPGEMM]),
+        (Contender(FLASHINFER, "top_k", steps.top_k), [DEEPGEMM, FLASHINFER]),
+        (Contender(CHAINED, "select", steps.select), [DEEPGEMM, FLASHINFER]),
+        (Contender(FLASHMLA, "attention", steps.attention), [FLASHMLA]),
+        (Contender(CHAINED, "total", steps.total), [DEEPGEMM, FLASHINFER, FLASHMLA]),
+    ]
+    if work.row.k == _SGLANG_K:
+        offers.append((Contender(SGLANG, "top_k", steps.sglang_top_k), [DEEPGEMM, SGLANG]))
+    if work.row.kpool > 1:
+        # No peer expands pools.
+        offers = offers[:1]
+    return [contender for contender, needs in offers if _installed(*needs)]
+
+
+def _window(work: Window) -> Step:
+    call = partial(_decode_call(work, work.q), is_fp8_kvcache=True, attn_sink=work.sinks)
+    window, extra = work.caches
+
+    def step(layer: int) -> Output:
+        window_slots, extra_slots = map(work.tokens.by_request, work.slots[layer])
+        out = call(
+            window.cache(layer),
+            indices=window_slots,
+            extra_k_cache=extra.cache(layer),
+            extra_indices_in_kvcache=extra_slots,
+        )
+        return Output(attention=out)
+
+    return step
+
+
+def _dense(work: Dense) -> Step:
+    call = partial(_decode_call(work, work.q), cache_seqlens=work.tokens.contexts, causal=True)
+    rows = work.latent
+    return lambda layer: Output(attention=call(rows.cache(layer), block_table=rows.tables[layer]))
+
+
+def _logits(work: Logits, *, deterministic: bool) -> Step:
+    flashinfer, row = _load(FLASHINFER), work.row
+    sampling = flashinfer.sampling
+    draw = {"top_p": row.top_p, "deterministic": deterministic, "seed": 0}
+
+    def step(layer: int) -> Output:
+        x = work.logits[layer]
+        if row.top_p is None:
+            return Output(indices=flashinfer.top_k(x, row.top_k, deterministic=deterministic)[1])
+        if row.top_k:
+            tokens = sampling.top_k_top_p_sampling_from_logits(x, row.top_k, offset=layer, **draw)
+        else:
+            probabilities = sampling.softmax(x, row.temperature)
+            tokens = sampling.top_p_sampling_from_probs(probabilities, offset=layer, **draw)
+        return Output(tokens=tokens)
+
+    return step
+
+
+def contenders(work: Workload, _: Options) -> list[Contender]:
+    if work.row.device != "cuda" or work.row.host_time:
+        return []
+    if isinstance(work, Layer) and not work.row.batch_invariant:
+        return _layer(work)
+    if isinstance(work, Window) and _installed(FLASHMLA):
+        return [Contender(FLASHMLA, "total", partial(_window, work))]
+    if isinstance(work, Dense) and _installed(FLASHMLA):
+        return [Contender(FLASHMLA, "total", partial(_dense, work))]
+    if isinstance(work, Logits) and _installed(FLASHINFER):
+        return [
+            Contender(FLASHINFER, "total", partial(_logits, work, deterministic=mode), variant)
+            for variant, mode in (("unordered", False), ("deterministic", True))
+        ]
+    return []

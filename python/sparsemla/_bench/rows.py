@@ -1,0 +1,209 @@
+"""The benchmark's rows: what is measured, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+K = 1024
+M = K * K
+PAGE_SIZE = 64
+
+# "total" is a row's headline: the whole of its work. Only a sparse layer has the other stages.
+STAGES = ("scores", "top_k", "select", "attention", "total")
+
+
+def _count(tokens: int) -> str:
+    if tokens % M == 0:
+        return f"{tokens // M}M"
+    return f"{tokens // K}K" if tokens % K == 0 else f"{tokens:,}"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the table. `baseline` names the row that our time is also compared with."""
+
+    id: str
+    device: str = "cuda"
+    stages: tuple[str, ...] = ("total",)
+    baseline: str | None = None
+    host_time: bool = False
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LayerRow(Row):
+    """`select`, then `attention`. Each request has `tokens` new tokens, counted in its context."""
+
+    contexts: tuple[int, ...] = ()
+    tokens: int = 1
+    index_heads: int = 64
+    heads: int = 16
+    k: int = 2048
+    kpool: int = 1
+    format: str = "deepseek_v32"
+    capacity: int = 0
+    prefill: bool = False
+    batch_invariant: bool = False
+
+    def describe(self) -> str:
+        counts = Counter(self.contexts)
+        context = " + ".join(
+            _count(length) if len(counts) == 1 else f"{n} of {_count(length)}" for length, n in counts.items()
+        )
+        if self.capacity:
+            context += f" in {_count(self.capacity)}"
+        parts = [f"{len(self.contexts)} x {self.tokens}", context]
+        parts.append(f"{self.index_heads}/{self.heads} heads")
+        if self.kpool > 1:
+            parts.append(f"{self.k} pools of {self.kpool}")
+        if self.batch_invariant:
+            parts.append("batch_invariant")
+        return ", ".join(parts)
+
+
+@dataclass(frozen=True)
+class WindowRow(Row):
+    """DeepSeek-V4 attention: a window, `extra` of the request's compressed `entries`, and sinks."""
+
+    requests: int = 1
+    tokens: int = 2
+    heads: int = 64
+    window: int = 128
+    extra: int = 512
+    entries: int = 8 * K
+
+    def describe(self) -> str:
+        keys = f"{self.window} + {self.extra} keys"
+        return f"deepseek_v4, {self.requests} x {self.tokens}, {keys}, {self.heads} heads"
+
+
+@dataclass(frozen=True)
+class DenseRow(Row):
+    """Dense causal attention over a bf16 cache."""
+
+    requests: int = 1
+    tokens: int = 1
+    context: int = 8 * K
+    heads: int = 16
+
+    def describe(self) -> str:
+        batch = f"{self.requests} x {self.tokens}"
+        return f"dense bf16, {batch}, {_count(self.context)}, {self.heads} heads"
+
+
+@dataclass(frozen=True)
+class LogitsRow(Row):
+    """`top_k` or, where `top_p` is given, `sample`."""
+
+    rows: int = 1
+    top_k: int | None = None
+    top_p: float | None = None
+    temperature: float = 1.0
+    vocabulary: int = 129_280
+
+    def describe(self) -> str:
+        batch = f"{self.rows} x {self.vocabulary:,}"
+        if self.top_p is None:
+            return f"top_k {self.top_k}, {batch}"
+        first = f"top_k {self.top_k}" if self.top_k else f"temperature {self.temperature}"
+        return f"sample, {first}, top_p {self.top_p}, {batch}"
+
+
+def _layer(name: str, requests: int, tokens: int, context: int, index_heads: int, heads: int) -> LayerRow:
+    contexts = (context,) * requests
+    return LayerRow(name, stages=STAGES, contexts=contexts, tokens=tokens, index_heads=index_heads, heads=heads)
+
+
+def _prefill(name: str, chunk: int, context: int, index_heads: int, heads: int) -> LayerRow:
+    return replace(_layer(name, 1, chunk, context, index_heads, heads), prefill=True)
+
+
+_BATCHES = (1, 32, 256)
+_CALLS = ("select", "attention", "total")
+_INVARIANT = ("attention", "total")
+
+GROUPS: dict[str, tuple[Row, ...]] = {
+    "decode": (
+        _layer("D1", 1, 1, 128 * K, 64, 16),
+        _layer("D2", 1, 1, M, 32, 8),
+        _layer("D3", 4, 2, 32 * K, 64, 16),
+        _layer("D4", 16, 1, 64 * K, 64, 16),
+        _layer("D5", 32, 2, 128 * K, 32, 8),
+        _layer("D6", 64, 2, 32 * K, 64, 16),
+        _layer("D7", 64, 1, 32 * K, 64, 64),
+        _layer("D8", 128, 2, 32 * K, 64, 128),
+    ),
+    "attention": (
+        WindowRow("V1", requests=2),
+        WindowRow("V2", requests=64),
+        WindowRow("V3", requests=128, heads=128, extra=1024),
+        DenseRow("N1", context=32 * K),
+        DenseRow("N2", requests=128),
+        DenseRow("N3", requests=128, tokens=2, heads=128),
+    ),
+    "prefill": (
+        _prefill("P1", 4096, 16 * K, 64, 16),
+        _prefill("P2", 4096, 128 * K, 64, 16),
+        _prefill("P3", 4096, 128 * K, 32, 8),
+        _prefill("P4", 2048, M, 32, 8),
+        _prefill("P5", 4096, 16 * K, 64, 128),
+    ),
+    "sampling": (
+        *(LogitsRow(f"K{i}", rows=n, top_k=50) for i, n in enumerate(_BATCHES, 1)),
+        *(LogitsRow(f"S{i}", rows=n, top_k=50, top_p=0.9) for i, n in enumerate(_BATCHES, 1)),
+        *(LogitsRow(f"S{i}", rows=n, top_p=0.95, temperature=0.8) for i, n in enumerate(_BATCHES, 4)),
+    ),
+    "variants": (
+        LayerRow("L1", stages=_CALLS, contexts=(4 * K,) * 16),
+        LayerRow("L2", stages=_CALLS, contexts=(4 * K,) * 16, capacity=M, baseline="L1"),
+        LayerRow("L3", stages=_CALLS, contexts=((M + 63 * 4 * K) // 64,) * 64),
+        LayerRow("L4", stages=_CALLS, contexts=(M,) + (4 * K,) * 63, baseline="L3"),
+        replace(
+            _layer("G1", 32, 2, 128 * K, 32, 8),
+            stages=("scores", *_CALLS),
+            k=512,
+            kpool=4,
+            format="glm5_nope",
+        ),
+        LayerRow("I1", stages=_INVARIANT, contexts=(128 * K,), batch_invariant=True, baseline="D1"),
+        replace(
+            _layer("I2", 64, 2, 32 * K, 64, 16),
+            stages=_INVARIANT,
+            batch_invariant=True,
+            baseline="D6",
+        ),
+    ),
+    "host": (
+        LayerRow("H1", stages=STAGES, contexts=(4 * K,), host_time=True),
+        LogitsRow("H2", top_k=50, top_p=0.9, host_time=True),
+    ),
+    "context": tuple(LayerRow(f"T{i}", contexts=(n * K,) * 4) for i, n in enumerate((4, 16, 64, 256, 1024), 1)),
+    "batch": tuple(LayerRow(f"B{i}", contexts=(32 * K,) * n) for i, n in enumerate((1, 4, 16, 64, 128), 1)),
+    "cpu": (
+        replace(_layer("C1", 1, 1, 32 * K, 64, 16), device="cpu"),
+        LogitsRow("C2", device="cpu", rows=32, top_k=50, top_p=0.9),
+        LogitsRow("C3", device="cpu", rows=32, top_p=0.95, temperature=0.8),
+    ),
+}
+
+ROWS: dict[str, Row] = {row.id: row for rows in GROUPS.values() for row in rows}
+
+
+def _rows_named(name: str) -> list[Row]:
+    if name.lower() in GROUPS:
+        return list(GROUPS[name.lower()])
+    found = [row for row in ROWS.values() if name.upper() in (row.id, row.id[0])]
+    if not found:
+        letters = ", ".join(dict.fromkeys(row_id[0] for row_id in ROWS))
+        raise ValueError(
+            f"no row is named {name!r}: give an id such as D1, a letter ({letters}) or a group ({', '.join(GROUPS)})"
+        )
+    return found
+
+
+def rows_named(names: list[str]) -> list[Row]:
+    """The rows for ids, letters and group names, each once, in the order given."""
+    return list(dict.fromkeys(row for name in names for row in _rows_named(name)))

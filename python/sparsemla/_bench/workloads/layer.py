@@ -1,0 +1,129 @@
+"""A sparse layer: index scores, selection and attention."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..rows import PAGE_SIZE, LayerRow
+from .base import (
+    Bounds,
+    Output,
+    check_top,
+    exact_attention,
+    largest_error,
+    layer_count,
+    require,
+    sample_rows,
+)
+from .paged import E4M3, E4M3_MAX, LAYOUTS, PagedRows, Tokens, spread_choice
+
+# Brings normal queries to the range that quantisation would give them.
+_QUERY_GAIN = 64.0
+# Among a million scores, the largest error is several times the typical one.
+_SLACK_PER_ERROR = 10
+
+
+class Layer:
+    def __init__(self, row: LayerRow, score_shape: str = "normal") -> None:
+        self.row = row
+        self.tokens = Tokens(list(row.contexts), row.tokens, row.device)
+        self.candidates = self.tokens.visible // row.kpool
+        pools = [context // row.kpool for context in row.contexts]
+        read = sum(pools) * LAYOUTS["index_fp8"].row_bytes
+        read += self.tokens.count * row.k * row.kpool * LAYOUTS[row.format].row_bytes
+        self.layers = layer_count(read, row.device)
+
+        capacity = row.capacity
+        self.index = PagedRows("index_fp8", self.layers, pools, row.device, capacity // row.kpool)
+        self.latent = PagedRows(row.format, self.layers, list(row.contexts), row.device, capacity)
+        self.q = self.tokens.queries(row.heads, self.latent.layout.width)
+        index_q = self.tokens.queries(row.index_heads, self.index.layout.width).float()
+        self.weights = torch.randn(index_q.shape[:2], device=row.device) / _QUERY_GAIN
+        if score_shape == "clustered":
+            index_q = self._cluster(index_q)
+        elif score_shape != "normal":
+            self._make_keys_equal(ascending=score_shape == "ascending")
+        self.index_q = (index_q * _QUERY_GAIN).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
+
+    def _cluster(self, index_q: Tensor) -> Tensor:
+        """Keys with a common part score in a narrow band, and similar queries choose alike."""
+        common = torch.randn(self.index.layout.width, device=index_q.device)
+        for pages in self.index.data:
+            noise = torch.randn(len(pages), PAGE_SIZE, len(common), device=common.device)
+            self.index.layout.pack(common + 0.25 * noise, pages)
+        self.weights = self.weights[:1].abs().expand_as(self.weights).contiguous()
+        return index_q[:1] + 0.25 * index_q
+
+    def _make_keys_equal(self, *, ascending: bool) -> None:
+        """Then a score is a positive constant times the key's scale."""
+        self.weights = self.weights.abs()
+        for layer, pages in enumerate(self.index.data):
+            values, scale_bytes, _ = self.index.layout.segments(pages)
+            values.copy_(values[0, 0].clone())
+            scales = scale_bytes.view(torch.float32)[..., 0].fill_(1 / 128)
+            for request, context in enumerate(self.row.contexts if ascending else ()):
+                slots = self.index.first_slots(layer, request, context // self.row.kpool)
+                ramp = torch.linspace(1, 2, len(slots), device=slots.device)
+                scales[slots // PAGE_SIZE, slots % PAGE_SIZE] *= ramp
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """The selection given to attention when it is timed alone."""
+        kpool = self.row.kpool
+        members = torch.arange(kpool, dtype=torch.int32, device=self.row.device)
+        return (spread_choice(self.candidates, self.row.k)[..., None] * kpool + members).flatten(1)
+
+    @cached_property
+    def slots(self) -> list[Tensor]:
+        """`positions` as each layer's slots."""
+        requests = self.tokens.request[:, None]
+        return [self.latent.slots(layer, requests, self.positions) for layer in range(self.layers)]
+
+    @cached_property
+    def _exact_scores(self) -> dict[int, Tensor]:
+        scores = {}
+        for token in sample_rows(self.tokens.count):
+            count = int(self.candidates[token])
+            pages = self.index.tables[0, token // self.row.tokens, : count // PAGE_SIZE + 1]
+            keys = self.index.read_pages(0, pages, torch.float64)[:count]
+            products = (keys @ self.index_q[token].double().T).relu_()
+            scores[token] = products @ self.weights[token].double()
+        return scores
+
+    def check(self, output: Output, bounds: Bounds) -> float:
+        if output.scores is not None:
+            pairs = [(output.scores[t, : len(s)], s) for t, s in self._exact_scores.items()]
+            return largest_error(pairs, bounds.scores, "score")
+        chosen = {t: self._checked_positions(t, output, bounds) for t in self._exact_scores}
+        if output.attention is None:
+            return 0.0
+        pairs = [(output.attention[t], self._exact_attention(t, chosen[t])) for t in chosen]
+        return largest_error(pairs, bounds.attention, "attention")
+
+    def _exact_attention(self, token: int, positions: Tensor) -> Tensor:
+        slots = self.latent.slots(0, token // self.row.tokens, positions)
+        return exact_attention(self.q[token], self.latent.read(0, slots))
+
+    def _checked_positions(self, token: int, output: Output, bounds: Bounds) -> Tensor:
+        if output.indices is None:
+            return self.positions[token]
+        visible, kpool = int(self.tokens.visible[token]), self.row.kpool
+        chosen = output.indices[token]
+        chosen = chosen[chosen != -1]
+        if output.physical:
+            slots = self.latent.first_slots(0, token // self.row.tokens, visible)
+            due = len(chosen)
+            chosen = torch.isin(slots, chosen).nonzero().flatten()
+            require(len(chosen) == due, "a slot is repeated or not visible")
+        pools = chosen[: self.row.k * kpool : kpool] // kpool
+        members = pools[:, None] * kpool + torch.arange(kpool, device=pools.device)
+        tail = torch.arange(visible - visible % kpool, visible, device=pools.device)
+        expanded = torch.cat([members.flatten(), tail])
+        require(torch.equal(chosen.long(), expanded), "the indices are not whole pools and the tail")
+        scores = self._exact_scores[token]
+        slack = _SLACK_PER_ERROR * bounds.scores * float(scores.square().mean().sqrt())
+        check_top(scores, pools, self.row.k, slack)
+        return chosen

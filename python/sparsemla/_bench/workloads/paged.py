@@ -1,0 +1,175 @@
+"""Paged caches of random rows, packed and unpacked in PyTorch so that no check trusts sparsemla."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..rows import PAGE_SIZE
+
+E4M3 = torch.float8_e4m3fn
+E4M3_MAX = 448.0
+_E8M0_BIAS = 127
+_PAGES_AT_ONCE = 1021
+
+
+def _from_e8m0(exponents: Tensor) -> Tensor:
+    """An e8m0 value is the exponent field of an f32."""
+    return (exponents.int() << 23).view(torch.float32)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A row: `quantized` e4m3 channels in `groups` that share a scale, then `plain` bf16 ones."""
+
+    quantized: int
+    groups: int
+    plain: int
+    scale_bytes: int
+    scales_after_rows: bool = False
+    e8m0: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.quantized + self.plain
+
+    @property
+    def row_bytes(self) -> int:
+        return self.quantized + self.scale_bytes + 2 * self.plain
+
+    @property
+    def row_stride(self) -> int:
+        return self.row_bytes - self.scale_bytes if self.scales_after_rows else self.row_bytes
+
+    @property
+    def page_stride(self) -> int:
+        """Engines pad a DeepSeek-V4 page to a whole number of row strides."""
+        return -(-PAGE_SIZE * self.row_bytes // self.row_stride) * self.row_stride
+
+    def segments(self, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Byte views `[pages, PAGE_SIZE, n]` of the e4m3 values, the scales and the bf16 values."""
+        rows_end = PAGE_SIZE * self.row_stride
+        rows = pages[:, :rows_end].unflatten(1, (PAGE_SIZE, -1))
+        if self.scales_after_rows:
+            scales = pages[:, rows_end : PAGE_SIZE * self.row_bytes].unflatten(1, (PAGE_SIZE, -1))
+        else:
+            scales = rows[..., self.quantized : self.quantized + self.scale_bytes]
+        return rows[..., : self.quantized], scales, rows[..., self.row_stride - 2 * self.plain :]
+
+    def pack(self, rows: Tensor, pages: Tensor) -> None:
+        values, scales, plain = self.segments(pages)
+        if self.plain:
+            plain.view(torch.bfloat16).copy_(rows[..., self.quantized :])
+        if not self.quantized:
+            return
+        groups = rows[..., : self.quantized].unflatten(-1, (self.groups, -1))
+        exponents = (groups.abs().amax(-1) / E4M3_MAX).log2().ceil() + _E8M0_BIAS
+        factors = _from_e8m0(exponents)
+        values.copy_((groups / factors[..., None]).flatten(-2).to(E4M3).view(torch.uint8))
+        if self.e8m0:
+            scales[..., : self.groups] = exponents.to(torch.uint8)
+        else:
+            scales.view(torch.float32).copy_(factors)
+
+    def unpack(self, values: Tensor, scales: Tensor, plain: Tensor, dtype: torch.dtype) -> Tensor:
+        parts = []
+        if self.quantized:
+            factors = _from_e8m0(scales[..., : self.groups]) if self.e8m0 else scales.view(torch.float32)
+            groups = values.view(E4M3).to(dtype).unflatten(-1, (self.groups, -1))
+            parts.append((groups * factors.to(dtype)[..., None]).flatten(-2))
+        if self.plain:
+            parts.append(plain.view(torch.bfloat16).to(dtype))
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+
+LAYOUTS = {
+    "bf16": Layout(0, 0, 576, 0),
+    "deepseek_v32": Layout(512, 4, 64, 16),
+    "glm5_nope": Layout(512, 4, 0, 16),
+    "deepseek_v4": Layout(448, 7, 64, 8, scales_after_rows=True, e8m0=True),
+    "index_fp8": Layout(128, 1, 0, 4, scales_after_rows=True),
+}
+
+
+def _page_count(entries: int) -> int:
+    return -(-entries // PAGE_SIZE)
+
+
+class PagedRows:
+    """One cache a layer, with shuffled pages that hold `lengths[b]` normal rows for request b."""
+
+    def __init__(self, format_name: str, layers: int, lengths: list[int], device: str, capacity: int = 0) -> None:
+        self.format = format_name
+        self.layout = LAYOUTS[format_name]
+        counts = [_page_count(length) for length in lengths]
+        width = max(*counts, _page_count(capacity))
+        used = torch.arange(width, device=device) < torch.tensor(counts, device=device)[:, None]
+        self.tables = torch.zeros(layers, len(counts), width, dtype=torch.int32, device=device)
+        self.tables[:, used] = torch.rand(layers, sum(counts), device=device).argsort().int()
+        shape = (layers, sum(counts), self.layout.page_stride)
+        self.data = torch.empty(shape, dtype=torch.uint8, device=device)
+        # Repeated index keys would tie. Repeated attention rows cost what fresh ones do.
+        self._fill(repeat=format_name != "index_fp8")
+
+    def _fill(self, *, repeat: bool) -> None:
+        chunks = self.data.flatten(0, 1).split(_PAGES_AT_ONCE if repeat else 16 * _PAGES_AT_ONCE)
+        for chunk in chunks:
+            if repeat and chunk is not chunks[0]:
+                chunk.copy_(chunks[0][: len(chunk)])
+            else:
+                shape = (len(chunk), PAGE_SIZE, self.layout.width)
+                self.layout.pack(torch.randn(shape, device=chunk.device), chunk)
+
+    def cache(self, layer: int) -> Tensor:
+        """`[pages, PAGE_SIZE, 1, row]`, as sparsemla and the peers take it."""
+        pages = self.data[layer, :, : PAGE_SIZE * self.layout.row_bytes]
+        rows = pages.unflatten(1, (PAGE_SIZE, 1, -1))
+        return rows if self.layout.quantized else rows.view(torch.bfloat16)
+
+    def slots(self, layer: int, requests: Tensor | int, positions: Tensor) -> Tensor:
+        pages = self.tables[layer][requests, positions // PAGE_SIZE]
+        return (pages * PAGE_SIZE + positions % PAGE_SIZE).int()
+
+    def first_slots(self, layer: int, request: int, count: int) -> Tensor:
+        return self.slots(layer, request, torch.arange(count, device=self.data.device))
+
+    def read(self, layer: int, slots: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        values, scales, plain = (s[pages, offsets] for s in self.layout.segments(self.data[layer]))
+        return self.layout.unpack(values, scales, plain, dtype)
+
+    def read_pages(self, layer: int, pages: Tensor, dtype: torch.dtype) -> Tensor:
+        """Whole pages, much faster than `read`: `[..., n]` ids give `[..., n * PAGE_SIZE, width]`."""
+        segments = self.layout.segments(self.data[layer][pages.flatten()])
+        return self.layout.unpack(*segments, dtype).reshape(*pages.shape[:-1], -1, self.layout.width)
+
+
+def spread_choice(counts: Tensor, k: int) -> Tensor:
+    """For each row, k ascending random indices below its count: one from each of k equal parts."""
+    edges = counts[:, None].long() * torch.arange(k + 1, device=counts.device) // k
+    offsets = torch.randint(1 << 30, (len(counts), k), device=counts.device) % edges.diff()
+    return (edges[:, :-1] + offsets).int()
+
+
+class Tokens:
+    """The rows of a batch in which every request has `tokens` new ones at the end of its context."""
+
+    def __init__(self, contexts: list[int], tokens: int, device: str) -> None:
+        self.requests = len(contexts)
+        self.per_request = tokens
+        self.count = len(contexts) * tokens
+        self.contexts = torch.tensor(contexts, dtype=torch.int32, device=device)
+        self.row_offsets = torch.arange(0, self.count + 1, tokens, dtype=torch.int32, device=device)
+        self.cache_lengths = self.contexts - tokens
+        rows = torch.arange(self.count, dtype=torch.int32, device=device)
+        self.request = rows // tokens
+        self.visible = self.cache_lengths[self.request] + rows % tokens + 1
+
+    def by_request(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (self.requests, self.per_request))
+
+    def queries(self, heads: int, width: int) -> Tensor:
+        shape = (self.count, heads, width)
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.contexts.device)
