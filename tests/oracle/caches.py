@@ -1,0 +1,152 @@
+"""Paged caches: addressing, and the bytes of each format."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .numbers import BF16, E4M3_VALUES, dequantize, encode_e4m3, quantize, walsh_hadamard
+
+PLAIN_TYPES = {"bf16": BF16, "fp16": np.dtype(np.float16)}
+
+
+@dataclass
+class PagedCache:
+    data: np.ndarray
+    format: str
+    page_table: np.ndarray | None = None
+    scale: float = 1.0
+    scales: np.ndarray | None = None
+
+    @property
+    def page_size(self):
+        return self.data.shape[1]
+
+    @property
+    def slot_count(self):
+        return self.data.shape[0] * self.page_size
+
+    @property
+    def capacity(self):
+        return self.page_table.shape[1] * self.page_size
+
+    @property
+    def width(self):
+        if self.format == "index_fp8" and self.scales is None:
+            return self.data.shape[-1] - 4
+        fixed = {"deepseek_v32": 576, "glm5_nope": 512, "deepseek_v4": 512}
+        return fixed.get(self.format, self.data.shape[-1])
+
+    def valid_slots(self, slots):
+        """`slots`, with -1 for each that is outside the cache."""
+        slots = np.asarray(slots, np.int64)
+        return np.where((slots >= 0) & (slots < self.slot_count), slots, -1)
+
+    def slots_of(self, request, logical):
+        """The slots of a request's logical indices; -1 where there is none."""
+        logical = np.asarray(logical, np.int64)
+        slots = np.full(logical.shape, -1, np.int64)
+        inside = (logical >= 0) & (logical < self.capacity)
+        column, within = np.divmod(logical[inside], self.page_size)
+        slots[inside] = self.page_table[request, column].astype(np.int64) * self.page_size + within
+        return self.valid_slots(slots)
+
+    def planes(self):
+        """Byte views [pages, page_size, n] of a row's parts, keyed by what they hold."""
+        rows = (self.data[:, :, 0] if self.data.ndim == 4 else self.data).view(np.uint8)
+        if self.format in PLAIN_TYPES:
+            return {"plain": rows}
+        if self.format == "fp8":
+            return {"codes": rows}
+        if self.format == "glm5_nope":
+            return {"codes": rows[..., :512], "scales": rows[..., 512:528]}
+        if self.format == "deepseek_v32":
+            return {"codes": rows[..., :512], "scales": rows[..., 512:528], "plain": rows[..., 528:]}
+        if self.format == "deepseek_v4":
+            values, scales = _split_pages(rows, 576)
+            return {"codes": values[..., :448], "e8m0": scales[..., :7], "plain": values[..., 448:]}
+        if self.scales is not None:
+            return {"codes": rows, "scales": self.scales[..., None].view(np.uint8)}
+        codes, scales = _split_pages(rows, self.width)
+        return {"codes": codes, "scales": scales}
+
+    def read_parts(self, slots):
+        pages, within = np.divmod(slots, self.page_size)
+        return {name: plane[pages, within] for name, plane in self.planes().items()}
+
+    def write_parts(self, slots, parts):
+        pages, within = np.divmod(slots, self.page_size)
+        for name, plane in self.planes().items():
+            plane[pages, within] = parts[name]
+
+    def read(self, slots):
+        """float64 rows of valid slots."""
+        parts = self.read_parts(slots)
+        pieces = []
+        if "codes" in parts:
+            pieces.append(dequantize(parts["codes"], self.scales_in(parts)))
+        if "plain" in parts:
+            pieces.append(parts["plain"].view(self._plain_type).astype(np.float64))
+        return np.concatenate(pieces, axis=1)
+
+    def read_index_keys(self, slots):
+        """(unscaled keys, scales) of valid slots."""
+        parts = self.read_parts(slots)
+        return E4M3_VALUES[parts["codes"]].astype(np.float64), self.scales_in(parts)[:, 0]
+
+    def scales_in(self, parts):
+        if "scales" in parts:
+            return parts["scales"].view(np.float32).astype(np.float64)
+        if "e8m0" in parts:
+            return np.exp2(parts["e8m0"].astype(np.float64) - 127)
+        return np.full((len(parts["codes"]), 1), np.float32(self.scale), np.float64)
+
+    def encode(self, rows, scale_rule="pow2"):
+        """The bytes of `rows`, keyed as `planes` are."""
+        rows = rows.astype(np.float32)
+        planes = self.planes()
+        quantised = planes["codes"].shape[-1] if "codes" in planes else 0
+        parts = {}
+        if "plain" in planes:
+            parts["plain"] = rows[:, quantised:].astype(self._plain_type, order="C").view(np.uint8)
+        if "scales" in planes:
+            parts["codes"], scales = quantize(rows[:, :quantised], min(quantised, 128), scale_rule)
+            parts["scales"] = np.ascontiguousarray(scales).view(np.uint8)
+        elif "e8m0" in planes:
+            parts["codes"], scales = quantize(rows[:, :quantised], 64, "pow2")
+            parts["e8m0"] = (np.log2(scales.astype(np.float64)) + 127).astype(np.uint8)
+        elif "codes" in planes:
+            parts["codes"] = encode_e4m3(rows / np.float32(self.scale))
+        return parts
+
+    @property
+    def _plain_type(self):
+        return PLAIN_TYPES.get(self.format, BF16)
+
+
+def _split_pages(rows, first):
+    """Pages that hold all their rows' first `first` bytes, and then all the remaining ones."""
+    pages, page_size, row = rows.shape
+    flat = rows.reshape(pages, page_size * row)
+    head, rest = flat[:, : page_size * first], flat[:, page_size * first :]
+    return head.reshape(pages, page_size, first), rest.reshape(pages, page_size, row - first)
+
+
+def append(cache, rows, batch=None, *, slots=None, scale_rule="pow2", hadamard=False):
+    if slots is None:
+        slots = np.full(len(rows), -1)
+        for token in batch.tokens():
+            slots[token.row] = cache.slots_of(token.request, [token.position])[0]
+    elif batch is not None:
+        is_live = np.isin(np.arange(len(rows)), list(batch.tokens_by_row()))
+        slots = np.where(is_live, slots, -1)
+    slots = cache.valid_slots(slots)
+    rows = rows[slots >= 0]
+    cache.write_parts(slots[slots >= 0], cache.encode(walsh_hadamard(rows) if hadamard else rows, scale_rule))
+    return cache
+
+
+def gather(cache, slots):
+    slots = cache.valid_slots(slots)
+    rows = np.zeros((len(slots), cache.width))
+    rows[slots >= 0] = cache.read(slots[slots >= 0])
+    return rows

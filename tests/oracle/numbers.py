@@ -1,0 +1,51 @@
+"""Quantisation and the Hadamard transform. These are defined in f32, bit for bit."""
+
+import ml_dtypes
+import numpy as np
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+
+E4M3_MAX = np.float32(448)
+E4M3_NAN = 0x7F
+E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
+
+
+def encode_e4m3(x):
+    """Bytes of f32 values: rounded to nearest even, saturating."""
+    codes = np.clip(x, -E4M3_MAX, E4M3_MAX).astype(E4M3).view(np.uint8)
+    return np.where(np.isnan(x), np.uint8(E4M3_NAN), codes)
+
+
+def group_scales(groups, rule):
+    """The scale of each group along the last axis."""
+    amax = np.where(np.isfinite(groups), np.abs(groups), np.float32(0)).max(axis=-1)
+    scales = np.maximum(amax, np.float32(1e-4)) / E4M3_MAX
+    if rule == "pow2":
+        return np.exp2(np.ceil(np.log2(scales.astype(np.float64)))).astype(np.float32)
+    return scales
+
+
+def quantize(x, group, rule):
+    """(e4m3 bytes, f32 scales), with one scale for each `group` channels of the last axis."""
+    groups = x.astype(np.float32).reshape(*x.shape[:-1], x.shape[-1] // group, group)
+    scales = group_scales(groups, rule)
+    return encode_e4m3(groups / scales[..., None]).reshape(x.shape), scales
+
+
+def dequantize(codes, scales):
+    """float64 values of e4m3 bytes whose last axis is divided evenly among `scales`."""
+    group = codes.shape[-1] // scales.shape[-1]
+    values = E4M3_VALUES[codes].reshape(*scales.shape, group)
+    return (values * scales.astype(np.float64)[..., None]).reshape(codes.shape)
+
+
+def walsh_hadamard(x):
+    width = x.shape[-1]
+    y = x.astype(np.float32)
+    stride = 1
+    while stride < width:
+        pairs = y.reshape(-1, 2, stride)
+        y = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
+        stride *= 2
+    return (y.reshape(x.shape) * np.float32(width**-0.5)).astype(x.dtype)
