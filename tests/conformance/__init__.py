@@ -1,0 +1,1 @@
+"""The one suite that every back end must pass."""

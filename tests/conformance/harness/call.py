@@ -1,0 +1,128 @@
+"""A call of one operation, with NumPy arrays and the oracle's types as arguments."""
+
+import copy
+from dataclasses import fields, is_dataclass, replace
+
+import numpy as np
+
+import oracle
+
+# These may change how a result is computed, or which are returned, but never a value.
+NOT_FOR_THE_ORACLE = ("splits", "batch_invariant", "return_max_logits", "return_scores")
+
+
+class Call:
+    def __init__(self, op, **arguments):
+        self.op, self.arguments = op, arguments
+
+    def __getitem__(self, name):
+        return self.arguments[name]
+
+    def get(self, name, default=None):
+        return self.arguments.get(name, default)
+
+    def but(self, **changes):
+        return Call(self.op, **(self.arguments | changes))
+
+    def only(self, *names):
+        return {name: self[name] for name in names if name in self.arguments}
+
+    def expected(self, **extra):
+        arguments = {k: v for k, v in self.arguments.items() if k not in NOT_FOR_THE_ORACLE}
+        if self.written():
+            arguments = copy.deepcopy(arguments)
+        return getattr(oracle, self.op)(**arguments, **extra)
+
+    def written(self):
+        """The arguments that the call updates in place."""
+        names = {"append": ["cache"], "append_pooled": ["cache", "tail"]}.get(self.op, [])
+        return [self[name] for name in names]
+
+    def empty_outputs(self):
+        return [np.empty(shape, dtype) for shape, dtype in OUTPUTS[self.op](self)]
+
+    def __repr__(self):
+        listed = ", ".join(f"{name}={_summary(value)}" for name, value in self.arguments.items())
+        return f"{self.op}({listed})"
+
+
+def map_arrays(value, function):
+    """`value`, with `function` applied to every array in it."""
+    if isinstance(value, np.ndarray):
+        return function(value)
+    if isinstance(value, (tuple, list)):
+        return type(value)(map_arrays(item, function) for item in value)
+    if isinstance(value, dict):
+        return {name: map_arrays(item, function) for name, item in value.items()}
+    if is_dataclass(value):
+        return replace(value, **map_arrays(members(value), function))
+    return value
+
+
+def arrays_in(value):
+    arrays = []
+    map_arrays(value, arrays.append)
+    return arrays
+
+
+def members(instance):
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def _summary(value):
+    if isinstance(value, np.ndarray):
+        if value.ndim == 1 and value.size <= 12:
+            return str(value.tolist())
+        strides = "" if value.flags.c_contiguous else f" strides {value.strides}"
+        return f"{value.dtype}{list(value.shape)}{strides}"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_summary, value))})"
+    if is_dataclass(value):
+        given = (f"{k}={_summary(v)}" for k, v in members(value).items() if v is not None)
+        return f"{type(value).__name__}({', '.join(given)})"
+    return repr(value)
+
+
+def _expanded_width(call, pools):
+    size = call.get("kpool", 1)
+    return pools * size + (size - 1 if call.get("always_select_tail") else 0)
+
+
+def _attention_outputs(call):
+    q = call["q"][0] if isinstance(call["q"], tuple) else call["q"]
+    statistics = [(q.shape[:2], np.float32)] * (2 if call.get("return_max_logits") else 1)
+    return [((*q.shape[:2], 512), q.dtype), *statistics]
+
+
+def _selection_outputs(rows, width, k):
+    return [((rows, width), np.int32), ((rows,), np.int32), ((rows, k), np.float32)]
+
+
+def _select_outputs(call):
+    width = _expanded_width(call, call["k"]) if call.get("expand", True) else call["k"]
+    outputs = _selection_outputs(len(call["q"]), width, call["k"])
+    return outputs if call.get("return_scores") else outputs[:2]
+
+
+def _expansion_outputs(call):
+    rows, pools = call["pool_ids"].shape
+    return [((rows, _expanded_width(call, pools)), np.int32)]
+
+
+OUTPUTS = {
+    "append": lambda c: [],
+    "append_pooled": lambda c: [],
+    "attention": _attention_outputs,
+    "expand_pools": _expansion_outputs,
+    "gather": lambda c: [((len(c["slots"]), c["cache"].width), np.float32)],
+    "index_scores": lambda c: [((len(c["q"]), c["cache"].capacity), np.float32)],
+    "merge_attention": lambda c: [(c[name].shape[1:], c[name].dtype) for name in ("outs", "lses")],
+    "merge_top_k": lambda c: _selection_outputs(c["scores"].shape[1], c["k"], c["k"]),
+    "quantize_index_queries": lambda c: [
+        (c["q"].shape, oracle.E4M3),
+        (c["weights"].shape, np.float32),
+    ],
+    "sample": lambda c: [(c["logits"].shape[:-1], dtype) for dtype in (np.int32, bool)],
+    "select": _select_outputs,
+    "top_k": lambda c: [((*c["x"].shape[:-1], c["k"]), t) for t in (c["x"].dtype, np.int32)],
+}

@@ -1,0 +1,238 @@
+"""How each operation's results are held against the oracle. Every tolerance is here."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import oracle
+from oracle.attention import as_keys
+from oracle.indexer import select_from_scores
+
+from .call import Call
+from .report import Mismatch, assert_equal, describe, fail, spans
+
+# Relative L2 error per token, or absolute error for lse.
+SCORE_BOUND = 5e-4
+OUT_BOUND, LSE_BOUND = 4e-3, 1e-3
+OUT_BOUND_ANY_SCALE, LSE_BOUND_ANY_SCALE = 1e-2, 2e-2
+# Below this many candidates, a score's error is relative to the sum with absolute weights.
+FEW_CANDIDATES = 32
+# A sampler's boundary may move by this fraction of the probability mass.
+SAMPLING_SLACK = 1e-5
+# A pooled key is summed in f32, so a rare value may land on the neighbouring e4m3 number.
+POOLED_MISMATCHES = 2e-3
+
+CACHE_AXES = ("pages", "nominal rows", "bytes")
+
+
+def _norms(x):
+    return np.sqrt(np.square(x).sum(axis=tuple(range(1, x.ndim))))
+
+
+def assert_rows_close(name, got, want, bound, axes, basis=None):
+    """Relative L2 error of each row. What is not finite must match exactly."""
+    got, is_finite = got.astype(np.float64), np.isfinite(want)
+    assert_equal(name, np.where(is_finite, 0, got), np.where(is_finite, 0, want), axes)
+    error = np.where(is_finite, got, 0) - np.where(is_finite, want, 0)
+    basis = _norms(np.where(is_finite, want, 0)) if basis is None else basis
+    is_bad = ~(_norms(error) <= bound * basis)
+    if not is_bad.any():
+        return
+    with np.errstate(all="ignore"):
+        relative = (_norms(error) / basis)[is_bad]
+        gain = (got * want)[is_bad].sum(where=is_finite[is_bad]) / np.square(basis[is_bad]).sum()
+        # Point at the elements that stand out, or else at the worst of each bad row.
+        flat = np.abs(error).reshape(len(error), -1)
+        typical = basis / np.sqrt(is_finite.reshape(flat.shape).sum(axis=1))
+        limit = np.fmin(8 * bound * typical, flat.max(axis=1) / 2)
+    wrong = (~(flat <= limit[:, None]) & is_bad[:, None]).reshape(error.shape)
+    fail(
+        f"{name}: relative error above {bound} in rows {spans(np.flatnonzero(is_bad))}: "
+        f"{np.array2string(relative[:8], precision=4)}; got is about {gain:.4f} x expected\n"
+        + describe(name, got, want, wrong, axes)
+    )
+
+
+def _statistic_problem(name, got, want, bound):
+    with np.errstate(invalid="ignore"):
+        wrong = ~((got == want) | (np.abs(got - want) <= bound))
+    return describe(name, got, want, wrong, ("rows", "heads")) if wrong.any() else None
+
+
+def assert_attention_close(got, want, out_bound=OUT_BOUND, lse_bound=LSE_BOUND):
+    """A right lse beside a wrong `out` points at the value product, so both are reported."""
+    statistics = zip(("lse", "largest logit"), got[1:], want[1:], strict=False)
+    problems = [_statistic_problem(*statistic, lse_bound) for statistic in statistics]
+    problems = [problem for problem in problems if problem]
+    try:
+        assert_rows_close("out", got[0], want[0], out_bound, ("rows", "heads", "channels"))
+    except Mismatch as failure:
+        fail("\n".join([str(failure), *(problems or ["lse is right"])]))
+    if problems:
+        fail("\n".join([*problems, "out is right"]))
+
+
+def _scales_are_powers_of_two(cache):
+    planes = cache.planes()
+    scales = planes["scales"].view(np.float32) if "scales" in planes else np.float32([cache.scale])
+    return np.isin(np.abs(np.frexp(scales[np.isfinite(scales)])[0]), (0, 0.5)).all()
+
+
+def _attention(lib, call, *got, rows=None):
+    caches = [as_keys(keys).cache for keys in (call["keys"], call.get("extra")) if keys]
+    is_exact = all(map(_scales_are_powers_of_two, caches))
+    bounds = (OUT_BOUND, LSE_BOUND) if is_exact else (OUT_BOUND_ANY_SCALE, LSE_BOUND_ANY_SCALE)
+    if rows is not None:
+        got = [result[rows] for result in got]
+    assert_attention_close(got, call.expected(rows=rows), *bounds)
+
+
+def _merge_attention(lib, call, *got):
+    assert_attention_close(got, call.expected())
+
+
+def rows_alone(call, rows):
+    """A causal indexer call cut down to `rows`, each as a request of its own."""
+    assert call.get("causal", True)
+    by_row = call["batch"].tokens_by_row()
+    tokens = [by_row[row] for row in rows]
+    positions = np.int32([token.position for token in tokens])
+    changes = {"batch": oracle.Batch(np.arange(len(rows) + 1, dtype=np.int32), positions)}
+    for name, value in call.only("q", "weights", "starts", "ends").items():
+        changes[name] = value[rows]
+    for name, cache in call.only("cache", "slots_in").items():
+        table = cache.page_table[[token.request for token in tokens]]
+        changes[name] = replace(cache, page_table=table)
+    return call.but(**changes)
+
+
+def _index_scores(lib, call, scores, rows=None):
+    if rows is not None:
+        call, scores = rows_alone(call, rows), scores[rows]
+    want = call.expected()
+    basis = _norms(np.where(np.isfinite(want), want, 0))
+    has_few = np.isfinite(want).sum(axis=1) < FEW_CANDIDATES
+    if has_few.any():
+        unsigned = call.but(weights=np.abs(call["weights"])).expected()
+        basis[has_few] = _norms(np.where(np.isfinite(unsigned), unsigned, 0))[has_few]
+    assert_rows_close("scores", scores, want, SCORE_BOUND, ("rows", "columns"), basis)
+
+
+def _assert_same_indices(got, want):
+    """Says whether the set is wrong or only its order."""
+    try:
+        assert_equal("indices", got, want)
+    except Mismatch as failure:
+        at = tuple(np.argwhere(got != want)[0][:-1].tolist())
+        missing, extra = np.setdiff1d(want[at], got[at]), np.setdiff1d(got[at], want[at])
+        fail(
+            f"{failure}\n  row {list(at)} lacks {len(missing)}: [{spans(missing)}], "
+            f"and has {len(extra)} others: [{spans(extra)}]"
+        )
+
+
+def _assert_same_selection(got, want):
+    _assert_same_indices(got[0], want[0])
+    for name, a, b in zip(("lengths", "scores"), got[1:], want[1:], strict=False):
+        assert_equal(name, a, b)
+
+
+def scores_call(select_call):
+    names = ("q", "weights", "cache", "batch", "kpool", "causal", "starts", "ends")
+    return Call("index_scores", **select_call.only(*names))
+
+
+def _select(lib, call, *got, rows=None):
+    """Exact, given the same back end's scores, which are themselves checked."""
+    if rows is not None:
+        call, got = rows_alone(call, rows), [result[rows] for result in got]
+    (scores,) = lib.check(scores_call(call))
+    options = call.only("batch", "k", "kpool", "expand", "always_select_tail", "slots_in")
+    _assert_same_selection(got, select_from_scores(scores, **options))
+
+
+def _merge_top_k(lib, call, *got):
+    _assert_same_selection(got, call.expected())
+
+
+def _top_k(lib, call, values, indices, rows=None):
+    if rows is not None:
+        call = call.but(**{k: v[rows] for k, v in call.only("x", "row_k", "starts", "ends").items()})
+        values, indices = values[rows], indices[rows]
+    want_values, want_indices = call.expected()
+    _assert_same_indices(indices, want_indices)
+    assert_equal("values", values, want_values)
+
+
+def _sample(lib, call, tokens, valid, rows=None):
+    acceptable = oracle.acceptable_tokens(**call.arguments, slack=SAMPLING_SLACK, rows=rows)
+    problems = []
+    for at, allowed in acceptable.items():
+        flag = valid.view(np.uint8)[at]
+        if flag != (len(allowed) > 0) or tokens[at] not in (allowed if len(allowed) else [0]):
+            row = call["logits"][at].astype(np.float64)
+            shown = [
+                f"{t} ({(row > row[t]).sum()} larger logits)" if 0 <= t < len(row) else f"{t}"
+                for t in (tokens[at], *allowed[:3])
+            ]
+            problems.append(f"  row {list(at)}: got {shown[0]}, valid {flag}; expected {shown[1:]}")
+    if problems:
+        fail("\n".join([f"{len(problems)} of {len(acceptable)} tokens are wrong", *problems[:8]]))
+
+
+def _assert_same_cache(got, want):
+    assert_equal("cache bytes", got.data.view(np.uint8), want.data.view(np.uint8), CACHE_AXES)
+    if want.scales is not None:
+        assert_equal("cache scales", got.scales, want.scales, ("pages", "rows"))
+
+
+def _append(lib, call, cache):
+    _assert_same_cache(cache, call.expected())
+
+
+def _append_pooled(lib, call, cache, tail):
+    want, want_tail = call.expected()
+    assert_equal("tail", tail, want_tail, ("slots", "planes", "ring", "channels"))
+    slots = np.arange(cache.slot_count)
+    before, after = call["cache"].read_parts(slots), want.read_parts(slots)
+    written = slots[(before["codes"] != after["codes"]).any(axis=1)]
+
+    got_keys, want_keys = cache.read(written), want.read(written)
+    differs = ~np.isclose(got_keys, want_keys, rtol=1e-5, atol=0)
+    one_step = np.abs(want_keys) / 7 + np.abs(want_keys).max(axis=1, keepdims=True) / 2**8
+    is_far = ~(np.abs(got_keys - want_keys) <= one_step)
+    if is_far.any() or differs.sum() > np.ceil(POOLED_MISMATCHES * differs.size):
+        axes = (f"written entries, of slots {spans(written)}", "channels")
+        fail(describe("pooled keys", got_keys, want_keys, differs, axes))
+    want.write_parts(written, cache.read_parts(written))
+    _assert_same_cache(cache, want)
+
+
+def _gather(lib, call, rows):
+    assert_equal("rows", rows, call.expected().astype(np.float32), ("rows", "channels"))
+
+
+def _expand_pools(lib, call, indices, rows=slice(None)):
+    assert_equal("indices", indices[rows], call.expected()[rows])
+
+
+def _quantize_index_queries(lib, call, q, weights):
+    want_q, want_weights = call.expected()
+    assert_equal("weights", weights, want_weights, ("rows", "heads"))
+    assert_equal("q bytes", q.view(np.uint8), want_q.view(np.uint8), ("rows", "heads", "channels"))
+
+
+COMPARISONS = {
+    "append": _append,
+    "append_pooled": _append_pooled,
+    "attention": _attention,
+    "expand_pools": _expand_pools,
+    "gather": _gather,
+    "index_scores": _index_scores,
+    "merge_attention": _merge_attention,
+    "merge_top_k": _merge_top_k,
+    "quantize_index_queries": _quantize_index_queries,
+    "sample": _sample,
+    "select": _select,
+    "top_k": _top_k,
+}

@@ -1,0 +1,84 @@
+"""`merge_attention`, `merge_top_k`, and a context sharded over ranks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import oracle
+
+from .harness import Call, assert_same_bits
+from .harness.caches import key_scales, normal
+from .harness.cases import (
+    FLOAT_TYPES,
+    attention_call,
+    indexer_call,
+    merge_attention_call,
+    merge_top_k_call,
+    with_gaps,
+)
+
+
+def shard(cache, rank, ranks):
+    """The cache as a rank sees it: every other rank's pages are holes."""
+    is_own = np.arange(cache.page_table.shape[1]) % ranks == rank
+    return replace(cache, page_table=np.where(is_own, cache.page_table, np.int32(-1)))
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(("parts", "heads"), [(1, 16), (2, 128), (5, 12), (70, 1)])
+def test_merge_attention(lib, rng, parts, heads, dtype):
+    lib.check(merge_attention_call(rng, parts, heads=heads, dtype=FLOAT_TYPES[dtype]))
+
+
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_empty_parts_are_ignored_whatever_they_hold(lib, rng, with_sinks):
+    call = merge_attention_call(rng, 3)
+    is_empty = rng.random(call["lses"].shape) < 0.5
+    is_empty[:, 0] = True
+    call["lses"][is_empty], call["outs"][is_empty] = -np.inf, np.nan
+    sinks = np.float32([np.inf, -np.inf, 200, -200, *normal(rng, 12, deviation=3)])
+    lib.check(call.but(sinks=sinks if with_sinks else None))
+
+
+@pytest.mark.parametrize("shift", [-500, 500])
+def test_lse_far_from_zero(lib, rng, shift):
+    call = merge_attention_call(rng, 4)
+    lib.check(call.but(lses=with_gaps(call["lses"] + shift), outs=with_gaps(call["outs"], 16, 8)))
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
+@pytest.mark.parametrize(
+    ("parts", "count", "k"), [(1, 40, 40), (2, 2048, 2048), (8, 2048, 2048), (3, 7, 50), (4, 9, 0)]
+)
+def test_merge_top_k(lib, rng, parts, count, k, tied):
+    call = merge_top_k_call(rng, parts, count, k)
+    lib.check(call.but(scores=np.round(call["scores"])) if tied else call)
+
+
+def test_merge_top_k_ignores_what_cannot_compete(lib, rng):
+    call = merge_top_k_call(rng, 3, 60, 150)
+    call["scores"][0, :, ::3], call["scores"][1, :, ::4] = np.nan, -np.inf
+    call["indices"][:, 0] = -1
+    lib.check(call.but(scores=with_gaps(call["scores"]), indices=with_gaps(call["indices"], 5)))
+
+
+@pytest.mark.parametrize("chosen_on", ["any rank", "one rank"])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_shards_give_the_unsharded_result(lib, rng, ranks, chosen_on):
+    requests = [(700, 2), (10, 1)]
+    select = indexer_call(rng, requests, k=100, page_size=32).but(return_scores=True)
+    if chosen_on == "one rank":
+        select = select.but(weights=np.abs(select["weights"]))
+        key_scales(select["cache"])[select["cache"].page_table[:, ::ranks]] *= 1000
+    parts = [lib.run(select.but(cache=shard(select["cache"], r, ranks))) for r in range(ranks)]
+    indices, _, scores = map(np.stack, zip(*parts, strict=True))
+    selection = lib.run(Call("merge_top_k", scores=scores, indices=indices, k=100))
+    assert_same_bits(selection, lib.check(select))
+
+    whole = attention_call(rng, requests, page_size=32, dtype=FLOAT_TYPES["fp16"])
+    cache, sinks = whole["keys"].cache, normal(rng, 16)
+    keys = [oracle.Keys(shard(cache, rank, ranks), selection[0]) for rank in range(ranks)]
+    outs, lses = map(np.stack, zip(*(lib.check(whole.but(keys=k)) for k in keys), strict=True))
+    merged = lib.run(Call("merge_attention", outs=outs, lses=lses, sinks=sinks))
+    lib.compare(whole.but(keys=oracle.Keys(cache, selection[0]), sinks=sinks), merged)

@@ -1,0 +1,116 @@
+"""`append_pooled` and `expand_pools`."""
+
+import numpy as np
+import pytest
+
+from .harness import Call, assert_same_bits
+from .harness.caches import INDEX_LAYOUTS, normal, punch_holes
+from .harness.cases import (
+    FLOAT_TYPES,
+    INT32_MAX,
+    INT32_MIN,
+    MIXED,
+    make_batch,
+    pooled_call,
+    row_count,
+    with_gaps,
+)
+
+
+def in_steps(lib, call, steps):
+    """The cache after (first position, keys, gates) for each step of one request."""
+    cache, tail = call["cache"], call["tail"]
+    for first, keys, gates in steps:
+        batch = make_batch([(first, len(keys))])
+        cache, tail = lib.run(call.but(cache=cache, tail=tail, keys=keys, gates=gates, batch=batch))
+    return cache
+
+
+def step(call, first, end):
+    return first, call["keys"][first:end], call["gates"][first:end]
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(("kpool", "ring"), [(2, 2), (3, 7), (4, 4), (4, 8), (16, 19)])
+def test_pool_and_ring_sizes(lib, rng, kpool, ring, dtype):
+    requests = [*MIXED, (3, 1), (5, 50)]
+    lib.check(pooled_call(rng, requests, kpool=kpool, ring=ring, dtype=FLOAT_TYPES[dtype]))
+
+
+@pytest.mark.parametrize("hadamard", [False, True])
+@pytest.mark.parametrize("scale_rule", ["pow2", "amax"])
+@pytest.mark.parametrize("layout", INDEX_LAYOUTS)
+def test_stored_as_append_stores(lib, rng, layout, scale_rule, hadamard):
+    """One gate in each pool and channel is so large that the pooled value is exactly its key."""
+    call = pooled_call(rng, [(0, 40)], layout=layout, page_size=3, page_gap=4)
+    winners = rng.integers(0, 4, (10, 1, call["keys"].shape[1]))
+    call["gates"][(winners == np.arange(4)[:, None]).reshape(40, -1)] = 1000
+    call = call.but(scale_rule=scale_rule, hadamard=hadamard)
+    assert_same_bits(lib.run(call)[0], call.expected()[0])
+
+
+def test_strided_arguments(lib, rng):
+    call = pooled_call(rng, include_new=True)
+    lib.check(call.but(**{name: with_gaps(call[name], 16, 8) for name in ("keys", "gates", "tail")}))
+
+
+def test_tail_slots(lib, rng):
+    call = pooled_call(rng, [(3, 6)] * 7)
+    lib.check(call.but(tail_slots=np.int32([4, -1, 0, 7, INT32_MAX, 6, INT32_MIN])))
+
+
+def test_requests_past_the_last_tail_slot_are_skipped(lib, rng):
+    call = pooled_call(rng, [(3, 6)] * 3)
+    lib.check(call.but(tail=call["tail"][:2].copy()))
+
+
+def test_padding_rows_and_holes(lib, rng):
+    call = pooled_call(rng, [(70, 40), (5, 4), (5, 7), (5, 4)], include_new=True, page_size=2)
+    call["batch"].cache_lengths[1:] = -1, 5, 0
+    punch_holes(rng, call["cache"])
+    lib.check(call)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize("ring", [4, 7])
+def test_a_prompt_cut_at_every_offset_gives_the_same_bytes(lib, rng, ring, dtype):
+    call = pooled_call(rng, [(0, 18)], ring=ring, dtype=FLOAT_TYPES[dtype]).but(scale_rule="amax")
+    call["tail"][...] = np.nan
+    whole, _ = lib.check(call)
+    for cut in range(1, 18):
+        assert_same_bits(in_steps(lib, call, [step(call, 0, cut), step(call, cut, 18)]), whole)
+    assert_same_bits(in_steps(lib, call, [step(call, at, at + 1) for at in range(18)]), whole)
+
+
+def test_rejected_drafts_are_undone(lib, rng):
+    call = pooled_call(rng, [(0, 8)], ring=7)
+    drafts = (3, *normal(rng, (2, 3, 128), call["keys"].dtype))
+    plain = [step(call, at, at + 1) for at in range(8)]
+    with_drafts = [step(call, 0, 3), drafts, *plain[3:]]
+    assert_same_bits(in_steps(lib, call, with_drafts), in_steps(lib, call, plain))
+    lib.check(call)
+
+
+@pytest.mark.parametrize(
+    ("packed", "expected"),
+    [
+        (False, [4, 5, 6, 7, 0, 1, 2, 3, -1, -1, -1, -1, 8, 9, -1]),
+        (True, [4, 5, 6, 7, 0, 1, 2, 3, 8, 9, -1, -1, -1, -1, -1]),
+    ],
+)
+def test_expansion_example(lib, packed, expected):
+    call = Call("expand_pools", pool_ids=np.int32([[1, 0, -1]]), batch=make_batch([(9, 1)]), kpool=4)
+    assert lib.run(call.but(always_select_tail=True, packed=packed))[0].tolist() == [expected]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("tail", [False, True])
+@pytest.mark.parametrize(("kpool", "count"), [(1, 9), (3, 33), (4, 0), (4, 512), (4, 1100), (64, 5)])
+def test_expansion(lib, rng, kpool, count, tail, packed):
+    ids = rng.integers(0, 2000, (row_count(MIXED) + 2, count), dtype=np.int32)
+    invalid = rng.random(ids.shape) < 0.3
+    ids[invalid] = rng.choice([-1, -2, INT32_MIN], invalid.sum())
+    batch = make_batch(MIXED, include_new=True)
+    batch.cache_lengths[1] = 2
+    call = Call("expand_pools", pool_ids=with_gaps(ids), batch=batch, kpool=kpool)
+    lib.check(call.but(always_select_tail=tail, packed=packed))

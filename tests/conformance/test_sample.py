@@ -1,0 +1,191 @@
+"""`sample` gives the oracle's token, or a neighbour where a boundary is within rounding."""
+
+import numpy as np
+import pytest
+
+import oracle
+
+from .harness import Call, assert_same_bits
+from .harness.caches import normal
+from .harness.cases import FLOAT_TYPES, INT32_MAX, with_gaps
+from .harness.compare import SAMPLING_SLACK
+
+RULES = ("min_p_first", "top_p_first", "joint")
+FILTERS = {
+    "none": {},
+    "temperature": {"temperature": 0.6},
+    "top_k": {"top_k": 20},
+    "top_p": {"top_p": 0.8},
+    "min_p": {"min_p": 0.05},
+    "top_k+top_p": {"top_k": 50, "top_p": 0.9},
+    "top_p+temperature": {"top_p": 0.95, "temperature": 0.8},
+    "top_k+min_p": {"top_k": 9, "min_p": 0.02, "temperature": 1.7},
+    **{r: {"top_k": 30, "min_p": 0.1, "top_p": 0.6, "temperature": 1.5, "rule": r} for r in RULES},
+}
+
+every_filter = pytest.mark.parametrize("name", FILTERS)
+
+
+def random_seeds(rng, shape):
+    return rng.integers(-(2**63), 2**63, shape, np.int64)
+
+
+def sample_call(rng, rows, vocabulary, dtype="f32", deviation=3, **options):
+    logits = normal(rng, (rows, vocabulary), FLOAT_TYPES[dtype], deviation)
+    return Call("sample", logits=logits, seed=int(rng.integers(2**62))).but(**options)
+
+
+@pytest.mark.parametrize(("top_p", "seed", "token"), [(0.8, 0, 3), (0.8, 42, 1), (0.9, 2, 2)])
+def test_example(lib, top_p, seed, token):
+    filters = {"top_k": 4, "min_p": 0.2, "top_p": top_p}
+    call = Call("sample", logits=np.float32([[1, 3, 2, 3, 0]]), seed=np.int64([seed]), **filters)
+    assert [result.tolist() for result in lib.run(call)] == [[token], [True]]
+
+
+@every_filter
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_filters(lib, rng, dtype, name):
+    lib.check(sample_call(rng, 40, 3001, dtype, **FILTERS[name]))
+
+
+@pytest.mark.parametrize("name", ["none", "top_k+top_p", "top_p+temperature", "joint"])
+@pytest.mark.parametrize("vocabulary", [1, 2, 33, 1024, 50_257, 129_280, 163_840, 600_001])
+def test_vocabularies(lib, rng, vocabulary, name):
+    lib.check(sample_call(rng, 1 if vocabulary > 200_000 else 3, vocabulary, **FILTERS[name]))
+
+
+@pytest.mark.parametrize("top_k", [-1, 0, 1, 2, 64, 65, 1025, 5000, 20_000, INT32_MAX])
+def test_any_top_k(lib, rng, top_k):
+    lib.check(sample_call(rng, 8, 20_000, deviation=1, top_k=top_k, top_p=0.97))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_parameters_for_each_row(lib, rng, dtype, rule):
+    rows = 150
+    call = sample_call(rng, rows, 2500, dtype, rule=rule).but(
+        top_k=rng.choice(np.int32([-3, 0, 1, 5, 50, 700, 2500, INT32_MAX]), rows),
+        temperature=rng.choice(np.float32([-1, 0, 1e-30, 0.01, 0.7, 1, 1, 5, 1e30]), rows),
+        top_p=rng.choice(np.float32([-1, 0, 1e-6, 0.3, 0.9, 0.999, 1, 2]), rows),
+        min_p=rng.choice(np.float32([-1, 0, 0, 1e-4, 0.03, 0.5, 2]), rows),
+        seed=random_seeds(rng, rows),
+        offset=random_seeds(rng, rows),
+    )
+    lib.check(call)
+
+
+@pytest.mark.parametrize("seed", [0, 7, 2**32, 2**64 - 1, "rows"])
+@pytest.mark.parametrize("offset", [0, 1, 2**32 + 5, "rows"])
+def test_seeds_and_offsets_use_all_64_bits(lib, rng, offset, seed):
+    given = {"seed": seed, "offset": offset}
+    options = {k: random_seeds(rng, (2, 5)) if v == "rows" else v for k, v in given.items()}
+    lib.check(Call("sample", logits=normal(rng, (2, 5, 500)), **options))
+
+
+def test_logits_of_rank_1(lib, rng):
+    lib.check(Call("sample", logits=normal(rng, 500), seed=3))
+
+
+@pytest.mark.parametrize("name", ["none", "top_k+top_p"])
+def test_with_its_own_seed_a_row_ignores_its_place(lib, rng, name):
+    call = sample_call(rng, 40, 20_000, seed=random_seeds(rng, 40), **FILTERS[name])
+    rows = [31, 2]
+    few = call.but(logits=call["logits"][rows], seed=call["seed"][rows])
+    assert_same_bits(lib.check(few), [result[rows] for result in lib.run(call)])
+
+
+@every_filter
+def test_ties_go_to_the_lowest_column(lib, rng, name):
+    logits = rng.choice(np.float32([2, 1, 0.0, -0.0, -1]), (12, 20_001), p=[1e-3, 9e-3, 0.3, 0.3, 0.39])
+    logits[:3] = 1.5
+    logits[3:6] = np.minimum(logits[3:6], 0)
+    lib.check(Call("sample", logits=logits, seed=1, **FILTERS[name]))
+
+
+def test_min_p_of_1_keeps_the_ties_for_first(lib, rng):
+    logits = np.tile(np.float32([1, 3, 2, 3, 0]), (200, 1))
+    tokens, _ = lib.run(Call("sample", logits=logits, seed=1, min_p=1.0))
+    assert set(tokens.tolist()) == {1, 3}
+
+
+@pytest.mark.parametrize("name", ["none", "top_k", "top_p", "joint"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_rows_with_infinities_and_nan(lib, rng, dtype, name):
+    call = sample_call(rng, 30, 9000, dtype, **FILTERS[name])
+    logits = call["logits"]
+    logits[0], logits[1] = np.nan, -np.inf
+    logits[2, :-1], logits[3, 1:] = np.nan, -np.inf
+    logits[4:10, ::2], logits[4:10, 1::4] = -np.inf, np.nan
+    logits[10:16, 5::2000], logits[16:20, 7::100] = np.inf, np.inf
+    logits[20:23, 100], logits[20:23, 200] = 3e38, -3e38
+    logits[23:26] -= logits.dtype.type(1000)
+    logits[26:28] += logits.dtype.type(1000)
+    tokens, valid = lib.check(call)
+    assert tokens[:4].tolist() == [0, 0, 8999, 0]
+    assert valid.tolist() == [False] * 2 + [True] * 28
+    lib.check(call.but(temperature=0.0))
+
+
+def test_a_dead_row_leaves_the_others_alone(lib, rng):
+    call = sample_call(rng, 5, 9000, top_p=0.9)
+    expected = lib.run(call)
+    call["logits"][2] = np.nan
+    expected[0][2], expected[1][2] = 0, False
+    assert_same_bits(lib.run(call), expected)
+
+
+@pytest.mark.parametrize("name", ["none", "top_p+temperature", "top_k+top_p"])
+@pytest.mark.parametrize("shape", ["ascending", "descending", "narrow", "one_peak"])
+def test_hard_rows(lib, rng, shape, name):
+    row = normal(rng, 70_000)
+    rows = {
+        "ascending": np.sort(row),
+        "descending": -np.sort(row),
+        "narrow": 1 + row / 2**16,
+        "one_peak": np.append(row / 100, np.float32(11)),  # it holds about half of the mass
+    }
+    lib.check(Call("sample", logits=np.tile(rows[shape], (5, 1)), seed=5, **FILTERS[name]))
+
+
+@pytest.mark.parametrize("name", ["top_p", "top_k+top_p"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_misaligned_rows(lib, rng, dtype, name):
+    call = sample_call(rng, 5, 50_257, dtype, **FILTERS[name])
+    assert_same_bits(lib.run(call.but(logits=with_gaps(call["logits"], 6, 1))), lib.check(call))
+
+
+@every_filter
+def test_back_ends_agree_away_from_boundaries(lib, rng, name):
+    call = sample_call(rng, 100, 400, **FILTERS[name])
+    acceptable = oracle.acceptable_tokens(**call.arguments, slack=SAMPLING_SLACK)
+    is_clear = np.array([len(tokens) == 1 for tokens in acceptable.values()])
+    assert is_clear.mean() > 0.9
+    assert_same_bits(lib.run(call)[0][is_clear], call.expected()[0][is_clear])
+
+
+def chi_square_excess(counts, expected):
+    """Pearson's statistic as a standard normal deviate (Wilson and Hilferty's cube root)."""
+    is_rare = expected < 10
+    counts = np.append(counts[~is_rare], counts[is_rare].sum())
+    expected = np.append(expected[~is_rare], expected[is_rare].sum())
+    counts, expected = counts[expected > 0], expected[expected > 0]
+    freedom = len(counts) - 1
+    mean_square = (np.square(counts - expected) / expected).sum() / freedom
+    return (np.cbrt(mean_square) - 1 + 2 / (9 * freedom)) / np.sqrt(2 / (9 * freedom))
+
+
+@every_filter
+@pytest.mark.parametrize("varying", ["row", "seed", "offset"])
+def test_frequencies(lib, rng, varying, name):
+    draws, row = 8000, normal(rng, 96, deviation=1.5)
+    counter = np.arange(draws, dtype=np.int64)
+    randomness = {
+        "row": {"seed": 11},
+        "seed": {"seed": counter},
+        "offset": {"seed": np.full(draws, 11, np.int64), "offset": counter},
+    }
+    call = Call("sample", logits=np.tile(row, (draws, 1)), **randomness[varying], **FILTERS[name])
+    counts = np.bincount(lib.run(call)[0], minlength=len(row))
+    probabilities = oracle.token_probabilities(row, **FILTERS[name])
+    assert not counts[probabilities == 0].any()
+    assert chi_square_excess(counts, draws * probabilities) < 4.5
