@@ -31,6 +31,11 @@ class PhaseBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
+  // Keeps the phase open until this thread's earlier copy_async calls have landed. It counts as no arrival.
+  __device__ __forceinline__ void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity is over. A new barrier is in phase 0, and lets parity 1 pass.
   __device__ __forceinline__ void wait(uint32_t parity) const {
 #if __CUDA_ARCH__ >= 900

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/scoring/find_share.cuh"
+#include "backends/cuda/common/scoring/job.h"
+#include "backends/cuda/common/scoring/schedule.h"
+#include "backends/cuda/sm80/index_scores/fragments.cuh"
+
+#ifndef X_WARPS
+#define X_WARPS 12
+#endif
+namespace sparsemla::sm80::scores {
+
+inline constexpr int kWarps = X_WARPS;
+inline constexpr int kThreads = kWarps * gpu::kWarpSize;
+inline constexpr int kWarpKeys = gpu::kWarpSize;  // What a warp scores at a time.
+inline constexpr int kOctetHeads = 8;             // The columns of one mma.sync.
+inline constexpr int kMaxOctets = X_WARPS == 8 ? 32 : 24;
+
+struct Params {
+  gpu::ScoreJob job;
+  gpu::ScoreSchedule schedule;
+  Divisor row_octets;
+};
+
+// The whole block fills these at the start of each item.
+struct Queries {
+  uint4 fragments[kMaxOctets][kSteps / 2][gpu::kWarpSize];  // Two steps in each.
+  alignas(8) float weights[kMaxOctets * kOctetHeads];
+  Range candidates[kMaxOctets];
+};
+
+// A warp's own. It holds the next keys while the present ones are in registers.
+struct KeyBuffer {
+  alignas(128) uint8_t rows[kWarpKeys * gpu::kScoreRowBytes];
+  float scales[kWarpKeys];
+};
+
+struct Storage {
+  Queries queries;
+  KeyBuffer keys[kWarps];
+  gpu::ShareScratch<kThreads> share;
+};
+static_assert(sizeof(Storage) <= 99 * 1024, "the most that a block gets on the smallest GPUs");
+
+}  // namespace sparsemla::sm80::scores

@@ -1,0 +1,80 @@
+// The weighted sum over heads of one lane's dot products.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/scoring/output.cuh"
+#include "backends/cuda/sm90/index_scores/columns.h"
+
+namespace sparsemla::sm90::scores {
+
+// A value for each of a lane's tokens and each of its two keys.
+template <class Columns>
+struct LaneValues {
+  float of[Columns::kLaneTokens][2] = {};
+};
+
+template <class Columns>
+class HeadSums {
+ public:
+  // `weights` are those of the product's tokens, in shared memory.
+  __device__ __forceinline__ explicit HeadSums(const float* weights) {
+    const float* own = weights + threadIdx.x % kQuadLanes * Columns::kSlots;
+#pragma unroll
+    for (int slot = 0; slot < Columns::kSlots; slot += 4) {
+      *reinterpret_cast<float4*>(weights_ + slot) = *reinterpret_cast<const float4*>(own + slot);
+    }
+#ifdef X_FADD
+    for (int slot = 0; slot < Columns::kSlots; ++slot) weights_[slot] *= 0.5f;
+#endif
+  }
+
+  // The part that needs the accumulators, and so holds up the next product.
+  __device__ __forceinline__ void reduce(const float (&dots)[2 * Columns::kSlots]) {
+    constexpr int kQuarters = Columns::kLaneQuarters;
+#pragma unroll
+    for (int token = 0; token < Columns::kLaneTokens; ++token) {
+      float quarters[2][kQuarters] = {};
+#pragma unroll
+      for (int head = 0; head < Columns::kQuarterHeads; ++head) {
+#pragma unroll
+        for (int quarter = 0; quarter < kQuarters; ++quarter) {
+          const int slot = (token * kQuarters + quarter) * Columns::kQuarterHeads + head;
+#pragma unroll
+          for (int key = 0; key < 2; ++key) {
+            float& sum = quarters[key][quarter];
+            sum = fmaf(weights_[slot], gpu::relu(dots[register_of(slot, key)]), sum);
+          }
+        }
+      }
+      sums_.of[token][0] = add_in_pairs<kQuarters>(quarters[0]);
+      sums_.of[token][1] = add_in_pairs<kQuarters>(quarters[1]);
+    }
+  }
+
+  // The rest, for the tile that was reduced last.
+  __device__ __forceinline__ LaneValues<Columns> totals() const {
+    LaneValues<Columns> totals = sums_;
+#pragma unroll
+    for (int distance = 1; distance < Columns::kTokenLanes; distance *= 2) {
+#pragma unroll
+      for (float& total : totals.of[0]) total += __shfl_xor_sync(gpu::kAllLanes, total, distance);
+    }
+    return totals;
+  }
+
+ private:
+  template <int kCount>
+  __device__ __forceinline__ static float add_in_pairs(const float* values) {
+    if constexpr (kCount == 1) {
+      return values[0];
+    } else {
+      return add_in_pairs<kCount / 2>(values) + add_in_pairs<kCount / 2>(values + kCount / 2);
+    }
+  }
+
+  alignas(16) float weights_[Columns::kSlots];
+  LaneValues<Columns> sums_;
+};
+
+}  // namespace sparsemla::sm90::scores

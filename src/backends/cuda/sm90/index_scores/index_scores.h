@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backends/backend.h"
+
+namespace sparsemla::sm90 {
+
+Status index_scores(const IndexScoresProblem& problem, const Launch& launch);
+
+}  // namespace sparsemla::sm90

@@ -1,0 +1,97 @@
+// The warps that stream keys into the ring.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/scoring/copy_keys.cuh"
+#include "backends/cuda/sm90/index_scores/storage.cuh"
+#include "backends/cuda/sm90/ptx/bulk_copy.cuh"
+#include "backends/cuda/sm90/ptx/tensor_copy.cuh"
+
+namespace sparsemla::sm90::scores {
+
+// The loaders fill the stages by turns, and so each always fills the same ones.
+class Loader {
+  static_assert(kStages % kLoaderWarps == 0);
+
+ public:
+  __device__ __forceinline__ Loader(const Params& params, KeyRing& ring, int warp)
+      : params_(params), cache_(params.job.scoring.cache), ring_(ring), at_{static_cast<uint32_t>(warp)}, turn_(warp) {}
+
+  __device__ __forceinline__ void load(const gpu::ScoreItem& item) {
+    const Range own_tiles{item.tiles.begin + turn_, item.tiles.end};
+    turn_ = (turn_ + kLoaderWarps - item.tiles.size() % kLoaderWarps) % kLoaderWarps;
+    if (params_.mapped) {
+      load_boxes(item.request, own_tiles);
+    } else {
+      load_rows(item.request, own_tiles);
+    }
+  }
+
+ private:
+  template <class Fill>
+  __device__ __forceinline__ void fill_stage(Fill fill) {
+    ring_.barriers.await_free(at_);
+    __syncwarp();
+    fill(ring_.notes[at_.stage], gpu::shared_address(ring_.keys[at_.stage]), ring_.barriers.filled[at_.stage]);
+    at_.stage += kLoaderWarps;
+    if (at_.stage >= kStages) at_ = {at_.stage - kStages, at_.lap_parity ^ 1};
+  }
+
+  __device__ __forceinline__ static void set_present(KeyRing::Note& note, uint64_t keys) {
+    *reinterpret_cast<uint64_t*>(note.present) = keys;
+  }
+
+  // Each lane looks up one tile's page, and starts that tile's copies when its turn comes.
+  __device__ __forceinline__ void load_boxes(const Request& request, Range tiles) {
+#ifdef X_NOEVICT
+    const uint64_t policy = l2_policy(true);
+#else
+    const uint64_t policy = l2_policy(params_.schedule.rereads_keys(request));
+#endif
+    for (; !tiles.empty(); tiles.begin += gpu::kWarpSize * kLoaderWarps) {
+      const int count = min(ceil_div(tiles.size(), kLoaderWarps), gpu::kWarpSize);
+      const int32_t key =
+          gpu::lane_index() < count ? (tiles.begin + gpu::lane_index() * kLoaderWarps) * gpu::kScoreTile : -1;
+      const Entry entry = cache_.logical_entry(request.index, key);
+      if (threadIdx.x == kScorerThreads && entry.page != -5) TRACE(5);
+      const std::byte* scales = cache_.row_scales(entry);
+#pragma unroll 1
+      for (int owner = 0; owner < count; ++owner) {
+        fill_stage([&](KeyRing::Note& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+          if (gpu::lane_index() != owner) return;
+          set_present(note, entry.valid() ? ~uint64_t{0} : 0);
+          arrive_expecting(filled, entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
+          if (!entry.valid()) return;
+          copy_box(keys, params_.key_map, entry.row, entry.page, filled, policy);
+          bulk_copy(gpu::shared_address(note.scales), scales, sizeof(note.scales), filled);
+        });
+      }
+    }
+  }
+
+  __device__ __forceinline__ void load_rows(const Request& request, Range tiles) {
+    constexpr int kHalf = gpu::kWarpSize;
+#pragma unroll 1
+    for (int32_t tile = tiles.begin; tile < tiles.end; tile += kLoaderWarps) {
+      const Entry first = cache_.logical_entry(request.index, tile * gpu::kScoreTile + gpu::lane_index());
+      const Entry second = cache_.logical_entry(request.index, tile * gpu::kScoreTile + kHalf + gpu::lane_index());
+      fill_stage([&](KeyRing::Note& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+        const uint64_t low = gpu::copy_keys(cache_, first, keys, gpu::shared_address(note.scales));
+        const uint64_t high = gpu::copy_keys(cache_, second, keys + kHalf * gpu::kScoreRowBytes,
+                                             gpu::shared_address(note.scales + kHalf));
+        if (gpu::lane_index() == 0) set_present(note, high << kHalf | low);
+        filled.hold_for_copies();
+        filled.arrive_for_warp();
+      });
+    }
+  }
+
+  const Params& params_;
+  const CacheView& cache_;
+  KeyRing& ring_;
+  gpu::RingPosition at_;
+  int turn_;  // How many stages other warps fill before this one's next.
+};
+
+}  // namespace sparsemla::sm90::scores

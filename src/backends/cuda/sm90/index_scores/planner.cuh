@@ -1,0 +1,87 @@
+// Which items a block scores.
+//
+// Planning takes as long as scoring a short context, so it is done while the kernel before this one still runs. That
+// kernel may yet change the batch. So the plan is made from a copy, and made again if the batch then differs from it.
+#pragma once
+
+#include "backends/cuda/common/async_copy.cuh"
+#include "backends/cuda/sm90/index_scores/storage.cuh"
+#include "backends/cuda/sm90/ptx/tensor_copy.cuh"
+
+namespace sparsemla::sm90::scores {
+
+// Returns, in every thread, whether the copy changed.
+__device__ __forceinline__ bool refresh(BatchCopy& copy, const BatchView& batch) {
+  const int request = static_cast<int>(threadIdx.x);
+  bool changed = false;
+  if (request < batch.requests) {
+    const int32_t offset = batch.row_offsets[request];
+    const int32_t length = batch.cache_lengths[request];
+    changed = offset != copy.row_offsets[request] || length != copy.cache_lengths[request];
+    copy.row_offsets[request] = offset;
+    copy.cache_lengths[request] = length;
+  }
+  if (request == kThreads - 1) {
+    const int32_t end = batch.row_offsets[batch.requests];
+    changed = changed || end != copy.row_offsets[batch.requests];
+    copy.row_offsets[batch.requests] = end;
+  }
+  return __syncthreads_or(changed) != 0;
+}
+
+// The page ids may be stale too. They are checked like any others, and only steer what L2 holds.
+__device__ __forceinline__ void prefetch_first_tiles(const Params& params, const gpu::ScoreItem& item) {
+  constexpr int kTiles = X_PREFETCH;
+  const CacheView& cache = params.job.scoring.cache;
+  const int tile = static_cast<int>(threadIdx.x) - kScorerThreads;
+  if (!params.mapped || !Range{0, min(item.tiles.size(), kTiles)}.contains(tile)) return;
+  const Entry entry = cache.logical_entry(item.request.index, (item.tiles.begin + tile) * gpu::kScoreTile);
+  if (!entry.valid()) return;
+  prefetch_box(params.key_map, entry.row, entry.page, l2_policy(params.schedule.rereads_keys(item.request)));
+  gpu::prefetch_to_l2(cache.row_scales(entry));
+  gpu::prefetch_to_l2(cache.row_scales(entry) + gpu::kScoreTile / 2 * sizeof(float));
+}
+
+// By the whole block. It includes the wait for earlier kernels.
+__device__ __forceinline__ void begin_plan(const Params& params, BatchCopy& copy, gpu::ShareScratch<kThreads>& plan) {
+  const ScoringView& scoring = params.job.scoring;
+  if (threadIdx.x == 0) TRACE(0);
+  if (X_GUESS && scoring.batch.requests <= kThreads && !scoring.bounds.starts && !scoring.bounds.ends) {
+    ScoringView guess = scoring;
+    guess.batch.row_offsets = copy.row_offsets;
+    guess.batch.cache_lengths = copy.cache_lengths;
+    guess.bounds = {};
+    refresh(copy, scoring.batch);
+    if (threadIdx.x == 0) TRACE(1);
+    gpu::find_share(guess, params.schedule, plan);
+    if (threadIdx.x == 0) TRACE(2);
+    prefetch_first_tiles(params, plan.first_item);
+    gpu::wait_for_earlier_kernels();
+    gpu::let_next_kernel_start();
+    if (threadIdx.x == 0) TRACE(3);
+    if (!refresh(copy, scoring.batch)) return;
+  }
+  gpu::wait_for_earlier_kernels();
+  gpu::let_next_kernel_start();
+  gpu::find_share(scoring, params.schedule, plan);
+}
+
+// By one warp.
+__device__ __forceinline__ void post_items(const Params& params, const gpu::ShareScratch<kThreads>& plan,
+                                           ItemQueue& items) {
+  if (gpu::lane_index() == 0) {
+    gpu::RingPosition at;
+    items.post(at, plan.first_item);
+    TRACE(4);
+    bool is_first = true;
+    params.schedule.for_each_item(params.job.scoring, plan.share, [&](const gpu::ScoreItem& item) {
+      if (!is_first) items.post(at, item);
+      is_first = false;
+      return true;
+    });
+    items.post(at, {});
+  }
+  __syncwarp();
+}
+
+}  // namespace sparsemla::sm90::scores

@@ -1,0 +1,127 @@
+// From one lane's sums over heads to scores and block maxima in global memory.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/scoring/output.cuh"
+#include "backends/cuda/common/warp.cuh"
+#include "backends/cuda/sm90/index_scores/head_sums.cuh"
+#include "backends/cuda/sm90/index_scores/storage.cuh"
+
+namespace sparsemla::sm90::scores {
+
+// A warp has one block of a tile's keys, and a lane two of those, this far apart.
+inline constexpr int kKeyDistance = 8;
+
+// What a lane keeps of a tile once its stage is freed. The default lies past every row's end.
+struct LaneKeys {
+  uint32_t column = 1U << 31;  // Of the first key.
+  uint32_t present = 0;        // A bit for each key of the block.
+  float scales[2] = {};
+
+  __device__ __forceinline__ static LaneKeys read(const KeyRing::Note& note, int32_t tile) {
+    const unsigned key =
+        threadIdx.x % kWarpgroupThreads / gpu::kWarpSize * gpu::kScoreBlock + gpu::lane_index() / kQuadLanes;
+    return {tile * gpu::kScoreTile + key,
+            note.present[key / gpu::kScoreBlock],
+            {note.scales[key], note.scales[key + kKeyDistance]}};
+  }
+};
+
+template <class Columns>
+class ScoreWriter {
+ public:
+  // `rows` begin with the product's tokens, whose `candidates` are in shared memory.
+  __device__ __forceinline__ ScoreWriter(const gpu::ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
+    const int quad_lane = gpu::lane_index() % kQuadLanes;
+    const int first_token = Columns::first_token(quad_lane);
+    live_tokens_ = quad_lane % Columns::kTokenLanes == 0 ? rows.size() - first_token : 0;
+    candidates_ = candidates + first_token;
+    const int32_t row = rows.begin + first_token - job.target.rows.begin;
+    scores_ = opaque(job.target.scores.row(row));
+    maxima_ = opaque(job.target.maxima.row(row + maximum_token()));
+    const Range own =
+        gpu::lane_index() < min(rows.size(), Columns::kTokens) ? candidates[gpu::lane_index()] : Range{0, INT32_MAX};
+    common_.begin = __reduce_max_sync(gpu::kAllLanes, own.begin);
+    common_.end = __reduce_min_sync(gpu::kAllLanes, own.end) - kKeyDistance;
+  }
+
+  __device__ __forceinline__ void write(LaneValues<Columns> values, const LaneKeys& keys) const {
+#pragma unroll
+    for (auto& pair : values.of) {
+      pair[0] *= keys.scales[0];
+      pair[1] *= keys.scales[1];
+    }
+    const bool all_wanted = keys.present == 0xFFFF && common_.contains(static_cast<int32_t>(keys.column));
+    if (!__all_sync(gpu::kAllLanes, all_wanted)) pad_unwanted(values, keys);
+    float* out = scores_ + keys.column;
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token, out += job_.target.scores.stride) {
+      store_if(token < live_tokens_ && keys.column < job_.columns, out, values.of[token][0]);
+      store_if(token < live_tokens_ && keys.column + kKeyDistance < job_.columns, out + kKeyDistance,
+               values.of[token][1]);
+    }
+    if (job_.target.maxima.data != nullptr) write_maxima(values, keys.column);
+  }
+
+ private:
+  static constexpr int kTokens = Columns::kLaneTokens;
+
+  // The compiler would rather redo the 64-bit products at every tile than keep two registers.
+  __device__ __forceinline__ static float* opaque(float* pointer) {
+    asm volatile("" : "+l"(pointer));
+    return pointer;
+  }
+
+  __device__ __forceinline__ static void store_if(bool condition, float* to, float value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(uint32_t{condition}),
+                 "l"(to), "f"(value)
+                 : "memory");
+  }
+
+  // The token whose block maximum ends up in this lane.
+  __device__ __forceinline__ static int maximum_token() { return gpu::lane_index() / kQuadLanes % kTokens; }
+
+  __device__ __forceinline__ void pad_unwanted(LaneValues<Columns>& values, const LaneKeys& keys) const {
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) {
+      const Range candidates = candidates_[token];
+#pragma unroll
+      for (int key = 0; key < 2; ++key) {
+        const uint32_t column = keys.column + key * kKeyDistance;
+        const bool present = (keys.present >> (column % gpu::kScoreBlock) & 1) != 0;
+        const bool inside = column - candidates.begin < static_cast<uint32_t>(candidates.end - candidates.begin);
+        values.of[token][key] = present && inside ? values.of[token][key] : -kInfinity;
+      }
+    }
+  }
+
+  // While a lane has several tokens, each shuffle trades half of them, so that all share one ladder of shuffles.
+  __device__ __forceinline__ void write_maxima(const LaneValues<Columns>& values, uint32_t column) const {
+    float largest[kTokens];
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) largest[token] = fmaxf(values.of[token][0], values.of[token][1]);
+#pragma unroll
+    for (int step = 1; step < kTokens; step *= 2) {
+      const bool upper = (maximum_token() & step) != 0;
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 2 * step) {
+        const float kept = upper ? largest[token + step] : largest[token];
+        const float given = upper ? largest[token] : largest[token + step];
+        largest[token] = fmaxf(kept, __shfl_xor_sync(gpu::kAllLanes, given, step * kQuadLanes));
+      }
+    }
+    const float maximum = gpu::largest_of_lanes<kTokens * kQuadLanes, gpu::kWarpSize>(largest[0]);
+    const bool stores = gpu::lane_index() / kQuadLanes < min(live_tokens_, kTokens);
+    store_if(stores && column < job_.columns, maxima_ + column / gpu::kScoreBlock, maximum);
+  }
+
+  const gpu::ScoreJob& job_;
+  const Range* candidates_;
+  float* scores_;        // The row of the lane's first token.
+  float* maxima_;        // The row of its maximum_token.
+  int32_t live_tokens_;  // How many of its tokens this lane stores, if positive.
+  Range common_;         // Where a lane's first key may be if both are candidates of all the product's tokens.
+};
+
+}  // namespace sparsemla::sm90::scores

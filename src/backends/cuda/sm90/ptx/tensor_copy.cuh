@@ -1,0 +1,44 @@
+// Copies of boxes that a tensor map describes. Unlike plain bulk copies they can swizzle.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "backends/cuda/common/barriers.cuh"
+
+namespace sparsemla::sm90 {
+
+// How long L2 should keep what a copy reads.
+__device__ __forceinline__ uint64_t l2_policy(bool read_again) {
+  uint64_t policy = 0;
+  if (read_again) {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// `map` is a kernel parameter, so this may come before wait_for_earlier_kernels.
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Copies the box at (0, middle, outer) of a three-axis tensor.
+__device__ __forceinline__ void copy_box(gpu::SharedAddress to, const CUtensorMap& map, int32_t middle, int32_t outer,
+                                         gpu::PhaseBarrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(0), "r"(middle), "r"(outer), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+// Brings the same box to L2. It is only a hint, so it may come before wait_for_earlier_kernels.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int32_t middle, int32_t outer, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map), "r"(0),
+               "r"(middle), "r"(outer), "l"(policy));
+}
+
+}  // namespace sparsemla::sm90
