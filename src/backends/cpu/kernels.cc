@@ -1,9 +1,58 @@
-#include "backends/backend.h"
+#include "backends/cpu/kernels.h"
+
+#include <algorithm>
+
+#include "backends/cpu/arena.h"
+#include "backends/cpu/simd/convert.h"
+#include "backends/cpu/threads.h"
+#include "backends/reference/kernels.h"
+#include "core/status_macros.h"
 
 namespace sparsemla::cpu {
+namespace {
+
+// Spreads an operation's rows over the threads, kGrain at a time, so that a few light rows wake none.
+template <auto kRunRow, int32_t kGrain, class Problem>
+Status by_rows(const Problem& problem, const Launch& /*launch*/) {
+  parallel_for(ceil_div(problem.rows, kGrain), [&](int64_t task) {
+    const auto first = static_cast<int32_t>(task * kGrain);
+    for (int32_t row = first; row < std::min(first + kGrain, problem.rows); ++row) kRunRow(problem, row);
+  });
+  return {};
+}
+
+void gather_row(const GatherProblem& problem, int32_t row) {
+  const Entry entry = problem.cache.slot_entry(problem.slots[row]);
+  if (entry.valid()) {
+    decode_entry(problem.cache, entry, problem.out.row(row));
+  } else {
+    std::fill_n(problem.out.row(row), problem.cache.layout.width(), 0.0F);
+  }
+}
+
+Status append_pooled(const AppendPooledProblem& problem, const Launch& /*launch*/) {
+  parallel_for(problem.batch.requests,
+               [&](int64_t request) { reference::append_pooled_request(problem, static_cast<int32_t>(request)); });
+  return {};
+}
+
+}  // namespace
 
 const KernelTable& kernels() {
-  static const KernelTable table{};
+  static const KernelTable table{
+      Kernel<AppendProblem>{.run = by_rows<reference::append_row, 16>},
+      Kernel<GatherProblem>{.run = by_rows<gather_row, 128>},
+      Kernel<QuantizeQueriesProblem>{.run = by_rows<reference::quantize_queries_row, 1>},
+      Kernel<AppendPooledProblem>{.run = append_pooled},
+      Kernel<ExpandPoolsProblem>{.run = by_rows<reference::expand_pools_row, 16>},
+      Kernel<MergeAttentionProblem>{.run = by_rows<reference::merge_attention_row, 1>},
+      reference::kernels().find<MergeTopKProblem>(),
+      index_scores_kernel(),
+      select_kernel(),
+      top_k_kernel(),
+      attention_kernel(),
+      sample_kernel(),
+  };
   return table;
 }
 

@@ -1,0 +1,98 @@
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numbers>
+
+#include "backends/cpu/arena.h"
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/ranking.h"
+#include "backends/cpu/selector.h"
+#include "backends/cpu/threads.h"
+
+namespace sparsemla::cpu {
+namespace {
+
+constexpr int32_t kNoToken = -1;
+
+// Up to this top_k the candidates are set apart first, and all later passes read only them.
+constexpr int32_t kLargestShortlist = 4096;
+
+// The least logit that weighs `min_p`, which is in (0, 1].
+float least_logit(float top, float temperature, float min_p) {
+  if (top == kInfinity || min_p == 1.0F) return top;
+  const double bound = std::max(top + temperature * std::log(double{min_p}), double{-FLT_MAX});
+  const auto nearest = static_cast<float>(bound);
+  return nearest < bound ? std::nextafter(nearest, kInfinity) : nearest;
+}
+
+class Sample {
+ public:
+  Sample(const SampleProblem& problem, Arena& arena)
+      : problem_(problem),
+        selector_(arena, problem.rows, problem.vocabulary, kLargestShortlist),
+        workers_(scratch_workers(problem.rows, Ranking::kScratchFloats * sizeof(float))),
+        windows_(arena.take<float>(workers_, std::min(Ranking::kScratchFloats, problem.vocabulary + kFilterSlack))) {}
+
+  void run() const {
+    const int workers = std::min(workers_, selector_.row_workers(problem_.rows));
+    parallel_for(problem_.rows, workers, [&](int64_t row, int worker) {
+      const int32_t token = sample_row(static_cast<int32_t>(row), worker);
+      problem_.out_tokens[row] = std::max(token, 0);
+      problem_.out_valid[row] = token != kNoToken ? 1 : 0;
+    });
+  }
+
+ private:
+  Logits logits_of(int32_t row) const {
+    return {{problem_.logits.row(row), problem_.logits.dtype}, problem_.vocabulary};
+  }
+
+  int32_t sample_row(int32_t row, int worker) const {
+    const Logits logits = logits_of(row);
+    const bool only_first = !(problem_.temperature.at(row) > 0.0F) || problem_.min_p.at(row) > 1.0F;
+    const int32_t top_k = only_first ? 1 : problem_.top_k.at(row);
+    if (top_k <= 0 || top_k > kLargestShortlist) return draw(logits, top_k, row, worker);
+
+    const Chosen<float> best = selector_.choose(logits.row, {0, logits.count}, top_k, worker);
+    if (best.count == 0) return kNoToken;
+    return best.columns[best.count == 1 ? 0 : draw({{best.keys}, best.count}, 0, row, worker)];
+  }
+
+  // Returns a column of `logits`, which are the row's or the best of them.
+  int32_t draw(const Logits& logits, int32_t top_k, int32_t row, int worker) const {
+    const Band all = logits.survey(-FLT_MAX, kInfinity, nullptr).band;
+    if (all.count == 0) return kNoToken;
+    const float temperature = problem_.temperature.at(row);
+    // Between these limits no product of the rate and a difference of logits is NaN.
+    const Weighting weighting{all.high, std::clamp(std::numbers::log2e_v<float> / temperature, FLT_MIN, FLT_MAX)};
+    const Ranking ranking(logits, weighting, windows_.row(worker));
+
+    const bool limited = top_k > 0 && top_k < all.count;
+    const Prefix ranked = limited ? ranking.shortest({all}, Measure::kCount, top_k) : ranking.down_to(all.low);
+    Prefix kept = ranked;
+    if (const float min_p = problem_.min_p.at(row); min_p > 0.0F) {
+      const float least = least_logit(all.high, temperature, min_p);
+      if (least > ranked.worst()) kept = ranking.down_to(least);
+    }
+    if (const float top_p = problem_.top_p.at(row); top_p < 1.0F) {
+      double total = ranking.mass(problem_.rule == SampleRule::kMinPFirst ? kept : ranked);
+      if (problem_.rule == SampleRule::kJoint && problem_.top_k.at(row) > 0) {
+        total = logits_of(row).survey(-FLT_MAX, kInfinity, &weighting).band.mass;
+      }
+      if (top_p * total < ranking.mass(kept)) kept = ranking.shortest(kept, Measure::kMass, top_p * total);
+    }
+    const double uniform = std::ldexp(problem_.draw(row), -31);
+    return ranking.last_column(ranking.shortest(kept, Measure::kMass, uniform * ranking.mass(kept)));
+  }
+
+  const SampleProblem& problem_;
+  Selector<float> selector_;
+  int workers_;
+  Matrix<float> windows_;
+};
+
+}  // namespace
+
+Kernel<SampleProblem> sample_kernel() { return kernel_of<Sample, SampleProblem>(); }
+
+}  // namespace sparsemla::cpu

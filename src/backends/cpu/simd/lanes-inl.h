@@ -1,0 +1,108 @@
+// Vector helpers. Highway includes this file once for each target, which flips the guard.
+#if defined(SPARSEMLA_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SPARSEMLA_LANES_INL_H
+#undef SPARSEMLA_LANES_INL_H
+#else
+#define SPARSEMLA_LANES_INL_H
+#endif
+
+#include "backends/cpu/simd/targets.h"
+
+#include <hwy/highway.h>
+
+#include <cfloat>
+#include <cstdint>
+#include <numbers>
+
+#include "core/numbers.h"
+
+// Highway's emulated fp16 conversions know neither infinity nor NaN.
+#undef SPARSEMLA_NATIVE_FP16
+#define SPARSEMLA_NATIVE_FP16 (HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128)
+
+HWY_BEFORE_NAMESPACE();
+namespace sparsemla::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Floats = hn::Vec<FloatTag>;
+
+constexpr FloatTag kF32;
+constexpr hn::RebindToUnsigned<FloatTag> kU32;
+constexpr hn::Rebind<uint16_t, FloatTag> kU16;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
+
+HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
+HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
+HWY_INLINE void store(Floats values, float* to) { hn::StoreU(values, kF32, to); }
+HWY_INLINE float sum_of_lanes(Floats values) { return hn::GetLane(hn::SumOfLanes(kF32, values)); }
+
+// 2^x for x <= 0, to 2e-7. It is exactly 1 at 0, is 0 where it would be subnormal, and keeps NaN.
+HWY_INLINE Floats exp2_of(Floats x) {
+  // Adding this rounds x to an integer, and leaves that integer's biased exponent in the low bits.
+  const Floats anchor = splat(0x1.8p23F + 127.0F);
+  const Floats anchored = hn::Add(x, anchor);
+  const Floats power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, anchored)));
+  const Floats rest = hn::Mul(hn::Sub(x, hn::Sub(anchored, anchor)), splat(std::numbers::ln2_v<float>));
+  Floats series = hn::MulAdd(splat(1.0F / 720), rest, splat(1.0F / 120));
+  series = hn::MulAdd(series, rest, splat(1.0F / 24));
+  series = hn::MulAdd(series, rest, splat(1.0F / 6));
+  series = hn::MulAdd(series, rest, splat(1.0F / 2));
+  series = hn::MulAdd(series, rest, splat(1.0F));
+  series = hn::MulAdd(series, rest, splat(1.0F));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(FLT_MIN_EXP - 1)), hn::Mul(series, power));
+}
+
+// load_small_e4m3 gives values that are too small by this factor. Callers fold it into a scale.
+constexpr float kE4m3Factor = 256.0F;
+
+#if SPARSEMLA_NATIVE_FP16
+
+constexpr hn::Rebind<hwy::float16_t, FloatTag> kF16;
+
+HWY_INLINE Floats load_fp16(const uint16_t* from) {
+  return hn::PromoteTo(kF32, hn::BitCast(kF16, hn::LoadU(kU16, from)));
+}
+
+HWY_INLINE void store_fp16(Floats values, uint16_t* to) {
+  hn::StoreU(hn::BitCast(kU16, hn::DemoteTo(kF16, values)), kU16, to);
+}
+
+// An e4m3 code moved into the fields of an fp16 has the same value over 256, subnormals included.
+HWY_INLINE Floats load_small_e4m3(const uint8_t* from) {
+  constexpr hn::Rebind<int8_t, FloatTag> kI8;
+  constexpr hn::Rebind<int16_t, FloatTag> kI16;
+  const auto codes = hn::BitCast(kU16, hn::PromoteTo(kI16, hn::LoadU(kI8, reinterpret_cast<const int8_t*>(from))));
+  const auto fields = hn::And(hn::ShiftLeft<7>(codes), hn::Set(kU16, 0xBF80));
+  // Only the code of NaN carries into the exponent's spare bit, which makes it a NaN here too.
+  const auto carry = hn::And(hn::Add(fields, hn::Set(kU16, 0x80)), hn::Set(kU16, 0x4000));
+  return hn::PromoteTo(kF32, hn::BitCast(kF16, hn::Or(fields, carry)));
+}
+
+#else
+
+HWY_INLINE Floats load_fp16(const uint16_t* from) {
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = fp16_to_float(from[lane]);
+  return load(lanes);
+}
+
+HWY_INLINE void store_fp16(Floats values, uint16_t* to) {
+  float lanes[kLanes];
+  store(values, lanes);
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = float_to_fp16(lanes[lane]);
+}
+
+HWY_INLINE Floats load_small_e4m3(const uint8_t* from) {
+  float lanes[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = e4m3_to_float(from[lane]) / kE4m3Factor;
+  return load(lanes);
+}
+
+#endif
+
+}  // namespace sparsemla::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
