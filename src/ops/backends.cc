@@ -3,6 +3,10 @@
 #include "core/status_macros.h"
 #include "ops/message.h"
 
+#ifdef SPARSEMLA_WITH_CUDA
+#include "backends/cuda/common/rowwise/kernels.h"
+#endif
+
 namespace sparsemla {
 namespace ops {
 namespace {
@@ -29,9 +33,10 @@ Status choose_for_gpu(Backend requested, Device device, BackendChoice& choice) {
   const int capability = gpu::device_info(device.index).compute_capability;
   const bool hopper = requested == Backend::kSm90 || (requested == Backend::kAuto && capability == 90);
   if (hopper) {
-    choice = {Backend::kSm90, {&sm90::kernels(), requested == Backend::kAuto ? &sm80::kernels() : nullptr}};
+    choice = {Backend::kSm90,
+              {&sm90::kernels(), &gpu::rowwise::kernels(), requested == Backend::kAuto ? &sm80::kernels() : nullptr}};
   } else {
-    choice = {Backend::kSm80, {&sm80::kernels()}};
+    choice = {Backend::kSm80, {&sm80::kernels(), &gpu::rowwise::kernels()}};
   }
   if (hopper ? capability == 90 : capability >= 80) return {};
   return refusal(choice.backend, "needs compute capability ", hopper ? "9.0" : "8.0 or later", ", but ", device,

@@ -19,9 +19,11 @@ struct AppendProblem {
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
 
-  SPARSEMLA_PORTABLE Entry destination(int32_t row) const {
+  SPARSEMLA_PORTABLE Entry destination(int32_t row) const { return destination(row, batch.token(row)); }
+
+  // For callers that have found the row's token themselves.
+  SPARSEMLA_PORTABLE Entry destination(int32_t row, const Token& token) const {
     if (!batch.given()) return cache.slot_entry(slots[row]);
-    const Token token = batch.token(row);
     if (token.is_padding()) return {};
     return slots != nullptr ? cache.slot_entry(slots[row]) : cache.logical_entry(token.request.index, token.position());
   }

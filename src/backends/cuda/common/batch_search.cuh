@@ -32,4 +32,14 @@ __device__ __forceinline__ Token find_token(const BatchView& batch, int32_t row)
   return BatchView::token_in(request, row);
 }
 
+// BatchView::token for one thread. It first tries the request that would own the row if all had equally many of the
+// `rows`, as they do in decoding; then it waits for memory only once.
+__device__ __forceinline__ Token guess_token(const BatchView& batch, int32_t row, int32_t rows) {
+  if (batch.requests == 0) return {};
+  const float share = __fdividef(static_cast<float>(row) + 0.5F, static_cast<float>(rows));
+  const int32_t guess = min(static_cast<int32_t>(share * static_cast<float>(batch.requests)), batch.requests - 1);
+  const Token token = BatchView::token_in(batch.request(guess), row);
+  return token.request.valid() ? token : batch.token(row);
+}
+
 }  // namespace sparsemla::gpu

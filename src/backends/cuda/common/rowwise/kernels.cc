@@ -1,0 +1,17 @@
+#include "backends/cuda/common/rowwise/kernels.h"
+
+namespace sparsemla::gpu::rowwise {
+
+const KernelTable& kernels() {
+  static const KernelTable table{
+      Kernel<AppendProblem>{.run = append},
+      Kernel<GatherProblem>{.run = gather},
+      Kernel<QuantizeQueriesProblem>{.run = quantize_queries},
+      Kernel<AppendPooledProblem>{.run = append_pooled},
+      Kernel<ExpandPoolsProblem>{.run = expand_pools},
+      Kernel<MergeAttentionProblem>{.run = merge_attention},
+  };
+  return table;
+}
+
+}  // namespace sparsemla::gpu::rowwise
