@@ -1,0 +1,62 @@
+// Counts every use of operator new in this executable.
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <new>
+
+#include "support/layer.h"
+
+namespace {
+
+std::atomic<int64_t> allocations = 0;
+
+}  // namespace
+
+// Not inlined, or GCC takes the pairing of new with free for a mistake.
+[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
+
+[[gnu::noinline]] void* operator new(size_t bytes) {
+  void* memory = operator new(bytes, std::nothrow);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace sparsemla::test {
+namespace {
+
+template <class Call>
+int64_t allocations_of(const Call& call) {
+  const int64_t before = allocations;
+  const Status status = call();
+  return allocations - before;
+}
+
+using Allocation = BackendTest;
+
+TEST_P(Allocation, NoCallAllocates) {
+  const Layer layer;
+  layer.for_each_call([](auto operation, const auto& args) {
+    SCOPED_TRACE(typeid(args).name());
+    const Array workspace(DType::kUInt8, {workspace_bytes(args, GetParam())});
+    const auto call = [&] { return operation(args, with_workspace(GetParam(), workspace)); };
+    EXPECT_EQ(allocations_of(call), 0);
+    EXPECT_OK(call());
+  });
+  EXPECT_EQ(allocations_of([&] { return validate(layer.batch(), layer.latent_cache()); }), 0);
+}
+
+TEST_P(Allocation, TheCountSeesAnErrorsMessage) {
+  EXPECT_GT(allocations_of([] { return top_k({}, {GetParam()}); }), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Allocation, host_backends(), name_of_backend);
+
+}  // namespace
+}  // namespace sparsemla::test

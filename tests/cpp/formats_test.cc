@@ -1,0 +1,120 @@
+#include "formats/formats.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "support/array.h"
+#include "support/calls.h"
+
+namespace sparsemla::test {
+namespace {
+
+template <class Check>
+void for_each_variant(const Check& check) {
+  for (const FormatSpec& spec : formats::kAll) {
+    for (const FormatVariant& variant : spec.variants) {
+      SCOPED_TRACE(testing::Message() << spec.name << ", rows of " << variant.row_bytes << " bytes");
+      if (variant.row_bytes > 0) check(spec, variant);
+    }
+  }
+}
+
+TEST(Formats, NamesComeBack) {
+  for (const FormatSpec& spec : formats::kAll) {
+    Format format{};
+    EXPECT_OK(parse_format(format_name(spec.format), format));
+    EXPECT_EQ(format, spec.format);
+  }
+}
+
+TEST(Formats, ThePartsOfARowAreAlignedAndDoNotOverlap) {
+  for_each_variant([](const FormatSpec& /*spec*/, const FormatVariant& variant) {
+    const auto& [quantized, plain, scales] = variant.layout;
+    std::vector<int> owners(variant.row_bytes);
+    for (const auto& [offset, bytes] :
+         {std::pair{quantized.offset, quantized.bytes()}, std::pair{plain.offset, plain.bytes()},
+          std::pair{scales.offset, scales.bytes}}) {
+      EXPECT_EQ(offset % 16, 0);
+      for (int byte = offset; byte < offset + bytes; ++byte) ASSERT_EQ(++owners.at(byte), 1) << byte;
+    }
+    EXPECT_EQ(variant.layout.groups() * scales.group_channels, quantized.channels);
+    EXPECT_LE(variant.layout.width(), kMaxWidth);
+  });
+}
+
+using FormatBytes = BackendTest;
+
+TEST_P(FormatBytes, EveryFormatGivesBackWhatWasAppended) {
+  for_each_variant([](const FormatSpec& spec, const FormatVariant& variant) {
+    const Layout& layout = variant.layout;
+    const DType dtype = layout.quantized.channels > 0 ? DType::kUInt8 : layout.plain.dtype;
+    const Array data(dtype, {2, 3, variant.row_bytes / size_of(dtype)});
+    const PagedCache cache{data, spec.format};
+    int width = 0;
+    ASSERT_OK(cache_width(cache, width));
+    ASSERT_EQ(width, layout.width());
+
+    // Small integers times a power of two survive every format.
+    Floats values(3 * width);
+    for (int index = 0; index < 3 * width; ++index)
+      values[index] = std::ldexp(static_cast<float>(index * 7 % 31 - 15), index / 64 % 4);
+    const Array rows(values, {3, width});
+    const Array slots(Ints{5, 0, 3});
+    const Array out(DType::kFloat32, {3, width});
+    ASSERT_OK(run(append, {.cache = cache, .rows = rows, .slots = slots}, GetParam()));
+    ASSERT_OK(run(gather, {.cache = cache, .slots = slots, .out = out}, GetParam()));
+    EXPECT_EQ(out.floats(), values);
+  });
+}
+
+// A dirty page of two rows, as it is expected to be after a row of 3.5 was written to the second.
+class ExpectedPage {
+ public:
+  static constexpr uint8_t kCode = 0x7E;  // 448
+  static constexpr float kScale = 0x1p-7F;
+  static constexpr uint8_t kE8m0Scale = 120;
+  static constexpr uint16_t kBf16 = 0x4060;
+
+  explicit ExpectedPage(int row_bytes) : bytes_(2 * row_bytes, Array::kDirt) {}
+
+  template <class T>
+  ExpectedPage& with(int offset, int count, T value) {
+    for (int index = 0; index < count; ++index) std::memcpy(&bytes_.at(offset + index * sizeof(T)), &value, sizeof(T));
+    return *this;
+  }
+
+  void check(Format format, int width, Backend backend) const {
+    const Array data(DType::kUInt8, {1, 2, std::ssize(bytes_) / 2});
+    const Array row(Floats(width, 3.5F), {1, width});
+    const Array slot(Ints{1});
+    ASSERT_OK(run(append, {.cache = {data, format}, .rows = row, .slots = slot}, backend));
+    EXPECT_EQ(data.bytes(), bytes_) << format_name(format);
+  }
+
+ private:
+  std::vector<uint8_t> bytes_;
+};
+
+TEST_P(FormatBytes, PackedLayouts) {
+  using Page = ExpectedPage;
+  Page(656)
+      .with(656, 512, Page::kCode)
+      .with(1168, 4, Page::kScale)
+      .with(1184, 64, Page::kBf16)
+      .check(Format::kDeepseekV32, 576, GetParam());
+  Page(656).with(656, 512, Page::kCode).with(1168, 4, Page::kScale).check(Format::kGlm5Nope, 512, GetParam());
+  Page(584)
+      .with(576, 448, Page::kCode)
+      .with(1024, 64, Page::kBf16)
+      .with(1160, 7, Page::kE8m0Scale)
+      .check(Format::kDeepseekV4, 512, GetParam());
+  Page(132).with(128, 128, Page::kCode).with(260, 1, Page::kScale).check(Format::kIndexFp8, 128, GetParam());
+}
+
+INSTANTIATE_TEST_SUITE_P(, FormatBytes, host_backends(), name_of_backend);
+
+}  // namespace
+}  // namespace sparsemla::test
