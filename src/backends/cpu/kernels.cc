@@ -31,8 +31,9 @@ void gather_row(const GatherProblem& problem, int32_t row) {
 }
 
 Status append_pooled(const AppendPooledProblem& problem, const Launch& /*launch*/) {
+  parallel_for(problem.rows, [&](int64_t row) { reference::append_pools_row(problem, static_cast<int32_t>(row)); });
   parallel_for(problem.batch.requests,
-               [&](int64_t request) { reference::append_pooled_request(problem, static_cast<int32_t>(request)); });
+               [&](int64_t request) { reference::append_tail_request(problem, static_cast<int32_t>(request)); });
   return {};
 }
 

@@ -101,17 +101,19 @@ size_t merge_top_k_workspace(const MergeTopKProblem& problem, int /*device*/) {
   return Candidates<float>::bytes_for(int64_t{problem.parts} * problem.candidates);
 }
 
-Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch) {
-  for (int32_t row = 0; row < problem.rows; ++row) {
-    Candidates<float> candidates(launch.workspace);
-    for (int32_t part = 0; part < problem.parts; ++part) {
-      for (int32_t column = 0; column < problem.candidates; ++column) {
-        const int32_t index = problem.indices.row(part, row)[column];
-        if (index >= 0) candidates.offer(problem.scores.row(part, row)[column], index);
-      }
+void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* workspace) {
+  Candidates<float> candidates(workspace);
+  for (int32_t part = 0; part < problem.parts; ++part) {
+    for (int32_t column = 0; column < problem.candidates; ++column) {
+      const int32_t index = problem.indices.row(part, row)[column];
+      if (index >= 0) candidates.offer(problem.scores.row(part, row)[column], index);
     }
-    problem.out.lengths[row] = write_best(candidates, problem.k, problem.out, row);
   }
+  problem.out.lengths[row] = write_best(candidates, problem.k, problem.out, row);
+}
+
+Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch) {
+  for (int32_t row = 0; row < problem.rows; ++row) merge_top_k_row(problem, row, launch.workspace);
   return {};
 }
 

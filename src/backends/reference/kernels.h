@@ -34,9 +34,13 @@ size_t sample_workspace(const SampleProblem& problem, int device);
 void append_row(const AppendProblem& problem, int32_t row);
 void gather_row(const GatherProblem& problem, int32_t row);
 void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row);
-void append_pooled_request(const AppendPooledProblem& problem, int32_t request);
 void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row);
 void merge_attention_row(const MergeAttentionProblem& problem, int32_t row);
+void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* workspace);
+
+// The two steps of append_pooled. Every row's pool must be written before any tail is.
+void append_pools_row(const AppendPooledProblem& problem, int32_t row);
+void append_tail_request(const AppendPooledProblem& problem, int32_t index);
 
 // Completes a row of select whose first `count` indices hold the chosen columns in ascending order:
 // expands pools, converts to slots, fills the rest with -1 and writes the length.

@@ -57,20 +57,25 @@ void remember_token(const AppendPooledProblem& problem, const PooledRequest& req
 
 }  // namespace
 
-void append_pooled_request(const AppendPooledProblem& problem, int32_t index) {
+void append_pools_row(const AppendPooledProblem& problem, int32_t row) {
+  const Token token = problem.batch.token(row);
+  const PooledRequest request = problem.pooled_request(token.request);
+  if (request.fresh.contains(token.position()) && token.visible() % problem.kpool == 0) {
+    write_pool(problem, request, token.position() / problem.kpool);
+  }
+}
+
+void append_tail_request(const AppendPooledProblem& problem, int32_t index) {
   const PooledRequest request = problem.pooled_request(problem.batch.request(index));
   const Range fresh = request.fresh;
-  if (fresh.empty()) return;
-  for (int32_t pool = fresh.begin / problem.kpool; pool < fresh.end / problem.kpool; ++pool) {
-    write_pool(problem, request, pool);
-  }
   for (int32_t position = std::max(fresh.begin, fresh.end - problem.ring); position < fresh.end; ++position) {
     remember_token(problem, request, position);
   }
 }
 
 Status append_pooled(const AppendPooledProblem& problem, const Launch& /*launch*/) {
-  for (int32_t request = 0; request < problem.batch.requests; ++request) append_pooled_request(problem, request);
+  for (int32_t row = 0; row < problem.rows; ++row) append_pools_row(problem, row);
+  for (int32_t request = 0; request < problem.batch.requests; ++request) append_tail_request(problem, request);
   return {};
 }
 
