@@ -11,6 +11,13 @@
 #define SPARSEMLA_PORTABLE inline
 #endif
 
+// For rarely run loops, which would bloat a kernel if unrolled.
+#ifdef __CUDA_ARCH__
+#define SPARSEMLA_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define SPARSEMLA_KEEP_LOOP
+#endif
+
 namespace sparsemla {
 
 inline constexpr float kInfinity = HUGE_VALF;

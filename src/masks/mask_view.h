@@ -46,6 +46,7 @@ struct MaskView {
   // Biases aside. For intervals joined by & the two ranges are equal.
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
     VisibleKeys keys;
+    SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
       const VisibleKeys shown = term_keys(terms[term], batch, query);
       keys.possible = keys.possible.hull(shown.possible);
@@ -57,6 +58,7 @@ struct MaskView {
   // Biases aside. A partial tile may turn out to be hidden or visible; the other two answers are sure.
   SPARSEMLA_PORTABLE TileClass classify(const BatchView& batch, const Token& query, Range tile) const {
     TileClass result = TileClass::kHidden;
+    SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
       const VisibleKeys shown = term_keys(terms[term], batch, query);
       if (shown.certain.covers(tile)) return TileClass::kVisible;
@@ -68,9 +70,11 @@ struct MaskView {
   // The rule for one key, biases aside.
   SPARSEMLA_PORTABLE bool shows(const BatchView& batch, const Token& query, int32_t key) const {
     uint32_t showing = 0;
+    SPARSEMLA_KEEP_LOOP
     for (int rule = 0; rule < rule_count; ++rule) {
       if (rule_shows(rules[rule], batch, query, key)) showing |= 1U << rule;
     }
+    SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
       if ((terms[term] & ~showing) == 0) return true;
     }
@@ -80,6 +84,7 @@ struct MaskView {
   // The sum of the biases; -inf hides the key from that head.
   SPARSEMLA_PORTABLE float bias(int32_t row, int32_t position, int32_t head, int32_t key) const {
     float sum = 0.0F;
+    SPARSEMLA_KEEP_LOOP
     for (int table = 0; table < bias_count; ++table) {
       const float value = biases[table].at(row, position, head, key);
       if (value == -kInfinity) return value;
@@ -115,6 +120,7 @@ struct MaskView {
 
   SPARSEMLA_PORTABLE VisibleKeys term_keys(uint32_t term, const BatchView& batch, const Token& query) const {
     VisibleKeys keys{{0, kNoEnd}, {0, kNoEnd}};
+    SPARSEMLA_KEEP_LOOP
     for (int rule = 0; rule < rule_count; ++rule) {
       if (((term >> rule) & 1) == 0) continue;
       const VisibleKeys shown = rule_keys(rules[rule], batch, query);

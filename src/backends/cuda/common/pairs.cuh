@@ -18,6 +18,10 @@ __device__ __forceinline__ uint32_t pack_pair(float first, float second) {
   return pair;
 }
 
+__device__ __forceinline__ uint32_t pack_pair(DType type, float first, float second) {
+  return type == DType::kBFloat16 ? pack_pair<DType::kBFloat16>(first, second) : pack_pair<DType::kFloat16>(first, second);
+}
+
 template <DType kType>
 __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
   float2 values;

@@ -1,0 +1,180 @@
+// The loaders turn places in a row's list into addresses, decide who sees each key, and start the copies.
+// Each warp serves 16 keys of every tile. Its two halves look up two tiles at once.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/async_copy.cuh"
+#include "backends/cuda/common/attention/storage.cuh"
+#include "backends/cuda/common/batch_search.cuh"
+
+namespace sparsemla::gpu::attention {
+
+template <class Config>
+class Loader {
+  using Arch = typename Config::Arch;
+  using Row = typename Config::Row;
+  using Header = TileHeader<Config::kTileKeys>;
+
+ public:
+  __device__ __forceinline__ Loader(const Params& params, Storage<Config>& shared, const Seat& seat)
+      : params_(params), problem_(params.problem), shared_(shared), seat_(seat) {}
+
+  __device__ __forceinline__ void run() {
+    const WorkPartition& partition = params_.partition;
+    for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
+      const Token first = problem_.batch.given() ? find_token(problem_.batch, item.first_row) : problem_.token(item.first_row);
+      const GroupKeys group(problem_, first, item.tokens);
+      load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
+    }
+    // A block's shared memory must outlive the arrivals that its copies make.
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+ private:
+  struct Candidate {
+    int32_t index = -1;
+    bool extra = false;
+  };
+
+  struct Key {
+    Candidate candidate;
+    Entry entry;
+    uint32_t seen_by = 0;  // If 0, the key is not read and its row is filled with zeros.
+  };
+
+  __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
+  __device__ __forceinline__ const KeysView& source(bool extra) const { return extra ? problem_.extra : problem_.keys; }
+
+  // An item without tiles still sends one, empty, to tell the scorers that it is over.
+  __device__ __forceinline__ void load_tiles(const GroupKeys& group, Range tiles) {
+    int32_t tile = tiles.begin;
+    Candidate upcoming = read_list(group, tile, tiles.end);
+    do {
+      const Key key = look_up(group, upcoming);
+      const int32_t following = skip_hidden(group, tile + 2, tiles.end);
+      upcoming = read_list(group, following, tiles.end);
+      if ((params_.experiment & 4) != 0 && key.seen_by != 0 && tile >= tiles.begin + 2) {
+        const std::byte* row = source(key.candidate.extra).cache.row(key.entry);
+#pragma unroll
+        for (int offset = 0; offset < Row::kCopiedBytes; offset += 128) prefetch_to_l2(row + offset);
+      }
+      const int halves = tile + 1 < tiles.end ? 2 : 1;
+#pragma unroll 1
+      for (int half = 0; half < halves; ++half) send_tile(group, key, half, half + 1 == halves && following >= tiles.end);
+      tile = following;
+    } while (tile < tiles.end);
+  }
+
+  // Only a union of masks can hide tiles between the first and the last visible key.
+  __device__ __forceinline__ int32_t skip_hidden(const GroupKeys& group, int32_t tile, int32_t end) const {
+    if (problem_.mask.term_count == 1) return tile;
+    for (; tile < end; tile += kWarpSize) {
+      const bool shown = !group.hides(problem_, group.tile(tile + seat_.lane, Config::kTileKeys));
+      const uint32_t shown_tiles = __ballot_sync(kAllLanes, shown);
+      if (shown_tiles != 0) return tile + __ffs(static_cast<int>(shown_tiles)) - 1;
+    }
+    return end;
+  }
+
+  __device__ __forceinline__ Candidate read_list(const GroupKeys& group, int32_t first_tile, int32_t end) const {
+    const int32_t index = first_tile + seat_.lane / kWarpKeys;
+    const KeyTile tile = group.tile(index, Config::kTileKeys);
+    Candidate candidate{.extra = tile.extra};
+    if (index < end && key_in_tile() < tile.places.size()) {
+      candidate.index = source(tile.extra).index_at(group.token(0).row(), tile.places.begin + key_in_tile());
+    }
+    return candidate;
+  }
+
+  __device__ __forceinline__ Key look_up(const GroupKeys& group, const Candidate& candidate) const {
+    Key key{.candidate = candidate};
+    if (candidate.index < 0) return key;
+    key.entry = source(candidate.extra).entry(group.token(0).request, candidate.index);
+    if (key.entry.valid()) key.seen_by = candidate.extra ? 1 : group.seen_by(problem_, candidate.index);
+    return key;
+  }
+
+  __device__ __forceinline__ void send_tile(const GroupKeys& group, const Key& key, int half, bool last) {
+    const bool mine = seat_.lane / kWarpKeys == half;
+    const uint32_t wanted = __ballot_sync(kAllLanes, mine && key.seen_by != 0) >> (half * kWarpKeys);
+    const bool hidden = __any_sync(kAllLanes, mine && key.seen_by != group.all_tokens());
+    const bool biased = problem_.mask.has_bias() && !key.candidate.extra;
+    const CacheView& cache = source(key.candidate.extra).cache;
+    const Entry entry = key.seen_by != 0 ? key.entry : Entry{0, 0};
+
+    shared_.key_ring.await_free(position_);
+    PhaseBarrier& filled = shared_.key_ring.filled[position_.stage];
+    const SharedAddress rows = shared_address(shared_.key_stage(params_, position_.stage)) + seat_.warp * kWarpKeys * Row::kStride;
+    const SharedAddress own_row = rows + seat_.lane % kWarpKeys * Row::kStride;
+    if (!params_.rows_aligned) {
+      copy_unaligned_rows(rows, cache.row(entry), half, wanted);
+    } else if (Arch::kBulkCopies && (params_.experiment & 1) != 0 && wanted == 0xFFFF) {
+      Arch::copy_rows(own_row, cache.row(entry), Row::kCopiedBytes, mine, filled);
+    } else if ((params_.experiment & 2) != 0) {
+      copy_rows<32>(rows, cache.row(entry), half, wanted);
+    } else {
+      copy_rows<8>(rows, cache.row(entry), half, wanted);
+    }
+    if (mine) {
+#pragma unroll
+      for (int offset = 0; offset < Row::kSeparateScaleBytes; offset += 4) {
+        copy_async<4>(own_row + Row::kScaleOffset + offset, cache.row_scales(entry) + offset, key.seen_by != 0);
+      }
+      Header& header = shared_.headers[position_.stage];
+      header.seen_by[key_in_tile()] = key.seen_by;
+      if (biased) {
+        header.indices[key_in_tile()] = key.candidate.index;
+        if (key_in_tile() == 0) header.first_position = group.token(0).position();
+      }
+      if (seat_.lane % kWarpKeys == 0) {
+        header.warp_flags[seat_.warp] = (wanted != 0 ? Header::kSomeKeySeen : 0) | (hidden ? Header::kSomeKeyHidden : 0) |
+                                        (biased ? Header::kBiased : 0) | (last ? Header::kLastOfItem : 0);
+      }
+    }
+    filled.arrive_after_copies();
+    filled.arrive_for_warp();
+    position_.advance(params_.key_stages);
+  }
+
+  __device__ __forceinline__ static const std::byte* row_of_lane(const std::byte* own_row, int lane) {
+    return reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), lane));
+  }
+
+  template <int kRowLanes>
+  __device__ __forceinline__ void copy_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted) const {
+    const int lane_offset = seat_.lane % kRowLanes * 16;
+#pragma unroll 4
+    for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
+      const int row = first + seat_.lane / kRowLanes;
+      const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row) + lane_offset;
+      const SharedAddress to = rows + row * Row::kStride + lane_offset;
+#pragma unroll
+      for (int offset = 0; offset < Row::kCopiedBytes; offset += kRowLanes * 16) {
+        if (offset + kRowLanes * 16 <= Row::kCopiedBytes || offset + lane_offset < Row::kCopiedBytes) {
+          copy_async<16>(to + offset, from + offset, ((wanted >> row) & 1) != 0);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void copy_unaligned_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted) const {
+#pragma unroll 1
+    for (int row = 0; row < kWarpKeys; ++row) {
+      const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row);
+#pragma unroll 1
+      for (int offset = seat_.lane * 4; offset < Row::kCopiedBytes; offset += kWarpSize * 4) {
+        copy_async<4>(rows + row * Row::kStride + offset, from + offset, ((wanted >> row) & 1) != 0);
+      }
+    }
+  }
+
+  const Params& params_;
+  const AttentionProblem& problem_;
+  Storage<Config>& shared_;
+  const Seat seat_;
+  RingPosition position_;
+};
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,42 @@
+// What the attention kernels of one launch are given.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/problems/attention.h"
+#include "backends/work_partition.h"
+#include "core/divisor.h"
+
+namespace sparsemla::gpu::attention {
+
+// A head's softmax so far, in base 2: the weights sum to `mass * 2^reference`.
+struct alignas(16) SoftmaxTotals {
+  float reference = 0.0F;
+  float mass = 0.0F;
+  float peak = 0.0F;  // The largest logit, if it was asked for.
+};
+
+// A slot has a line for each head of each token of a group. A line with no mass has no values.
+struct Partials {
+  float* values = nullptr;  // [slots, slot_lines, 512], normalised.
+  SoftmaxTotals* totals = nullptr;
+  int32_t slot_lines = 0;
+
+  SPARSEMLA_PORTABLE int64_t line(int32_t slot, int32_t line_in_slot) const {
+    return int64_t{slot} * slot_lines + line_in_slot;
+  }
+};
+
+struct Params {
+  AttentionProblem problem;
+  WorkPartition partition;
+  Partials partials;
+  Divisor heads;
+  Divisor team_blocks;
+  int32_t key_stages = 0;
+  bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
+  bool rows_aligned = false;
+  int32_t experiment = 0;
+};
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,31 @@
+// What the host knows of one compiled attention kernel.
+#pragma once
+
+#include <array>
+
+#include "backends/backend.h"
+#include "backends/cuda/common/attention/params.h"
+
+namespace sparsemla::gpu::attention {
+
+inline constexpr int kMaxKeyStages = 4;
+
+struct Variant {
+  int lines = 0;  // 0 if there is no such kernel.
+  int tile_keys = 0;
+  int resident_blocks = 0;  // On one multiprocessor, shared memory permitting.
+  int shared_limit = 0;
+  int fixed_bytes = 0;
+  int second_term_bytes = 0;
+  int stage_bytes = 0;
+  float tile_microseconds = 0.0F;  // When the keys arrive in time.
+  Status (*launch)(const Launch& launch, int blocks, int shared_bytes, const Params& params) = nullptr;
+};
+
+// The kernels for one layout, narrowest first.
+using Variants = std::array<Variant, 3>;
+
+// Takes an index into kLayouts.
+using FindVariants = Variants (*)(int layout_index);
+
+}  // namespace sparsemla::gpu::attention

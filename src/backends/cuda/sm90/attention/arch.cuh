@@ -1,0 +1,89 @@
+// The attention kernel's instructions on Hopper.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/attention/storage.cuh"
+#include "backends/cuda/sm90/attention/shards.h"
+#include "backends/cuda/sm90/ptx/bulk_copy.cuh"
+#include "backends/cuda/sm90/ptx/wgmma_16bit.cuh"
+
+namespace sparsemla::sm90 {
+
+struct AttentionArch {
+  static constexpr int kShards = kAttentionShards;
+  static constexpr int kTileKeys = 64;
+  static constexpr int kSharedBytes = 227 * 1024;
+  static constexpr int kWidenedShift = 0;
+  static constexpr bool kBulkCopies = true;
+
+  // Two tiles of 16-bit rows leave no room for 64 lines.
+  static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
+  __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
+  static constexpr float tile_microseconds(int lines, bool /*quantized*/) { return lines == 64 ? 1.55F : lines == 32 ? 0.95F : 0.75F; }
+
+  // All warps start with 128 registers, which is too few only for the summers of 64 lines.
+  template <int kLines, gpu::attention::Role kRole>
+  __device__ __forceinline__ static void take_registers() {
+    using enum gpu::attention::Role;
+    if constexpr (kLines == 64 && kRole == kSummer) grow_registers<168>();
+    if constexpr (kLines == 64 && kRole == kScorer) shrink_registers<120>();
+    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
+  }
+
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool mine, gpu::PhaseBarrier& filled) {
+    if (threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(filled.address()), "r"(bytes * 16) : "memory");
+    }
+    __syncwarp();
+    if (mine) bulk_copy(to, from, bytes, filled);
+  }
+
+  // Bytes 0 and 1, then bytes 2 and 3, as f16 pairs.
+  __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(first), "=r"(second)
+        : "r"(bytes));
+  }
+
+  // Bytes 0 and 2, then bytes 1 and 3.
+  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t& first, uint32_t& second) {
+    widen(__byte_perm(bytes, 0, 0x3120), first, second);
+  }
+
+  // Starts sums += rows x operand^T for the operand `offset` bytes past `operands`.
+  // It waits for earlier calls, as few as the registers that hold their rows allow.
+  template <DType kType, int kSums>
+  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows, gpu::SharedAddress operands, int offset) {
+    const uint64_t descriptor = swizzled_descriptor(operands);
+    constexpr bool kOneAtATime = kSums == 32;
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      if (kOneAtATime || step == 0) fence_products();
+      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(descriptor, offset + step * 32));
+      if (kOneAtATime || step == 1) {
+        commit_products();
+        wait_for_products<kOneAtATime ? 1 : 2>();
+      }
+    }
+  }
+
+  template <int kSums>
+  __device__ __forceinline__ static void finish_products(float (&sums)[kSums]) {
+    wait_for_products<0>();
+    pin_registers(sums);
+  }
+
+  // Writes two 8 x 8 blocks, transposed, to neighbouring pieces of 8 lines.
+  template <int kLines>
+  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line, int first_piece, int lane,
+                                                          uint32_t first, uint32_t second) {
+    const gpu::SharedAddress row = gpu::shared_address(&operand.piece(lane % 8, first_piece + lane / 8 % 2)) + first_line * 128;
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first), "r"(second) : "memory");
+  }
+
+  // Comes between writing an operand and the barrier that hands it over.
+  __device__ __forceinline__ static void publish_operands() { fence_async_proxy(); }
+};
+
+}  // namespace sparsemla::sm90

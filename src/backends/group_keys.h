@@ -1,0 +1,105 @@
+// The keys of a group: consecutive tokens of one request that walk one list of key tiles together.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/problems/attention.h"
+
+namespace sparsemla {
+
+// Each token has one bit of a byte that says who sees a key.
+inline constexpr int32_t kMaxGroupTokens = 8;
+
+struct KeyTile {
+  bool extra = false;
+  Range places;
+};
+
+class GroupKeys {
+ public:
+  // Several tokens make a group only where the keys are dense and there are no extra ones.
+  SPARSEMLA_PORTABLE GroupKeys(const AttentionProblem& problem, const Token& first, int32_t tokens)
+      : first_(first), tokens_(tokens) {
+    if (problem.mask.has_bias()) shown_to_all_ = {};
+SPARSEMLA_KEEP_LOOP
+    for (int32_t member = 0; member < tokens; ++member) include(problem, token(member));
+  }
+
+  SPARSEMLA_PORTABLE Token token(int32_t member) const { return {first_.request, first_.index + member}; }
+  SPARSEMLA_PORTABLE uint32_t all_tokens() const { return (1U << tokens_) - 1; }
+
+  // The places in the main list that any token may see.
+  SPARSEMLA_PORTABLE Range places() const { return places_; }
+
+  // The tiles of the main keys come first. They start at the first key that any token may see.
+  SPARSEMLA_PORTABLE int32_t tiles(int32_t tile_keys) const {
+    return ceil_div(places_.size(), tile_keys) + ceil_div(extra_places_, tile_keys);
+  }
+
+  // Empty past the last tile.
+  SPARSEMLA_PORTABLE KeyTile tile(int32_t index, int32_t tile_keys) const {
+    const int32_t main_tiles = ceil_div(places_.size(), tile_keys);
+    const bool extra = index >= main_tiles;
+    const Range list = extra ? Range{0, extra_places_} : places_;
+    const int64_t begin = list.begin + int64_t{extra ? index - main_tiles : index} * tile_keys;
+    if (begin >= list.end) return {extra, {}};
+    return {extra, {static_cast<int32_t>(begin), static_cast<int32_t>(min_of<int64_t>(begin + tile_keys, list.end))}};
+  }
+
+  // Whether the mask hides a whole tile of dense keys from every token.
+  SPARSEMLA_PORTABLE bool hides(const AttentionProblem& problem, const KeyTile& tile) const {
+    if (tile.extra || problem.keys.sparse) return false;
+SPARSEMLA_KEEP_LOOP
+    for (int32_t member = 0; member < tokens_; ++member) {
+      const Token query = token(member);
+      if (query.is_padding()) continue;
+      if (problem.mask.classify(problem.batch, query, tile.places) != masks::TileClass::kHidden) return false;
+    }
+    return true;
+  }
+
+  // Bit m is set if token m sees the main key with this non-negative index.
+  SPARSEMLA_PORTABLE uint32_t seen_by(const AttentionProblem& problem, int32_t index) const {
+    if (shown_to_all_.contains(index)) return all_tokens();
+    uint32_t seen = 0;
+SPARSEMLA_KEEP_LOOP
+    for (int32_t member = 0; member < tokens_; ++member) {
+      if (sees(problem, token(member), index)) seen |= 1U << member;
+    }
+    return seen;
+  }
+
+ private:
+  SPARSEMLA_PORTABLE void include(const AttentionProblem& problem, const Token& query) {
+    if (query.is_padding()) {
+      shown_to_all_ = {};
+      return;
+    }
+    const Range list{0, problem.keys.list_length(query.request, query.row())};
+    extra_places_ = problem.extra.list_length(query.request, query.row());
+    const masks::VisibleKeys visible = problem.mask.visible_keys(problem.batch, query);
+    const bool sparse = problem.keys.sparse;
+    places_ = places_.hull(sparse ? list : list.intersect(visible.possible));
+    shown_to_all_ = shown_to_all_.intersect(sparse ? visible.certain : list.intersect(visible.certain));
+  }
+
+  SPARSEMLA_PORTABLE static bool sees(const AttentionProblem& problem, const Token& query, int32_t index) {
+    if (query.is_padding()) return false;
+    if (!problem.keys.sparse && index >= problem.keys.list_length(query.request, query.row())) return false;
+    if (!problem.mask.shows(problem.batch, query, index)) return false;
+    // A key that the bias hides from every head must not be loaded, for it may hold NaN.
+SPARSEMLA_KEEP_LOOP
+    for (int32_t head = 0; head < problem.heads; ++head) {
+      if (problem.mask.bias(query.row(), query.position(), head, index) != -kInfinity) return true;
+    }
+    return false;
+  }
+
+  Token first_;
+  int32_t tokens_ = 0;
+  Range places_;
+  int32_t extra_places_ = 0;
+  Range shown_to_all_{0, masks::kNoEnd};
+};
+
+}  // namespace sparsemla
