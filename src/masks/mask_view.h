@@ -43,6 +43,23 @@ struct MaskView {
 
   SPARSEMLA_PORTABLE bool has_bias() const { return bias_count > 0; }
 
+  // Whether every query sees one unbroken range of keys.
+  bool is_interval() const {
+    bool unbroken = term_count == 1 && !has_bias();
+    for (int rule = 0; rule < rule_count; ++rule) unbroken = unbroken && rules[rule].kind != RuleKind::kTree;
+    return unbroken;
+  }
+
+  // A bound on the size of any query's `possible` range.
+  int32_t widest_range() const {
+    int32_t widest = kNoEnd;
+    for (int rule = 0; rule < rule_count && term_count == 1; ++rule) {
+      const bool bounds = rules[rule].kind == RuleKind::kCausalWindow || rules[rule].kind == RuleKind::kChunked;
+      if (bounds && ((terms[0] >> rule) & 1) != 0) widest = min_of(widest, rules[rule].size);
+    }
+    return widest;
+  }
+
   // Biases aside. For intervals joined by & the two ranges are equal.
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
     VisibleKeys keys;

@@ -1,8 +1,6 @@
 // The attention kernel: loaders, scorers and summers, each a tile ahead of the next. See docs/kernels/attention.md.
 #pragma once
 
-#include <utility>
-
 #include "backends/cuda/common/attention/loader.cuh"
 #include "backends/cuda/common/attention/scorer.cuh"
 #include "backends/cuda/common/attention/summer.cuh"
@@ -61,15 +59,19 @@ Variant make_variant() {
   }
 }
 
-// Kernels are compiled in shards, one a file. Layout l belongs to shard l % Arch::kShards.
-template <class Arch, int kShard, int kLayoutIndex = kShard>
-Variants variants_in_shard(int layout_index) {
+template <class Arch, int kLayoutIndex>
+Variants variants_from(int layout_index) {
   if constexpr (kLayoutIndex < kLayouts.count) {
-    if (layout_index != kLayoutIndex) return variants_in_shard<Arch, kShard, kLayoutIndex + Arch::kShards>(layout_index);
+    if (layout_index != kLayoutIndex) return variants_from<Arch, kLayoutIndex + kShards>(layout_index);
     return {make_variant<Arch, kLayoutIndex, 16>(), make_variant<Arch, kLayoutIndex, 32>(), make_variant<Arch, kLayoutIndex, 64>()};
   } else {
     return {};
   }
+}
+
+template <class Arch, int kShard>
+Variants variants_in_shard(int layout_index) {
+  return variants_from<Arch, kShard>(layout_index);
 }
 
 }  // namespace sparsemla::gpu::attention

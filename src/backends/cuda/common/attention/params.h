@@ -16,7 +16,7 @@ struct alignas(16) SoftmaxTotals {
   float peak = 0.0F;  // The largest logit, if it was asked for.
 };
 
-// A slot has a line for each head of each token of a group. A line with no mass has no values.
+// A slot has a line for each head of each token of a group.
 struct Partials {
   float* values = nullptr;  // [slots, slot_lines, 512], normalised.
   SoftmaxTotals* totals = nullptr;

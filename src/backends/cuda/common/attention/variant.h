@@ -25,7 +25,20 @@ struct Variant {
 // The kernels for one layout, narrowest first.
 using Variants = std::array<Variant, 3>;
 
-// Takes an index into kLayouts.
+// Each generation's kernels are compiled in shards, one a file. Layout l of kLayouts is in shard l % kShards.
+inline constexpr int kShards = 5;
+
+template <class Arch, int kShard>
+Variants variants_in_shard(int layout_index);
+
+template <class Arch, int kShard = 0>
+Variants find_variants(int layout_index) {
+  if constexpr (kShard + 1 < kShards) {
+    if (layout_index % kShards != kShard) return find_variants<Arch, kShard + 1>(layout_index);
+  }
+  return variants_in_shard<Arch, kShard>(layout_index);
+}
+
 using FindVariants = Variants (*)(int layout_index);
 
 }  // namespace sparsemla::gpu::attention

@@ -4,14 +4,12 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/storage.cuh"
-#include "backends/cuda/sm90/attention/shards.h"
 #include "backends/cuda/sm90/ptx/bulk_copy.cuh"
 #include "backends/cuda/sm90/ptx/wgmma_16bit.cuh"
 
 namespace sparsemla::sm90 {
 
 struct AttentionArch {
-  static constexpr int kShards = kAttentionShards;
   static constexpr int kTileKeys = 64;
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;

@@ -1,0 +1,91 @@
+#include "backends/cuda/common/attention/attention.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "backends/cuda/common/attention/schedule.h"
+#include "backends/cuda/common/attention/steps.h"
+#include "backends/cuda/common/device.h"
+#include "core/status_macros.h"
+
+namespace sparsemla::gpu::attention {
+namespace {
+
+template <class T>
+T* in_workspace(const Launch& launch, size_t offset) {
+  return reinterpret_cast<T*>(launch.workspace + offset);
+}
+
+Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index, Range rows) {
+  const Pass& pass = schedule.passes[pass_index];
+  Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
+  const int64_t items = int64_t{rows.size()} * pass.parts;
+  params.partition = {
+      .rows = rows,
+      .teams = schedule.balanced ? pass.teams : static_cast<int32_t>(std::min<int64_t>(pass.teams, items)),
+      .tile_keys = pass.variant.tile_keys,
+      .group_tokens = pass.group_tokens,
+      .parts = Divisor(pass.parts),
+      .least_part_tiles = pass.least_part_tiles,
+      .row_slots = schedule.row_slots,
+      .first_slot = pass_index == 0 ? 0 : schedule.passes[0].parts,
+  };
+  if (schedule.balanced) {
+    params.partition.planned_rows = in_workspace<PlannedRow>(launch, schedule.workspace.planned_rows);
+    params.partition.planned_teams = in_workspace<PlannedTeam>(launch, schedule.workspace.planned_teams);
+  }
+  params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxTotals>(launch, schedule.workspace.totals),
+                     pass.group_tokens * problem.heads};
+  params.heads = Divisor(problem.heads);
+  params.team_blocks = Divisor(pass.team_blocks);
+  params.key_stages = pass.key_stages;
+  params.split_queries = pass.split_queries;
+  params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
+  if (const char* value = std::getenv("SM_EXPERIMENT")) params.experiment = std::atoi(value);
+  return params;
+}
+
+// Replaces the main keys by the list of those that are seen, so that gaps cannot move a key to another tile.
+Status pack_keys(const Launch& launch, const Schedule& schedule, Params& params) {
+  const Range rows = params.partition.rows;
+  const int64_t columns = schedule.packed_columns;
+  const PackedLists lists{{in_workspace<int32_t>(launch, schedule.workspace.packed_indices) - rows.begin * columns, columns},
+                          in_workspace<int32_t>(launch, schedule.workspace.packed_lengths) - rows.begin};
+  SPARSEMLA_TRY(pack_visible_keys(launch, params.problem, rows, lists));
+  KeysView& keys = params.problem.keys;
+  keys.sparse = true;
+  keys.indices = {lists.indices.data, columns};
+  keys.columns = schedule.packed_columns;
+  keys.lengths = lists.lengths;
+  return {};
+}
+
+Status run_wave(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, Range rows) {
+  for (int index = 0; index < schedule.pass_count; ++index) {
+    const Pass& pass = schedule.passes[index];
+    Params params = params_for(problem, launch, schedule, index, rows);
+    if (schedule.balanced) SPARSEMLA_TRY(plan_work(launch, params));
+    if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
+    SPARSEMLA_TRY(pass.variant.launch(launch, params.partition.teams * pass.team_blocks, pass.shared_bytes, params));
+    if (index + 1 == schedule.pass_count && params.partition.merged_rows() > 0) {
+      SPARSEMLA_TRY(merge_parts(launch, params, schedule.many_parts));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+size_t workspace_size(const AttentionProblem& problem, int device, FindVariants find_variants) {
+  return make_schedule(problem, find_variants, device_info(device).multiprocessors).workspace.bytes;
+}
+
+Status run(const AttentionProblem& problem, const Launch& launch, FindVariants find_variants) {
+  const Schedule schedule = make_schedule(problem, find_variants, device_info(launch.device).multiprocessors);
+  for (int32_t first = 0; first < problem.rows; first += schedule.wave_rows) {
+    SPARSEMLA_TRY(run_wave(problem, launch, schedule, {first, std::min(first + schedule.wave_rows, problem.rows)}));
+  }
+  return {};
+}
+
+}  // namespace sparsemla::gpu::attention

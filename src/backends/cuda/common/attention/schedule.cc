@@ -1,0 +1,223 @@
+#include "backends/cuda/common/attention/schedule.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "backends/cuda/common/attention/layouts.h"
+
+namespace sparsemla::gpu::attention {
+namespace {
+
+// With batch_invariant a row's parts follow from its own length alone.
+constexpr int kInvariantParts = 32;
+constexpr int kInvariantPartKeys = 512;
+
+// Dense lists up to this long are too alike for a plan to pay.
+constexpr int32_t kShortList = 2048;
+constexpr int32_t kMostPlannedRows = 1 << 20;
+
+// The cost model, fitted on an H200.
+constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
+constexpr float kL2BytesPerMicrosecond = 5.5e6F;
+constexpr float kItemMicroseconds = 1.5F;
+constexpr float kItemLineMicroseconds = 0.035F;
+constexpr float kMergeMicroseconds = 2.0F;
+
+constexpr size_t kLineBytes = kValueChannels * sizeof(float);
+
+int knob(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != 0 ? std::atoi(value) : otherwise;
+}
+
+int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
+  if (!keys.given) return 0;
+  if (keys.sparse) return keys.columns;
+  return std::min(keys.cache.capacity(), mask.widest_range());
+}
+
+int32_t most_tiles(const AttentionProblem& problem, int32_t tile_keys) {
+  return ceil_div(longest_list(problem.keys, problem.mask), tile_keys) + ceil_div(longest_list(problem.extra, {}), tile_keys);
+}
+
+// One kernel reads one layout. An invariant row is packed one list at a time.
+bool needs_two_passes(const AttentionProblem& problem) {
+  const CacheView& main = problem.keys.cache;
+  const CacheView& extra = problem.extra.cache;
+  return problem.extra.given &&
+         (main.layout != extra.layout || main.whole_cache_scale != extra.whole_cache_scale || problem.batch_invariant);
+}
+
+bool can_group_tokens(const AttentionProblem& problem) { return !problem.keys.sparse && !problem.extra.given; }
+
+bool wants_balance(const AttentionProblem& problem) {
+  if (problem.splits > 0 || problem.batch_invariant || problem.rows == 1 || problem.rows > kMostPlannedRows) return false;
+  if (can_group_tokens(problem) && problem.rows > problem.batch.requests) return true;
+  const auto is_long = [](const KeysView& keys, const masks::MaskView& mask) {
+    return !keys.sparse && longest_list(keys, mask) > kShortList;
+  };
+  return is_long(problem.keys, problem.mask) || is_long(problem.extra, {});
+}
+
+// Has no key stages if the variant does not fit. Only the narrowest may make do with one.
+Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int multiprocessors) {
+  Pass pass{.variant = variant};
+  if (variant.lines == 0) return pass;
+  const Segment& plain = problem.keys.cache.layout.plain;
+  pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
+  const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
+  const int stages = std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, knob("SM_STAGES", kMaxKeyStages));
+  pass.key_stages = stages > 1 || narrowest ? stages : 0;
+  pass.shared_bytes = fixed_bytes + stages * variant.stage_bytes;
+  pass.team_blocks = ceil_div(problem.heads, variant.lines);
+  pass.teams = std::max(multiprocessors * variant.resident_blocks / pass.team_blocks, 1);
+  return pass;
+}
+
+class PassChooser {
+ public:
+  PassChooser(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors) : problem_(problem) {
+    for (const Variant& variant : find_variants(kLayouts.find(problem.keys.cache.layout))) {
+      const Pass pass = fit(problem, variant, count_ == 0, multiprocessors);
+      if (pass.key_stages > 0) fitting_[count_++] = pass;
+    }
+    for (int i = 0; i < count_; ++i) {
+      if (fitting_[i].variant.lines == knob("SM_LINES", 0)) {
+        fitting_[0] = fitting_[i];
+        count_ = 1;
+      }
+    }
+  }
+
+  Pass balanced() const {
+    const int32_t usual_tokens = ceil_div(problem_.rows, std::max(problem_.batch.requests, 1));
+    const int tokens = can_group_tokens(problem_) ? std::min(usual_tokens, kMaxGroupTokens) : 1;
+    Pass pass = narrowest_for(tokens * problem_.heads);
+    if (can_group_tokens(problem_)) pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
+    return pass;
+  }
+
+  Pass invariant() const {
+    Pass pass = narrowest_for(problem_.heads);
+    pass.packs_keys = problem_.keys.sparse || !problem_.mask.is_interval();
+    if (problem_.splits > 0) {
+      pass.parts = problem_.splits;
+    } else {
+      pass.least_part_tiles = kInvariantPartKeys / pass.variant.tile_keys;
+      pass.parts = std::clamp(ceil_div(most_tiles(problem_, pass.variant.tile_keys), pass.least_part_tiles), 1, kInvariantParts);
+    }
+    return pass;
+  }
+
+  Pass fastest_even() const {
+    Pass best = fitting_[0];
+    float best_time = kInfinity;
+    for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.lines < problem_.heads); ++i) {
+      Pass pass = fitting_[i];
+      const int32_t tiles = std::max(most_tiles(problem_, pass.variant.tile_keys), 1);
+      const auto consider = [&](int parts) {
+        pass.parts = parts;
+        const float time = microseconds(pass, tiles);
+        if (time < best_time) {
+          best = pass;
+          best_time = time;
+        }
+      };
+      if (problem_.splits > 0) {
+        consider(problem_.splits);
+        continue;
+      }
+      consider(1);
+      // Only the most parts that fit in a whole number of rounds can win.
+      for (int rounds = 1; rounds <= 4; ++rounds) {
+        const int parts = std::clamp(rounds * pass.teams / problem_.rows, 1, tiles);
+        consider(ceil_div(tiles, ceil_div(tiles, parts)));
+      }
+    }
+    return best;
+  }
+
+ private:
+  Pass narrowest_for(int lines) const {
+    int index = 0;
+    while (index + 1 < count_ && fitting_[index].variant.lines < lines) ++index;
+    return fitting_[index];
+  }
+
+  float microseconds(const Pass& pass, int32_t tiles) const {
+    const Variant& variant = pass.variant;
+    const int64_t items = int64_t{problem_.rows} * pass.parts;
+    const auto rounds = static_cast<float>(ceil_div(items, pass.teams));
+    const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.teams) * variant.stage_bytes);
+    const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
+                                 bytes_in_step * static_cast<float>(pass.team_blocks) / kL2BytesPerMicrosecond});
+    const float item = kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);
+    const float time = rounds * (item + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
+    if (pass.parts == 1) return time;
+    return time + kMergeMicroseconds + static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
+  }
+
+  const AttentionProblem& problem_;
+  std::array<Pass, std::tuple_size_v<Variants>> fitting_{};
+  int count_ = 0;
+};
+
+void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
+  const Pass& pass = schedule.passes[0];
+  const size_t rows = schedule.wave_rows;
+  const size_t slots = schedule.balanced ? WorkPartition::balanced_slots(pass.teams) : rows * schedule.row_slots;
+  const size_t lines = slots * pass.group_tokens * problem.heads;
+  WorkspaceMap& map = schedule.workspace;
+  map.totals = lines * kLineBytes;
+  map.planned_rows = map.totals + lines * sizeof(SoftmaxTotals);
+  map.planned_teams = map.planned_rows + (schedule.balanced ? rows * sizeof(PlannedRow) : 0);
+  map.packed_indices = map.planned_teams + (schedule.balanced ? pass.teams * sizeof(PlannedTeam) : 0);
+  map.packed_lengths = map.packed_indices + rows * schedule.packed_columns * sizeof(int32_t);
+  map.bytes = map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0);
+}
+
+void size_waves(const AttentionProblem& problem, Schedule& schedule) {
+  schedule.wave_rows = 1;
+  map_workspace(problem, schedule);
+  const size_t row_bytes = schedule.workspace.bytes;
+  const bool one_wave = schedule.balanced || row_bytes == 0;
+  const size_t fitting_rows = one_wave ? problem.rows : std::clamp<size_t>(kWorkspaceLimit / row_bytes, 1, problem.rows);
+  schedule.wave_rows = static_cast<int32_t>(fitting_rows);
+  map_workspace(problem, schedule);
+}
+
+}  // namespace
+
+AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass) {
+  AttentionProblem part = problem;
+  if (pass_count == 1) return part;
+  part.extra = {};
+  if (pass == 1) {
+    part.keys = problem.extra;
+    part.mask = {};
+  }
+  return part;
+}
+
+Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors) {
+  Schedule schedule;
+  schedule.pass_count = needs_two_passes(problem) ? 2 : 1;
+  schedule.balanced = schedule.pass_count == 1 && wants_balance(problem);
+  for (int index = 0; index < schedule.pass_count; ++index) {
+    const AttentionProblem part = problem_of_pass(problem, schedule.pass_count, index);
+    const PassChooser chooser(part, find_variants, multiprocessors);
+    Pass& pass = schedule.passes[index];
+    pass = schedule.balanced ? chooser.balanced() : problem.batch_invariant ? chooser.invariant() : chooser.fastest_even();
+    schedule.row_slots += pass.parts;
+    if (pass.packs_keys) schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});
+  }
+  if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
+
+  constexpr int kFewParts = 6;
+  const int usual_parts = schedule.balanced ? schedule.passes[0].teams / std::max(problem.batch.requests, 1) : schedule.row_slots;
+  schedule.many_parts = usual_parts > kFewParts && !problem.batch_invariant;
+  size_waves(problem, schedule);
+  return schedule;
+}
+
+}  // namespace sparsemla::gpu::attention

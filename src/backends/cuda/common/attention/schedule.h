@@ -1,0 +1,52 @@
+// How one attention call is run, decided on the host from its shapes alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/common/attention/variant.h"
+
+namespace sparsemla::gpu::attention {
+
+// One launch of the attention kernel for each wave of rows.
+struct Pass {
+  Variant variant;
+  bool split_queries = false;
+  int key_stages = 0;
+  int shared_bytes = 0;
+  int team_blocks = 0;
+  int teams = 0;  // The most that run at once.
+  int group_tokens = 1;
+  int parts = 1;
+  int least_part_tiles = 1;
+  bool packs_keys = false;
+};
+
+// Byte offsets into the workspace.
+struct WorkspaceMap {
+  size_t totals = 0;  // The values come first.
+  size_t planned_rows = 0;
+  size_t planned_teams = 0;
+  size_t packed_indices = 0;
+  size_t packed_lengths = 0;
+  size_t bytes = 0;
+};
+
+struct Schedule {
+  // With two passes, the main and the extra keys each have one.
+  Pass passes[2];
+  int pass_count = 1;
+  bool balanced = false;
+  bool many_parts = false;
+  int32_t row_slots = 0;
+  int32_t packed_columns = 0;
+  int32_t wave_rows = 0;  // Rows go in waves where their scratch would pass the workspace's limit.
+  WorkspaceMap workspace;
+};
+
+Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors);
+
+// The part of `problem` that one pass computes.
+AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass);
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,75 @@
+// The attention kernel's instructions on any GPU from Ampere on.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/attention/storage.cuh"
+#include "backends/cuda/common/mma.cuh"
+#include "backends/cuda/common/warp.cuh"
+
+namespace sparsemla::sm80 {
+
+struct AttentionArch {
+  static constexpr int kTileKeys = 32;
+  static constexpr int kSharedBytes = 99 * 1024;
+  static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
+  static constexpr bool kBulkCopies = false;
+
+  static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
+  __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
+  static constexpr float tile_microseconds(int lines, bool /*quantized*/) { return lines == 32 ? 1.3F : 1.4F; }
+
+  template <int kLines, gpu::attention::Role kRole>
+  __device__ __forceinline__ static void take_registers() {}
+
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress, const void*, uint32_t, bool, gpu::PhaseBarrier&) {}
+
+  __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
+    first = widen_pair<0x9180>(bytes);
+    second = widen_pair<0xB3A2>(bytes);
+  }
+
+  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t& first, uint32_t& second) {
+    first = widen_pair<0xA280>(bytes);
+    second = widen_pair<0xB391>(bytes);
+  }
+
+  template <DType kType, int kSums>
+  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows, gpu::SharedAddress operands, int offset) {
+    const int line = gpu::lane_index() % 8;
+    const int piece = (offset % 128 / 16 + gpu::lane_index() / 8) ^ line;
+    const gpu::SharedAddress lane_row = operands + offset / 128 * 128 + line * 128 + piece * 16;
+#pragma unroll
+    for (int block = 0; block < kSums / 4; ++block) {
+      uint32_t columns[4];
+      gpu::load_blocks(columns, lane_row + block * 8 * 128);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[0], columns[0], columns[1]);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[1], columns[2], columns[3]);
+    }
+  }
+
+  template <int kSums>
+  __device__ __forceinline__ static void finish_products(float (& /*sums*/)[kSums]) {}
+
+  template <int kLines>
+  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line, int first_piece, int lane,
+                                                          uint32_t first, uint32_t second) {
+    (&operand.piece(first_line + lane / 4, first_piece).x)[lane % 4] = gpu::transpose_block(first);
+    (&operand.piece(first_line + lane / 4, first_piece + 1).x)[lane % 4] = gpu::transpose_block(second);
+  }
+
+  __device__ __forceinline__ static void publish_operands() {}
+
+ private:
+  // The selector extends two bytes by their signs; the shift then lines their fields up with f16's.
+  template <int kSelector>
+  __device__ __forceinline__ static uint32_t widen_pair(uint32_t bytes) {
+    uint32_t extended = 0;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "n"(kSelector));
+    const uint32_t pair = (extended << 7) & 0xBF80BF80;
+    // Only NaN, which is all ones, carries into the top bit of the exponent.
+    return pair | ((pair + 0x00800080) & 0x40004000);
+  }
+};
+
+}  // namespace sparsemla::sm80
