@@ -11,7 +11,10 @@ namespace sparsemla::cpu {
 inline void prefetch(const void* address, int bytes) {
   constexpr int kCacheLine = 64;
   const auto* first = static_cast<const std::byte*>(address);
-  for (int offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset);
+  for (int offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(first + offset);
+    asm volatile("");  // GCC deletes calls to a function that only prefetches.
+  }
 }
 
 inline void prefetch_entry(const CacheView& cache, Entry entry) {

@@ -19,14 +19,16 @@ int32_t Logits::parts() const { return std::clamp(count / (8 * kKeyBlock), 1, kM
 
 Survey Logits::survey(float low, float high, const Weighting* weighting) const {
   const int32_t pieces = parts();
-  Survey surveys[kMaxSurveyParts];
-  parallel_for(pieces, [&](int64_t part) {
+  const auto survey_part = [&](int64_t part) {
     Survey survey;
     row.for_each_block(part_of({0, count}, pieces, part), [&](const float* logits, int32_t size, int32_t /*first*/) {
       survey.add(survey_logits(logits, size, low, high, weighting));
     });
-    surveys[part] = survey;
-  });
+    return survey;
+  };
+  if (pieces == 1) return survey_part(0);
+  Survey surveys[kMaxSurveyParts];
+  parallel_for(pieces, [&](int64_t part) { surveys[part] = survey_part(part); });
   for (int32_t part = 1; part < pieces; ++part) surveys[0].add(surveys[part]);
   return surveys[0];
 }

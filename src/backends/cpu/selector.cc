@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "backends/cpu/threads.h"
 
@@ -11,6 +12,7 @@ namespace sparsemla::cpu {
 namespace {
 
 constexpr int32_t kMaxRowParts = 64;
+constexpr int32_t kLeastGroups = 128;
 
 // A part must be long enough to repay waking a thread and merging its k results.
 int32_t parts_for(int32_t columns, int32_t k) {
@@ -50,9 +52,16 @@ class Shortlist {
   const Chosen<Key>& list() const { return list_; }
 
   void scan(const KeyRow<Key>& row, Range columns) {
-    find_first_floor(row, columns);
+    // For a small k the start of the row usually gives a floor that lets only a few hundred keys through.
+    constexpr int32_t kExpectedKeys = 384;
+    const int64_t start = std::max<int64_t>(int64_t{columns.size()} * k_ / kExpectedKeys, kKeyBlock);
+    auto surveyed = static_cast<int32_t>(std::min<int64_t>(columns.begin + start, columns.end));
+    raise_floor(row, {columns.begin, surveyed});
     row.for_each_block(columns, [&](const Key* keys, int32_t count, int32_t first) {
-      if (list_.count + count > capacity_) cut();
+      if (list_.count + count > capacity_) {
+        cut();
+        if (std::exchange(surveyed, columns.end) < columns.end) raise_floor(row, {first, columns.end});
+      }
       list_.count +=
           filters_.keep_at_least(keys, count, first, floor_, list_.keys + list_.count, list_.columns + list_.count);
     });
@@ -93,15 +102,16 @@ class Shortlist {
 
   // Deals the row into interleaved groups. At least k keys reach the k-th largest of the groups' maxima, and seldom
   // many more, whether the row is shuffled, sorted or clustered.
-  void find_first_floor(const KeyRow<Key>& row, Range columns) {
-    const auto groups = static_cast<int32_t>(std::bit_floor<uint32_t>(std::clamp(4 * k_, 256, max_of(capacity_, 256))));
-    if (columns.size() < 2 * groups) return;
-    Key* maxima = list_.keys;
+  void raise_floor(const KeyRow<Key>& row, Range columns) {
+    const int32_t room = capacity_ - list_.count;
+    const auto groups = static_cast<int32_t>(std::bit_floor<uint32_t>(std::min(std::max(4 * k_, kLeastGroups), room)));
+    if (groups < kLeastGroups || columns.size() < 2 * groups) return;
+    Key* maxima = list_.keys + list_.count;
     std::fill_n(maxima, groups, kNone);
     row.for_each_block(columns, [&](const Key* keys, int32_t count, int32_t first) {
       filters_.fold_maxima(keys, count, groups, maxima + (first - columns.begin) % groups);
     });
-    floor_ = bar_for(maxima, groups);
+    floor_ = std::max(floor_, bar_for(maxima, groups));
   }
 
   void cut() {
@@ -117,7 +127,7 @@ class Shortlist {
       if (key == bar && ties-- > 0) ++kept;
     }
     list_.count = kept;
-    floor_ = above(bar);
+    floor_ = std::max(floor_, above(bar));
   }
 
   const KeyFilters<Key>& filters_ = key_filters<Key>();

@@ -89,7 +89,7 @@ int keep_logits(const float* logits, int count, float low, float high, float* ke
   for (int at = 0; at < count; at += kLanes) {
     const Floats values = at + kLanes <= count ? load(logits + at) : load_rest(logits + at, count - at);
     const auto keep = within(values, low, high);
-    store(hn::Compress(values, keep), kept + size);
+    store_kept(kF32, values, keep, kept + size);
     size += hn::CountTrue(kF32, keep);
   }
   return static_cast<int>(size);

@@ -66,9 +66,8 @@ struct Filters {
       for (int at = first; at < first + kStride; at += kStep) {
         const auto keep = at_least(keys + at, floor);
         const auto column = hn::Add(lanes, hn::Set(kColumnTag, first_column + at));
-        // Zen 4 compresses into a register many times faster than into memory.
-        hn::StoreU(hn::Compress(hn::LoadU(kTag, keys + at), keep), kTag, kept + size);
-        hn::StoreU(hn::Compress(column, hn::RebindMask(kColumnTag, keep)), kColumnTag, columns + size);
+        store_kept(kTag, hn::LoadU(kTag, keys + at), keep, kept + size);
+        store_kept(kColumnTag, column, hn::RebindMask(kColumnTag, keep), columns + size);
         size += static_cast<int>(hn::CountTrue(kTag, keep));
       }
     }

@@ -10,6 +10,7 @@
 
 #include <hwy/highway.h>
 
+#include <array>
 #include <cfloat>
 #include <cstdint>
 #include <numbers>
@@ -37,6 +38,33 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kF32, from); }
 HWY_INLINE void store(Floats values, float* to) { hn::StoreU(values, kF32, to); }
 HWY_INLINE float sum_of_lanes(Floats values) { return hn::GetLane(hn::SumOfLanes(kF32, values)); }
+
+// Row m lists the lanes whose bits are set in m.
+template <int kCount>
+constexpr auto kLanesOfMask = [] {
+  std::array<std::array<int32_t, kCount>, 1 << kCount> rows{};
+  for (int mask = 0; mask < 1 << kCount; ++mask) {
+    for (int lane = 0, size = 0; lane < kCount; ++lane) {
+      if (((mask >> lane) & 1) != 0) rows[mask][size++] = lane;
+    }
+  }
+  return rows;
+}();
+
+// Stores a whole vector that starts with the lanes in `keep`.
+template <class Tag>
+HWY_INLINE void store_kept(Tag tag, hn::Vec<Tag> values, hn::Mask<Tag> keep, hn::TFromD<Tag>* to) {
+  constexpr auto kCount = static_cast<int>(hn::MaxLanes(Tag()));
+  if constexpr (sizeof(*to) == 4 && kCount <= 8) {
+    // Highway 1.0 copies its own table to the stack on every call.
+    uint8_t bits[8];
+    hn::StoreMaskBits(tag, keep, bits);
+    hn::StoreU(hn::TableLookupLanes(values, hn::SetTableIndices(tag, kLanesOfMask<kCount>[bits[0]].data())), tag, to);
+  } else {
+    // Zen 4 compresses into a register many times faster than into memory.
+    hn::StoreU(hn::Compress(values, keep), tag, to);
+  }
+}
 
 // 2^x for x <= 0, to 2e-7. It is exactly 1 at 0, is 0 where it would be subnormal, and keeps NaN.
 HWY_INLINE Floats exp2_of(Floats x) {
