@@ -16,12 +16,15 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sparsemla ${sources})
 sparsemla_configure(_native)
+target_compile_definitions(_native PRIVATE SPARSEMLA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE sparsemla)
 if(SPARSEMLA_HAVE_CUDA)
   target_link_libraries(_native PRIVATE CUDA::cudart_static)
 endif()
 # The process may hold another CUDA runtime or Highway, so ours stay hidden.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+# A RUNPATH would hide the interpreter's RPATH, and load an older libstdc++ than a conda environment needs.
+target_link_options(_native PRIVATE LINKER:--disable-new-dtags)
 
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION sparsemla)

@@ -1,0 +1,199 @@
+#include "call.h"
+
+#include <string>
+
+namespace sparsemla::python {
+namespace {
+
+constexpr size_t kUsualReferences = 32;
+
+nb::handle workspace_measured;
+
+Backend to_backend(const Argument& argument) {
+  using enum Backend;
+  return argument.choice<Backend>(
+      {{"auto", kAuto}, {"reference", kReference}, {"cpu", kCpu}, {"sm80", kSm80}, {"sm90", kSm90}});
+}
+
+bool suits(const View& view, const Needs& needs) {
+  return view.rows_aligned(needs.alignment) && (!needs.contiguous || view.contiguous());
+}
+
+std::string attribute_text(const Argument& argument, const char* attribute) {
+  return nb::str(argument.value.attr(attribute)).c_str();
+}
+
+// Stands for an output while only its shape matters.
+Tensor placeholder(const Shape& shape, DType dtype, Device device) {
+  alignas(kVectorBytes) static std::byte nowhere;
+  Shape strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis > 1; --axis) strides[axis - 2] = strides[axis - 1] * shape[axis - 1];
+  View view{.tensor = {.data = &nowhere, .dtype = dtype, .device = device}};
+  view.set_layout(shape, strides);
+  return view.tensor;
+}
+
+}  // namespace
+
+void define_workspace_measured(nb::module_& module) {
+  workspace_measured = PyErr_NewException("sparsemla._native.WorkspaceMeasured", nullptr, nullptr);
+  module.attr("WorkspaceMeasured") = workspace_measured;
+}
+
+void Call::raise_measured(size_t bytes) {
+  PyErr_SetObject(workspace_measured.ptr(), nb::int_(bytes).ptr());
+  throw nb::python_error();
+}
+
+void raise_wrong_dtype(const Argument& argument, const char* expected) {
+  argument.raise_type_error("has type " + attribute_text(argument, "dtype") + ", but must be " + expected);
+}
+
+Call::Call(const char* operation, nb::handle backend, nb::handle workspace)
+    : operation_(operation), backend_(to_backend(arg(backend, "backend"))), workspace_(workspace) {
+  alive_.reserve(kUsualReferences);
+}
+
+Argument Call::member(const Argument& owner, nb::handle value, const char* name) {
+  alive_.push_back(nb::borrow(value));
+  return {value, operation_, name, owner.name};
+}
+
+View Call::view(const Argument& argument) {
+  const Framework* framework = Framework::of(argument.value);
+  if (framework == nullptr) argument.raise_wrong_class("a PyTorch tensor or a NumPy array");
+  if (framework_ != nullptr && !framework->same_as(*framework_)) {
+    argument.raise_type_error(std::string("is a ") + framework->kind() + ", but " + first_.name + " is a " +
+                              framework_->kind());
+  }
+
+  View view;
+  try {
+    view = framework->view(argument.value);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    const std::string reason = nb::str(error.value()).c_str();
+    argument.raise_type_error("must be a dense tensor with storage: " + reason.substr(0, reason.find('\n')));
+  }
+  if (!view.on_known_device) {
+    argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but must be on cpu or cuda");
+  }
+  if (view.tensor.data == nullptr && view.elements() > 0) argument.raise_value_error("has no storage");
+
+  if (framework_ == nullptr) {
+    framework_ = framework;
+    first_ = argument;
+    device_ = view.tensor.device;
+  }
+  return view;
+}
+
+View Call::view_to_write(const Argument& argument) {
+  const View found = view(argument);
+  if (!found.writable) argument.raise_value_error("is read-only, but the call writes to it");
+  if (found.repeats_elements()) argument.raise_value_error("has a stride of 0, but the call writes to it");
+  return found;
+}
+
+Tensor Call::keep(nb::object tensor) {
+  alive_.push_back(std::move(tensor));
+  return view(arg(alive_.back(), "a copy")).tensor;
+}
+
+Tensor Call::input(const Argument& argument, const Needs& needs) {
+  const View found = view(argument);
+  if (!found.has_dtype()) raise_wrong_dtype(argument, needs.types);
+  return suits(found, needs) ? found.tensor : keep(framework_->copy(argument.value, *found.type));
+}
+
+Tensor Call::optional_input(const Argument& argument, const Needs& needs) {
+  return argument.is_none() ? Tensor{} : input(argument, needs);
+}
+
+Tensor Call::indices(const Argument& argument, bool contiguous) {
+  const View found = view(argument);
+  if (found.is("int32")) {
+    if (suits(found, {.contiguous = contiguous})) return found.tensor;
+    return keep(framework_->copy(argument.value, *found.type));
+  }
+  if (!found.is("int64") && !found.is("uint32")) raise_wrong_dtype(argument, "int32, int64 or uint32");
+  return keep(framework_->saturate_to_int32(argument.value));
+}
+
+Tensor Call::optional_indices(const Argument& argument, bool contiguous) {
+  return argument.is_none() ? Tensor{} : indices(argument, contiguous);
+}
+
+Tensor Call::contiguous_as(const Argument& argument, const View& view, DType dtype) {
+  if (view.type->dtype == dtype && suits(view, {.contiguous = true})) return view.tensor;
+  return keep(framework_->copy(argument.value, element_type(dtype)));
+}
+
+Tensor Call::random_seed() { return keep(framework_->random_seed(first_.value)); }
+
+Tensor Call::updated(const Argument& argument, const Needs& needs) {
+  const View found = view_to_write(argument);
+  if (!found.has_dtype()) raise_wrong_dtype(argument, needs.types);
+  if (suits(found, needs)) return found.tensor;
+
+  const Tensor stand_in = keep(framework_->copy(argument.value, *found.type));
+  write_backs_.emplace_back(argument.value, alive_.back());
+  return stand_in;
+}
+
+void Call::expect_outputs(nb::handle out, int count, bool spare) {
+  if (out.is_none() || count == 1) {
+    results_.assign(count, nb::borrow(out));
+    return;
+  }
+  const Argument argument = arg(out, "out");
+  if (!PyTuple_Check(out.ptr()) && !PyList_Check(out.ptr())) argument.raise_wrong_class("a tuple of tensors");
+  results_.reserve(count + 1);
+  for (const nb::handle item : out) results_.push_back(nb::borrow(item));
+  if (spare && std::ssize(results_) == count + 1 && results_.back().is_none()) results_.pop_back();
+  if (std::ssize(results_) != count) {
+    argument.raise_value_error("has " + std::to_string(nb::len(out)) + " entries, but the call returns " +
+                               std::to_string(count) + " tensors");
+  }
+}
+
+Tensor Call::output(const char* name, const Shape& shape, DType dtype, const Needs& needs) {
+  nb::object& result = results_[next_result_++];
+  if (!result.is_none()) return updated({result, operation_, name, results_.size() > 1 ? "out" : nullptr}, needs);
+  if (only_measures()) return placeholder(shape, dtype, device_);
+  result = framework_->empty(first_.value, shape, dtype);
+  return view(arg(result, name)).tensor;
+}
+
+Execution Call::prepare(size_t workspace_bytes) {
+  Execution execution{.backend = backend_, .stream = framework_->current_stream(device_)};
+  if (!workspace_.is_none()) {
+    const Argument argument = arg(workspace_, "workspace");
+    const View given = view_to_write(argument);
+    if (!given.is("uint8")) raise_wrong_dtype(argument, "uint8");
+    if (!given.contiguous()) argument.raise_value_error("has gaps, but must be contiguous");
+    if (given.tensor.device != device_) {
+      argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but " + first_.name + " is on " +
+                                 attribute_text(first_, "device"));
+    }
+    execution.workspace = given.tensor.data;
+    execution.workspace_bytes = given.elements();
+  } else if (workspace_bytes > 0) {
+    scratch_ = framework_->scratch(first_.value, device_, workspace_bytes);
+    execution.workspace = scratch_.data;
+    execution.workspace_bytes = workspace_bytes;
+  }
+  return execution;
+}
+
+nb::object Call::finish() {
+  for (const auto& [destination, source] : write_backs_) framework_->assign(destination, source);
+  switch (results_.size()) {
+    case 0: return nb::none();
+    case 1: return results_[0];
+    case 2: return nb::make_tuple(results_[0], results_[1]);
+    default: return nb::make_tuple(results_[0], results_[1], results_[2]);
+  }
+}
+
+}  // namespace sparsemla::python

@@ -1,0 +1,110 @@
+// One call of an operation from Python: turns its tensors into views that the C++ API accepts, keeps them alive,
+// supplies outputs and the workspace, and runs it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "argument.h"
+#include "framework.h"
+#include "sparsemla/sparsemla.h"
+
+namespace sparsemla::python {
+
+using Shape = std::vector<int64_t>;
+
+// What the C++ API asks of a tensor.
+struct Needs {
+  const char* types;  // In words, for a tensor whose type the C++ API cannot even name.
+  int alignment = 1;  // Of each row, in bytes.
+  bool contiguous = false;
+};
+
+inline constexpr Needs kFloat32{"float32"};
+inline constexpr Needs kAnyFloat{"float32, bfloat16 or float16"};
+inline constexpr Needs kInt32{"int32"};
+inline constexpr int kVectorBytes = 16;
+
+// The size of an axis, or 0 if there is none. The C++ API reports the wrong rank before it looks at any output.
+inline int64_t extent(const Tensor& tensor, int axis) { return axis < tensor.rank ? tensor.shape[axis] : 0; }
+
+class Call {
+ public:
+  // With Ellipsis for `workspace`, nothing runs: the call ends in WorkspaceMeasured(bytes).
+  Call(const char* operation, nb::handle backend, nb::handle workspace);
+
+  Argument arg(nb::handle value, const char* name) const { return {value, operation_, name}; }
+  Argument member(const Argument& owner, nb::handle value, const char* name);
+  bool only_measures() const { return workspace_.is(Py_Ellipsis); }
+
+  // The first tensor viewed decides the framework and the device.
+  View view(const Argument& argument);
+  View view_to_write(const Argument& argument);
+
+  // Inputs are copied or converted if they must be. The optional forms take None.
+  Tensor input(const Argument& argument, const Needs& needs);
+  Tensor optional_input(const Argument& argument, const Needs& needs);
+  Tensor indices(const Argument& argument, bool contiguous = false);
+  Tensor optional_indices(const Argument& argument, bool contiguous = false);
+  Tensor contiguous_as(const Argument& argument, const View& view, DType dtype);
+  Tensor random_seed();
+
+  // A tensor that the call writes. If the C++ API cannot do so directly, a copy stands in and is written back.
+  Tensor updated(const Argument& argument, const Needs& needs);
+
+  // Takes `out=` for an operation with `count` results, which `output` then yields in order. With `spare`,
+  // one more entry that is None may follow.
+  void expect_outputs(nb::handle out, int count, bool spare = false);
+  Tensor output(const char* name, const Shape& shape, DType dtype, const Needs& needs);
+
+  // Returns None, the one result or a tuple of them.
+  template <class Args>
+  nb::object run(Status (*operation)(const Args&, const Execution&), const Args& args) {
+    size_t bytes = 0;
+    if constexpr (requires { workspace_size(args, backend_, bytes); }) {
+      if (workspace_.is_none() || only_measures()) raise_if_failed(workspace_size(args, backend_, bytes));
+    }
+    if (only_measures()) raise_measured(bytes);
+
+    const Execution execution = prepare(bytes);
+    Status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = operation(args, execution);
+    }
+    raise_if_failed(status);
+    return finish();
+  }
+
+ private:
+  [[noreturn]] static void raise_measured(size_t bytes);
+  Tensor keep(nb::object tensor);
+  Execution prepare(size_t workspace_bytes);
+  nb::object finish();
+
+  const char* operation_;
+  Backend backend_;
+  nb::handle workspace_;
+
+  const Framework* framework_ = nullptr;
+  Argument first_{};
+  Device device_;
+
+  std::vector<nb::object> alive_;  // Another thread may rebind a member of a Batch while the GIL is released.
+  std::vector<std::pair<nb::handle, nb::handle>> write_backs_;
+  std::vector<nb::object> results_;  // None until allocated.
+  size_t next_result_ = 0;
+  Scratch scratch_;
+};
+
+// An exception carries the size past the Python wrappers, so that they need no branch for it.
+void define_workspace_measured(nb::module_& module);
+
+// Raises TypeError for a tensor of the wrong element type.
+[[noreturn]] void raise_wrong_dtype(const Argument& argument, const char* expected);
+
+}  // namespace sparsemla::python

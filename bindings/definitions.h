@@ -1,0 +1,23 @@
+// The parts of the extension module. Each function takes the arguments of its Python namesake, by position.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace sparsemla::python {
+
+void define_cache_operations(nanobind::module_& module);
+void define_indexer_operations(nanobind::module_& module);
+void define_attention_operations(nanobind::module_& module);
+void define_ranking_operations(nanobind::module_& module);
+void define_device_memory(nanobind::module_& module);
+
+// Defines a function all of whose arguments may be None, which nanobind refuses by default.
+template <class... Handles>
+void define_operation(nanobind::module_& module, const char* name, nanobind::object (*function)(Handles...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Handles)), nanobind::arg().none())...);
+}
+
+}  // namespace sparsemla::python
+
+// An Argument named after the parameter that holds it. Needs a Call named `call`.
+#define ARG(parameter) call.arg(parameter, #parameter)

@@ -1,0 +1,112 @@
+#include "structures.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string>
+
+namespace sparsemla::python {
+namespace {
+
+nb::handle batch_class;
+nb::handle cache_class;
+nb::handle keys_class;
+nb::handle mask_class;
+
+// A macro, so that nanobind sees a literal and interns it once.
+#define MEMBER(owner, name) call.member(owner, nb::getattr((owner).value, name), name)
+
+// A cache is never copied: a layout that does not suit is an error.
+View view_in_place(Call& call, const Argument& argument, Access access) {
+  const View view = access == Access::kWrite ? call.view_to_write(argument) : call.view(argument);
+  if (!view.strides_known) argument.raise_value_error("has strides that are not multiples of its element size");
+  return view;
+}
+
+Tensor cache_data(Call& call, const Argument& data, Format format, Access access) {
+  const View view = view_in_place(call, data, access);
+  // Another 8-bit float is mere bytes to a packed format, but would be misread as the values of an fp8 cache.
+  const bool bytes = view.element_bytes == 1 && (view.type != nullptr || format != Format::kFp8);
+  if (!view.has_dtype() && !bytes)
+    raise_wrong_dtype(data, "bfloat16, float16, float8_e4m3fn or uint8, as its format is");
+  Tensor tensor = view.tensor;
+  if (!view.has_dtype()) tensor.dtype = DType::kUInt8;
+  return tensor;
+}
+
+Mask mask_part(Call& call, const Argument& mask, std::string_view kind) {
+  if (kind == "full") return masks::full();
+  if (kind == "causal") return masks::causal();
+  if (kind == "sliding_window") {
+    return masks::sliding_window(MEMBER(mask, "w").saturated_integer(), MEMBER(mask, "causal").flag());
+  }
+  if (kind == "chunked") return masks::chunked(MEMBER(mask, "w").saturated_integer());
+  if (kind == "padding") return masks::padding(call.indices(MEMBER(mask, "lengths")));
+  if (kind == "tree") return masks::tree(call.indices(MEMBER(mask, "parents")));
+  if (kind == "bias") return masks::bias(call.input(MEMBER(mask, "t"), kAnyFloat));
+  if (kind == "relative_bias") return masks::relative_bias(call.input(MEMBER(mask, "t"), kAnyFloat));
+  mask.raise_wrong_class("built from sparsemla.masks");
+}
+
+Mask combined_mask(Call& call, const Argument& mask, int depth) {
+  if (!nb::isinstance(mask.value, mask_class)) mask.raise_wrong_class("built from sparsemla.masks");
+  if (depth >= Mask::kMaxParts) mask.raise_value_error("has more than " + std::to_string(Mask::kMaxParts) + " parts");
+  const std::string_view kind = MEMBER(mask, "_kind").text();
+  if (kind != "both" && kind != "either") return mask_part(call, mask, kind);
+
+  const Mask left = combined_mask(call, call.arg(MEMBER(mask, "left").value, mask.name), depth + 1);
+  const Mask right = combined_mask(call, call.arg(MEMBER(mask, "right").value, mask.name), depth + 1);
+  return kind == "both" ? left & right : left | right;
+}
+
+}  // namespace
+
+void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask) {
+  batch_class = batch.inc_ref();
+  cache_class = cache.inc_ref();
+  keys_class = keys.inc_ref();
+  mask_class = mask.inc_ref();
+}
+
+Batch to_batch(Call& call, const Argument& batch) {
+  if (!nb::isinstance(batch.value, batch_class)) batch.raise_wrong_class("a Batch");
+  return {.row_offsets = call.indices(MEMBER(batch, "row_offsets")),
+          .cache_lengths = call.indices(MEMBER(batch, "cache_lengths")),
+          .lengths_include_new = MEMBER(batch, "lengths_include_new").flag(),
+          .cache_starts = call.optional_indices(MEMBER(batch, "cache_starts"))};
+}
+
+PagedCache to_cache(Call& call, const Argument& cache, Access access) {
+  if (!nb::isinstance(cache.value, cache_class)) cache.raise_wrong_class("a PagedCache");
+  PagedCache result;
+  if (const Status status = parse_format(MEMBER(cache, "format").text(), result.format); !status.ok()) {
+    cache.raise_value_error("has no valid format: " + status.message());
+  }
+  result.data = cache_data(call, MEMBER(cache, "data"), result.format, access);
+  result.page_table = call.optional_indices(MEMBER(cache, "page_table"));
+  result.scale = MEMBER(cache, "scale").real();
+  if (const Argument scales = MEMBER(cache, "scales"); !scales.is_none()) {
+    const View view = view_in_place(call, scales, access);
+    if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);
+    result.scales = view.tensor;
+  }
+  return result;
+}
+
+Keys to_keys(Call& call, const Argument& keys) {
+  if (!nb::isinstance(keys.value, keys_class)) {
+    if (!nb::isinstance(keys.value, cache_class)) keys.raise_wrong_class("a Keys or a PagedCache");
+    return {.cache = to_cache(call, keys)};
+  }
+  return {.cache = to_cache(call, MEMBER(keys, "cache")),
+          .indices = call.optional_indices(MEMBER(keys, "indices")),
+          .lengths = call.optional_indices(MEMBER(keys, "lengths")),
+          .physical = MEMBER(keys, "physical").flag()};
+}
+
+Mask to_mask(Call& call, const Argument& mask) { return combined_mask(call, mask, 0); }
+
+ScaleRule to_scale_rule(const Argument& rule) {
+  return rule.choice<ScaleRule>({{"pow2", ScaleRule::kPow2}, {"amax", ScaleRule::kAmax}});
+}
+
+}  // namespace sparsemla::python

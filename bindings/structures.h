@@ -1,0 +1,18 @@
+// Reads Python's Batch, PagedCache, Keys and masks into those of the C++ API.
+#pragma once
+
+#include "call.h"
+
+namespace sparsemla::python {
+
+void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask);
+
+enum class Access { kRead, kWrite };
+
+Batch to_batch(Call& call, const Argument& batch);
+PagedCache to_cache(Call& call, const Argument& cache, Access access = Access::kRead);
+Keys to_keys(Call& call, const Argument& keys);
+Mask to_mask(Call& call, const Argument& mask);
+ScaleRule to_scale_rule(const Argument& rule);
+
+}  // namespace sparsemla::python

@@ -1,0 +1,47 @@
+// A Python tensor as the bindings see it, before it is known to suit the C++ API.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "dlpack.h"
+#include "sparsemla/tensor.h"
+
+namespace sparsemla::python {
+
+struct ElementType {
+  std::string_view name;  // As NumPy and PyTorch spell it.
+  dlpack::TypeCode code;
+  int bytes;
+  std::optional<DType> dtype;  // Empty if the C++ API lacks the type.
+};
+
+// Null for a type that no operation takes, even after a conversion.
+const ElementType* find_element_type(std::string_view name);
+const ElementType* find_element_type(nanobind::dlpack::dtype type);
+const ElementType& element_type(DType dtype);
+
+struct View {
+  Tensor tensor;  // Its dtype means nothing unless `has_dtype()`.
+  const ElementType* type = nullptr;
+  int element_bytes = 0;
+  bool writable = true;
+  bool on_known_device = true;
+  bool strides_known = true;  // False if a Tensor cannot express them.
+
+  // Folds axes beyond Tensor::kMaxRank into the first, and replaces strides that no address depends on.
+  void set_layout(std::span<const int64_t> shape, std::span<const int64_t> strides);
+
+  bool is(std::string_view type_name) const { return type != nullptr && type->name == type_name; }
+  bool has_dtype() const { return type != nullptr && type->dtype.has_value(); }
+  int64_t elements() const;
+  bool contiguous() const;
+  bool repeats_elements() const;
+
+  // Whether each row is contiguous and starts at a multiple of `alignment` bytes and of the element's size.
+  bool rows_aligned(int alignment) const;
+};
+
+}  // namespace sparsemla::python

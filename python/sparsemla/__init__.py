@@ -1,0 +1,44 @@
+"""Sparse multi-head latent attention, its indexer, exact top-k and sampling, on GPUs and CPUs.
+
+Tensors are PyTorch tensors or NumPy arrays, and results are of the same kind, on the same device. Every operation
+also takes:
+
+- `out=`, if it returns tensors: where to write them, as a tuple if there are several.
+- `backend=`: "auto" or one of `backends()`.
+- `workspace=`: a uint8 tensor of at least `workspace_size(...)` bytes. Without it the framework's allocator is used.
+"""
+
+from sparsemla import masks
+from sparsemla._attention import attention, merge_attention
+from sparsemla._cache import append, append_pooled, gather, validate
+from sparsemla._indexer import expand_pools, index_scores, merge_top_k, quantize_index_queries, select
+from sparsemla._native import __version__
+from sparsemla._ranking import sample, top_k
+from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
+from sparsemla._types import Batch, Keys, PagedCache, Selection
+
+__all__ = [
+    "Batch",
+    "Keys",
+    "PagedCache",
+    "Selection",
+    "__version__",
+    "append",
+    "append_pooled",
+    "attention",
+    "backends",
+    "cpu_threads",
+    "expand_pools",
+    "gather",
+    "index_scores",
+    "masks",
+    "merge_attention",
+    "merge_top_k",
+    "quantize_index_queries",
+    "sample",
+    "select",
+    "set_cpu_threads",
+    "top_k",
+    "validate",
+    "workspace_size",
+]

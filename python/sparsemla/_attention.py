@@ -1,0 +1,59 @@
+"""Multi-head latent attention."""
+
+from sparsemla import _native
+from sparsemla._types import Batch, Keys, PagedCache, Tensor
+from sparsemla.masks import Mask
+
+
+def attention(
+    q: Tensor | tuple[Tensor, Tensor],
+    keys: Keys | PagedCache,
+    batch: Batch | None = None,
+    *,
+    scale: float,
+    extra: Keys | PagedCache | None = None,
+    mask: Mask | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    return_max_logits: bool = False,
+    out: tuple[Tensor, ...] | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Attend to cached rows, which all heads share and whose first 512 channels are the value.
+
+    Args:
+        q: bfloat16 or float16 `[T, H, width]`, or the pair `(q_latent, q_rope)`.
+        keys: What each row attends to. A bare cache means all of its request's entries.
+        batch: Not needed when the keys are slots.
+        scale: What each product of a query and a key is multiplied by.
+        extra: More keys for the same softmax, to which no mask applies.
+        mask: Built from `sparsemla.masks`. It replaces the default, `Causal()`.
+        sinks: float32 `[H]`, a logit that adds to the softmax's denominator alone.
+        splits: Forces the number of parts that a row's keys are split into.
+        batch_invariant: Give a row the same bits whatever else is in the batch.
+        return_max_logits: Also return each head's largest logit, as float32 `[T, H]`.
+
+    Returns:
+        `out`, `[T, H, 512]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
+    """
+    return _native.attention(
+        q, keys, batch, scale, extra, mask, sinks, splits, batch_invariant, return_max_logits, out, backend, workspace
+    )
+
+
+def merge_attention(
+    outs: Tensor,
+    lses: Tensor,
+    *,
+    sinks: Tensor | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Combine results of `attention` over disjoint sets of keys into one `(out, lse)`.
+
+    `outs` is `[parts, T, H, 512]` and `lses` is `[parts, T, H]`. A part whose `lse` is -inf is ignored.
+    """
+    return _native.merge_attention(outs, lses, sinks, out, backend, workspace)

@@ -1,0 +1,80 @@
+"""Operations that write, read and check caches."""
+
+from sparsemla import _native
+from sparsemla._types import Batch, PagedCache, Tensor
+
+
+def append(
+    cache: PagedCache,
+    rows: Tensor,
+    batch: Batch | None = None,
+    *,
+    slots: Tensor | None = None,
+    scale_rule: str = "pow2",
+    hadamard: bool = False,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> PagedCache:
+    """Store rows in the cache's format, in place, and return the cache.
+
+    Args:
+        rows: float32, bfloat16 or float16 `[T, width]`.
+        batch: Gives each row its position. Not needed with `slots`.
+        slots: `[T]`, where to write each row instead. A negative slot is skipped.
+        scale_rule: "pow2" rounds each scale up to a power of two, and "amax" leaves it.
+        hadamard: Apply the Walsh-Hadamard transform first. For index keys only.
+    """
+    _native.append(cache, rows, batch, slots, scale_rule, hadamard, backend, workspace)
+    return cache
+
+
+def gather(
+    cache: PagedCache,
+    slots: Tensor,
+    *,
+    out: Tensor | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Return the entries in `slots` (`[n]`) as float32 `[n, width]`, with zeros for an invalid slot."""
+    return _native.gather(cache, slots, out, backend, workspace)
+
+
+def append_pooled(
+    cache: PagedCache,
+    keys: Tensor,
+    gates: Tensor,
+    ape: Tensor,
+    tail: Tensor,
+    batch: Batch,
+    *,
+    tail_slots: Tensor | None = None,
+    scale_rule: str = "pow2",
+    hadamard: bool = False,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[PagedCache, Tensor]:
+    """Store one index key for each pool that the new tokens complete, and return `(cache, tail)`, updated in place.
+
+    A pool's key is the mean of its tokens' keys under the softmax of `gates + ape`, channel by channel.
+
+    Args:
+        keys: `[T, width]`.
+        gates: `[T, width]`.
+        ape: float32 `[kpool, width]`, the gate's bias at each place in a pool.
+        tail: `[slots, 2, ring, width]` in the keys' type: recent keys and gates, at `position % ring`. With
+            `ring >= kpool + drafts`, a call with smaller cache lengths undoes rejected drafts.
+        tail_slots: `[requests]`, each request's slot of `tail`. By default request `b` has slot `b`.
+        scale_rule: As for `append`.
+        hadamard: As for `append`.
+    """
+    _native.append_pooled(cache, keys, gates, ape, tail, batch, tail_slots, scale_rule, hadamard, backend, workspace)
+    return cache, tail
+
+
+def validate(batch: Batch, cache: PagedCache, *, kpool: int = 1, backend: str = "auto") -> None:
+    """Raise `ValueError` if an offset, a length or a page id is wrong. The one call that waits for the device.
+
+    `kpool` is the number of tokens that one entry of the cache stands for.
+    """
+    _native.validate(batch, cache, kpool, backend)

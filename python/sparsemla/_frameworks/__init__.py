@@ -1,0 +1,49 @@
+"""What the extension asks of a tensor framework: one module each, imported when its first tensor arrives.
+
+A module defines `KIND`, its tensors' name in errors, and these functions. New tensors are contiguous and aligned,
+and a `dtype` is a name such as "bfloat16".
+
+- `describe(tensor)`, and `current_stream(device_index)` if it has GPUs. A type with DLPack's C exchange table is read
+  through that instead, which is much quicker.
+- `empty(like, shape, dtype)`, on the device of `like`.
+- `copy(tensor, dtype)`.
+- `saturate_to_int32(tensor)`, from int64 or uint32. A value out of range becomes a limit of int32.
+- `assign(destination, source)`.
+- `random_seed(like)`, an int64 tensor of rank 0 from the framework's generator.
+"""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import NamedTuple
+
+INT32_MIN = -(2**31)
+INT32_MAX = 2**31 - 1
+
+# The module that defines a tensor class, the class, and the module here that handles it.
+_ADAPTERS = [
+    ("torch", "Tensor", "pytorch"),
+    ("numpy", "ndarray", "numpy_arrays"),
+    ("sparsemla._device", "DeviceArray", "device_arrays"),
+]
+
+
+class Description(NamedTuple):
+    """Where a tensor's elements are."""
+
+    address: int
+    dtype: str
+    element_bytes: int
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    device: str = "cpu"
+    device_index: int = 0
+    writable: bool = True
+
+
+def find(tensor_class: type) -> ModuleType | None:
+    """Return the module for a class of tensors. A framework that is not imported yet cannot have made one."""
+    for package, name, adapter in _ADAPTERS:
+        if issubclass(tensor_class, getattr(sys.modules.get(package), name, ())):
+            return importlib.import_module(f"{__name__}.{adapter}")
+    return None

@@ -1,0 +1,40 @@
+"""Back ends, threads and workspaces."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sparsemla import _frameworks, _native
+from sparsemla._types import Batch, Keys, PagedCache
+from sparsemla.masks import Mask
+
+_native.set_framework_finder(_frameworks.find)
+_native.set_structure_classes(Batch, PagedCache, Keys, Mask)
+
+
+def backends() -> list[str]:
+    """Return the back ends that can run in this process, among "reference", "cpu", "sm80" and "sm90"."""
+    return _native.backends()
+
+
+def cpu_threads() -> int:
+    """Return the number of threads that the cpu back end uses."""
+    return _native.cpu_threads()
+
+
+def set_cpu_threads(threads: int) -> None:
+    """Set the number of threads of the cpu back end, or restore the default with 0. No result depends on it."""
+    _native.set_cpu_threads(threads)
+
+
+def workspace_size(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
+    """Return the bytes of workspace that `op(*args, **kwargs)` needs, without running it.
+
+    The size depends on shapes, parameters and the back end, and never on the values in a tensor.
+    """
+    if not callable(op):
+        raise TypeError(f"workspace_size: op is {op!r}, but must be an operation such as sparsemla.attention")
+    try:
+        op(*args, **{**kwargs, "workspace": ...})
+    except _native.WorkspaceMeasured as measured:
+        return measured.args[0]
+    raise TypeError(f"workspace_size: op is {op!r}, which is no operation of sparsemla")

@@ -1,0 +1,77 @@
+"""The structures that operations take and return. They hold references, which are read and checked at every call."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """Which rows of the per-token tensors belong to which request, and how long each request is.
+
+    Attributes:
+        row_offsets: `[requests + 1]`. Request `b` owns rows `row_offsets[b] : row_offsets[b + 1]`, and later rows
+            are padding.
+        cache_lengths: `[requests]`, the tokens before the new ones. A negative entry makes a request padding.
+        lengths_include_new: Whether `cache_lengths` counts the new tokens too.
+        cache_starts: `[requests]`, added to query and key positions before a mask sees them.
+    """
+
+    row_offsets: Tensor
+    cache_lengths: Tensor
+    _: KW_ONLY
+    lengths_include_new: bool = False
+    cache_starts: Tensor | None = None
+
+
+@dataclass(eq=False, slots=True)
+class PagedCache:
+    """A paged cache of latent rows or index keys. Its data is never copied.
+
+    Attributes:
+        data: `[pages, page_size, row]` or `[pages, page_size, 1, row]`.
+        format: "bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4" or "index_fp8".
+        page_table: `[requests, pages a request]`, where -1 is a hole. Not needed to work with slots.
+        scale: What the values of an "fp8" cache are multiplied by.
+        scales: float32 `[pages, page_size]`, for an "index_fp8" cache whose `data` holds the keys alone.
+    """
+
+    data: Tensor
+    format: str
+    page_table: Tensor | None = None
+    _: KW_ONLY
+    scale: float = 1.0
+    scales: Tensor | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Keys:
+    """The entries of a cache that each row attends to.
+
+    Attributes:
+        cache: Where the entries are.
+        indices: `[T, k]`, or None for all of a request's entries. Negative and out-of-range ones are skipped.
+        lengths: `[T]`, how many of its indices, or of its request's entries, each row uses.
+        physical: Whether `indices` are slots of the cache, not positions within a request.
+    """
+
+    cache: PagedCache
+    indices: Tensor | None = None
+    lengths: Tensor | None = None
+    _: KW_ONLY
+    physical: bool = False
+
+
+class Selection(NamedTuple):
+    """The entries chosen for each row.
+
+    Attributes:
+        indices: int32 `[T, columns]`, ascending, then -1.
+        lengths: int32 `[T]`, how many are valid.
+        scores: float32 `[T, k]`, the scores before pools are expanded, then -inf. None unless asked for.
+    """
+
+    indices: Tensor
+    lengths: Tensor
+    scores: Tensor | None = None
