@@ -15,13 +15,14 @@ endfunction()
 
 function(sparsemla_configure target)
   set_target_properties(${target} PROPERTIES
-    CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
+    CXX_SCAN_FOR_MODULES OFF
     POSITION_INDEPENDENT_CODE ON INSTALL_RPATH_USE_LINK_PATH ON)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE $<TARGET_PROPERTY:sparsemla,SPARSEMLA_DEFINITIONS>)
 
+  # CXX_STANDARD would pass on to CUDA, where CMake 3.25 rejects 20.
   # Designated initialisers leave fields at their defaults on purpose.
-  set(flags -Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+  set(flags -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
   if(SPARSEMLA_STRICT)
     list(APPEND flags -Werror)
   endif()
