@@ -8,8 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <deque>
 #include <functional>
 #include <numeric>
@@ -20,6 +20,7 @@
 
 #include "core/numbers.h"
 #include "sparsemla/sparsemla.h"
+#include "support/calls.h"
 
 namespace sparsemla {
 namespace {
@@ -41,14 +42,11 @@ class Call {
 
   explicit Call(Backend backend) : backend_(backend) {}
 
-  Tensor zeros(DType dtype, Shape shape) {
-    const int64_t count = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-    return Tensor::contiguous(memory_.emplace_back(count * size_of(dtype)).data(), dtype, shape);
-  }
+  Tensor dirty(DType dtype, Shape shape) { return arrays_.emplace_back(dtype, shape); }
 
   // A `step` rounds the values to its multiples, which gives ties and exact sums.
   Tensor normal(DType dtype, Shape shape, float deviation = 1.0F, float step = 0.0F) {
-    const Tensor tensor = zeros(dtype, shape);
+    const Tensor tensor = dirty(dtype, shape);
     std::normal_distribution<float> distribution(0.0F, deviation);
     for (int64_t index = 0; index < size(tensor); ++index) {
       const float value = distribution(random_);
@@ -58,25 +56,26 @@ class Call {
   }
 
   Tensor uniform(Shape shape, int32_t low, int32_t high) {
-    const Tensor tensor = zeros(DType::kInt32, shape);
-    std::generate_n(ints(tensor), size(tensor), [&] { return std::uniform_int_distribution(low, high)(random_); });
+    const Tensor tensor = dirty(DType::kInt32, shape);
+    std::generate_n(ints(tensor), size(tensor), [&] { return test::uniform(random_, low, high); });
     return tensor;
   }
 
-  Tensor list(std::initializer_list<int32_t> values) {
-    const Tensor tensor = zeros(DType::kInt32, {std::ssize(values)});
-    std::ranges::copy(values, ints(tensor));
+  Tensor list(const test::Ints& values) { return arrays_.emplace_back(values); }
+
+  Tensor ascending(Shape shape) {
+    const Tensor tensor = dirty(DType::kInt32, shape);
+    std::iota(ints(tensor), ints(tensor) + size(tensor), 0);
     return tensor;
   }
 
   // Two requests of up to kContext entries share the pages, and the first has a hole.
   PagedCache cache(Format format, DType dtype, int64_t row, int64_t width, float step = 0.0F) {
-    const PagedCache cache{zeros(dtype, {kPages, kPageSize, row}), format, uniform({2, kPages}, 0, kPages - 1)};
+    const PagedCache cache{dirty(dtype, {kPages, kPageSize, row}), format, uniform({2, kPages}, 0, kPages - 1)};
     ints(cache.page_table)[2] = -1;
-    const Tensor slots = zeros(DType::kInt32, {kContext});
-    std::iota(ints(slots), ints(slots) + kContext, 0);
+    const Tensor slots = ascending({kContext});
     const AppendArgs args{.cache = cache, .rows = normal(DType::kFloat32, {kContext, width}, 1, step), .slots = slots};
-    EXPECT_EQ(append(args, {backend_}).message(), "");
+    EXPECT_OK(append(args, {backend_}));
     return cache;
   }
 
@@ -84,11 +83,8 @@ class Call {
   Batch batch() { return {list({0, 1, kRows - 1}), list({kContext - 1, 300})}; }
 
   template <class Args>
-  Outputs run(Status (*operation)(const Args&, const Execution&), const Args& args, std::vector<Tensor> outputs) {
-    size_t bytes = 0;
-    EXPECT_EQ(workspace_size(args, backend_, bytes).message(), "");
-    std::vector<uint8_t> workspace(bytes, 0xFF);
-    EXPECT_EQ(operation(args, {backend_, nullptr, workspace.data(), bytes}).message(), "");
+  Outputs run(test::Operation<Args> operation, const Args& args, const std::vector<Tensor>& outputs) {
+    EXPECT_OK(test::run(operation, args, backend_));
     Outputs result;
     for (const Tensor& tensor : outputs) {
       for (int64_t index = 0; index < size(tensor); ++index) {
@@ -112,8 +108,8 @@ class Call {
   static int32_t* ints(const Tensor& tensor) { return static_cast<int32_t*>(tensor.data); }
 
   Backend backend_;
-  std::mt19937 random_{7};
-  std::deque<std::vector<std::byte>> memory_;
+  test::Random random_{7};
+  std::deque<test::Array> arrays_;
 };
 
 constexpr int64_t kRows = Call::kRows;
@@ -127,14 +123,14 @@ IndexQuery index_query(Call& call, int heads, int width, float step) {
 }
 
 Outputs scores_case(Call& call, int heads, int width) {
-  const IndexScoresArgs args{index_query(call, heads, width, 0), call.zeros(DType::kFloat32, {kRows, Call::kContext})};
+  const IndexScoresArgs args{index_query(call, heads, width, 0), call.dirty(DType::kFloat32, {kRows, Call::kContext})};
   static_cast<uint8_t*>(args.query.cache.data.data)[5] = kE4m3Nan;
   return call.run(index_scores, args, {args.out});
 }
 
 Outputs select_case(Call& call) {
-  const Selection out{call.zeros(DType::kInt32, {kRows, 99}), call.zeros(DType::kInt32, {kRows}),
-                      call.zeros(DType::kFloat32, {kRows, 99})};
+  const Selection out{call.dirty(DType::kInt32, {kRows, 99}), call.dirty(DType::kInt32, {kRows}),
+                      call.dirty(DType::kFloat32, {kRows, 99})};
   const SelectArgs args{.query = index_query(call, 3, 128, 1), .k = 99, .out = out};
   return call.run(select, args, {out.indices, out.lengths, out.scores});
 }
@@ -143,8 +139,8 @@ Outputs top_k_case(Call& call, const Tensor& x, int k, bool largest) {
   const TopKArgs args{.x = x,
                       .k = k,
                       .largest = largest,
-                      .out_values = call.zeros(x.dtype, {x.shape[0], k}),
-                      .out_indices = call.zeros(DType::kInt32, {x.shape[0], k})};
+                      .out_values = call.dirty(x.dtype, {x.shape[0], k}),
+                      .out_indices = call.dirty(DType::kInt32, {x.shape[0], k})};
   return call.run(top_k, args, {args.out_values, args.out_indices});
 }
 
@@ -153,8 +149,8 @@ Outputs attention_case(Call& call, DType dtype, int heads, int width, AttentionA
   args.batch = call.batch();
   args.scale = 0.1F;
   args.sinks = call.normal(DType::kFloat32, {heads});
-  args.out = call.zeros(dtype, {kRows, heads, 512});
-  args.lse = call.zeros(DType::kFloat32, {kRows, heads});
+  args.out = call.dirty(dtype, {kRows, heads, 512});
+  args.lse = call.dirty(DType::kFloat32, {kRows, heads});
   return call.run(attention, args, {args.out, args.lse});
 }
 
@@ -175,8 +171,8 @@ Outputs masked_case(Call& call) {
 
 Outputs sample_case(Call& call, const Tensor& logits, SampleArgs args) {
   args.logits = logits;
-  args.out_tokens = call.zeros(DType::kInt32, {logits.shape[0]});
-  args.out_valid = call.zeros(DType::kBool, {logits.shape[0]});
+  args.out_tokens = call.dirty(DType::kInt32, {logits.shape[0]});
+  args.out_valid = call.dirty(DType::kBool, {logits.shape[0]});
   return call.run(sample, args, {args.out_tokens});
 }
 
@@ -208,6 +204,10 @@ const Case kCases[] = {
     {"IntegerTopK",
      [](Call& call) {
        return top_k_case(call, call.uniform({1, kLongRow}, -999, 999), 50, false);
+     }},
+    {"AscendingTopK",
+     [](Call& call) {
+       return top_k_case(call, call.ascending({2, kLongRow}), 50, true);
      }},
     {"SparseAttention", sparse_case, 1e-3},
     {"MaskedAttention", masked_case, 1e-4},
@@ -268,8 +268,9 @@ TEST_P(CpuKernel, GivesTheSameBitsWithAnyThreads) {
   for (const int threads : {2, 5}) {
     set_cpu_threads(threads);
     EXPECT_EQ(cpu_threads(), threads);
-    std::jthread other([&] { EXPECT_TRUE(GetParam().run(Backend::kCpu) == expected) << "on a second caller"; });
+    std::thread other([&] { EXPECT_TRUE(GetParam().run(Backend::kCpu) == expected) << "on a second caller"; });
     EXPECT_TRUE(GetParam().run(Backend::kCpu) == expected) << threads << " threads";
+    other.join();
   }
 }
 
@@ -290,13 +291,13 @@ TEST_F(Cpu, WorksInAForkedChild) {
 
 TEST_F(Cpu, WorkspaceIgnoresTheThreadCount) {
   Call call(Backend::kCpu);
-  const SampleArgs args{.logits = call.zeros(DType::kFloat32, {64, 1000}),
-                        .out_tokens = call.zeros(DType::kInt32, {64}),
-                        .out_valid = call.zeros(DType::kBool, {64})};
+  const SampleArgs args{.logits = call.dirty(DType::kFloat32, {64, 1000}),
+                        .out_tokens = call.dirty(DType::kInt32, {64}),
+                        .out_valid = call.dirty(DType::kBool, {64})};
   size_t bytes[2] = {};
   for (const int turn : {0, 1}) {
     set_cpu_threads(1 + 63 * turn);
-    ASSERT_EQ(workspace_size(args, Backend::kCpu, bytes[turn]).message(), "");
+    ASSERT_OK(workspace_size(args, Backend::kCpu, bytes[turn]));
   }
   EXPECT_EQ(bytes[0], bytes[1]);
 }

@@ -30,12 +30,33 @@ void gather_row(const GatherProblem& problem, int32_t row) {
   }
 }
 
-Status append_pooled(const AppendPooledProblem& problem, const Launch& /*launch*/) {
-  parallel_for(problem.rows, [&](int64_t row) { reference::append_pools_row(problem, static_cast<int32_t>(row)); });
+// Pools read the tail, so it changes only when all are written.
+Status append_pooled(const AppendPooledProblem& problem, const Launch& launch) {
+  SPARSEMLA_TRY((by_rows<reference::append_pools_row, 16>(problem, launch)));
   parallel_for(problem.batch.requests,
                [&](int64_t request) { reference::append_tail_request(problem, static_cast<int32_t>(request)); });
   return {};
 }
+
+class MergeTopK {
+ public:
+  MergeTopK(const MergeTopKProblem& problem, Arena& arena) : problem_(problem) {
+    const size_t bytes = reference::merge_top_k_workspace(problem, 0);
+    workers_ = scratch_workers(problem.rows, bytes);
+    memory_ = arena.take<std::byte>(workers_, static_cast<int64_t>(bytes));
+  }
+
+  void run() const {
+    parallel_for(problem_.rows, workers_, [&](int64_t row, int worker) {
+      reference::merge_top_k_row(problem_, static_cast<int32_t>(row), memory_.row(worker));
+    });
+  }
+
+ private:
+  const MergeTopKProblem& problem_;
+  int workers_;
+  Matrix<std::byte> memory_;
+};
 
 }  // namespace
 
@@ -47,7 +68,7 @@ const KernelTable& kernels() {
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = by_rows<reference::expand_pools_row, 16>},
       Kernel<MergeAttentionProblem>{.run = by_rows<reference::merge_attention_row, 1>},
-      reference::kernels().find<MergeTopKProblem>(),
+      kernel_of<MergeTopK, MergeTopKProblem>(),
       index_scores_kernel(),
       select_kernel(),
       top_k_kernel(),
