@@ -34,10 +34,15 @@ class FloatOrder {
 
   __device__ Key key(T value) const { return float_key(static_cast<float>(value), sign_); }
   __device__ T worst() const { return static_cast<T>(-sign_ * kInfinity); }
+  __device__ bool beats(T a, T b) const { return sign_ * static_cast<float>(a) > sign_ * static_cast<float>(b); }
 
-  // A value that has this key.
-  __device__ T value(Key key) const {
-    return static_cast<T>(sign_ * __uint_as_float(key >= 0x80000000 ? key - 0x80000000 : ~key));
+  // NaN is passed over.
+  template <int kCount>
+  __device__ T best_of(const T (&values)[kCount]) const {
+    float best = -kInfinity;
+#pragma unroll
+    for (const T value : values) best = fmaxf(best, sign_ * static_cast<float>(value));
+    return static_cast<T>(sign_ * best);
   }
 
  private:
@@ -55,8 +60,16 @@ class IntegerOrder {
       : flip_(static_cast<Key>(largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max())) {}
 
   __device__ Key key(T value) const { return static_cast<Key>(value) ^ flip_; }
-  __device__ T worst() const { return value(0); }
-  __device__ T value(Key key) const { return static_cast<T>(key ^ flip_); }
+  __device__ T worst() const { return static_cast<T>(flip_); }
+  __device__ bool beats(T a, T b) const { return key(a) > key(b); }
+
+  template <int kCount>
+  __device__ T best_of(const T (&values)[kCount]) const {
+    Key best = 0;
+#pragma unroll
+    for (const T value : values) best = max(best, key(value));
+    return static_cast<T>(best ^ flip_);
+  }
 
  private:
   Key flip_;

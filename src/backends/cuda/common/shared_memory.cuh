@@ -18,4 +18,12 @@ __device__ __forceinline__ Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(dynamic_shared_bytes);
 }
 
+// The same, for a whole warp. The address goes through an instruction that the compiler cannot repeat at will, so
+// that it stays in a register. Otherwise every use, also in inner loops, waits for a special register on Hopper.
+template <class Storage>
+__device__ __forceinline__ Storage& pinned_shared_storage() {
+  const SharedAddress address = __reduce_max_sync(0xFFFFFFFF, shared_address(&shared_storage<Storage>()));
+  return *static_cast<Storage*>(__cvta_shared_to_generic(address));
+}
+
 }  // namespace sparsemla::gpu

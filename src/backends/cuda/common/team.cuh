@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/barriers.cuh"
 #include "backends/cuda/common/warp.cuh"
 
 namespace sparsemla::gpu {
@@ -62,7 +63,7 @@ class Mailbox {
 #if __CUDA_ARCH__ >= 900
     if (!team.alone()) {
       if (threadIdx.x < 2) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(&arrivals_[threadIdx.x])) : "memory");
+        arrivals_[threadIdx.x].init(1);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
       }
       __syncwarp();
@@ -72,12 +73,17 @@ class Mailbox {
     __syncthreads();
   }
 
-  // For a whole warp, in a team of two or more. Rounds count up from 0. Returns what each rank and lane gave.
-  __device__ const Slots& all_gather([[maybe_unused]] const Team& team, uint32_t round, [[maybe_unused]] uint2 mine) {
+  // For a whole warp. Rounds count up from 0. Returns what each rank and lane gave.
+  __device__ const Slots& all_gather(const Team& team, uint32_t round, uint2 mine) {
     Slots& slots = slots_[round % 2];
+    if (team.alone()) {
+      slots[0][lane_index()] = mine;
+      __syncwarp();
+      return slots;
+    }
 #if __CUDA_ARCH__ >= 900
-    const uint32_t arrival = address(&arrivals_[round % 2]);
-    const uint32_t slot = address(&slots[team.rank][lane_index()]);
+    const uint32_t arrival = arrivals_[round % 2].address();
+    const uint32_t slot = shared_address(&slots[team.rank][lane_index()]);
     __syncwarp();
 #pragma unroll 2
     for (int rank = 0; rank < team.size; ++rank) {
@@ -90,8 +96,7 @@ class Mailbox {
       const uint32_t bytes = team.size * sizeof(slots[0]);
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrival), "r"(bytes) : "memory");
     }
-    while (!has_completed(arrival, round / 2 % 2)) {
-    }
+    arrivals_[round % 2].wait(round / 2 % 2);
     __syncwarp();
 #endif
     return slots;
@@ -99,31 +104,15 @@ class Mailbox {
 
  private:
 #if __CUDA_ARCH__ >= 900
-  __device__ static uint32_t address(const void* shared) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  }
-
   __device__ static uint32_t remote(uint32_t local, int rank) {
     uint32_t mapped = 0;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(local), "r"(rank));
     return mapped;
   }
-
-  __device__ static bool has_completed(uint32_t arrival, uint32_t parity) {
-    uint32_t completed = 0;
-    asm volatile(
-        "{\n\t.reg .pred done;\n\t"
-        "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\n\t"
-        "selp.u32 %0, 1, 0, done;\n\t}"
-        : "=r"(completed)
-        : "r"(arrival), "r"(parity)
-        : "memory");
-    return completed != 0;
-  }
 #endif
 
   Slots slots_[2];
-  uint64_t arrivals_[2];
+  PhaseBarrier arrivals_[2];
 };
 
 }  // namespace sparsemla::gpu

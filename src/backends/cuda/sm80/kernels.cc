@@ -1,4 +1,5 @@
 #include "backends/backend.h"
+#include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/sm80/index_scores/index_scores.h"
 
 namespace sparsemla::sm80 {
@@ -6,6 +7,9 @@ namespace sparsemla::sm80 {
 const KernelTable& kernels() {
   static const KernelTable table{
       Kernel<IndexScoresProblem>{.run = index_scores},
+      gpu::selection::kSelect<gpu::selection::Target::kPortable, score_rows>,
+      gpu::selection::kTopK<gpu::selection::Target::kPortable>,
+      gpu::selection::kMergeTopK<gpu::selection::Target::kPortable>,
   };
   return table;
 }

@@ -1,4 +1,5 @@
 #include "backends/backend.h"
+#include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/sm90/index_scores/index_scores.h"
 
 namespace sparsemla::sm90 {
@@ -6,6 +7,9 @@ namespace sparsemla::sm90 {
 const KernelTable& kernels() {
   static const KernelTable table{
       Kernel<IndexScoresProblem>{.run = index_scores},
+      gpu::selection::kSelect<gpu::selection::Target::kHopper, score_rows>,
+      gpu::selection::kTopK<gpu::selection::Target::kHopper>,
+      gpu::selection::kMergeTopK<gpu::selection::Target::kHopper>,
   };
   return table;
 }

@@ -1,0 +1,120 @@
+// merge_top_k: a search over keys that join each score with its index, then a sort by index.
+#include <cstdint>
+
+#include "backends/cuda/common/selection/selection.h"
+#include "backends/cuda/common/selection/selector.cuh"
+#include "backends/cuda/common/selection/sort.cuh"
+
+namespace sparsemla::gpu::selection {
+namespace {
+
+struct MergeParams {
+  MergeTopKProblem problem;
+  Divisor part_size;
+  Plan plan;
+};
+
+struct alignas(8) Candidate {
+  float score;
+  int32_t index;
+};
+
+// A thread block's share of a row's candidates, part after part.
+struct MergeItems {
+  using Element = Candidate;
+  using Key = uint64_t;
+  static constexpr Key kLowestCompeting = Key{kLowestFiniteKey} << 32;
+  static constexpr int kIdleBits = 0;
+
+  const MergeParams& params;
+  int32_t row;
+  int32_t first_item;
+  Range present;
+
+  __device__ Candidate load(int32_t item) const {
+    const int32_t part = params.part_size.quotient(first_item + item);
+    const int32_t place = first_item + item - part * params.part_size.value();
+    return {params.problem.scores.row(part, row)[place], params.problem.indices.row(part, row)[place]};
+  }
+
+  template <int kCount>
+  __device__ void load_quads(const int32_t (&items)[kCount], Quad<Candidate> (&quads)[kCount]) const {
+#pragma unroll
+    for (int slot = 0; slot < kCount * kQuadItems; ++slot) {
+      quads[slot / kQuadItems].values[slot % kQuadItems] = load(items[slot / kQuadItems] + slot % kQuadItems);
+    }
+  }
+
+  __device__ static Key key(const Candidate& candidate) {
+    return candidate.index < 0 ? 0 : Key{float_key(candidate.score)} << 32 | static_cast<uint32_t>(~candidate.index);
+  }
+};
+
+class MergeOutput {
+ public:
+  __device__ MergeOutput(const SelectionView& out, int32_t row)
+      : indices_(out.indices.row(row)), scores_(out.scores.data != nullptr ? out.scores.row(row) : nullptr) {}
+
+  __device__ Candidate load(uint32_t place) const { return {scores_ != nullptr ? scores_[place] : 0, indices_[place]}; }
+
+  __device__ void store(uint32_t place, const Candidate& candidate) const {
+    indices_[place] = candidate.index;
+    if (scores_ != nullptr) scores_[place] = candidate.score;
+  }
+
+  __device__ static bool precedes(const Candidate& a, const Candidate& b) { return a.index < b.index; }
+
+ private:
+  int32_t* indices_;
+  float* scores_;
+};
+
+using MergeSorter = Sorter<Candidate, MergeOutput>;
+
+__global__ void __launch_bounds__(kMaxThreads, 1) merge_top_k_kernel(const __grid_constant__ MergeParams params) {
+  const MergeTopKProblem& problem = params.problem;
+  const int32_t row = team_index();
+  Selector selector(params.plan);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  const int32_t candidates = problem.parts * problem.candidates;
+  const MergeOutput output(problem.out, row);
+  const MergeSorter sorter(output, selector.sort_memory());
+  const auto share_of = [&](const Team& team) {
+    const Range share = share_of_items(candidates, team);
+    return MergeItems{params, row, share.begin, {0, share.size()}};
+  };
+  const int32_t count =
+      selector.select(candidates, problem.k, share_of, [&](const MergeItems& items, const Kept& kept) {
+#pragma unroll 1
+        for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+          sorter.add(selector.team(), kept.first + index, items.load(kept.item(index)));
+        }
+      });
+  if (selector.retired()) return;
+
+  sorter.finish(selector.team(), count);
+  if (!selector.finishes_row()) return;
+  if (threadIdx.x == 0) problem.out.lengths[row] = count;
+#pragma unroll 1
+  for (uint32_t place = count + threadIdx.x; place < problem.k; place += blockDim.x)
+    output.store(place, {-kInfinity, -1});
+}
+
+}  // namespace
+
+Status run(const MergeTopKProblem& problem, Target target, const Launch& launch) {
+  const Workload workload{problem.rows,
+                          problem.parts * problem.candidates,
+                          problem.k,
+                          sizeof(MergeItems::Key),
+                          shared_sort_bytes(problem.k, sizeof(Candidate)),
+                          kNoMaxima};
+  const Plan plan = plan_selection(workload, target, launch.device);
+  const MergeParams params{problem, Divisor(max_of(problem.candidates, 1)), plan};
+  const Grid grid = grid_for(plan, problem.rows);
+  return launch_kernel<merge_top_k_kernel>(launch, grid, params);
+}
+
+}  // namespace sparsemla::gpu::selection
