@@ -93,7 +93,7 @@ def _top_k(rng):
     starts, ends = np.sort(rng.integers(0, 40_000, (2, ROWS), dtype=np.int32), axis=0)
     row_k = rng.integers(-100, 600, ROWS, dtype=np.int32)
     x = np.round(normal(rng, (ROWS, 40_000)), 2)
-    return Call("top_k", x=x, k=500, row_k=row_k, starts=starts, ends=ends)
+    return Call("top_k", x=x, k=500, row_k=row_k, starts=starts.copy(), ends=ends.copy())
 
 
 def _sample(rng):

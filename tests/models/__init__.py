@@ -1,0 +1,1 @@
+"""The library against the models that Transformers defines, with random weights."""
