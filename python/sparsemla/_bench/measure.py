@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -35,7 +34,7 @@ def environment(row: Row, options: Options) -> dict[str, str]:
     if row.device == "cuda":
         found |= {"GPU": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
     else:
-        found["CPU"] = f"{_processor()}, {torch.get_num_threads()} of {os.cpu_count()} threads"
+        found["CPU"] = f"{_processor()}, {sparsemla.cpu_threads()} threads (PyTorch {torch.get_num_threads()})"
     settings, defaults = vars(options), vars(Options())
     shown = ("backend", "slots", "logits", "scores", "replays")
     return found | {name: str(settings[name]) for name in shown if settings[name] != defaults[name]}

@@ -1,0 +1,110 @@
+"""The benchmark's command line, tables and files."""
+
+import argparse
+import importlib.util
+import json
+
+import pytest
+
+from sparsemla import _bench
+from sparsemla._bench.records import CHAINED, OURS, OURS_BF16, Measurement, Options, Results, load
+from sparsemla._bench.report import report
+from sparsemla._bench.rows import LogitsRow, Row, rows_named
+from sparsemla._bench.worker import Run
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="no PyTorch")
+
+
+def bench(*arguments):
+    parser = argparse.ArgumentParser()
+    _bench.add_arguments(parser)
+    return _bench.main(parser.parse_args([str(argument) for argument in arguments]))
+
+
+def timed(row, column, microseconds, **rest):
+    return Measurement(row, "total", column, microseconds=microseconds, **rest)
+
+
+def line_with(text, results):
+    return next(line for line in report(results).splitlines() if text in line)
+
+
+def test_rows_are_named_by_id_letter_or_group():
+    ids = [row.id for row in rows_named(["d3", "K", "cpu", "K2"])]
+    assert ids == ["D3", "K1", "K2", "K3", "C1", "C2", "C3"]
+
+
+@pytest.mark.parametrize(("option", "value"), [("--rows", "D9"), ("--stages", "merge"), ("--replays", "0")])
+def test_a_bad_option_is_named(option, value, capsys):
+    with pytest.raises(SystemExit):
+        bench(option, value)
+    assert f"'{value}'" in capsys.readouterr().err
+
+
+def test_the_mean_is_geometric_and_the_faster_cache_counts():
+    measurements = [timed("P1", OURS, 10), timed("P1", CHAINED, 20)]
+    measurements += [timed("P2", OURS, 40), timed("P2", OURS_BF16, 10), timed("P2", CHAINED, 80)]
+    assert "4.00x" in line_with("geometric mean", Results({}, measurements))
+
+
+def test_a_wrong_result_has_no_ratio_and_withholds_the_mean():
+    measurements = [timed(row, CHAINED, 20) for row in ("D1", "D2", "D3")]
+    measurements += [timed("D1", OURS, 10), timed("D2", OURS, 10), timed("D3", OURS, 1, failure="x")]
+    results = Results({}, measurements)
+    assert "failed" in line_with("| D3", results)
+    assert "20.00x" not in report(results)
+    assert "geometric mean" not in report(results)
+
+
+def test_a_later_file_replaces_whole_rows(tmp_path):
+    first, second = tmp_path / "first.json", tmp_path / "second.json"
+    Results({}, [timed("D1", OURS, 5), timed("D1", CHAINED, 9), timed("D2", OURS, 7)]).save(first)
+    Results({}, [timed("D1", OURS, 4)]).save(second)
+    assert load([first, second]).measurements == [timed("D2", OURS, 7), timed("D1", OURS, 4)]
+
+
+@pytest.mark.parametrize(("column", "status"), [(OURS, 1), (CHAINED, 0)])
+def test_only_our_failures_set_the_exit_status(column, status, tmp_path):
+    saved = tmp_path / "saved.json"
+    Results({}, [timed("D1", column, None, failure="it broke")]).save(saved)
+    assert bench("--load", saved, "--output", tmp_path / "out", "--no-plot") == status
+    assert "it broke" in (tmp_path / "out.md").read_text()
+
+
+def test_a_file_that_holds_no_results_is_named(tmp_path, capsys):
+    (tmp_path / "other.json").write_text("[]")
+    assert bench("--load", tmp_path / "other.json", "--output", tmp_path / "out") == 2
+    assert "other.json does not hold benchmark results" in capsys.readouterr().err
+
+
+def test_the_plot_is_written(tmp_path):
+    pytest.importorskip("matplotlib")
+    rows = ("D1", "T1", "T2", "B1")
+    measurements = [timed(row, *pair) for row in rows for pair in ((OURS, 10), (CHAINED, 20))]
+    Results({"GPU": "a card"}, measurements).save(tmp_path / "saved.json")
+    assert bench("--load", tmp_path / "saved.json", "--output", tmp_path / "out") == 0
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_pytorch_the_remedy_is_named(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    assert bench("--output", tmp_path / "out") == 2
+    assert "pip install torch" in capsys.readouterr().err
+
+
+@needs_torch
+def test_a_cpu_row_runs_end_to_end(tmp_path, capsys):
+    assert bench("--rows", "C2", "--replays", 1, "--no-plot", "--output", tmp_path / "out") == 0
+    assert "vs PyTorch" in capsys.readouterr().out
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert [m["column"] for m in saved["measurements"]] == [OURS, "PyTorch", "floor"]
+
+
+@needs_torch
+def test_the_run_goes_on_after_its_process_dies():
+    rows = [Row("no workload", "cpu"), LogitsRow("small", "cpu", top_k=5, vocabulary=100)]
+    run = Run(rows, Options(implementations=("ours",), replays=1), timeout=600)
+    run.finish()
+    dead, alive = run.results.measurements
+    assert "ended with status 1" in dead.failure
+    assert (alive.row, alive.failure) == ("small", None)

@@ -1,0 +1,108 @@
+"""The benchmark's workloads, checks and implementations, on small versions of its rows."""
+
+from dataclasses import replace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from sparsemla._bench.contenders import contenders_for  # noqa: E402
+from sparsemla._bench.measure import measure_row  # noqa: E402
+from sparsemla._bench.records import LOGIT_SHAPES, OURS, SCORE_SHAPES, Options  # noqa: E402
+from sparsemla._bench.rows import STAGES, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
+from sparsemla._bench.workloads import workload_for  # noqa: E402
+from sparsemla._bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
+
+LAYER = LayerRow("layer", "cpu", STAGES, contexts=(256, 256), tokens=2, index_heads=32, k=128)
+TOP_K = LogitsRow("top_k", "cpu", rows=3, top_k=50, vocabulary=1000)
+NUCLEUS = replace(TOP_K, id="nucleus", top_k=None, top_p=0.5, temperature=0.8)
+WINDOW = WindowRow("window", "cpu", requests=2, window=64, extra=64, entries=128)
+SMALL_ROWS = [
+    LAYER,
+    replace(LAYER, id="prefill", contexts=(256,), tokens=16, prefill=True),
+    replace(LAYER, id="uneven", contexts=(512, 192), capacity=1024, stages=("select", "total")),
+    replace(LAYER, id="pools", k=32, kpool=4, format="glm5_nope", stages=("scores", "total")),
+    replace(LAYER, id="invariant", batch_invariant=True, stages=("attention",)),
+    replace(LAYER, id="host", host_time=True, stages=("total",)),
+    WINDOW,
+    DenseRow("dense", "cpu", requests=2, tokens=2, context=128),
+    TOP_K,
+    NUCLEUS,
+    replace(TOP_K, id="both", top_p=0.9),
+]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+@pytest.fixture(autouse=True)
+def _few_layers(monkeypatch):
+    for module in ("layer", "attention", "logits"):
+        monkeypatch.setattr(f"sparsemla._bench.workloads.{module}.layer_count", lambda *_: 2)
+
+
+def assert_all_correct(row, **settings):
+    stream = torch.cuda.Stream() if row.device == "cuda" else None
+    with torch.cuda.stream(stream):
+        finished = list(measure_row(row, Options(replays=1, **settings)))[1::2]
+    assert [str(m) for m in finished if m.failure] == []
+    assert all(m.microseconds > 0 for m in finished)
+    assert {m.stage for m in finished if m.column == OURS} == set(row.stages)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("row", SMALL_ROWS, ids=lambda row: row.id)
+def test_every_implementation_passes_the_check(row, device):
+    assert_all_correct(replace(row, device=device))
+
+
+def test_slots_pass_the_check():
+    assert_all_correct(LAYER, slots=True)
+
+
+@pytest.mark.parametrize("shape", SCORE_SHAPES)
+def test_each_shape_of_scores_passes_the_check(shape):
+    assert_all_correct(LAYER, scores=shape)
+
+
+@pytest.mark.parametrize("shape", LOGIT_SHAPES)
+def test_each_shape_of_logits_passes_the_check(shape):
+    assert_all_correct(TOP_K, logits=shape)
+    assert_all_correct(NUCLEUS, logits=shape)
+
+
+def correct_output(row, stage, **settings):
+    torch.manual_seed(0)
+    options = Options(implementations=("ours",), **settings)
+    work = workload_for(row, options)
+    contender = next(c for c in contenders_for(work, options) if c.stage == stage)
+    return work, contender.prepare()(0)
+
+
+def test_ascending_scores_select_the_last_keys():
+    _, output = correct_output(LAYER, "select", scores="ascending")
+    assert output.indices[-1].tolist() == list(range(128, 256))
+
+
+@pytest.mark.parametrize(
+    ("row", "stage", "spoil", "complaint"),
+    [
+        (LAYER, "scores", lambda o: o.scores[-1].mul_(1.001), "score error"),
+        (LAYER, "scores", lambda o: o.poison(), "score error nan"),
+        (LAYER, "select", lambda o: o.indices[0].copy_(o.indices[-1] // 2), "distinct"),
+        (LAYER, "select", lambda o: o.indices[0].copy_(torch.arange(128)), "better column"),
+        (LAYER, "select", lambda o: o.indices[0, -1].fill_(255), "out of range"),
+        (LAYER, "total", lambda o: o.attention[-1].mul_(1.01), "attention error"),
+        (WINDOW, "total", lambda o: o.attention[0, 0].zero_(), "attention error"),
+        (TOP_K, "total", lambda o: o.indices[0].copy_(o.indices[1]), "better column"),
+        (NUCLEUS, "total", lambda o: o.tokens.add_(1), "outside the nucleus"),
+        (NUCLEUS, "total", lambda o: o.poison(), "out of range"),
+    ],
+)
+def test_a_wrong_result_fails_the_check(row, stage, spoil, complaint):
+    work, output = correct_output(row, stage)
+    work.check(output, CONTRACT)
+    spoil(output)
+    with pytest.raises(WrongResultError, match=complaint):
+        work.check(output, CONTRACT)
