@@ -41,6 +41,17 @@ struct Team {
 #endif
   }
 
+  // A cheaper barrier, for blocks that write only their own shared memory and read that of the others.
+  __device__ void sync_shared() const {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    if (alone()) return __syncthreads();
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
+#else
+    sync();
+#endif
+  }
+
   // The same place in another block's shared memory. That block must have started, and must not have exited.
   template <class T>
   __device__ T* shared_of([[maybe_unused]] int other_rank, T* local) const {

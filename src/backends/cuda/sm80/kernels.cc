@@ -1,6 +1,7 @@
 #include "backends/backend.h"
 #include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/sm80/index_scores/index_scores.h"
+#include "backends/cuda/sm80/sample.h"
 
 namespace sparsemla::sm80 {
 
@@ -10,6 +11,7 @@ const KernelTable& kernels() {
       gpu::selection::kSelect<gpu::selection::Target::kPortable, score_rows>,
       gpu::selection::kTopK<gpu::selection::Target::kPortable>,
       gpu::selection::kMergeTopK<gpu::selection::Target::kPortable>,
+      Kernel<SampleProblem>{.run = sample},
   };
   return table;
 }

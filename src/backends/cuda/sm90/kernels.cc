@@ -1,6 +1,7 @@
 #include "backends/backend.h"
 #include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/sm90/index_scores/index_scores.h"
+#include "backends/cuda/sm90/sample.h"
 
 namespace sparsemla::sm90 {
 
@@ -10,6 +11,7 @@ const KernelTable& kernels() {
       gpu::selection::kSelect<gpu::selection::Target::kHopper, score_rows>,
       gpu::selection::kTopK<gpu::selection::Target::kHopper>,
       gpu::selection::kMergeTopK<gpu::selection::Target::kHopper>,
+      Kernel<SampleProblem>{.run = sample},
   };
   return table;
 }

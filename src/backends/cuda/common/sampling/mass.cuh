@@ -1,0 +1,69 @@
+// Weights as integers. Their sums are exact, so a token depends neither on the order of additions nor on how a row is
+// divided among threads.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#include "core/numbers.h"
+
+namespace sparsemla::gpu::sampling {
+
+using Mass = uint64_t;
+
+// A mass of up to 2^40 in two parts, so that thousands add up in 32-bit registers.
+struct Limbs {
+  static constexpr int kBits = 20;
+
+  uint32_t high = 0;
+  uint32_t low = 0;
+
+  __device__ Mass mass() const { return (Mass{high} << kBits) + low; }
+};
+
+// A number in [0, 1), times 2^64.
+using Fraction = uint64_t;
+
+// Rounded up, so that a whole sum reaches the result exactly when it reaches the real product, and at least 1.
+__device__ __forceinline__ Mass share_of(Mass total, Fraction fraction) {
+  return max_of<Mass>(__umul64hi(total, fraction) + (total * fraction != 0 ? 1 : 0), 1);
+}
+
+class Weigher {
+ public:
+  // Every logit weighs 1, so a search by mass is a search by count.
+  __device__ static Weigher counting() { return {0.0F, 0.0F, FLT_TRUE_MIN}; }
+
+  // The best logit weighs 2^40, or less where the vocabulary's sum could pass 2^63.
+  __device__ static Weigher softmax(float best, float temperature, int32_t vocabulary) {
+    const int unit_bits = min(2 * Limbs::kBits, 31 + __clz(vocabulary));
+    const float slope = best == kInfinity ? 1.0F : 1.442695041F / temperature;
+    return {best, slope, power_of_two(unit_bits - 149)};
+  }
+
+  // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
+  // multiply-add units, which are many times faster than conversions to 64 bits.
+  __device__ Limbs limbs(float value) const {
+    // The minimum turns the NaN of inf - inf and of 0 * inf into a full weight.
+    const float scaled = __fmul_rn(fast_exp2(fminf(__fmul_rn(value - best_, slope_), 0.0F)), unit_);
+    const float high = __fmul_rz(scaled, power_of_two(-Limbs::kBits));
+    return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(Limbs::kBits), scaled))};
+  }
+
+  __device__ Mass mass(float value) const { return limbs(value).mass(); }
+
+ private:
+  __device__ Weigher(float best, float slope, float unit) : best_(best), slope_(slope), unit_(unit) {}
+
+  __device__ static float fast_exp2(float exponent) {
+    float power = 0.0F;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+  }
+
+  float best_;
+  float slope_;
+  float unit_;
+};
+
+}  // namespace sparsemla::gpu::sampling

@@ -1,0 +1,222 @@
+// Reading a block's part of a row, tile by tile, from wherever each tile is kept.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "backends/cuda/common/async_copy.cuh"
+#include "backends/cuda/common/sampling/storage.cuh"
+
+namespace sparsemla::gpu::sampling {
+
+inline constexpr int kLaneValues = kTileSize / kWarpSize;
+
+// One lane's share of a tile, as it lies in memory.
+template <class T>
+struct PackedTile {
+  static constexpr int kVectorValues = sizeof(uint4) / sizeof(T);
+  static constexpr int kVectors = kLaneValues / kVectorValues;
+  static constexpr int kTileVectors = kVectors * kWarpSize;
+
+  uint4 vectors[kVectors];
+
+  // A lane's value `i` lies at lane_offset() + offset(i) in its tile.
+  __device__ static int lane_offset() { return lane_index() * kVectorValues; }
+  __device__ static int offset(int i) { return i + (i & -kVectorValues) * (kWarpSize - 1); }
+
+  __device__ void load(const uint4* tile) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vectors[v] = tile[v * kWarpSize + lane_index()];
+  }
+
+  __device__ float value(int i) const {
+    const uint4 vector = vectors[i / kVectorValues];
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    const uint32_t word = words[i % kVectorValues * sizeof(T) / sizeof(uint32_t)];
+    if constexpr (std::is_same_v<T, float>) {
+      return __uint_as_float(word);
+    } else if constexpr (std::is_same_v<T, __half>) {
+      return __half2float(__ushort_as_half(static_cast<uint16_t>(i % 2 == 0 ? word : word >> 16)));
+    } else {
+      return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
+    }
+  }
+};
+
+// The number of elements between the last 16-byte boundary and the row.
+template <class T>
+__device__ __forceinline__ uint32_t first_position(const T* row) {
+  return reinterpret_cast<uintptr_t>(row) % sizeof(uint4) / sizeof(T);
+}
+
+template <class T>
+__device__ __forceinline__ RowPart part_of_row(const T* row, int32_t vocabulary, const Split& split, const Team& team) {
+  const int32_t tiles_per_block = split.segments_per_block << split.segment_shift;
+  const auto last_tile = static_cast<int32_t>((first_position(row) + max(vocabulary, 1) - 1) / kTileSize);
+  return {.aligned_row = reinterpret_cast<const uint4*>(row - first_position(row)),
+          .first_position = first_position(row),
+          .split = split,
+          .first_tile = team.rank * tiles_per_block,
+          .tiles = clamp_to(last_tile + 1 - team.rank * tiles_per_block, 0, tiles_per_block),
+          .last_tile_of_row = last_tile};
+}
+
+// Starts the copies to the stash, leaving out the tiles at the row's ends.
+template <class T>
+__device__ __forceinline__ void start_stashing(const RowPart& part) {
+  using Packed = PackedTile<T>;
+  const int end = min(min(part.tiles, part.split.stashed_tiles), part.last_tile_of_row - part.first_tile);
+  const uint4* source = part.aligned_row + int64_t{part.first_tile} * Packed::kTileVectors;
+#pragma unroll 1
+  for (int local = warp_index() + (part.first_tile + warp_index() == 0 ? kWarps : 0); local < end; local += kWarps) {
+#pragma unroll
+    for (int v = 0; v < Packed::kVectors; ++v) {
+      const int vector = local * Packed::kTileVectors + v * kWarpSize + lane_index();
+      copy_async<sizeof(uint4)>(shared_address(stash() + vector), source + vector);
+    }
+  }
+  commit_copies();
+}
+
+// The tiles at the row's ends may reach outside it, so the warps that own them copy them element by element.
+template <class T>
+__device__ __forceinline__ void copy_edge_tiles(const RowPart& part, const T* row, int32_t vocabulary) {
+#pragma unroll 1
+  for (int edge = 0; edge < 2; ++edge) {
+    const int tile = edge * part.last_tile_of_row;
+    const int local = tile - part.first_tile;
+    if (local < 0 || local >= part.tiles || local % kWarps != warp_index()) continue;
+    T values[kLaneValues];
+#pragma unroll
+    for (int i = 0; i < kLaneValues; ++i) {
+      const uint32_t column =
+          static_cast<uint32_t>(tile) * kTileSize + i * kWarpSize + lane_index() - first_position(row);
+      values[i] = column < static_cast<uint32_t>(vocabulary) ? row[column] : static_cast<T>(-kInfinity);
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneValues; ++i) {
+      reinterpret_cast<T*>(storage().edge_tiles[edge])[i * kWarpSize + lane_index()] = values[i];
+    }
+  }
+  __syncwarp();
+}
+
+// `local` counts from the block's first tile.
+template <class T>
+__device__ __forceinline__ const uint4* tile_address(int local) {
+  const RowPart& part = storage().part;
+  const int tile = part.first_tile + local;
+  if (tile == 0 || tile == part.last_tile_of_row) return storage().edge_tiles[tile != 0];
+  if (local < part.split.stashed_tiles) return stash() + local * PackedTile<T>::kTileVectors;
+  return part.aligned_row + int64_t{tile} * PackedTile<T>::kTileVectors;
+}
+
+// Each lane offers one tile. The whole warp calls visit(PackedTile, lane) for the lanes in `pending`, highest first.
+template <class T, int kInFlight, class Visit>
+__device__ __forceinline__ void visit_tiles(uint32_t pending, const uint4* offered, Visit visit) {
+#pragma unroll 1
+  for (int left = __popc(pending); left > 0; left -= kInFlight) {
+    int lanes[kInFlight];
+    PackedTile<T> packed[kInFlight];
+#pragma unroll
+    for (int b = 0; b < kInFlight; ++b) {
+      lanes[b] = b == 0 || b < left ? 31 - __clz(pending) : lanes[0];  // A spare load costs less than a branch.
+      pending &= ~(1U << lanes[b]);
+      packed[b].load(
+          reinterpret_cast<const uint4*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(offered), lanes[b])));
+    }
+#pragma unroll
+    for (int b = 0; b < kInFlight; ++b) {
+      if (b == 0 || b < left) visit(packed[b], lanes[b]);
+    }
+  }
+}
+
+// One lane's share of a tile, seen through a window.
+template <class T>
+struct Tile {
+  float values[kLaneValues];
+  uint32_t start;  // The tile's first position.
+  float floor;     // The members are the values from here
+  float ceiling;   // to here.
+
+  // Bit i stands for value i.
+  __device__ uint32_t members() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneValues; ++i) bits |= values[i] >= floor && values[i] <= ceiling ? 1U << i : 0;
+    return bits;
+  }
+
+  template <class Visit>
+  __device__ void for_each_place(uint32_t bits, Visit visit) const {
+#pragma unroll 1
+    for (; bits != 0; bits &= bits - 1) {
+      const int index = __ffs(static_cast<int>(bits)) - 1;
+      float value = values[0];
+#pragma unroll
+      for (int i = 1; i < kLaneValues; ++i) value = index == i ? values[i] : value;
+      visit(place_of(key_of(value), start + PackedTile<T>::lane_offset() + PackedTile<T>::offset(index)));
+    }
+  }
+
+  __device__ void hide_floor_after(uint32_t position) {
+    const int last_offset = static_cast<int>(position - start) - PackedTile<T>::lane_offset();
+#pragma unroll
+    for (int i = 0; i < kLaneValues; ++i) {
+      if (values[i] == floor && PackedTile<T>::offset(i) > last_offset) values[i] = -kInfinity;
+    }
+  }
+};
+
+__device__ __forceinline__ bool may_hold_members(int local, uint32_t start, Window window) {
+  const Storage& shared = storage();
+  if (local >= shared.part.tiles) return false;
+  const bool outside = start + kTileSize <= position_at(window.first) || start > position_at(window.last);
+  const Place best = place_of(shared.segment_keys[local >> shared.part.split.segment_shift], start);
+  return best <= window.last && !(window.is_one_value() && outside);
+}
+
+// With few tiles to read there is no stream of loads to hide the latency, so all are asked for at once.
+template <class T>
+__device__ __forceinline__ void prefetch_if_few(uint32_t pending, const uint4* offered) {
+  constexpr int kFew = 12;
+  constexpr int kLineVectors = 128 / sizeof(uint4);
+  if (__popc(pending) > kFew || (pending >> lane_index() & 1) == 0 || !__isGlobal(offered)) return;
+#pragma unroll
+  for (int vector = 0; vector < PackedTile<T>::kTileVectors; vector += kLineVectors) prefetch_to_l2(offered + vector);
+}
+
+// Calls visit(Tile) with whole warps, for each tile of the block that may hold members of the window. A window may end
+// anywhere, but never begins between two equal values of one tile.
+// The scan goes backwards, since the first pass went forwards and left the end of the row in the L2 cache.
+template <class T, class Visit>
+__device__ __forceinline__ void scan_row(Window window, Visit visit) {
+  const uint32_t last_position = position_at(window.last);
+#pragma unroll 1
+  for (int round = (storage().part.tiles - 1) / kThreads; round >= 0; --round) {
+    const int local = round * kThreads + lane_index() * kWarps + warp_index();
+    const uint32_t start = (storage().part.first_tile + local) * kTileSize;
+    const float floor = value_of(key_at(window.last) - (start > last_position ? 1 : 0));
+    const float ceiling = value_of(key_at(window.first) + (start + kTileSize <= position_at(window.first) ? 1 : 0));
+    const uint32_t pending = __ballot_sync(kAllLanes, may_hold_members(local, start, window));
+    const uint32_t ending = __ballot_sync(kAllLanes, last_position - start < kTileSize - 1);
+    const uint4* offered = tile_address<T>(local);
+    prefetch_if_few<T>(pending, offered);
+    visit_tiles<T, 2>(pending, offered, [&](const PackedTile<T>& packed, int lane) {
+      Tile<T> tile = {.values = {},
+                      .start = start + (lane - lane_index()) * kWarps * kTileSize,
+                      .floor = __shfl_sync(kAllLanes, floor, lane),
+                      .ceiling = __shfl_sync(kAllLanes, ceiling, lane)};
+#pragma unroll
+      for (int i = 0; i < kLaneValues; ++i) tile.values[i] = packed.value(i);
+      if ((ending >> lane & 1) != 0) tile.hide_floor_after(last_position);
+      visit(tile);
+    });
+  }
+}
+
+}  // namespace sparsemla::gpu::sampling

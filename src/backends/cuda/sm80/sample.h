@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backends/backend.h"
+
+namespace sparsemla::sm80 {
+
+Status sample(const SampleProblem& problem, const Launch& launch);
+
+}  // namespace sparsemla::sm80
