@@ -20,7 +20,7 @@ bool suits(const View& view, const Needs& needs) {
 }
 
 std::string attribute_text(const Argument& argument, const char* attribute) {
-  return nb::str(argument.value.attr(attribute)).c_str();
+  return nb::str(nb::handle(nb::getattr(argument.value, attribute))).c_str();
 }
 
 // Stands for an output while only its shape matters.

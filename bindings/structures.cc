@@ -79,7 +79,7 @@ PagedCache to_cache(Call& call, const Argument& cache, Access access) {
   if (!nb::isinstance(cache.value, cache_class)) cache.raise_wrong_class("a PagedCache");
   PagedCache result;
   if (const Status status = parse_format(MEMBER(cache, "format").text(), result.format); !status.ok()) {
-    cache.raise_value_error("has no valid format: " + status.message());
+    raise_if_failed({status.code(), std::string(cache.operation) + ": " + cache.name + "." + status.message()});
   }
   result.data = cache_data(call, MEMBER(cache, "data"), result.format, access);
   result.page_table = call.optional_indices(MEMBER(cache, "page_table"));

@@ -17,7 +17,9 @@ def dtype_name(dtype: np.dtype) -> str:
 
 def describe(array: np.ndarray) -> Description:
     address, read_only = array.__array_interface__["data"]
-    return Description(address, dtype_name(array.dtype), array.itemsize, array.shape, array.strides, writable=not read_only)
+    return Description(
+        address, dtype_name(array.dtype), array.itemsize, array.shape, array.strides, writable=not read_only
+    )
 
 
 def empty(like: np.ndarray, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -25,7 +25,7 @@ def current_stream(device_index: int) -> int:
 
 
 def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
-    return like.new_empty(shape, dtype=getattr(torch, dtype))
+    return like.new_empty(size=shape, dtype=getattr(torch, dtype))  # PyTorch parses the keyword sooner.
 
 
 def copy(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -44,4 +44,4 @@ def assign(destination: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def random_seed(like: torch.Tensor) -> torch.Tensor:
-    return like.new_empty((), dtype=torch.int64).random_()
+    return empty(like, (), "int64").random_()
