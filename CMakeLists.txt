@@ -27,7 +27,7 @@ target_compile_features(sparsemla INTERFACE cxx_std_20)
 target_include_directories(sparsemla INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
-if(SPARSEMLA_CPU AND EXISTS ${PROJECT_SOURCE_DIR}/src/backends/cpu/kernels.cc)
+if(SPARSEMLA_CPU)
   include(cmake/Cpu.cmake)
 endif()
 if(SPARSEMLA_HAVE_CUDA)

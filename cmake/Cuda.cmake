@@ -34,7 +34,7 @@ function(sparsemla_add_cuda_part name architectures)
   # CMake before 3.25.2 does not know CUDA_STANDARD 20.
   set(flags -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
   if(SPARSEMLA_STRICT)
-    list(APPEND flags -Werror=all-warnings -Xptxas=--verbose)
+    list(APPEND flags --Werror=all-warnings -Xptxas=--verbose)
     set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
       bash ${PROJECT_SOURCE_DIR}/scripts/check_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
   endif()

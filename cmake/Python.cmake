@@ -1,9 +1,6 @@
 # The extension module sparsemla._native.
 
 sparsemla_sources(sources bindings)
-if(NOT sources)
-  return()
-endif()
 
 set(components Interpreter Development.Module)
 if(SKBUILD_SABI_COMPONENT)

@@ -1,12 +1,18 @@
 # The C++ tests: one GoogleTest executable.
 
-find_package(GTest REQUIRED)
 include(GoogleTest)
+include(${CMAKE_CURRENT_LIST_DIR}/Download.cmake)
+
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  sparsemla_add_download(GoogleTest https://github.com/google/googletest/archive/refs/tags/release-1.12.1.tar.gz
+    81964fe578e9bd7c94dfdb09c8e4d6e6759e19967e397dbea48d1c10e45d0df2
+    "Install it (apt install libgtest-dev), or configure with -DSPARSEMLA_TESTS=OFF.")
+endif()
 
 sparsemla_sources(sources tests/cpp)
-if(NOT sources)
-  return()
-endif()
 add_executable(sparsemla_tests ${sources})
 sparsemla_configure(sparsemla_tests)
 target_compile_options(sparsemla_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)

@@ -1,0 +1,87 @@
+# Each target does its own set-up. docs/building.md describes the targets and the variables.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+CMAKE_FLAGS ?=
+ARGS ?=
+FRAMEWORKS ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo 1)
+
+ifneq ($(VENV),)
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+python := $(abspath $(VENV))/bin/python
+needs = $(patsubst %,$(VENV)/installed-%,$1)
+else
+python := $(shell command -v $(PYTHON))
+needs =
+endif
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+ccache := $(shell command -v ccache)
+# `env` makes older versions of make search the PATH set above.
+cmake := env cmake
+configure = $(cmake) -G Ninja --log-level=WARNING --no-warn-unused-cli -DPython_EXECUTABLE=$(python) \
+	-DCMAKE_CXX_COMPILER_LAUNCHER=$(ccache) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(ccache) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+configure_main = $(configure) -S . -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON $(CMAKE_FLAGS)
+ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
+cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
+
+.PHONY: run test bench build build-tests lint format tidy sanitize package clean
+.NOTPARALLEL:
+
+run: build
+	$(python) -m sparsemla run $(ARGS)
+
+test: build-tests $(call needs,test $(if $(filter 1,$(FRAMEWORKS)),frameworks))
+	$(ctest) $(BUILD)/main
+	OMP_WAIT_POLICY=passive $(python) -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+bench: build $(call needs,frameworks)
+	$(python) -m sparsemla bench $(ARGS)
+
+build: $(call needs,build)
+	$(configure_main)
+	$(cmake) --build $(BUILD)/main --target _native
+
+build-tests: $(call needs,build)
+	$(configure_main) -DSPARSEMLA_TESTS=ON
+	$(cmake) --build $(BUILD)/main
+
+lint: $(call needs,lint)
+	@env clang-format --dry-run --Werror $(cxx_files)
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+
+format: $(call needs,lint)
+	@env clang-format -i $(cxx_files)
+	$(python) -m ruff check --fix-only
+	$(python) -m ruff format
+
+tidy: $(call needs,lint)
+	$(configure_main) -DSPARSEMLA_TESTS=ON
+	$(python) scripts/tidy.py $(BUILD)/main $(ARGS)
+
+sanitize: $(call needs,build)
+	$(configure) -S . -B $(BUILD)/sanitize -DSPARSEMLA_CUDA=OFF -DSPARSEMLA_TESTS=ON -DSPARSEMLA_QUICK=ON \
+		-DSPARSEMLA_SANITIZE=ON
+	$(cmake) --build $(BUILD)/sanitize
+	$(ctest) $(BUILD)/sanitize
+
+package: build
+	scripts/check_packages.sh $(python) $(BUILD)/main $(BUILD)/package
+
+clean:
+	rm -rf $(BUILD) python/sparsemla/_native.*.so
+
+# CMake builds the extension into python/sparsemla, so pip only links to that folder and adds the dependencies.
+$(VENV)/installed-build: pyproject.toml
+	scripts/install_system_packages.sh $(PYTHON)
+	$(PYTHON) -m venv $(VENV)
+	$(python) -m pip install --quiet 'pip>=25.1'
+	$(python) -m pip install --quiet --group build --editable . -C wheel.cmake=false
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed-build
+	$(python) -m pip install --quiet --no-compile --group $*
+	touch $@
