@@ -79,7 +79,7 @@ $(VENV)/installed-build: pyproject.toml
 	scripts/install_system_packages.sh $(PYTHON)
 	$(PYTHON) -m venv $(VENV)
 	$(python) -m pip install --quiet 'pip>=25.1'
-	$(python) -m pip install --quiet --group build --editable . -C wheel.cmake=false
+	$(python) -m pip install --quiet --group build --editable . -C wheel.cmake=false -C wheel.py-api=py3
 	touch $@
 
 $(VENV)/installed-%: $(VENV)/installed-build
