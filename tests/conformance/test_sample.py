@@ -82,6 +82,12 @@ def test_seeds_and_offsets_use_all_64_bits(lib, rng, offset, seed):
     lib.check(Call("sample", logits=normal(rng, (2, 5, 500)), **options))
 
 
+def test_one_seed_on_the_device_is_still_one_seed(lib, rng):
+    call = sample_call(rng, 20, 500, offset=3, top_p=0.5)
+    on_device = {"seed": np.array(call["seed"]), "offset": np.array(3), "top_p": np.array(0.5, np.float32)}
+    assert_same_bits(lib.run(call.but(**on_device)), lib.check(call))
+
+
 def test_logits_of_rank_1(lib, rng):
     lib.check(Call("sample", logits=normal(rng, 500), seed=3))
 

@@ -20,14 +20,15 @@ def index_scores(q, weights, cache, batch, *, kpool=1, causal=True, starts=None,
             request = token.request
             slots = cache.slots_of(request, np.arange(min(token.total // kpool, cache.capacity)))
             columns = np.flatnonzero(slots >= 0)
-            keys, key_scales = cache.read_index_keys(slots[columns])
+            distinct, key_of_column = np.unique(slots[columns], return_inverse=True)
+            keys, key_scales = cache.read_index_keys(distinct)
         start = 0 if starts is None else int(starts[token.row])
         end = (token.visible if causal else token.total) // kpool
         end = end if ends is None else min(end, int(ends[token.row]))
         span = slice(*np.searchsorted(columns, [start, end]))
-        products = np.maximum(keys[span] @ q[token.row].astype(np.float64).T, 0)
-        total = products @ weights[token.row].astype(np.float64)
-        scores[token.row, columns[span]] = key_scales[span] * total
+        products = np.maximum(keys @ q[token.row].astype(np.float64).T, 0)
+        key_scores = key_scales * (products @ weights[token.row].astype(np.float64))
+        scores[token.row, columns[span]] = key_scores[key_of_column[span]]
     return scores
 
 

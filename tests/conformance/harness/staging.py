@@ -1,6 +1,5 @@
 """Places a call's arrays in a back end's memory, between guard bytes, with their strides."""
 
-import inspect
 from dataclasses import is_dataclass
 
 import numpy as np
@@ -120,11 +119,8 @@ class StagedCall:
             tensors = tuple(output.tensor for output in self.outputs)
             self.buffers["out"] = tensors if len(tensors) > 1 else tensors[0]
 
-        self.workspace = None
-        if "workspace" in inspect.signature(self.op).parameters:
-            size = sparsemla.workspace_size(self.op, **self.arguments, **self.buffers)
-            self.workspace = Region(memory, size, ODD_BYTE)
-            self.buffers["workspace"] = self.workspace.inside
+        self.workspace = Region(memory, sparsemla.workspace_size(self.op, **self.arguments, **self.buffers), ODD_BYTE)
+        self.buffers["workspace"] = self.workspace.inside
         self.fill_workspace(NAN_BYTE)
 
     def _stage(self, memory, name, array):
@@ -132,8 +128,7 @@ class StagedCall:
         return self.inputs[-1][1].tensor
 
     def fill_workspace(self, byte):
-        if self.workspace is not None:
-            self.workspace.inside[:] = byte
+        self.workspace.inside[:] = byte
 
     def load(self, call):
         """Swaps in the arrays of a call with the same shapes, and poisons the outputs again."""
@@ -149,8 +144,7 @@ class StagedCall:
 
     def results(self):
         """The outputs, or else the arguments updated in place, as a list."""
-        if self.workspace is not None:
-            self.workspace.check_guards("the workspace")
+        self.workspace.check_guards("the workspace")
         written = self.call.written()
         writable = set()
         for value in written:
