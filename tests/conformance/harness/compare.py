@@ -40,7 +40,8 @@ def assert_rows_close(name, got, want, bound, axes, basis=None):
         return
     with np.errstate(all="ignore"):
         relative = (_norms(error) / basis)[is_bad]
-        gain = (got * want)[is_bad].sum(where=is_finite[is_bad]) / np.square(basis[is_bad]).sum()
+        compared = is_finite[is_bad]
+        gain = (got * want)[is_bad].sum(where=compared) / np.square(want[is_bad]).sum(where=compared)
         # Point at the elements that stand out, or else at the worst of each bad row.
         flat = np.abs(error).reshape(len(error), -1)
         typical = basis / np.sqrt(is_finite.reshape(flat.shape).sum(axis=1))
