@@ -17,12 +17,13 @@ needs =
 endif
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-ccache := $(shell command -v ccache)
+export CMAKE_CXX_COMPILER_LAUNCHER := $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER := $(CMAKE_CXX_COMPILER_LAUNCHER)
+
 # `env` makes older versions of make search the PATH set above.
 cmake := env cmake
-configure = $(cmake) -G Ninja --log-level=WARNING --no-warn-unused-cli -DPython_EXECUTABLE=$(python) \
-	-DCMAKE_CXX_COMPILER_LAUNCHER=$(ccache) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(ccache) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-configure_main = $(configure) -S . -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON $(CMAKE_FLAGS)
+configure = $(cmake) -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -S .
+configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DPython_EXECUTABLE=$(python) $(CMAKE_FLAGS)
 ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
 cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
 
@@ -63,8 +64,7 @@ tidy: $(call needs,lint)
 	$(python) scripts/tidy.py $(BUILD)/main $(ARGS)
 
 sanitize: $(call needs,build)
-	$(configure) -S . -B $(BUILD)/sanitize -DSPARSEMLA_CUDA=OFF -DSPARSEMLA_TESTS=ON -DSPARSEMLA_QUICK=ON \
-		-DSPARSEMLA_SANITIZE=ON
+	$(configure) -B $(BUILD)/sanitize -DSPARSEMLA_CUDA=OFF -DSPARSEMLA_TESTS=ON -DSPARSEMLA_QUICK=ON -DSPARSEMLA_SANITIZE=ON
 	$(cmake) --build $(BUILD)/sanitize
 	$(ctest) $(BUILD)/sanitize
 
