@@ -138,6 +138,7 @@ def _dense(work: Dense, backend: str) -> Step:
 def _logits(work: Logits, backend: str) -> Step:
     row = work.row
     if row.top_p is None:
+        assert row.top_k is not None
         top_k = partial(sparsemla.top_k, k=row.top_k, backend=backend)
         return lambda layer: Output(indices=top_k(work.logits[layer])[1])
     sample = partial(
