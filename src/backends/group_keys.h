@@ -21,7 +21,7 @@ class GroupKeys {
   SPARSEMLA_PORTABLE GroupKeys(const AttentionProblem& problem, const Token& first, int32_t tokens)
       : first_(first), tokens_(tokens) {
     if (problem.mask.has_bias()) shown_to_all_ = {};
-SPARSEMLA_KEEP_LOOP
+    SPARSEMLA_KEEP_LOOP
     for (int32_t member = 0; member < tokens; ++member) include(problem, token(member));
   }
 
@@ -49,7 +49,7 @@ SPARSEMLA_KEEP_LOOP
   // Whether the mask hides a whole tile of dense keys from every token.
   SPARSEMLA_PORTABLE bool hides(const AttentionProblem& problem, const KeyTile& tile) const {
     if (tile.extra || problem.keys.sparse) return false;
-SPARSEMLA_KEEP_LOOP
+    SPARSEMLA_KEEP_LOOP
     for (int32_t member = 0; member < tokens_; ++member) {
       const Token query = token(member);
       if (query.is_padding()) continue;
@@ -62,7 +62,7 @@ SPARSEMLA_KEEP_LOOP
   SPARSEMLA_PORTABLE uint32_t seen_by(const AttentionProblem& problem, int32_t index) const {
     if (shown_to_all_.contains(index)) return all_tokens();
     uint32_t seen = 0;
-SPARSEMLA_KEEP_LOOP
+    SPARSEMLA_KEEP_LOOP
     for (int32_t member = 0; member < tokens_; ++member) {
       if (sees(problem, token(member), index)) seen |= 1U << member;
     }
@@ -88,7 +88,7 @@ SPARSEMLA_KEEP_LOOP
     if (!problem.keys.sparse && index >= problem.keys.list_length(query.request, query.row())) return false;
     if (!problem.mask.shows(problem.batch, query, index)) return false;
     // A key that the bias hides from every head must not be loaded, for it may hold NaN.
-SPARSEMLA_KEEP_LOOP
+    SPARSEMLA_KEEP_LOOP
     for (int32_t head = 0; head < problem.heads; ++head) {
       if (problem.mask.bias(query.row(), query.position(), head, index) != -kInfinity) return true;
     }

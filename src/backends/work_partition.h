@@ -120,7 +120,9 @@ struct WorkPartition {
     return {.tiles = GroupKeys(problem, token, tokens).tiles(tile_keys), .tokens = tokens};
   }
 
-  SPARSEMLA_PORTABLE static int64_t cost_of(const PlannedRow& row) { return row.tokens > 0 ? row.tiles + kItemCost : 0; }
+  SPARSEMLA_PORTABLE static int64_t cost_of(const PlannedRow& row) {
+    return row.tokens > 0 ? row.tiles + kItemCost : 0;
+  }
 
   SPARSEMLA_PORTABLE int64_t stretch_for(int64_t total_cost) const {
     return max_of<int64_t>(ceil_div(total_cost, teams), kLeastStretch);
@@ -145,7 +147,8 @@ struct WorkPartition {
   }
 
  private:
-  // A group that teams a to b share takes slots 2a + 1 to a + b + 1, so the next one, from team b on, finds its own free.
+  // A group that teams a to b share takes slots 2a + 1 to a + b + 1, so the next one, from team b on, finds its own
+  // free.
   SPARSEMLA_PORTABLE static int32_t first_planned_slot(const PlannedRow& leader) { return 2 * leader.first_team + 1; }
 
   SPARSEMLA_PORTABLE RowSlots planned_slots(int32_t leader_row, int32_t member) const {

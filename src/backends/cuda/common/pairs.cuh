@@ -19,7 +19,8 @@ __device__ __forceinline__ uint32_t pack_pair(float first, float second) {
 }
 
 __device__ __forceinline__ uint32_t pack_pair(DType type, float first, float second) {
-  return type == DType::kBFloat16 ? pack_pair<DType::kBFloat16>(first, second) : pack_pair<DType::kFloat16>(first, second);
+  return type == DType::kBFloat16 ? pack_pair<DType::kBFloat16>(first, second)
+                                  : pack_pair<DType::kFloat16>(first, second);
 }
 
 template <DType kType>

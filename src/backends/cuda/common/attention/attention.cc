@@ -16,7 +16,8 @@ T* in_workspace(const Launch& launch, size_t offset) {
   return reinterpret_cast<T*>(launch.workspace + offset);
 }
 
-Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index, Range rows) {
+Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
+                  Range rows) {
   const Pass& pass = schedule.passes[pass_index];
   Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
   const int64_t items = int64_t{rows.size()} * pass.parts;
@@ -49,8 +50,9 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
 Status pack_keys(const Launch& launch, const Schedule& schedule, Params& params) {
   const Range rows = params.partition.rows;
   const int64_t columns = schedule.packed_columns;
-  const PackedLists lists{{in_workspace<int32_t>(launch, schedule.workspace.packed_indices) - rows.begin * columns, columns},
-                          in_workspace<int32_t>(launch, schedule.workspace.packed_lengths) - rows.begin};
+  const PackedLists lists{
+      {in_workspace<int32_t>(launch, schedule.workspace.packed_indices) - rows.begin * columns, columns},
+      in_workspace<int32_t>(launch, schedule.workspace.packed_lengths) - rows.begin};
   SPARSEMLA_TRY(pack_visible_keys(launch, params.problem, rows, lists));
   KeysView& keys = params.problem.keys;
   keys.sparse = true;

@@ -10,7 +10,8 @@ Status run(const AttentionProblem& problem, const Launch& launch, FindVariants f
 
 template <FindVariants kFindVariants>
 inline constexpr Kernel<AttentionProblem> kKernel{
-    .workspace_size = [](const AttentionProblem& problem, int device) { return workspace_size(problem, device, kFindVariants); },
+    .workspace_size = [](const AttentionProblem& problem,
+                         int device) { return workspace_size(problem, device, kFindVariants); },
     .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, launch, kFindVariants); },
 };
 

@@ -63,7 +63,8 @@ template <class Arch, int kLayoutIndex>
 Variants variants_from(int layout_index) {
   if constexpr (kLayoutIndex < kLayouts.count) {
     if (layout_index != kLayoutIndex) return variants_from<Arch, kLayoutIndex + kShards>(layout_index);
-    return {make_variant<Arch, kLayoutIndex, 16>(), make_variant<Arch, kLayoutIndex, 32>(), make_variant<Arch, kLayoutIndex, 64>()};
+    return {make_variant<Arch, kLayoutIndex, 16>(), make_variant<Arch, kLayoutIndex, 32>(),
+            make_variant<Arch, kLayoutIndex, 64>()};
   } else {
     return {};
   }

@@ -27,7 +27,8 @@ class KeyProducts {
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
 
   // Also leaves the groups' scales in `message`.
-  __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, Message<Config>& message, bool split_queries) const {
+  __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, Message<Config>& message,
+                                           bool split_queries) const {
 #pragma unroll
     for (float& sum : sums) sum = 0.0F;
     Arch::finish_products(sums);  // Keeps the zeros ahead of the first product.
@@ -45,7 +46,9 @@ class KeyProducts {
 
  private:
   // Where the queries for a half of a chunk start.
-  __device__ __forceinline__ static constexpr int query_offset(int half) { return half / 2 * Config::kOperandBytes + half % 2 * 64; }
+  __device__ __forceinline__ static constexpr int query_offset(int half) {
+    return half / 2 * Config::kOperandBytes + half % 2 * 64;
+  }
 
   __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries) const {
 #pragma unroll
@@ -67,7 +70,8 @@ class KeyProducts {
     for (int half = 0; half < kHalves; ++half) {
       Fragments keys;
 #pragma unroll
-      for (int block = 0; block < 4; ++block) Arch::widen(bytes[block], keys[block / 2][block % 2], keys[block / 2][block % 2 + 2]);
+      for (int block = 0; block < 4; ++block)
+        Arch::widen(bytes[block], keys[block / 2][block % 2], keys[block / 2][block % 2 + 2]);
       if (half + 1 < kHalves) load_blocks(bytes, lane_row_ + Row::kQuantizedOffset + (half + 1) * 32);
       if constexpr (Row::kGroupScales) {
         const uint32_t upper = scales_[0].remainder(half / kGroupHalves);
@@ -84,12 +88,14 @@ class KeyProducts {
 #pragma unroll
     for (auto& step : keys) {
 #pragma unroll
-      for (int block = 0; block < 4; ++block) step[block] = multiply_pairs<kType>(step[block], block % 2 == 0 ? upper : lower);
+      for (int block = 0; block < 4; ++block)
+        step[block] = multiply_pairs<kType>(step[block], block % 2 == 0 ? upper : lower);
     }
   }
 
   // Four lanes hold the same two keys, and the first two write one each.
-  __device__ __forceinline__ void share_scales(Message<Config>& message, int group, uint32_t upper, uint32_t lower) const {
+  __device__ __forceinline__ void share_scales(Message<Config>& message, int group, uint32_t upper,
+                                               uint32_t lower) const {
     uint16_t* pairs = message.group_scales[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
     if (seat_.lane % 4 < 2) pairs[seat_.lane % 4 * 2] = static_cast<uint16_t>(seat_.lane % 4 == 0 ? upper : lower);
   }

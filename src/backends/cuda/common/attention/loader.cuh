@@ -23,7 +23,8 @@ class Loader {
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
     for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
-      const Token first = problem_.batch.given() ? find_token(problem_.batch, item.first_row) : problem_.token(item.first_row);
+      const Token first =
+          problem_.batch.given() ? find_token(problem_.batch, item.first_row) : problem_.token(item.first_row);
       const GroupKeys group(problem_, first, item.tokens);
       load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
     }
@@ -62,7 +63,8 @@ class Loader {
       }
       const int halves = tile + 1 < tiles.end ? 2 : 1;
 #pragma unroll 1
-      for (int half = 0; half < halves; ++half) send_tile(group, key, half, half + 1 == halves && following >= tiles.end);
+      for (int half = 0; half < halves; ++half)
+        send_tile(group, key, half, half + 1 == halves && following >= tiles.end);
       tile = following;
     } while (tile < tiles.end);
   }
@@ -106,7 +108,8 @@ class Loader {
 
     shared_.key_ring.await_free(position_);
     PhaseBarrier& filled = shared_.key_ring.filled[position_.stage];
-    const SharedAddress rows = shared_address(shared_.key_stage(params_, position_.stage)) + seat_.warp * kWarpKeys * Row::kStride;
+    const SharedAddress rows =
+        shared_address(shared_.key_stage(params_, position_.stage)) + seat_.warp * kWarpKeys * Row::kStride;
     const SharedAddress own_row = rows + seat_.lane % kWarpKeys * Row::kStride;
     if (!params_.rows_aligned) {
       copy_unaligned_rows(rows, cache.row(entry), half, wanted);
@@ -129,8 +132,9 @@ class Loader {
         if (key_in_tile() == 0) header.first_position = group.token(0).position();
       }
       if (seat_.lane % kWarpKeys == 0) {
-        header.warp_flags[seat_.warp] = (wanted != 0 ? Header::kSomeKeySeen : 0) | (hidden ? Header::kSomeKeyHidden : 0) |
-                                        (biased ? Header::kBiased : 0) | (last ? Header::kLastOfItem : 0);
+        header.warp_flags[seat_.warp] = (wanted != 0 ? Header::kSomeKeySeen : 0) |
+                                        (hidden ? Header::kSomeKeyHidden : 0) | (biased ? Header::kBiased : 0) |
+                                        (last ? Header::kLastOfItem : 0);
       }
     }
     filled.arrive_after_copies();
@@ -143,7 +147,8 @@ class Loader {
   }
 
   template <int kRowLanes>
-  __device__ __forceinline__ void copy_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted) const {
+  __device__ __forceinline__ void copy_rows(SharedAddress rows, const std::byte* own_row, int half,
+                                            uint32_t wanted) const {
     const int lane_offset = seat_.lane % kRowLanes * 16;
 #pragma unroll 4
     for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
@@ -159,7 +164,8 @@ class Loader {
     }
   }
 
-  __device__ __forceinline__ void copy_unaligned_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted) const {
+  __device__ __forceinline__ void copy_unaligned_rows(SharedAddress rows, const std::byte* own_row, int half,
+                                                      uint32_t wanted) const {
 #pragma unroll 1
     for (int row = 0; row < kWarpKeys; ++row) {
       const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row);

@@ -23,8 +23,9 @@ struct Parts {
     for (int part = lane_index(); part < count; part += kWarpSize) all = combine(all, totals[int64_t{part} * stride]);
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      all = combine(all, {__shfl_xor_sync(kAllLanes, all.reference, distance), __shfl_xor_sync(kAllLanes, all.mass, distance),
-                          __shfl_xor_sync(kAllLanes, all.peak, distance)});
+      all = combine(
+          all, {__shfl_xor_sync(kAllLanes, all.reference, distance), __shfl_xor_sync(kAllLanes, all.mass, distance),
+                __shfl_xor_sync(kAllLanes, all.peak, distance)});
     }
     return all;
   }
@@ -32,13 +33,15 @@ struct Parts {
   // Symmetric to the bit, so all lanes agree.
   __device__ static SoftmaxTotals combine(const SoftmaxTotals& a, const SoftmaxTotals& b) {
     const float reference = fmaxf(a.reference, b.reference);
-    const float mass = __fadd_rn(__fmul_rn(a.mass, fast_exp2(a.reference - reference)), __fmul_rn(b.mass, fast_exp2(b.reference - reference)));
+    const float mass = __fadd_rn(__fmul_rn(a.mass, fast_exp2(a.reference - reference)),
+                                 __fmul_rn(b.mass, fast_exp2(b.reference - reference)));
     return {reference, mass, fmaxf(a.peak, b.peak)};
   }
 };
 
 __device__ void add_scaled(float4& sum, const float4& value, float weight) {
-  sum = {fmaf(value.x, weight, sum.x), fmaf(value.y, weight, sum.y), fmaf(value.z, weight, sum.z), fmaf(value.w, weight, sum.w)};
+  sum = {fmaf(value.x, weight, sum.x), fmaf(value.y, weight, sum.y), fmaf(value.z, weight, sum.z),
+         fmaf(value.w, weight, sum.w)};
 }
 
 // kWays warps share the parts of one slab of a line; or, for one way, each warp has a whole line.
@@ -74,7 +77,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_c
       if (part >= parts.count) continue;
       totals[i] = parts.totals[part * parts.stride];
 #pragma unroll
-      for (int slab = 0; slab < kWarpSlabs; ++slab) values[i][slab] = parts.values[part * parts.stride * kLineVectors + slab * kWarpSize];
+      for (int slab = 0; slab < kWarpSlabs; ++slab)
+        values[i][slab] = parts.values[part * parts.stride * kLineVectors + slab * kWarpSize];
     }
     // Comes after the first loads so as to wait for memory along with them.
     if (first == way) {
@@ -112,7 +116,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_c
 Status merge_parts(const Launch& launch, const Params& params, bool many_parts) {
   const int lines = params.partition.merged_rows() * params.problem.heads;
   constexpr int kThreads = kWarps * kWarpSize;
-  if (many_parts) return launch_kernel<merge_kernel<kWarps>>(launch, {.blocks = lines * kSlabs, .threads = kThreads}, params);
+  if (many_parts)
+    return launch_kernel<merge_kernel<kWarps>>(launch, {.blocks = lines * kSlabs, .threads = kThreads}, params);
   return launch_kernel<merge_kernel<1>>(launch, {.blocks = ceil_div(lines, kWarps), .threads = kThreads}, params);
 }
 

@@ -7,7 +7,8 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kThreadPlaces = 4;
 
-__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ AttentionProblem problem, Range rows, PackedLists lists) {
+__global__ void __launch_bounds__(kThreads)
+    pack_kernel(const __grid_constant__ AttentionProblem problem, Range rows, PackedLists lists) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int32_t row = rows.begin + static_cast<int32_t>(blockIdx.x);

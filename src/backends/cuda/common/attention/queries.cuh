@@ -57,7 +57,8 @@ class QueryStager {
       const uint4 words[2] = {latent[2 * seat_.lane], latent[2 * seat_.lane + 1]};
       memcpy(share.pairs, words, sizeof(words));
       if constexpr (kHasRope) {
-        share.pairs[8] = reinterpret_cast<const uint32_t*>(problem.q_rope.row(item.first_row + member, head))[seat_.lane];
+        share.pairs[8] =
+            reinterpret_cast<const uint32_t*>(problem.q_rope.row(item.first_row + member, head))[seat_.lane];
       }
     }
     return share;
@@ -91,7 +92,9 @@ class QueryStager {
     if constexpr (kHasRope) store_rope(values[8], line, split);
   }
 
-  __device__ __forceinline__ static uint32_t first_term(float2 pair) { return pack_pair<Row::kPlainType>(pair.x, pair.y); }
+  __device__ __forceinline__ static uint32_t first_term(float2 pair) {
+    return pack_pair<Row::kPlainType>(pair.x, pair.y);
+  }
   __device__ __forceinline__ static uint32_t halves(float2 pair) { return pack_pair<DType::kFloat16>(pair.x, pair.y); }
 
   __device__ __forceinline__ static uint32_t second_term(float2 pair) {
@@ -108,11 +111,13 @@ class QueryStager {
       const int piece = seat_.lane % 4 * 2 + side;
       if (!Config::kPlainValues || chunk < Row::kQuantizedChunks) {
         const float2* from = pairs + side;
-        shared_.queries[chunk].piece(line, piece) = {halves(from[0]), halves(from[2]), halves(from[4]), halves(from[6])};
+        shared_.queries[chunk].piece(line, piece) = {halves(from[0]), halves(from[2]), halves(from[4]),
+                                                     halves(from[6])};
         continue;
       }
       const float2* from = pairs + 4 * side;
-      shared_.queries[chunk].piece(line, piece) = {first_term(from[0]), first_term(from[1]), first_term(from[2]), first_term(from[3])};
+      shared_.queries[chunk].piece(line, piece) = {first_term(from[0]), first_term(from[1]), first_term(from[2]),
+                                                   first_term(from[3])};
       if (split) {
         shared_.second_terms()[chunk - Row::kQuantizedChunks].piece(line, piece) = {
             second_term(from[0]), second_term(from[1]), second_term(from[2]), second_term(from[3])};

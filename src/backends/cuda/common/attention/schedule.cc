@@ -37,7 +37,8 @@ int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
 }
 
 int32_t most_tiles(const AttentionProblem& problem, int32_t tile_keys) {
-  return ceil_div(longest_list(problem.keys, problem.mask), tile_keys) + ceil_div(longest_list(problem.extra, {}), tile_keys);
+  return ceil_div(longest_list(problem.keys, problem.mask), tile_keys) +
+         ceil_div(longest_list(problem.extra, {}), tile_keys);
 }
 
 // One kernel reads one layout. An invariant row is packed one list at a time.
@@ -51,7 +52,8 @@ bool needs_two_passes(const AttentionProblem& problem) {
 bool can_group_tokens(const AttentionProblem& problem) { return !problem.keys.sparse && !problem.extra.given; }
 
 bool wants_balance(const AttentionProblem& problem) {
-  if (problem.splits > 0 || problem.batch_invariant || problem.rows == 1 || problem.rows > kMostPlannedRows) return false;
+  if (problem.splits > 0 || problem.batch_invariant || problem.rows == 1 || problem.rows > kMostPlannedRows)
+    return false;
   if (can_group_tokens(problem) && problem.rows > problem.batch.requests) return true;
   const auto is_long = [](const KeysView& keys, const masks::MaskView& mask) {
     return !keys.sparse && longest_list(keys, mask) > kShortList;
@@ -66,7 +68,8 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
   const Segment& plain = problem.keys.cache.layout.plain;
   pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
   const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
-  const int stages = std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, knob("SM_STAGES", kMaxKeyStages));
+  const int stages =
+      std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, knob("SM_STAGES", kMaxKeyStages));
   pass.key_stages = stages > 1 || narrowest ? stages : 0;
   pass.shared_bytes = fixed_bytes + stages * variant.stage_bytes;
   pass.team_blocks = ceil_div(problem.heads, variant.lines);
@@ -93,7 +96,8 @@ class PassChooser {
     const int32_t usual_tokens = ceil_div(problem_.rows, std::max(problem_.batch.requests, 1));
     const int tokens = can_group_tokens(problem_) ? std::min(usual_tokens, kMaxGroupTokens) : 1;
     Pass pass = narrowest_for(tokens * problem_.heads);
-    if (can_group_tokens(problem_)) pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
+    if (can_group_tokens(problem_))
+      pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
     return pass;
   }
 
@@ -104,7 +108,8 @@ class PassChooser {
       pass.parts = problem_.splits;
     } else {
       pass.least_part_tiles = kInvariantPartKeys / pass.variant.tile_keys;
-      pass.parts = std::clamp(ceil_div(most_tiles(problem_, pass.variant.tile_keys), pass.least_part_tiles), 1, kInvariantParts);
+      pass.parts =
+          std::clamp(ceil_div(most_tiles(problem_, pass.variant.tile_keys), pass.least_part_tiles), 1, kInvariantParts);
     }
     return pass;
   }
@@ -154,7 +159,8 @@ class PassChooser {
     const float item = kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);
     const float time = rounds * (item + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
     if (pass.parts == 1) return time;
-    return time + kMergeMicroseconds + static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
+    return time + kMergeMicroseconds +
+           static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
   }
 
   const AttentionProblem& problem_;
@@ -181,7 +187,8 @@ void size_waves(const AttentionProblem& problem, Schedule& schedule) {
   map_workspace(problem, schedule);
   const size_t row_bytes = schedule.workspace.bytes;
   const bool one_wave = schedule.balanced || row_bytes == 0;
-  const size_t fitting_rows = one_wave ? problem.rows : std::clamp<size_t>(kWorkspaceLimit / row_bytes, 1, problem.rows);
+  const size_t fitting_rows =
+      one_wave ? problem.rows : std::clamp<size_t>(kWorkspaceLimit / row_bytes, 1, problem.rows);
   schedule.wave_rows = static_cast<int32_t>(fitting_rows);
   map_workspace(problem, schedule);
 }
@@ -207,14 +214,18 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
     const AttentionProblem part = problem_of_pass(problem, schedule.pass_count, index);
     const PassChooser chooser(part, find_variants, multiprocessors);
     Pass& pass = schedule.passes[index];
-    pass = schedule.balanced ? chooser.balanced() : problem.batch_invariant ? chooser.invariant() : chooser.fastest_even();
+    pass = schedule.balanced         ? chooser.balanced()
+           : problem.batch_invariant ? chooser.invariant()
+                                     : chooser.fastest_even();
     schedule.row_slots += pass.parts;
-    if (pass.packs_keys) schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});
+    if (pass.packs_keys)
+      schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});
   }
   if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
 
   constexpr int kFewParts = 6;
-  const int usual_parts = schedule.balanced ? schedule.passes[0].teams / std::max(problem.batch.requests, 1) : schedule.row_slots;
+  const int usual_parts =
+      schedule.balanced ? schedule.passes[0].teams / std::max(problem.batch.requests, 1) : schedule.row_slots;
   schedule.many_parts = usual_parts > kFewParts && !problem.batch_invariant;
   size_waves(problem, schedule);
   return schedule;

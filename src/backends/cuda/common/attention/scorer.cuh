@@ -51,7 +51,8 @@ class Scorer {
   }
 
   // Returns the summers' steps.
-  __device__ __forceinline__ uint32_t weigh_tile(const WorkItem& item, uint32_t flags, Softmax<Config>& softmax, Message<Config>& message) {
+  __device__ __forceinline__ uint32_t weigh_tile(const WorkItem& item, uint32_t flags, Softmax<Config>& softmax,
+                                                 Message<Config>& message) {
     const KeyProducts<Config> products(shared_.key_stage(params_, key_position_.stage), seat_);
     Logits logits;
     products.multiply(logits, shared_, message, params_.split_queries);
@@ -82,8 +83,12 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ int key_of(int entry) const { return seat_.warp * kWarpKeys + seat_.row() + entry / 2 % 2 * 8; }
-  __device__ __forceinline__ int line_of(int entry) const { return seat_.first_line + entry / 4 * 8 + seat_.column() + entry % 2; }
+  __device__ __forceinline__ int key_of(int entry) const {
+    return seat_.warp * kWarpKeys + seat_.row() + entry / 2 % 2 * 8;
+  }
+  __device__ __forceinline__ int line_of(int entry) const {
+    return seat_.first_line + entry / 4 * 8 + seat_.column() + entry % 2;
+  }
 
   __device__ __forceinline__ void hide_keys(Logits& logits) const {
     const Header& header = shared_.headers[key_position_.stage];
@@ -128,7 +133,8 @@ class Scorer {
       }
     }
     Message<Config>& message = await_message();
-    if (softmax.own_line() < Config::kLines) message.factors[softmax.own_line()] = factor * shared_key_factor<Config>(problem_.keys.cache);
+    if (softmax.own_line() < Config::kLines)
+      message.factors[softmax.own_line()] = factor * shared_key_factor<Config>(problem_.keys.cache);
     if (softmax.own_line() == 0) {
       message.first_row = item.first_row;
       message.lines = lines;

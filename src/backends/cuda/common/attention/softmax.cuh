@@ -41,7 +41,8 @@ class Softmax {
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
       const float* four = logits + 4 * block;
-      const float2 peak = {warp_max(fmaxf(four[0] - upper, four[2] - lower)), warp_max(fmaxf(four[1] - upper, four[3] - lower))};
+      const float2 peak = {warp_max(fmaxf(four[0] - upper, four[2] - lower)),
+                           warp_max(fmaxf(four[1] - upper, four[3] - lower))};
       if (seat_.row() == 0) {
         float2& kept = line_pair(shared_.warp_peaks[seat_.warp], seat_, block);
         kept = {fmaxf(kept.x, peak.x), fmaxf(kept.y, peak.y)};
@@ -63,7 +64,8 @@ class Softmax {
     return true;
   }
 
-  __device__ __forceinline__ void store_weights(const Logits& logits, const int (&exponents)[2], Operand<Config::kLines>* weights) {
+  __device__ __forceinline__ void store_weights(const Logits& logits, const int (&exponents)[2],
+                                                Operand<Config::kLines>* weights) {
     const float upper = power_of_two(-exponents[0]);
     const float lower = power_of_two(-exponents[1]);
 #pragma unroll
@@ -76,8 +78,8 @@ class Softmax {
       mass = {fmaf(second.x, lower, fmaf(first.x, upper, mass.x)), fmaf(second.y, lower, fmaf(first.y, upper, mass.y))};
       if constexpr (Config::kQuantizedValues) store_block<DType::kFloat16>(weights[0], block, first, second);
       if constexpr (Config::kPlainValues) {
-        store_block<Row::kPlainType>(weights[Config::kQuantizedValues ? 1 : 0], block, {first.x * upper, first.y * upper},
-                                     {second.x * lower, second.y * lower});
+        store_block<Row::kPlainType>(weights[Config::kQuantizedValues ? 1 : 0], block,
+                                     {first.x * upper, first.y * upper}, {second.x * lower, second.y * lower});
       }
     }
   }
@@ -107,7 +109,8 @@ class Softmax {
   // Over the 8 lanes that hold the same lines.
   __device__ __forceinline__ static float warp_max(float value) {
 #pragma unroll
-    for (int distance = 4; distance < kWarpSize; distance *= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+    for (int distance = 4; distance < kWarpSize; distance *= 2)
+      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
     return value;
   }
 
@@ -143,7 +146,8 @@ class Softmax {
 
   // Transposed, so that each line's weights are contiguous.
   template <DType kType>
-  __device__ __forceinline__ void store_block(Operand<Config::kLines>& weights, int block, float2 first, float2 second) const {
+  __device__ __forceinline__ void store_block(Operand<Config::kLines>& weights, int block, float2 first,
+                                              float2 second) const {
     Config::Arch::store_transposed(weights, 8 * block, 2 * seat_.warp, seat_.lane, pack_pair<kType>(first.x, first.y),
                                    pack_pair<kType>(second.x, second.y));
   }

@@ -32,8 +32,8 @@ class Summer {
       if ((steps & kStop) != 0) return;
       if ((steps & kRescale) != 0) rescale(message.factors);
       if ((steps & kAddTile) != 0) {
-        add_tile(shared_address(shared_.key_stage(params_, key_position.stage)), shared_address(shared_.weights[position.stage]), message,
-                 shared_.key_ring.freed[key_position.stage]);
+        add_tile(shared_address(shared_.key_stage(params_, key_position.stage)),
+                 shared_address(shared_.weights[position.stage]), message, shared_.key_ring.freed[key_position.stage]);
       } else if ((steps & kFreeKeys) != 0) {
         shared_.key_ring.freed[key_position.stage].arrive_for_warp();
       }
@@ -48,7 +48,9 @@ class Summer {
 
  private:
   __device__ __forceinline__ int first_chunk() const { return seat_.warp / Config::kSquadWarps * kSquadChunks; }
-  __device__ __forceinline__ int first_channel() const { return first_chunk() * kChunkChannels + seat_.warp % Config::kSquadWarps * 16; }
+  __device__ __forceinline__ int first_channel() const {
+    return first_chunk() * kChunkChannels + seat_.warp % Config::kSquadWarps * 16;
+  }
 
   __device__ __forceinline__ void clear() {
 #pragma unroll
@@ -68,7 +70,8 @@ class Summer {
   }
 
   // The keys are freed as soon as they are in registers, before the last product ends.
-  __device__ __forceinline__ void add_tile(SharedAddress tile, SharedAddress weights, const Message<Config>& message, PhaseBarrier& keys_freed) {
+  __device__ __forceinline__ void add_tile(SharedAddress tile, SharedAddress weights, const Message<Config>& message,
+                                           PhaseBarrier& keys_freed) {
 #pragma unroll
     for (int keys = 0; keys < Config::kTileKeys; keys += 32) {
       uint4 scales{};
@@ -84,7 +87,8 @@ class Summer {
           Arch::template add_products<DType::kFloat16>(sums_[chunk], values, weights, 2 * keys);
         } else {
           load_plain(values, tile + keys * Row::kStride, chunk);
-          Arch::template add_products<Row::kPlainType>(sums_[chunk], values, weights, 2 * keys + (Config::kQuantizedValues ? Config::kOperandBytes : 0));
+          Arch::template add_products<Row::kPlainType>(
+              sums_[chunk], values, weights, 2 * keys + (Config::kQuantizedValues ? Config::kOperandBytes : 0));
         }
       }
     }
@@ -96,7 +100,8 @@ class Summer {
   // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
   __device__ __forceinline__ void load_quantized(Fragments& values, SharedAddress rows, int chunk, uint4 scales) const {
     uint32_t bytes[4];
-    load_blocks_transposed(bytes, rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel() + chunk * kChunkChannels);
+    load_blocks_transposed(
+        bytes, rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel() + chunk * kChunkChannels);
     const uint32_t block_scales[4] = {scales.x, scales.y, scales.z, scales.w};
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
@@ -111,7 +116,8 @@ class Summer {
 
   __device__ __forceinline__ void load_plain(Fragments& values, SharedAddress rows, int chunk) const {
     const int channel = first_channel() + (chunk - Row::kQuantizedChunks) * kChunkChannels + seat_.lane / 8 % 2 * 8;
-    const SharedAddress lane_row = rows + (seat_.lane / 16 * 8 + seat_.lane % 8) * Row::kStride + Row::kPlainOffset + channel * 2;
+    const SharedAddress lane_row =
+        rows + (seat_.lane / 16 * 8 + seat_.lane % 8) * Row::kStride + Row::kPlainOffset + channel * 2;
     load_blocks_transposed(values[0], lane_row);
     load_blocks_transposed(values[1], lane_row + 16 * Row::kStride);
   }
@@ -135,13 +141,21 @@ class Summer {
     const AttentionProblem& problem = params_.problem;
     if (message.slot != kNoSlot) {
       store_lines(
-          message.lines, [&](int line) { return params_.partials.values + params_.partials.line(message.slot, line) * kValueChannels; },
+          message.lines,
+          [&](int line) {
+            return params_.partials.values + params_.partials.line(message.slot, line) * kValueChannels;
+          },
           [](float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; });
       return;
     }
     store_lines(
-        message.lines, [&](int line) { return problem.out.row(message.first_row + params_.heads.quotient(line), params_.heads.remainder(line)); },
-        [&](uint16_t* to, float2 pair) { *reinterpret_cast<uint32_t*>(to) = pack_pair(problem.dtype, pair.x, pair.y); });
+        message.lines,
+        [&](int line) {
+          return problem.out.row(message.first_row + params_.heads.quotient(line), params_.heads.remainder(line));
+        },
+        [&](uint16_t* to, float2 pair) {
+          *reinterpret_cast<uint32_t*>(to) = pack_pair(problem.dtype, pair.x, pair.y);
+        });
   }
 
   template <class Locate, class Store>

@@ -23,13 +23,15 @@ __device__ __forceinline__ float fast_exp2(float x) {
 __device__ __forceinline__ float reciprocal_or_zero(float x) { return x == 0.0F ? 0.0F : __fdividef(1.0F, x); }
 
 // What turns a head's weighted sum into its output.
-__device__ __forceinline__ float output_factor(const AttentionProblem& problem, int32_t head, const SoftmaxTotals& totals) {
+__device__ __forceinline__ float output_factor(const AttentionProblem& problem, int32_t head,
+                                               const SoftmaxTotals& totals) {
   if (totals.mass == 0.0F) return 0.0F;
   const float sink = problem.sinks != nullptr ? fast_exp2(fmaf(problem.sinks[head], kLog2E, -totals.reference)) : 0.0F;
   return reciprocal_or_zero(totals.mass + sink);
 }
 
-__device__ __forceinline__ void store_totals(const AttentionProblem& problem, int32_t row, int32_t head, const SoftmaxTotals& totals) {
+__device__ __forceinline__ void store_totals(const AttentionProblem& problem, int32_t row, int32_t head,
+                                             const SoftmaxTotals& totals) {
   problem.lse.row(row)[head] = (totals.reference + log2f(totals.mass)) * kLn2;
   if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = totals.peak * kLn2;
 }

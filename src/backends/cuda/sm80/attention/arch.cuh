@@ -22,7 +22,8 @@ struct AttentionArch {
   template <int kLines, gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {}
 
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress, const void*, uint32_t, bool, gpu::PhaseBarrier&) {}
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress, const void*, uint32_t, bool,
+                                                   gpu::PhaseBarrier&) {}
 
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
     first = widen_pair<0x9180>(bytes);
@@ -35,7 +36,8 @@ struct AttentionArch {
   }
 
   template <DType kType, int kSums>
-  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows, gpu::SharedAddress operands, int offset) {
+  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
+                                                      gpu::SharedAddress operands, int offset) {
     const int line = gpu::lane_index() % 8;
     const int piece = (offset % 128 / 16 + gpu::lane_index() / 8) ^ line;
     const gpu::SharedAddress lane_row = operands + offset / 128 * 128 + line * 128 + piece * 16;
@@ -49,11 +51,11 @@ struct AttentionArch {
   }
 
   template <int kSums>
-  __device__ __forceinline__ static void finish_products(float (& /*sums*/)[kSums]) {}
+  __device__ __forceinline__ static void finish_products(float (&/*sums*/)[kSums]) {}
 
   template <int kLines>
-  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line, int first_piece, int lane,
-                                                          uint32_t first, uint32_t second) {
+  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line,
+                                                          int first_piece, int lane, uint32_t first, uint32_t second) {
     (&operand.piece(first_line + lane / 4, first_piece).x)[lane % 4] = gpu::transpose_block(first);
     (&operand.piece(first_line + lane / 4, first_piece + 1).x)[lane % 4] = gpu::transpose_block(second);
   }

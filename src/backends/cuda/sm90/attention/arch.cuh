@@ -18,7 +18,9 @@ struct AttentionArch {
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
-  static constexpr float tile_microseconds(int lines, bool /*quantized*/) { return lines == 64 ? 1.55F : lines == 32 ? 0.95F : 0.75F; }
+  static constexpr float tile_microseconds(int lines, bool /*quantized*/) {
+    return lines == 64 ? 1.55F : lines == 32 ? 0.95F : 0.75F;
+  }
 
   // All warps start with 128 registers, which is too few only for the summers of 64 lines.
   template <int kLines, gpu::attention::Role kRole>
@@ -29,9 +31,11 @@ struct AttentionArch {
     if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
   }
 
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool mine, gpu::PhaseBarrier& filled) {
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool mine,
+                                                   gpu::PhaseBarrier& filled) {
     if (threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(filled.address()), "r"(bytes * 16) : "memory");
+      asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(filled.address()), "r"(bytes * 16)
+                   : "memory");
     }
     __syncwarp();
     if (mine) bulk_copy(to, from, bytes, filled);
@@ -52,7 +56,8 @@ struct AttentionArch {
   // Starts sums += rows x operand^T for the operand `offset` bytes past `operands`.
   // It waits for earlier calls, as few as the registers that hold their rows allow.
   template <DType kType, int kSums>
-  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows, gpu::SharedAddress operands, int offset) {
+  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
+                                                      gpu::SharedAddress operands, int offset) {
     const uint64_t descriptor = swizzled_descriptor(operands);
     constexpr bool kOneAtATime = kSums == 32;
 #pragma unroll
@@ -74,10 +79,12 @@ struct AttentionArch {
 
   // Writes two 8 x 8 blocks, transposed, to neighbouring pieces of 8 lines.
   template <int kLines>
-  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line, int first_piece, int lane,
-                                                          uint32_t first, uint32_t second) {
-    const gpu::SharedAddress row = gpu::shared_address(&operand.piece(lane % 8, first_piece + lane / 8 % 2)) + first_line * 128;
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first), "r"(second) : "memory");
+  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line,
+                                                          int first_piece, int lane, uint32_t first, uint32_t second) {
+    const gpu::SharedAddress row =
+        gpu::shared_address(&operand.piece(lane % 8, first_piece + lane / 8 % 2)) + first_line * 128;
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first), "r"(second)
+                 : "memory");
   }
 
   // Comes between writing an operand and the barrier that hands it over.
