@@ -29,19 +29,14 @@ class KeyProducts {
   // Also leaves the groups' scales in `message`.
   __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, Message<Config>& message,
                                            bool split_queries) const {
-#pragma unroll
-    for (float& sum : sums) sum = 0.0F;
-    Arch::finish_products(sums);  // Keeps the zeros ahead of the first product.
-    if constexpr (Row::kPlainType == DType::kBFloat16) {
-      if (split_queries) {
-        add_plain(sums, shared_address(shared.second_terms()));
-        Arch::finish_products(sums);
-      }
-    }
     // The plain chunks need no conversion, so they give the tensor cores work at once.
-    add_plain(sums, shared_address(shared.queries) + Row::kQuantizedChunks * Config::kOperandBytes);
+    add_plain(sums, shared_address(shared.queries) + Row::kQuantizedChunks * Config::kOperandBytes, true);
     if constexpr (Row::kQuantizedChunks > 0) add_quantized(sums, shared_address(shared.queries), message);
     Arch::finish_products(sums);
+    if (Row::kPlainType == DType::kBFloat16 && split_queries) {
+      add_plain(sums, shared_address(shared.second_terms()), false);
+      Arch::finish_products(sums);
+    }
   }
 
  private:
@@ -50,14 +45,14 @@ class KeyProducts {
     return half / 2 * Config::kOperandBytes + half % 2 * 64;
   }
 
-  __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries) const {
+  __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
 #pragma unroll
     for (int half = 0; half < 2 * Row::kPlainChunks; ++half) {
       Fragments keys;
       load_blocks(keys[0], lane_row_ + Row::kPlainOffset + half * 64);
       load_blocks(keys[1], lane_row_ + Row::kPlainOffset + half * 64 + 32);
       if constexpr (Row::kGroupScales) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
-      Arch::template add_products<Row::kPlainType>(sums, keys, queries, query_offset(half));
+      Arch::template add_products<Row::kPlainType>(sums, keys, queries, query_offset(half), first && half == 0);
     }
   }
 
@@ -79,7 +74,8 @@ class KeyProducts {
         if (half % kGroupHalves == 0) share_scales(message, half / kGroupHalves, upper, lower);
         scale<DType::kFloat16>(keys, upper, lower);
       }
-      Arch::template add_products<DType::kFloat16>(sums, keys, queries, query_offset(half));
+      Arch::template add_products<DType::kFloat16>(sums, keys, queries, query_offset(half),
+                                                   Row::kPlainChunks == 0 && half == 0);
     }
   }
 

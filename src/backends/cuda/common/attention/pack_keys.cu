@@ -7,7 +7,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kThreadPlaces = 4;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     pack_kernel(const __grid_constant__ AttentionProblem problem, Range rows, PackedLists lists) {
   let_next_kernel_start();
   wait_for_earlier_kernels();

@@ -23,6 +23,7 @@ constexpr float kItemMicroseconds = 1.5F;
 constexpr float kItemLineMicroseconds = 0.035F;
 constexpr float kMergeMicroseconds = 2.0F;
 
+constexpr masks::MaskView kNoMask;
 constexpr size_t kLineBytes = kValueChannels * sizeof(float);
 
 int knob(const char* name, int otherwise) {
@@ -38,7 +39,7 @@ int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
 
 int32_t most_tiles(const AttentionProblem& problem, int32_t tile_keys) {
   return ceil_div(longest_list(problem.keys, problem.mask), tile_keys) +
-         ceil_div(longest_list(problem.extra, {}), tile_keys);
+         ceil_div(longest_list(problem.extra, kNoMask), tile_keys);
 }
 
 // One kernel reads one layout. An invariant row is packed one list at a time.
@@ -58,7 +59,7 @@ bool wants_balance(const AttentionProblem& problem) {
   const auto is_long = [](const KeysView& keys, const masks::MaskView& mask) {
     return !keys.sparse && longest_list(keys, mask) > kShortList;
   };
-  return is_long(problem.keys, problem.mask) || is_long(problem.extra, {});
+  return is_long(problem.keys, problem.mask) || is_long(problem.extra, kNoMask);
 }
 
 // Has no key stages if the variant does not fit. Only the narrowest may make do with one.
@@ -198,10 +199,10 @@ void size_waves(const AttentionProblem& problem, Schedule& schedule) {
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass) {
   AttentionProblem part = problem;
   if (pass_count == 1) return part;
-  part.extra = {};
+  part.extra = KeysView();
   if (pass == 1) {
     part.keys = problem.extra;
-    part.mask = {};
+    part.mask = kNoMask;
   }
   return part;
 }

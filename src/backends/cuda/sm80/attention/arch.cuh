@@ -37,7 +37,9 @@ struct AttentionArch {
 
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
-                                                      gpu::SharedAddress operands, int offset) {
+                                                      gpu::SharedAddress operands, int offset, bool overwrite = false) {
+#pragma unroll
+    for (float& sum : sums) sum = overwrite ? 0.0F : sum;
     const int line = gpu::lane_index() % 8;
     const int piece = (offset % 128 / 16 + gpu::lane_index() / 8) ^ line;
     const gpu::SharedAddress lane_row = operands + offset / 128 * 128 + line * 128 + piece * 16;

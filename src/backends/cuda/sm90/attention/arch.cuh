@@ -57,16 +57,17 @@ struct AttentionArch {
   // It waits for earlier calls, as few as the registers that hold their rows allow.
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
-                                                      gpu::SharedAddress operands, int offset) {
+                                                      gpu::SharedAddress operands, int offset, bool overwrite = false) {
     const uint64_t descriptor = swizzled_descriptor(operands);
     constexpr bool kOneAtATime = kSums == 32;
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       if (kOneAtATime || step == 0) fence_products();
-      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(descriptor, offset + step * 32));
+      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(descriptor, offset + step * 32),
+                                  overwrite && step == 0);
       if (kOneAtATime || step == 1) {
         commit_products();
-        wait_for_products<kOneAtATime ? 1 : 2>();
+        wait_for_products<1>();
       }
     }
   }
