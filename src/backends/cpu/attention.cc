@@ -109,7 +109,8 @@ class Attention {
   }
 
   void prepare_row(int32_t wave_row) const {
-    const auto& [keys, parts] = rows_[wave_row];
+    const KeyList& keys = rows_[wave_row].keys;
+    const Range parts = rows_[wave_row].parts;
     Range rest = keys.places();
     const int32_t size = rule_.part_keys(advance(keys, rest, INT32_MAX));
     rest = keys.places();

@@ -13,12 +13,17 @@ constexpr int32_t kMaxSurveyParts = 64;
 
 double amount_of(const Band& band, Measure measure) { return measure == Measure::kCount ? band.count : band.mass; }
 
+// A value in (low, high].
+float pivot_in(const Band& band) {
+  const auto middle = static_cast<float>((double{band.low} + band.high) / 2);
+  return middle > band.low ? middle : band.high;
+}
+
 }  // namespace
 
-int32_t Logits::parts() const { return std::clamp(count / (8 * kKeyBlock), 1, kMaxSurveyParts); }
-
-Survey Logits::survey(float low, float high, const Weighting* weighting) const {
-  const int32_t pieces = parts();
+Survey Logits::survey(float low, float high, Weighting weighting) const {
+  // The sums are cut this way whatever the number of threads.
+  const int32_t pieces = std::clamp(count / (8 * kKeyBlock), 1, kMaxSurveyParts);
   const auto survey_part = [&](int64_t part) {
     Survey survey;
     row.for_each_block(part_of({0, count}, pieces, part), [&](const float* logits, int32_t size, int32_t /*first*/) {
@@ -43,21 +48,26 @@ double Ranking::mass(const Prefix& prefix) const {
   return prefix.whole.mass + (prefix.ties > 0 ? prefix.ties * weight(prefix.last) : 0.0);
 }
 
-// A value in (low, high].
-float Ranking::pivot_in(const Band& band, Measure measure) const {
-  // Mass sits near the top, so a search for it first tries those that weigh at least 2^-16 of the band's best.
-  constexpr float kLikelyPowers = 16.0F;
-  auto pivot = static_cast<float>((double{band.low} + band.high) / 2);
-  if (measure == Measure::kMass) pivot = std::max(pivot, band.high - kLikelyPowers / weighting_.rate);
-  return pivot > band.low ? pivot : band.high;
-}
-
-Logits Ranking::copy_band(const Logits& from, const Band& band) const {
+// Empty if they do not fit.
+Logits Ranking::copy_between(const Logits& from, float low, float high) const {
   int32_t kept = 0;
   from.row.for_each_block({0, from.count}, [&](const float* logits, int32_t size, int32_t /*first*/) {
-    kept += keep_logits(logits, size, band.low, band.high, scratch_ + kept);
+    if (kept <= kWindow) kept += keep_logits(logits, size, low, high, scratch_ + kept);
   });
-  return {{scratch_}, kept};
+  return {{scratch_}, kept <= kWindow ? kept : 0};
+}
+
+// Most of the mass usually lies in the few logits that weigh at least 2^-16. If they reach the target, the search
+// goes on among them alone.
+void Ranking::try_likely_logits(double target, Band& open, Logits& source) const {
+  constexpr float kLikelyPowers = 16.0F;
+  const float low = weighting_.top - kLikelyPowers / weighting_.rate;
+  if (!(low > open.low)) return;
+  const Logits likely = copy_between(source, low, open.high);
+  const Band band = likely.survey(low, open.high, weighting_).band;
+  if (band.count == 0 || band.mass < target) return;
+  open = band;
+  source = likely;
 }
 
 Prefix Ranking::end_in_ties(Prefix prefix, Measure measure, double target) const {
@@ -75,9 +85,10 @@ Prefix Ranking::shortest(const Prefix& prefix, Measure measure, double target) c
   Band passed;
   Band open = prefix.whole;
   Logits source = logits_;
+  if (measure == Measure::kMass) try_likely_logits(target, open, source);
   while (open.low < open.high) {
-    if (open.count <= std::min(kWindow, source.count / 2)) source = copy_band(source, open);
-    const auto [upper, below] = source.survey(pivot_in(open, measure), open.high, &weighting_);
+    if (open.count <= std::min(kWindow, source.count / 2)) source = copy_between(source, open.low, open.high);
+    const auto [upper, below] = source.survey(pivot_in(open), open.high, weighting_);
     // Rounding may leave the target just out of reach, which must not lead on to candidates that weigh nothing.
     const bool nothing_below = upper.count == open.count || (measure == Measure::kMass && weight(below) == 0.0);
     if (nothing_below || amount_of(passed, measure) + amount_of(upper, measure) >= target) {

@@ -13,10 +13,7 @@ struct Logits {
   KeyRow<float> row;
   int32_t count = 0;
 
-  // How many threads a survey can occupy. The sums are cut this way whatever the number of threads.
-  int32_t parts() const;
-
-  Survey survey(float low, float high, const Weighting* weighting) const;
+  Survey survey(float low, float high, Weighting weighting) const;
 };
 
 // The best candidates of a row: all in `whole`, then the first `ties` of those that equal `last`.
@@ -34,18 +31,17 @@ class Ranking {
  public:
   // The logits that a search still considers are copied to scratch memory once they fit in it.
   static constexpr int32_t kWindow = 32768;
-  static constexpr int32_t kScratchFloats = kWindow + kFilterSlack;
+  static constexpr int32_t kScratchFloats = kWindow + kKeyBlock + kFilterSlack;
 
   Ranking(const Logits& logits, Weighting weighting, float* scratch)
       : logits_(logits), weighting_(weighting), scratch_(scratch) {}
 
   // The candidates from `low` up, with their mass.
-  Prefix down_to(float low) const { return {logits_.survey(low, kInfinity, &weighting_).band}; }
+  Prefix down_to(float low) const { return {logits_.survey(low, kInfinity, weighting_).band}; }
 
   double mass(const Prefix& prefix) const;
 
   // The shortest non-empty start of `prefix` that measures `target`, or all of it. It ends in a tie.
-  // A search by count needs no mass to start from, and gives one.
   Prefix shortest(const Prefix& prefix, Measure measure, double target) const;
 
   // The column of the last candidate of a prefix that ends in a tie.
@@ -53,8 +49,8 @@ class Ranking {
 
  private:
   double weight(float logit) const;
-  float pivot_in(const Band& band, Measure measure) const;
-  Logits copy_band(const Logits& from, const Band& band) const;
+  Logits copy_between(const Logits& from, float low, float high) const;
+  void try_likely_logits(double target, Band& open, Logits& source) const;
   Prefix end_in_ties(Prefix prefix, Measure measure, double target) const;
 
   Logits logits_;

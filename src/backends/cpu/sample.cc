@@ -17,8 +17,9 @@ constexpr int32_t kNoToken = -1;
 // Up to this top_k the candidates are set apart first, and all later passes read only them.
 constexpr int32_t kLargestShortlist = 4096;
 
-// The least logit that weighs `min_p`, which is in (0, 1].
+// The least logit that weighs `min_p`, which is at most 1.
 float least_logit(float top, float temperature, float min_p) {
+  if (!(min_p > 0.0F)) return -FLT_MAX;
   if (top == kInfinity || min_p == 1.0F) return top;
   const double bound = std::max(top + temperature * std::log(double{min_p}), double{-FLT_MAX});
   const auto nearest = static_cast<float>(bound);
@@ -51,34 +52,36 @@ class Sample {
     const Logits logits = logits_of(row);
     const bool only_first = !(problem_.temperature.at(row) > 0.0F) || problem_.min_p.at(row) > 1.0F;
     const int32_t top_k = only_first ? 1 : problem_.top_k.at(row);
-    if (top_k <= 0 || top_k > kLargestShortlist) return draw(logits, top_k, row, worker);
+    const bool shortlisted = top_k > 0 && top_k <= kLargestShortlist;
 
-    const Chosen<float> best = selector_.choose(logits.row, {0, logits.count}, top_k, worker);
+    const Chosen<float> best = selector_.choose(logits.row, {0, logits.count}, shortlisted ? top_k : 1, worker);
     if (best.count == 0) return kNoToken;
-    return best.columns[best.count == 1 ? 0 : draw({{best.keys}, best.count}, 0, row, worker)];
+    const float top = *std::max_element(best.keys, best.keys + best.count);
+    if (!shortlisted) return draw(logits, top, row, worker);
+    return best.columns[best.count == 1 ? 0 : draw({{best.keys}, best.count}, top, row, worker)];
   }
 
-  // Returns a column of `logits`, which are the row's or the best of them.
-  int32_t draw(const Logits& logits, int32_t top_k, int32_t row, int worker) const {
-    const Band all = logits.survey(-FLT_MAX, kInfinity, nullptr).band;
-    if (all.count == 0) return kNoToken;
+  // Returns a column of `logits`, which are the row's or the best of them. `top` is the largest.
+  int32_t draw(const Logits& logits, float top, int32_t row, int worker) const {
     const float temperature = problem_.temperature.at(row);
     // Between these limits no product of the rate and a difference of logits is NaN.
-    const Weighting weighting{all.high, std::clamp(std::numbers::log2e_v<float> / temperature, FLT_MIN, FLT_MAX)};
+    const Weighting weighting{top, std::clamp(std::numbers::log2e_v<float> / temperature, FLT_MIN, FLT_MAX)};
     const Ranking ranking(logits, weighting, windows_.row(worker));
 
-    const bool limited = top_k > 0 && top_k < all.count;
-    const Prefix ranked = limited ? ranking.shortest({all}, Measure::kCount, top_k) : ranking.down_to(all.low);
-    Prefix kept = ranked;
-    if (const float min_p = problem_.min_p.at(row); min_p > 0.0F) {
-      const float least = least_logit(all.high, temperature, min_p);
-      if (least > ranked.worst()) kept = ranking.down_to(least);
-    }
-    if (const float top_p = problem_.top_p.at(row); top_p < 1.0F) {
-      double total = ranking.mass(problem_.rule == SampleRule::kMinPFirst ? kept : ranked);
-      if (problem_.rule == SampleRule::kJoint && problem_.top_k.at(row) > 0) {
-        total = logits_of(row).survey(-FLT_MAX, kInfinity, &weighting).band.mass;
-      }
+    const int32_t top_k = problem_.top_k.at(row);
+    const float top_p = problem_.top_p.at(row);
+    const float least = least_logit(top, temperature, problem_.min_p.at(row));
+
+    // The prefix of whose mass top_p is a share, unless the rule is joint.
+    const bool min_p_waits = top_p < 1.0F && problem_.rule != SampleRule::kMinPFirst;
+    Prefix ranked = ranking.down_to(min_p_waits ? -FLT_MAX : least);
+    if (top_k > 0 && top_k < ranked.whole.count) ranked = ranking.shortest(ranked, Measure::kCount, top_k);
+
+    Prefix kept = least > ranked.worst() ? ranking.down_to(least) : ranked;
+    if (top_p < 1.0F) {
+      const bool joint = problem_.rule == SampleRule::kJoint && top_k > 0;
+      const double total =
+          joint ? logits_of(row).survey(-FLT_MAX, kInfinity, weighting).band.mass : ranking.mass(ranked);
       if (top_p * total < ranking.mass(kept)) kept = ranking.shortest(kept, Measure::kMass, top_p * total);
     }
     const double uniform = std::ldexp(problem_.draw(row), -31);

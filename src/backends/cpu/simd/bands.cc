@@ -22,7 +22,6 @@ HWY_INLINE Floats load_rest(const float* logits, int count) {
   return load(lanes);
 }
 
-template <bool kWeigh>
 class Surveyor {
  public:
   HWY_INLINE Surveyor(float low, float high, Weighting weighting) : low_(low), high_(high), weighting_(weighting) {}
@@ -33,17 +32,14 @@ class Surveyor {
     least_ = hn::Min(least_, hn::IfThenElse(inside, logits, splat(kInfinity)));
     most_ = hn::Max(most_, hn::IfThenElse(inside, logits, splat(-kInfinity)));
     below_ = hn::Max(below_, hn::IfThenElse(hn::Lt(logits, splat(low_)), logits, splat(-kInfinity)));
-    if constexpr (kWeigh) {
-      const Floats top = splat(weighting_.top);
-      const Floats power =
-          hn::IfThenZeroElse(hn::Eq(logits, top), hn::Mul(hn::Sub(logits, top), splat(weighting_.rate)));
-      recent_ = hn::Add(recent_, hn::IfThenElseZero(inside, exp2_of(power)));
-    }
+    const Floats top = splat(weighting_.top);
+    const Floats power = hn::IfThenZeroElse(hn::Eq(logits, top), hn::Mul(hn::Sub(logits, top), splat(weighting_.rate)));
+    recent_ = hn::Add(recent_, hn::IfThenElseZero(inside, exp2_of(power)));
   }
 
   // Short f32 sums keep a large weight from swallowing the small ones after it.
   HWY_INLINE void settle() {
-    if constexpr (kWeigh) mass_ += sum_of_lanes(recent_);
+    mass_ += sum_of_lanes(recent_);
     recent_ = hn::Zero(kF32);
   }
 
@@ -65,10 +61,9 @@ class Surveyor {
   Weighting weighting_;
 };
 
-template <bool kWeigh>
-HWY_INLINE Survey survey(const float* logits, int count, float low, float high, Weighting weighting) {
+Survey survey_logits(const float* logits, int count, float low, float high, Weighting weighting) {
   constexpr int kRun = 16 * kLanes;
-  Surveyor<kWeigh> surveyor(low, high, weighting);
+  Surveyor surveyor(low, high, weighting);
   const int whole = count - count % kLanes;
   if (whole < count) surveyor.add(load_rest(logits + whole, count - whole));
   surveyor.settle();
@@ -77,11 +72,6 @@ HWY_INLINE Survey survey(const float* logits, int count, float low, float high, 
     surveyor.settle();
   }
   return surveyor.result();
-}
-
-Survey survey_logits(const float* logits, int count, float low, float high, const Weighting* weighting) {
-  if (weighting == nullptr) return survey<false>(logits, count, low, high, {});
-  return survey<true>(logits, count, low, high, *weighting);
 }
 
 int keep_logits(const float* logits, int count, float low, float high, float* kept) {
@@ -104,7 +94,7 @@ namespace sparsemla::cpu {
 HWY_EXPORT(survey_logits);
 HWY_EXPORT(keep_logits);
 
-Survey survey_logits(const float* logits, int count, float low, float high, const Weighting* weighting) {
+Survey survey_logits(const float* logits, int count, float low, float high, Weighting weighting) {
   return HWY_DYNAMIC_DISPATCH(survey_logits)(logits, count, low, high, weighting);
 }
 

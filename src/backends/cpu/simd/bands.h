@@ -39,8 +39,8 @@ struct Survey {
   }
 };
 
-// What lies in [low, high]. The mass is 0 without a `weighting`.
-Survey survey_logits(const float* logits, int count, float low, float high, const Weighting* weighting);
+// What lies in [low, high].
+Survey survey_logits(const float* logits, int count, float low, float high, Weighting weighting);
 
 // Copies out the logits in [low, high] and returns how many. `kept` needs kFilterSlack, and may trail `logits` in
 // the same array.
