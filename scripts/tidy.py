@@ -42,7 +42,7 @@ def check(entry: dict[str, str]) -> bool:
     flags = ["-std=c++20", "-w", *preprocessor_flags(command)]
     if entry["file"].endswith(".cu"):
         flags += cuda_flags(command)
-    elif "-fopenmp" in flags:
+    else:  # The OpenMP and sanitizer headers come with the compiler.
         flags += ["-idirafter", subprocess.check_output([command[0], "-print-file-name=include"], text=True).strip()]
     finished = subprocess.run(["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True)
     if finished.returncode != 0:
