@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
   };
   if (warp < Config::kSummerWarps) {
     Arch::template take_registers<Config::kLines, Role::kSummer>();
-    run_summer<Config>(params, shared, seat_from(0));
+    Summer<Config>(params, shared, seat_from(0)).run();
   } else if (warp < Config::kSummerWarps + Config::kScorerWarps) {
     Arch::template take_registers<Config::kLines, Role::kScorer>();
     Scorer<Config>(params, shared, seat_from(Config::kSummerWarps)).run();

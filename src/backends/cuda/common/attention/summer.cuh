@@ -10,13 +10,11 @@
 
 namespace sparsemla::gpu::attention {
 
-inline constexpr int kSquadChunks = 4;
-
-// The first kQuantizedChunks of the squad's chunks are e4m3.
-template <class Config, int kQuantizedChunks>
+template <class Config>
 class Summer {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
+  static constexpr int kSquadChunks = Config::kValueChunks / 2;
 
  public:
   __device__ __forceinline__ Summer(const Params& params, Storage<Config>& shared, const Seat& seat)
@@ -32,8 +30,11 @@ class Summer {
       if ((steps & kStop) != 0) return;
       if ((steps & kRescale) != 0) rescale(message.factors);
       if ((steps & kAddTile) != 0) {
-        add_tile(shared_address(shared_.key_stage(params_, key_position.stage)),
-                 shared_address(shared_.weights[position.stage]), message, shared_.key_ring.freed[key_position.stage]);
+        add_tile({shared_address(shared_.key_stage(params_, key_position.stage)),
+                  shared_address(shared_.weights[position.stage]), message});
+        // The values are in registers by now, so their stage need not wait for the last products.
+        shared_.key_ring.freed[key_position.stage].arrive_for_warp();
+        finish_products();
       } else if ((steps & kFreeKeys) != 0) {
         shared_.key_ring.freed[key_position.stage].arrive_for_warp();
       }
@@ -47,9 +48,23 @@ class Summer {
   }
 
  private:
+  struct Tile {
+    SharedAddress rows;
+    SharedAddress weights;
+    const Message<Config>& message;
+  };
+
   __device__ __forceinline__ int first_chunk() const { return seat_.warp / Config::kSquadWarps * kSquadChunks; }
   __device__ __forceinline__ int first_channel() const {
     return first_chunk() * kChunkChannels + seat_.warp % Config::kSquadWarps * 16;
+  }
+
+  // Chunks below the first of these are e4m3 for both squads, and those from the second on are plain for both.
+  static constexpr int kFirstMixed = clamp_to(Row::kQuantizedChunks - kSquadChunks, 0, kSquadChunks);
+  static constexpr int kEndOfMixed = min_of(Row::kQuantizedChunks, kSquadChunks);
+
+  __device__ __forceinline__ bool is_quantized(int chunk) const {
+    return chunk < kFirstMixed || (chunk < kEndOfMixed && first_chunk() == 0);
   }
 
   __device__ __forceinline__ void clear() {
@@ -69,32 +84,48 @@ class Summer {
     }
   }
 
-  // The keys are freed as soon as they are in registers, before the last product ends.
-  __device__ __forceinline__ void add_tile(SharedAddress tile, SharedAddress weights, const Message<Config>& message,
-                                           PhaseBarrier& keys_freed) {
+  // Products cannot stay in flight across a branch, so the chunks whose type depends on the squad go apart.
+  __device__ __forceinline__ void add_tile(const Tile& tile) {
+    if constexpr (kFirstMixed < kEndOfMixed) {
+      if (first_chunk() == 0) {
+        add_chunks<kFirstMixed, kEndOfMixed, true>(tile);
+        finish_products();
+      } else {
+        add_chunks<kFirstMixed, kEndOfMixed, false>(tile);
+        finish_products();
+      }
+    }
+    add_chunks<0, kFirstMixed, true>(tile);
+    add_chunks<kEndOfMixed, kSquadChunks, false>(tile);
+  }
+
+  __device__ __forceinline__ void finish_products() {
+#pragma unroll
+    for (auto& chunk : sums_) Arch::finish_products(chunk);
+  }
+
+  template <int kBegin, int kEnd, bool kQuantized>
+  __device__ __forceinline__ void add_chunks(const Tile& tile) {
 #pragma unroll
     for (int keys = 0; keys < Config::kTileKeys; keys += 32) {
       uint4 scales{};
 #pragma unroll
-      for (int chunk = 0; chunk < kSquadChunks; ++chunk) {
+      for (int chunk = kBegin; chunk < kEnd; ++chunk) {
         Fragments values;
-        if (chunk < kQuantizedChunks) {
-          if (Row::kGroupScales && chunk % Row::kGroupChunks == 0) {
+        if constexpr (kQuantized) {
+          if (Row::kGroupScales && (chunk == kBegin || chunk % Row::kGroupChunks == 0)) {
             const int group = first_chunk() / Row::kGroupChunks + chunk / Row::kGroupChunks;
-            scales = *reinterpret_cast<const uint4*>(&message.group_scales[group][seat_.lane % 4][keys / 4]);
+            scales = *reinterpret_cast<const uint4*>(&tile.message.group_scales[group][seat_.lane % 4][keys / 4]);
           }
-          load_quantized(values, tile + keys * Row::kStride, chunk, scales);
-          Arch::template add_products<DType::kFloat16>(sums_[chunk], values, weights, 2 * keys);
+          load_quantized(values, tile.rows + keys * Row::kStride, chunk, scales);
+          Arch::template add_products<DType::kFloat16>(sums_[chunk], values, tile.weights, 2 * keys);
         } else {
-          load_plain(values, tile + keys * Row::kStride, chunk);
-          Arch::template add_products<Row::kPlainType>(
-              sums_[chunk], values, weights, 2 * keys + (Config::kQuantizedValues ? Config::kOperandBytes : 0));
+          load_plain(values, tile.rows + keys * Row::kStride, chunk);
+          constexpr int kPlainWeights = Config::kQuantizedValues ? Config::kOperandBytes : 0;
+          Arch::template add_products<Row::kPlainType>(sums_[chunk], values, tile.weights, kPlainWeights + 2 * keys);
         }
       }
     }
-    keys_freed.arrive_for_warp();
-#pragma unroll
-    for (auto& chunk : sums_) Arch::finish_products(chunk);
   }
 
   // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
@@ -126,14 +157,14 @@ class Summer {
   __device__ __forceinline__ float2 channel_pair(int chunk, int entry) const {
     const float upper = sums_[chunk][entry];
     const float lower = sums_[chunk][entry + 2];
-    if (chunk < kQuantizedChunks) return {upper, lower};
+    if (is_quantized(chunk)) return {upper, lower};
     const bool odd = seat_.row() % 2 != 0;
     const float traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
     return odd ? float2{traded, lower} : float2{upper, traded};
   }
 
   __device__ __forceinline__ int pair_channel(int chunk) const {
-    const int in_warp = chunk < kQuantizedChunks ? 2 * seat_.row() : seat_.row() + seat_.row() % 2 * 7;
+    const int in_warp = is_quantized(chunk) ? 2 * seat_.row() : seat_.row() + seat_.row() % 2 * 7;
     return first_channel() + chunk * kChunkChannels + in_warp;
   }
 
@@ -177,17 +208,5 @@ class Summer {
   const Seat seat_;
   float sums_[kSquadChunks][Config::kSums];
 };
-
-// The squads run the same code unless the values change type part of the way along a row.
-template <class Config>
-__device__ __forceinline__ void run_summer(const Params& params, Storage<Config>& shared, const Seat& seat) {
-  constexpr int kFirst = min_of(Config::Row::kQuantizedChunks, kSquadChunks);
-  constexpr int kSecond = min_of(Config::Row::kQuantizedChunks - kFirst, kSquadChunks);
-  if (kFirst == kSecond || seat.warp < Config::kSquadWarps) {
-    Summer<Config, kFirst>(params, shared, seat).run();
-  } else {
-    Summer<Config, kSecond>(params, shared, seat).run();
-  }
-}
 
 }  // namespace sparsemla::gpu::attention

@@ -26,9 +26,9 @@ struct AttentionArch {
   template <int kLines, gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {
     using enum gpu::attention::Role;
-    if constexpr (kLines == 64 && kRole == kSummer) grow_registers<168>();
+    if constexpr (kLines == 64 && kRole == kSummer) grow_registers<176>();
     if constexpr (kLines == 64 && kRole == kScorer) shrink_registers<120>();
-    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
+    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<40>();
   }
 
   __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool mine,
