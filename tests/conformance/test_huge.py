@@ -17,6 +17,13 @@ PAGE_STRIDE, FAR_PAGE = 1_002_240, 5000
 MAX_WORKSPACE = 256 << 20
 
 
+@pytest.fixture(autouse=True)
+def release_memory(lib):
+    """PyTorch would keep these gigabytes, in each of the workers that share a GPU."""
+    yield
+    lib.memory.release()
+
+
 def spread(lib, array, stride, first=0):
     """A tensor whose entry `first + i` holds `array[i]`, with `stride` bytes between entries."""
     raw = lib.memory.huge((first + len(array)) * stride)

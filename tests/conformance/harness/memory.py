@@ -33,6 +33,9 @@ class NumpyMemory:
     def own_stream(self):
         return contextlib.nullcontext()
 
+    def release(self):
+        pass
+
     def synchronize(self):
         pass
 
@@ -70,6 +73,9 @@ class TorchMemory:
 
     def own_stream(self):
         return self.torch.cuda.stream(self.torch.cuda.Stream())
+
+    def release(self):
+        self.torch.cuda.empty_cache()
 
     def synchronize(self):
         self.torch.cuda.synchronize()
