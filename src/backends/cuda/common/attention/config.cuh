@@ -58,9 +58,9 @@ struct Config {
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
 
-  // In the order of their warps: two squads of summers, the scorers and the loaders.
+  // In the order of their warps: the squads of summers, the scorers and the loaders.
   static constexpr int kSquadWarps = 4;
-  static constexpr int kSummerWarps = 2 * kSquadWarps;
+  static constexpr int kSummerWarps = Arch::kSquads * kSquadWarps;
   static constexpr int kScorerWarps = kTileKeys / kWarpKeys;
   static constexpr int kLoaderWarps = kTileKeys / kWarpKeys;
   static constexpr int kThreads = (kSummerWarps + kScorerWarps + kLoaderWarps) * kWarpSize;

@@ -40,9 +40,9 @@ class KeyProducts {
   }
 
  private:
-  // Where the queries for a half of a chunk start.
-  __device__ __forceinline__ static constexpr int query_offset(int half) {
-    return half / 2 * Config::kOperandBytes + half % 2 * 64;
+  // The queries for one half of a chunk.
+  __device__ __forceinline__ static auto query_columns(SharedAddress queries, int half) {
+    return Arch::template columns_at<Config::kLines>(queries, half / 2 * Config::kOperandBytes + half % 2 * 64);
   }
 
   __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
@@ -52,7 +52,7 @@ class KeyProducts {
       load_blocks(keys[0], lane_row_ + Row::kPlainOffset + half * 64);
       load_blocks(keys[1], lane_row_ + Row::kPlainOffset + half * 64 + 32);
       if constexpr (Row::kGroupScales) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
-      Arch::template add_products<Row::kPlainType>(sums, keys, queries, query_offset(half), first && half == 0);
+      Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, half), first && half == 0);
     }
   }
 
@@ -74,7 +74,7 @@ class KeyProducts {
         if (half % kGroupHalves == 0) share_scales(message, half / kGroupHalves, upper, lower);
         scale<DType::kFloat16>(keys, upper, lower);
       }
-      Arch::template add_products<DType::kFloat16>(sums, keys, queries, query_offset(half),
+      Arch::template add_products<DType::kFloat16>(sums, keys, query_columns(queries, half),
                                                    Row::kPlainChunks == 0 && half == 0);
     }
   }

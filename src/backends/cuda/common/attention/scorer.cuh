@@ -29,7 +29,7 @@ class Scorer {
         flags = shared_.headers[key_position_.stage].flags();
         Message<Config>& message = await_message();
         const bool seen = (flags & Header::kSomeKeySeen) != 0;
-        send(kFreeKeys | (seen ? weigh_tile(item, flags, softmax, message) : 0));
+        send(seen ? weigh_tile(item, flags, softmax, message) : kSkipTile);
         key_position_.advance(params_.key_stages);
       } while ((flags & Header::kLastOfItem) == 0);
       finish_item(item, softmax);
@@ -137,10 +137,11 @@ class Scorer {
       message.factors[softmax.own_line()] = factor * shared_key_factor<Config>(problem_.keys.cache);
     if (softmax.own_line() == 0) {
       message.first_row = item.first_row;
-      message.lines = lines;
+      message.lines[0] = seat_.first_line;
+      message.lines[1] = lines;
       message.slot = item.slot;
     }
-    send(kRescale | kStoreResult);
+    send(kStoreResult);
   }
 
   const Params& params_;

@@ -37,16 +37,16 @@ struct TileHeader {
   }
 };
 
-// What the scorers tell the summers to do next, in the order of the bits.
-enum Step : uint32_t { kRescale = 1, kAddTile = 2, kFreeKeys = 4, kStoreResult = 8, kStop = 16 };
+// What the scorers tell the summers to do next. Only kRescale combines with another, kAddTile, and it comes first.
+enum Step : uint32_t { kSkipTile = 0, kAddTile = 1, kRescale = 2, kStoreResult = 4, kStop = 8 };
 
 template <class Config>
 struct Message {
   uint32_t steps;
   int32_t first_row;  // These three go with kStoreResult.
-  int32_t lines;
+  int32_t lines[2];   // The first of this block's, and the end of the group's.
   int32_t slot;
-  alignas(16) float factors[Config::kLines];  // For kRescale.
+  alignas(16) float factors[Config::kLines];  // For kRescale and kStoreResult.
   // Each group's f16 scale relative to its key's, in the order that a summer's lane (mod 4) meets the keys.
   alignas(16) uint16_t group_scales[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
 };
@@ -65,7 +65,7 @@ struct Storage {
   Message<Config> messages[kWeightStages];
   RingBarriers<kWeightStages> weight_ring;
 
-  // The loaders fill a stage of `key_ring` and the scorers await it. The summers free it when told to.
+  // The loaders fill a stage of `key_ring` and the scorers await it. The summers free it after each tile's message.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   RingBarriers<kMaxKeyStages> key_ring;
 

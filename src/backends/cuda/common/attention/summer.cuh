@@ -1,5 +1,5 @@
-// The summers hold the output and add values^T x weights^T for each tile. Each of two squads has four chunks of the
-// channels, and each warp of a squad 16 channels of every chunk.
+// The summers hold the output and add values^T x weights^T for each tile. One or two squads share the chunks of
+// the channels, and each warp of a squad has 16 channels of every chunk.
 #pragma once
 
 #include <cstdint>
@@ -14,36 +14,27 @@ template <class Config>
 class Summer {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
-  static constexpr int kSquadChunks = Config::kValueChunks / 2;
+  static constexpr int kSquadChunks = Config::kValueChunks / Arch::kSquads;
 
  public:
   __device__ __forceinline__ Summer(const Params& params, Storage<Config>& shared, const Seat& seat)
       : params_(params), shared_(shared), seat_(seat) {}
 
   __device__ __forceinline__ void run() {
-    RingPosition key_position;
-    clear();
-    for (RingPosition position;; position.advance(kWeightStages)) {
-      shared_.weight_ring.await_filled(position);
-      Message<Config>& message = shared_.messages[position.stage];
-      const uint32_t steps = __shfl_sync(kAllLanes, message.steps, 0);
-      if ((steps & kStop) != 0) return;
-      if ((steps & kRescale) != 0) rescale(message.factors);
-      if ((steps & kAddTile) != 0) {
-        add_tile({shared_address(shared_.key_stage(params_, key_position.stage)),
-                  shared_address(shared_.weights[position.stage]), message});
+    for (uint32_t steps = await_steps(); steps != kStop; steps = await_steps()) {
+      clear();
+      for (; (steps & kAddTile) != 0; steps = await_steps()) {
+        if ((steps & kRescale) != 0) rescale();
+        add_tile({shared_address(shared_.key_stage(params_, key_position_.stage)),
+                  shared_address(shared_.weights[position_.stage]), message()});
         // The values are in registers by now, so their stage need not wait for the last products.
-        shared_.key_ring.freed[key_position.stage].arrive_for_warp();
+        free_keys();
         finish_products();
-      } else if ((steps & kFreeKeys) != 0) {
-        shared_.key_ring.freed[key_position.stage].arrive_for_warp();
+        free_message();
       }
-      if ((steps & kFreeKeys) != 0) key_position.advance(params_.key_stages);
-      if ((steps & kStoreResult) != 0) {
-        store_result(message);
-        clear();
-      }
-      shared_.weight_ring.freed[position.stage].arrive_for_warp();
+      rescale();
+      store_result(message());
+      free_message();
     }
   }
 
@@ -54,13 +45,36 @@ class Summer {
     const Message<Config>& message;
   };
 
+  __device__ __forceinline__ Message<Config>& message() const { return shared_.messages[position_.stage]; }
+
+  __device__ __forceinline__ uint32_t await_steps() {
+    while (true) {
+      shared_.weight_ring.await_filled(position_);
+      const uint32_t steps = __shfl_sync(kAllLanes, message().steps, 0);
+      if (steps != kSkipTile) return steps;
+      free_keys();
+      free_message();
+    }
+  }
+
+  __device__ __forceinline__ void free_message() {
+    shared_.weight_ring.freed[position_.stage].arrive_for_warp();
+    position_.advance(kWeightStages);
+  }
+
+  __device__ __forceinline__ void free_keys() {
+    shared_.key_ring.freed[key_position_.stage].arrive_for_warp();
+    key_position_.advance(params_.key_stages);
+  }
+
   __device__ __forceinline__ int first_chunk() const { return seat_.warp / Config::kSquadWarps * kSquadChunks; }
   __device__ __forceinline__ int first_channel() const {
     return first_chunk() * kChunkChannels + seat_.warp % Config::kSquadWarps * 16;
   }
 
   // Chunks below the first of these are e4m3 for both squads, and those from the second on are plain for both.
-  static constexpr int kFirstMixed = clamp_to(Row::kQuantizedChunks - kSquadChunks, 0, kSquadChunks);
+  static constexpr int kFirstMixed =
+      clamp_to(Row::kQuantizedChunks + kSquadChunks - Config::kValueChunks, 0, kSquadChunks);
   static constexpr int kEndOfMixed = min_of(Row::kQuantizedChunks, kSquadChunks);
 
   __device__ __forceinline__ bool is_quantized(int chunk) const {
@@ -75,10 +89,10 @@ class Summer {
     }
   }
 
-  __device__ __forceinline__ void rescale(float* factors) {
+  __device__ __forceinline__ void rescale() {
 #pragma unroll
     for (int i = 0; i < Config::kSums; ++i) {
-      const float2 factor = line_pair(factors, seat_, i / 4);
+      const float2 factor = line_pair(message().factors, seat_, i / 4);
 #pragma unroll
       for (auto& chunk : sums_) chunk[i] *= i % 2 == 0 ? factor.x : factor.y;
     }
@@ -95,8 +109,8 @@ class Summer {
         finish_products();
       }
     }
-    add_chunks<0, kFirstMixed, true>(tile);
-    add_chunks<kEndOfMixed, kSquadChunks, false>(tile);
+    if constexpr (kFirstMixed > 0) add_chunks<0, kFirstMixed, true>(tile);
+    if constexpr (kEndOfMixed < kSquadChunks) add_chunks<kEndOfMixed, kSquadChunks, false>(tile);
   }
 
   __device__ __forceinline__ void finish_products() {
@@ -108,6 +122,8 @@ class Summer {
   __device__ __forceinline__ void add_chunks(const Tile& tile) {
 #pragma unroll
     for (int keys = 0; keys < Config::kTileKeys; keys += 32) {
+      constexpr int kOperand = !kQuantized && Config::kQuantizedValues ? Config::kOperandBytes : 0;
+      const auto weights = Arch::template columns_at<Config::kLines>(tile.weights, kOperand + 2 * keys);
       uint4 scales{};
 #pragma unroll
       for (int chunk = kBegin; chunk < kEnd; ++chunk) {
@@ -118,11 +134,10 @@ class Summer {
             scales = *reinterpret_cast<const uint4*>(&tile.message.group_scales[group][seat_.lane % 4][keys / 4]);
           }
           load_quantized(values, tile.rows + keys * Row::kStride, chunk, scales);
-          Arch::template add_products<DType::kFloat16>(sums_[chunk], values, tile.weights, 2 * keys);
+          Arch::template add_products<DType::kFloat16>(sums_[chunk], values, weights);
         } else {
           load_plain(values, tile.rows + keys * Row::kStride, chunk);
-          constexpr int kPlainWeights = Config::kQuantizedValues ? Config::kOperandBytes : 0;
-          Arch::template add_products<Row::kPlainType>(sums_[chunk], values, tile.weights, kPlainWeights + 2 * keys);
+          Arch::template add_products<Row::kPlainType>(sums_[chunk], values, weights);
         }
       }
     }
@@ -164,25 +179,24 @@ class Summer {
   }
 
   __device__ __forceinline__ int pair_channel(int chunk) const {
-    const int in_warp = is_quantized(chunk) ? 2 * seat_.row() : seat_.row() + seat_.row() % 2 * 7;
-    return first_channel() + chunk * kChunkChannels + in_warp;
+    return is_quantized(chunk) ? 2 * seat_.row() : seat_.row() + seat_.row() % 2 * 7;
   }
 
   __device__ __forceinline__ void store_result(const Message<Config>& message) const {
     const AttentionProblem& problem = params_.problem;
-    if (message.slot != kNoSlot) {
+    const int32_t slot = message.slot;
+    const int32_t first_row = message.first_row;
+    if (slot != kNoSlot) {
       store_lines(
           message.lines,
-          [&](int line) {
-            return params_.partials.values + params_.partials.line(message.slot, line) * kValueChannels;
-          },
+          [&](int line) { return params_.partials.values + params_.partials.line(slot, line) * kValueChannels; },
           [](float* to, float2 pair) { *reinterpret_cast<float2*>(to) = pair; });
       return;
     }
     store_lines(
         message.lines,
         [&](int line) {
-          return problem.out.row(message.first_row + params_.heads.quotient(line), params_.heads.remainder(line));
+          return problem.out.row(first_row + params_.heads.quotient(line), params_.heads.remainder(line));
         },
         [&](uint16_t* to, float2 pair) {
           *reinterpret_cast<uint32_t*>(to) = pack_pair(problem.dtype, pair.x, pair.y);
@@ -190,15 +204,18 @@ class Summer {
   }
 
   template <class Locate, class Store>
-  __device__ __forceinline__ void store_lines(int lines, const Locate& locate, const Store& store) const {
+  __device__ __forceinline__ void store_lines(const int32_t (&lines)[2], const Locate& locate,
+                                              const Store& store) const {
+    const int first = lines[0] + seat_.column();
+    const int end = lines[1];
 #pragma unroll
     for (int i = 0; i < Config::kSums / 2; ++i) {
-      const int line = seat_.first_line + i / 2 * 8 + seat_.column() + i % 2;
-      auto* channels = locate(line);
+      const int line = first + i / 2 * 8 + i % 2;
+      auto* channels = locate(line) + first_channel();
 #pragma unroll
       for (int chunk = 0; chunk < kSquadChunks; ++chunk) {
         const float2 pair = channel_pair(chunk, i / 2 * 4 + i % 2);
-        if (line < lines) store(channels + pair_channel(chunk), pair);
+        if (line < end) store(channels + pair_channel(chunk) + chunk * kChunkChannels, pair);
       }
     }
   }
@@ -206,6 +223,8 @@ class Summer {
   const Params& params_;
   Storage<Config>& shared_;
   const Seat seat_;
+  RingPosition position_;
+  RingPosition key_position_;
   float sums_[kSquadChunks][Config::kSums];
 };
 

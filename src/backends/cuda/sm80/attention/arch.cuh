@@ -11,6 +11,7 @@ namespace sparsemla::sm80 {
 
 struct AttentionArch {
   static constexpr int kTileKeys = 32;
+  static constexpr int kSquads = 1;
   static constexpr int kSharedBytes = 99 * 1024;
   static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
   static constexpr bool kBulkCopies = false;
@@ -35,20 +36,32 @@ struct AttentionArch {
     second = widen_pair<0xB391>(bytes);
   }
 
-  template <DType kType, int kSums>
-  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
-                                                      gpu::SharedAddress operands, int offset, bool overwrite = false) {
-#pragma unroll
-    for (float& sum : sums) sum = overwrite ? 0.0F : sum;
+  template <int kLines>
+  struct Columns {
+    uint32_t blocks[kLines / 8][4];
+  };
+
+  template <int kLines>
+  __device__ __forceinline__ static Columns<kLines> columns_at(gpu::SharedAddress operands, int offset) {
     const int line = gpu::lane_index() % 8;
     const int piece = (offset % 128 / 16 + gpu::lane_index() / 8) ^ line;
     const gpu::SharedAddress lane_row = operands + offset / 128 * 128 + line * 128 + piece * 16;
+    Columns<kLines> columns;
+#pragma unroll
+    for (int block = 0; block < kLines / 8; ++block)
+      gpu::load_blocks(columns.blocks[block], lane_row + block * 8 * 128);
+    return columns;
+  }
+
+  template <DType kType, int kSums>
+  __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
+                                                      const Columns<2 * kSums>& columns, bool overwrite = false) {
+#pragma unroll
+    for (float& sum : sums) sum = overwrite ? 0.0F : sum;
 #pragma unroll
     for (int block = 0; block < kSums / 4; ++block) {
-      uint32_t columns[4];
-      gpu::load_blocks(columns, lane_row + block * 8 * 128);
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[0], columns[0], columns[1]);
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[1], columns[2], columns[3]);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[0], columns.blocks[block][0], columns.blocks[block][1]);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[1], columns.blocks[block][2], columns.blocks[block][3]);
     }
   }
 

@@ -11,6 +11,7 @@ namespace sparsemla::sm90 {
 
 struct AttentionArch {
   static constexpr int kTileKeys = 64;
+  static constexpr int kSquads = 2;
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
@@ -53,18 +54,21 @@ struct AttentionArch {
     widen(__byte_perm(bytes, 0, 0x3120), first, second);
   }
 
-  // Starts sums += rows x operand^T for the operand `offset` bytes past `operands`.
-  // It waits for earlier calls, as few as the registers that hold their rows allow.
+  // The right side of a product: 32 values of each line, from `offset` bytes past `operands`.
+  template <int kLines>
+  __device__ __forceinline__ static uint64_t columns_at(gpu::SharedAddress operands, int offset) {
+    return advance_descriptor(swizzled_descriptor(operands), offset);
+  }
+
+  // Starts sums += rows x columns, and waits for earlier products so that the registers of their rows can be reused.
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
-                                                      gpu::SharedAddress operands, int offset, bool overwrite = false) {
-    const uint64_t descriptor = swizzled_descriptor(operands);
+                                                      uint64_t columns, bool overwrite = false) {
     constexpr bool kOneAtATime = kSums == 32;
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       if (kOneAtATime || step == 0) fence_products();
-      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(descriptor, offset + step * 32),
-                                  overwrite && step == 0);
+      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(columns, step * 32), overwrite && step == 0);
       if (kOneAtATime || step == 1) {
         commit_products();
         wait_for_products<1>();
