@@ -82,11 +82,10 @@ uint64_t Argument::bits() const {
   raise_out_of_range("a 64-bit integer");
 }
 
-int Argument::integer(int least) const {
-  constexpr int kMost = std::numeric_limits<int>::max();
+int Argument::integer(int least, int most) const {
   const int64_t result = saturated_integer();
   if (result < least) raise_out_of_range("at least " + std::to_string(least));
-  if (result > kMost) raise_out_of_range("at most " + std::to_string(kMost));
+  if (result > most) raise_out_of_range("at most " + std::to_string(most));
   return static_cast<int>(result);
 }
 

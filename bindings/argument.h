@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,7 +37,7 @@ struct Argument {
   std::string_view text() const;
   int64_t saturated_integer() const;
   uint64_t bits() const;  // Of a signed or unsigned 64-bit integer.
-  int integer(int least) const;
+  int integer(int least, int most = std::numeric_limits<int>::max()) const;
 
   template <class Enum>
   Enum choice(std::initializer_list<std::pair<std::string_view, Enum>> options) const {

@@ -1,3 +1,4 @@
+#include "core/limits.h"
 #include "definitions.h"
 #include "structures.h"
 
@@ -14,7 +15,7 @@ IndexQuery to_query(Call& call, handle q, handle weights, handle cache, handle b
           .weights = call.input(ARG(weights), kFloat32),
           .cache = to_cache(call, ARG(cache)),
           .batch = to_batch(call, ARG(batch)),
-          .kpool = ARG(kpool).integer(1),
+          .kpool = ARG(kpool).integer(1, kMaxPool),
           .causal = ARG(causal).flag(),
           .starts = call.optional_indices(ARG(starts)),
           .ends = call.optional_indices(ARG(ends))};
@@ -59,7 +60,7 @@ nb::object call_select(handle q, handle weights, handle cache, handle batch, han
                        handle return_scores, handle out, handle backend, handle workspace) {
   Call call("select", backend, workspace);
   SelectArgs args{.query = to_query(call, q, weights, cache, batch, kpool, causal, starts, ends),
-                  .k = ARG(k).integer(0),
+                  .k = ARG(k).integer(0, kMaxColumns),
                   .expand = ARG(expand).flag(),
                   .always_select_tail = ARG(always_select_tail).flag(),
                   .slots_in = slots_in.is_none() ? PagedCache{} : to_cache(call, ARG(slots_in))};
@@ -73,7 +74,7 @@ nb::object call_expand_pools(handle pool_ids, handle batch, handle kpool, handle
   Call call("expand_pools", backend, workspace);
   ExpandPoolsArgs args{.pool_ids = call.indices(ARG(pool_ids)),
                        .batch = to_batch(call, ARG(batch)),
-                       .kpool = ARG(kpool).integer(1),
+                       .kpool = ARG(kpool).integer(1, kMaxPool),
                        .always_select_tail = ARG(always_select_tail).flag(),
                        .packed = ARG(packed).flag()};
   const int64_t columns = expanded_columns(extent(args.pool_ids, 1), args.kpool, args.always_select_tail);
@@ -84,8 +85,9 @@ nb::object call_expand_pools(handle pool_ids, handle batch, handle kpool, handle
 
 nb::object call_merge_top_k(handle scores, handle indices, handle k, handle out, handle backend, handle workspace) {
   Call call("merge_top_k", backend, workspace);
-  MergeTopKArgs args{
-      .scores = call.input(ARG(scores), kFloat32), .indices = call.indices(ARG(indices)), .k = ARG(k).integer(0)};
+  MergeTopKArgs args{.scores = call.input(ARG(scores), kFloat32),
+                     .indices = call.indices(ARG(indices)),
+                     .k = ARG(k).integer(0, kMaxColumns)};
   args.out = selection_outputs(call, out, extent(args.scores, 1), args.k, args.k, /*scores=*/true);
   return call.run(merge_top_k, args);
 }

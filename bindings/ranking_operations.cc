@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "call.h"
+#include "core/limits.h"
 #include "definitions.h"
 
 namespace sparsemla::python {
@@ -26,7 +27,7 @@ nb::object call_top_k(handle x, handle k, handle row_k, handle starts, handle en
                       handle out, handle backend, handle workspace) {
   Call call("top_k", backend, workspace);
   TopKArgs args{.x = call.input(ARG(x), kRanked),
-                .k = ARG(k).integer(0),
+                .k = ARG(k).integer(0, kMaxColumns),
                 .row_k = call.optional_indices(ARG(row_k), /*contiguous=*/true),
                 .starts = call.optional_indices(ARG(starts), /*contiguous=*/true),
                 .ends = call.optional_indices(ARG(ends), /*contiguous=*/true),

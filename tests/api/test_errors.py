@@ -68,7 +68,7 @@ TYPE_ERRORS = {
 
 VALUE_ERRORS = {
     "top_k: k is -1, but must be at least 0": lambda: top_k(X, -1),
-    "top_k: k is 4294967297, but must be at most 2147483647": lambda: top_k(X, 2**32 + 1),
+    "top_k: k is 4294967297, but must be at most 16777216": lambda: top_k(X, 2**32 + 1),
     "top_k: order is 'up', but must be one of 'value', 'index'": lambda: top_k(X, 1, order="up"),
     "top_k: backend is 'gpu', but must be one of 'auto'": lambda: top_k(X, 1, backend="gpu"),
     "sm90 back end takes tensors on a CUDA device": lambda: top_k(X, 1, backend="sm90"),
