@@ -1,0 +1,7 @@
+import sys
+
+from sparsemla._cli import main
+
+# The benchmark's child processes import this module too.
+if __name__ == "__main__":
+    sys.exit(main())

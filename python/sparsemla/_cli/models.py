@@ -1,0 +1,83 @@
+"""The shapes of the attention layers that `sparsemla run` knows."""
+
+from dataclasses import dataclass, replace
+
+VALUE_WIDTH = 512
+MOST_HEADS = 128
+MOST_TOKENS = 2**24
+
+# The row of a packed format, in bytes. A plain format has one element a channel.
+PACKED_ROW_BYTES = {"deepseek_v32": 656, "glm5_nope": 528, "deepseek_v4": 584}
+PLAIN_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
+FORMATS_BY_WIDTH = {576: (*PLAIN_TYPES, "deepseek_v32"), 512: (*PLAIN_TYPES, "glm5_nope", "deepseek_v4")}
+
+
+@dataclass(frozen=True)
+class Model:
+    """One layer of a model.
+
+    Attributes:
+        top_k: How many entries the indexer chooses. 0 means dense attention.
+        kpool: The tokens that one entry stands for.
+        window: If not 0, attention reads this many recent tokens, the chosen compressed entries, and sinks.
+    """
+
+    name: str
+    heads: int
+    width: int
+    cache_format: str
+    scale: float
+    index_heads: int = 0
+    index_width: int = 128
+    top_k: int = 0
+    kpool: int = 1
+    window: int = 0
+
+    @property
+    def sparse(self) -> bool:
+        return self.top_k > 0
+
+    @property
+    def compressed(self) -> bool:
+        """Whether the model makes the entries itself, and attention reads them in place of their tokens."""
+        return self.window > 0
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the library pools the index keys, and attention reads the tokens of the chosen pools."""
+        return self.kpool > 1 and not self.compressed
+
+    @property
+    def tokens_per_index(self) -> int:
+        """The tokens that one index of a selection stands for."""
+        return self.kpool if self.compressed else 1
+
+    def describe_keys(self) -> str:
+        if not self.sparse:
+            return "all tokens"
+        chooser = f"chosen by {self.index_heads} index heads" if self.index_heads else "given"
+        if self.compressed:
+            return f"a window of {self.window}, sinks, and {self.top_k} entries of {self.kpool} tokens, {chooser}"
+        if self.pooled:
+            return f"the tail and {self.top_k} pools of {self.kpool} tokens, {chooser}"
+        return f"{self.top_k} tokens, {chooser}"
+
+
+_V4_FLASH = Model(
+    "deepseek-v4-flash", 64, 512, "deepseek_v4", 512**-0.5, index_heads=64, top_k=512, kpool=4, window=128
+)
+
+# Layer files name these and take their defaults from them, so an entry never changes.
+MODELS = {
+    model.name: model
+    for model in (
+        Model("deepseek-v3", 128, 576, "bf16", 0.135234),
+        Model("kimi-k2", 64, 576, "bf16", 0.130861),
+        Model("deepseek-v3.2", 128, 576, "deepseek_v32", 0.135234, index_heads=64, top_k=2048),
+        Model("glm-5", 64, 576, "deepseek_v32", 1 / 16, index_heads=32, top_k=2048),
+        Model("glm-5.3-flash", 64, 512, "glm5_nope", 1 / 16, index_heads=32, top_k=512, kpool=4),
+        _V4_FLASH,
+        replace(_V4_FLASH, name="deepseek-v4-pro", heads=128, top_k=1024),
+    )
+}
+DEFAULT_MODEL = "deepseek-v3.2"
