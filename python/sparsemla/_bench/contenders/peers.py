@@ -235,6 +235,28 @@ def _logits(work: Logits, *, deterministic: bool) -> Step:
     return step
 
 
+def _unsorted_sample(work: Logits) -> Step:
+    """FlashInfer's own top-k-then-top-p sorts the k candidates, which its draw does not need."""
+    flashinfer, row = _load(FLASHINFER), work.row
+    draw = partial(flashinfer.sampling.top_p_sampling_from_probs, top_p=row.top_p, deterministic=False, seed=0)
+
+    def step(layer: int) -> Output:
+        values, columns = flashinfer.top_k(work.logits[layer], row.top_k)
+        return Output(tokens=columns.gather(1, draw(values.softmax(-1), offset=layer)[:, None]))
+
+    return step
+
+
+def _logits_variants(work: Logits) -> list[Contender]:
+    variants: dict[str, Callable[[], Step]] = {
+        "deterministic": partial(_logits, work, deterministic=True),
+        "not deterministic": partial(_logits, work, deterministic=False),
+    }
+    if work.row.top_k and work.row.top_p:
+        variants["unsorted"] = partial(_unsorted_sample, work)
+    return [Contender(FLASHINFER, "total", prepare, name) for name, prepare in variants.items()]
+
+
 def contenders(work: Workload, _: Options) -> list[Contender]:
     if work.row.device != "cuda" or work.row.host_time:
         return []
@@ -245,8 +267,5 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
     if isinstance(work, Dense) and _installed(FLASHMLA):
         return [Contender(FLASHMLA, "total", partial(_dense, work))]
     if isinstance(work, Logits) and _installed(FLASHINFER):
-        return [
-            Contender(FLASHINFER, "total", partial(_logits, work, deterministic=mode), variant)
-            for variant, mode in (("unordered", False), ("deterministic", True))
-        ]
+        return _logits_variants(work)
     return []
