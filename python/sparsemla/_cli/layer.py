@@ -7,7 +7,7 @@ import numpy as np
 import sparsemla
 from sparsemla import Batch, Keys, PagedCache
 from sparsemla._cli.engine import Engine
-from sparsemla._cli.models import PACKED_ROW_BYTES, PLAIN_TYPES
+from sparsemla._cli.models import PACKED_ROW_BYTES, PLAIN_TYPES, Model
 from sparsemla._cli.workload import Step, Workload, completed_entries
 from sparsemla._types import Tensor
 
@@ -21,6 +21,17 @@ def _shuffled_page_table(capacities: np.ndarray) -> np.ndarray:
     table = np.full((len(pages), pages.max()), -1, np.int32)
     table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(0).permutation(pages.sum())
     return table
+
+
+def _latent_row(model: Model) -> tuple[int, str]:
+    """Return the length and element type of a row of the latent cache."""
+    return PACKED_ROW_BYTES.get(model.cache_format, model.width), PLAIN_TYPES.get(model.cache_format, "uint8")
+
+
+def least_cache_bytes(workload: Workload) -> int:
+    """Return the size of the latent rows, which are most of a layer's memory."""
+    row, dtype = _latent_row(workload.model)
+    return int(workload.capacities.sum()) * row * np.dtype(dtype).itemsize
 
 
 class Layer:
@@ -47,9 +58,7 @@ class Layer:
         return PagedCache(self.engine.put(data), cache_format, self.engine.put(table))
 
     def _latent_cache(self, table: np.ndarray) -> PagedCache:
-        cache_format = self.model.cache_format
-        row = PACKED_ROW_BYTES.get(cache_format, self.model.width)
-        return self._cache(table, cache_format, row, PLAIN_TYPES.get(cache_format, "uint8"))
+        return self._cache(table, self.model.cache_format, *_latent_row(self.model))
 
     def entry_slots(self, step: Step) -> np.ndarray:
         """Return the slots of the compressed entries that a step completes."""

@@ -83,6 +83,8 @@ def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> Mod
                 stored[name] = parse(metadata[name])
             except ValueError as error:
                 raise CommandError(f"metadata {name!r}: {error}") from error
+    if "model" in given and given["model"] != metadata.get("model", given["model"]).lower():
+        stored = {name: value for name, value in stored.items() if name == "scale"}  # The rest suit another model.
     return settings.model_from({**stored, **given})
 
 

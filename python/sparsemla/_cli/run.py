@@ -1,6 +1,7 @@
 """`sparsemla run`: one attention layer and sampling, timed and checked."""
 
 import argparse
+import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 
 from sparsemla._cli import report, settings
 from sparsemla._cli.checks import Checker
-from sparsemla._cli.engine import BACKENDS, choose_engine
+from sparsemla._cli.engine import BACKENDS, Engine, choose_engine
 from sparsemla._cli.errors import CommandError
-from sparsemla._cli.layer import Call, Layer
+from sparsemla._cli.layer import Call, Layer, least_cache_bytes
 from sparsemla._cli.layer_file import read_workload
 from sparsemla._cli.models import DEFAULT_MODEL, MODELS, MOST_HEADS, MOST_TOKENS
 from sparsemla._cli.storage import check_destination, save
@@ -72,6 +73,17 @@ def _workload(args: argparse.Namespace) -> Workload:
     return synthetic_workload(model, args.context or _DEFAULT_CONTEXT, args.batch or _DEFAULT_REQUESTS, args.seed)
 
 
+def _check_memory(workload: Workload, engine: Engine) -> None:
+    """The system grants memory that it does not have, and would kill the run halfway."""
+    needed = least_cache_bytes(workload) * (1 if engine.on_gpu else 2)  # The reference has caches of its own.
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise CommandError(
+            f"the caches need at least {needed / 2**30:,.1f} GiB of memory, but this machine has "
+            f"{installed / 2**30:,.1f} GiB: lower --context or --batch"
+        )
+
+
 def _run_steps(workload: Workload, layer: Layer, checker: Checker) -> tuple[Tensors, report.Times]:
     """Return the last step's results, and the times of all that have queries."""
     results: Tensors = {}
@@ -93,6 +105,7 @@ def main(args: argparse.Namespace) -> int:
         check_destination(args.output, args.input)
     workload = _workload(args)
     engine = choose_engine(args.backend)
+    _check_memory(workload, engine)
     report.print_heading(workload, engine)
     try:
         checker = Checker(workload, args.seed)

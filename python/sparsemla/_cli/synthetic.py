@@ -79,7 +79,7 @@ class _Generator:
         checked_rows: tuple[int, ...] = (),
         planted: PlantedKeys | None = None,
     ) -> Step:
-        parts = [self._keys_of(request, counts[request]) for request in np.flatnonzero(counts)]
+        parts = [self._keys_of(request, counts[request]) for request in np.flatnonzero(counts).tolist()]
         keys = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         step = Step(kind, self._lengths, counts, {**keys, **queries}, checked_rows, planted)
         self._lengths = self._lengths + counts
