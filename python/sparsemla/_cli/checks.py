@@ -28,7 +28,7 @@ class Check(NamedTuple):
 
 def _relative_error(values: np.ndarray, expected: np.ndarray) -> float:
     expected = expected.astype(np.float64)
-    return float(np.linalg.norm(values.astype(np.float64) - expected) / max(np.linalg.norm(expected), 1e-30))
+    return float(np.linalg.norm(values.astype(np.float64) - expected)) / max(float(np.linalg.norm(expected)), 1e-30)
 
 
 def _lse_error(lse: np.ndarray, expected: np.ndarray) -> float:
