@@ -1,5 +1,7 @@
-// Scans across the lanes of a warp. All 32 lanes must call them.
+// Sums and scans across the lanes of a warp. All 32 lanes must call them.
 #pragma once
+
+#include <cstdint>
 
 #include "backends/cuda/common/launch.cuh"
 
@@ -7,6 +9,8 @@ namespace sparsemla::gpu {
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+__device__ __forceinline__ int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
 
 // The sum over this lane and the lower ones.
 template <class T>

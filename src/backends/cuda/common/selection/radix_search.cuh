@@ -158,10 +158,10 @@ class RadixSearch {
   __device__ void publish(const Team& team, int32_t bin, int32_t above_of_rank, int32_t inside_of_rank) const {
     const bool before = lane_index() < team.rank;
     const Boundary found{.bin = bin,
-                         .above = __reduce_add_sync(kAllLanes, above_of_rank),
-                         .above_before = __reduce_add_sync(kAllLanes, before ? above_of_rank : 0),
-                         .inside = __reduce_add_sync(kAllLanes, inside_of_rank),
-                         .inside_before = __reduce_add_sync(kAllLanes, before ? inside_of_rank : 0),
+                         .above = warp_sum(above_of_rank),
+                         .above_before = warp_sum(before ? above_of_rank : 0),
+                         .inside = warp_sum(inside_of_rank),
+                         .inside_before = warp_sum(before ? inside_of_rank : 0),
                          .inside_here = inside_of_rank};
     if (lane_index() == team.rank) shared_.boundary = found;
   }

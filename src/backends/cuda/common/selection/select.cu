@@ -29,10 +29,17 @@ class SelectionWriter {
   __device__ void operator()(const RowItems<float>& items, const Kept& kept) const {
     const int32_t width = expansion_.value();
     int32_t* indices = problem_.out.indices.row(row_) + kept.first * width;
+    if (width == 1 && !problem_.to_slots) {
 #pragma unroll 1
-    for (int32_t place = threadIdx.x; place < kept.count * width; place += blockDim.x) {
-      const int32_t index = expansion_.quotient(place);
-      indices[place] = output_index((items.column(kept.item(index)) - index) * width + place);
+      for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+        indices[index] = items.column(kept.item(index));
+      }
+    } else {
+#pragma unroll 1
+      for (int32_t place = threadIdx.x; place < kept.count * width; place += blockDim.x) {
+        const int32_t index = expansion_.quotient(place);
+        indices[place] = output_index((items.column(kept.item(index)) - index) * width + place);
+      }
     }
     if (problem_.out.scores.data == nullptr) return;
     float* scores = problem_.out.scores.row(row_) + kept.first;
@@ -77,7 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) select_kernel(const __grid_con
   const int32_t scored_row = team_index();
   const int32_t row = params.scored.rows.begin + scored_row;
   // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
-  const Token token = find_token(scoring.batch, row);
+  const Token token = guess_token(scoring.batch, row, scoring.rows);
   const Row<float> scores{params.scored.scores.row(scored_row), scoring.candidates(token)};
   const SelectionWriter writer(params, row, token);
   Selector selector(params.plan);

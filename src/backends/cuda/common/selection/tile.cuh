@@ -63,7 +63,13 @@ class Tile {
     typename Items::Element element{};
     if (present.contains(odd)) element = items_.load(first + odd);
 
-    load_quads(first, whole_begin / kQuadItems, whole_end / kQuadItems, visit);
+    const uint32_t end_quad = whole_end / kQuadItems;
+    uint32_t batch = whole_begin / kQuadItems + threadIdx.x;
+#pragma unroll 1
+    for (; batch + (kInFlight - 1) * blockDim.x < end_quad; batch += kInFlight * blockDim.x) {
+      load_batch<false>(first, batch, end_quad, visit);
+    }
+    if (batch < end_quad) load_batch<true>(first, batch, end_quad, visit);
 
     if (odd / kQuadItems >= quads_from(first)) return;
     const Key key = present.contains(odd) ? items_.key(element) : 0;
@@ -94,16 +100,19 @@ class Tile {
 
   // Bit i tells whether item `own.begin + i` has at least that key. Other threads loaded it: a barrier comes first.
   __device__ uint32_t at_least(int32_t first, Range own, Key lowest) const {
-    uint32_t bits = 0;
     if (own.empty()) return 0;
-#pragma unroll 2
-    for (int32_t quad = (own.end - 1) / kQuadItems; quad >= own.begin / kQuadItems; --quad) {
-      const Quad<Key> keys = quads_[place_of(quad)];
+    const uint32_t place = place_of(static_cast<uint32_t>(own.begin) / kQuadItems);
+    uint32_t bits = 0;
 #pragma unroll
-      for (int index = kQuadItems - 1; index >= 0; --index) bits = 2 * bits + (keys.values[index] >= lowest ? 1 : 0);
+    for (uint32_t quad = 0; quad < kThreadItems / kQuadItems; ++quad) {
+      if ((quad == 1 || quad == 2 || quad == 4) && quad * kQuadItems >= own.end - own.begin) break;
+      const Quad<Key> keys = quads_[place ^ quad];
+#pragma unroll
+      for (int index = 0; index < kQuadItems; ++index) {
+        if (keys.values[index] >= lowest) bits |= 1U << (quad * kQuadItems + index);
+      }
     }
-    if (!kTracksAbsent) return bits;
-    const int32_t leading = max(items_.present.begin - first - own.begin, 0);
+    const int32_t leading = kTracksAbsent ? max(items_.present.begin - first - own.begin, 0) : 0;
     return bits & (~0U >> (kThreadItems - own.size())) & (~0U << leading);
   }
 
@@ -111,27 +120,30 @@ class Tile {
   __device__ uint16_t* staging() const { return reinterpret_cast<uint16_t*>(quads_); }
 
  private:
-  template <class Visit>
-  __device__ void load_quads(int32_t first, uint32_t begin, uint32_t end, const Visit& visit) const {
-    constexpr int kInFlight = 16 / sizeof(Key);
-#pragma unroll 1
-    for (uint32_t batch = begin + threadIdx.x; batch < end; batch += kInFlight * blockDim.x) {
-      int32_t items[kInFlight];
+  static constexpr int kInFlight = 16 / sizeof(Key);
+
+  // Loads quad `batch` and those that follow at strides of a block. In a partial batch the quads from `end` on repeat
+  // the one before it: under a branch, each load would wait for the last.
+  template <bool kPartial, class Visit>
+  __device__ void load_batch(int32_t first, uint32_t batch, uint32_t end, const Visit& visit) const {
+    constexpr int kSteps = kPartial ? kInFlight - 1 : kInFlight;
+    const auto quad_of = [&](int step) { return min(batch + step * blockDim.x, kPartial ? end - 1 : UINT32_MAX); };
+    int32_t items[kSteps];
 #pragma unroll
-      for (int step = 0; step < kInFlight; ++step)
-        items[step] = first + min(batch + step * blockDim.x, end - 1) * kQuadItems;
-      Quad<typename Items::Element> loaded[kInFlight];
-      items_.load_quads(items, loaded);
+    for (int step = 0; step < kSteps; ++step) items[step] = first + quad_of(step) * kQuadItems;
+    Quad<typename Items::Element> loaded[kSteps];
+    items_.load_quads(items, loaded);
+    Quad<Key> keys[kSteps];
 #pragma unroll
-      for (int step = 0; step < kInFlight; ++step) {
-        Quad<Key> keys;
+    for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-        for (int index = 0; index < kQuadItems; ++index) keys.values[index] = items_.key(loaded[step].values[index]);
-        if (batch + step * blockDim.x >= end) continue;
-        quads_[place_of(batch) + step * blockDim.x] = keys;
+      for (int index = 0; index < kQuadItems; ++index) keys[step].values[index] = items_.key(loaded[step].values[index]);
+      quads_[kPartial ? place_of(quad_of(step)) : place_of(batch) + step * blockDim.x] = keys[step];
+    }
 #pragma unroll
-        for (const Key key : keys.values) visit(key);
-      }
+    for (int step = 0; step < kSteps && !(kPartial && batch + step * blockDim.x >= end); ++step) {
+#pragma unroll
+      for (const Key key : keys[step].values) visit(key);
     }
   }
 
