@@ -31,6 +31,9 @@ struct Team {
 #endif
   }
 
+  // Which of the launch's teams this is. The size is a power of two.
+  __device__ int32_t index() const { return static_cast<int32_t>(blockIdx.x >> (31 - __clz(size))); }
+
   __device__ bool is_last() const { return rank == size - 1; }
 
   // A barrier for all threads of the team that also orders their accesses to shared and global memory.

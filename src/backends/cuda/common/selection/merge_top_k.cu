@@ -73,7 +73,7 @@ using MergeSorter = Sorter<Candidate, MergeOutput>;
 
 __global__ void __launch_bounds__(kMaxThreads, 1) merge_top_k_kernel(const __grid_constant__ MergeParams params) {
   const MergeTopKProblem& problem = params.problem;
-  const int32_t row = team_index();
+  const int32_t row = Team::of_cluster().index();
   Selector selector(params.plan);
   wait_for_earlier_kernels();
   let_next_kernel_start();

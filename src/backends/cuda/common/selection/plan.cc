@@ -12,21 +12,22 @@ constexpr int64_t kSecondSearchCost = 12288;
 
 constexpr int kPortableSharedBytes = 99 << 10;
 
-int team_size_for(const Workload& workload, Target target, int multiprocessors) {
-  if (target == Target::kPortable || workload.columns <= kMaxItemsAlone) return 1;
-  // A cluster lies within one of at most 8 processing clusters, and only 8 blocks are promised on every device.
-  int size = multiprocessors >= 8 * 16 ? 16 : 8;
-  while (size > 1 && int64_t{workload.rows} * size > multiprocessors) size /= 2;
-  return size;
-}
-
 int32_t share_of(int32_t items, int team_size) { return round_up(ceil_div(items, team_size), kShareUnit); }
 
 }  // namespace
 
+int team_size_for(int32_t rows, int blocks_a_multiprocessor, Target target, int device) {
+  if (target == Target::kPortable) return 1;
+  const int multiprocessors = device_info(device).multiprocessors;
+  // A cluster lies within one of at most 8 processing clusters, and only 8 blocks are promised on every device.
+  int size = multiprocessors >= 8 * 16 ? 16 : 8;
+  while (size > 1 && rows * size > multiprocessors * blocks_a_multiprocessor) size /= 2;
+  return size;
+}
+
 Plan plan_selection(const Workload& workload, Target target, int device) {
   const DeviceInfo& info = device_info(device);
-  Plan plan{.team_size = team_size_for(workload, target, info.multiprocessors)};
+  Plan plan{.team_size = workload.columns <= kMaxItemsAlone ? 1 : team_size_for(workload.rows, 1, target, device)};
   const int shared_limit = target == Target::kPortable ? kPortableSharedBytes : info.shared_bytes_per_block;
   const auto largest_tile = [&](int tile_offset) {
     const int free_bytes = shared_limit - tile_offset - workload.sort_bytes;

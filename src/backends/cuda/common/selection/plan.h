@@ -56,6 +56,9 @@ struct Plan {
   int32_t shared_bytes = 0;
 };
 
+// The largest team that leaves at most `blocks_a_multiprocessor` thread blocks to each multiprocessor.
+int team_size_for(int32_t rows, int blocks_a_multiprocessor, Target target, int device);
+
 Plan plan_selection(const Workload& workload, Target target, int device);
 
 }  // namespace sparsemla::gpu::selection

@@ -81,7 +81,7 @@ class SelectionWriter {
 
 __global__ void __launch_bounds__(kMaxThreads, 1) select_kernel(const __grid_constant__ SelectParams params) {
   const ScoringView& scoring = params.problem.scoring;
-  const int32_t scored_row = team_index();
+  const int32_t scored_row = Team::of_cluster().index();
   const int32_t row = params.scored.rows.begin + scored_row;
   // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
   const Token token = guess_token(scoring.batch, row, scoring.rows);

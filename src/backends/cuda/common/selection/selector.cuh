@@ -14,11 +14,6 @@ inline Grid grid_for(const Plan& plan, int32_t rows) {
   return {dim3(static_cast<unsigned>(rows * plan.team_size)), plan.threads, plan.shared_bytes, plan.team_size};
 }
 
-// Which of the launch's rows this thread block works on.
-__device__ __forceinline__ int32_t team_index() {
-  return static_cast<int32_t>(blockIdx.x >> (31 - __clz(Team::of_cluster().size)));
-}
-
 // All threads of a cluster construct one and call one of its `select`s. Short rows are left to rank 0, and the other
 // blocks retire. A sink is called by all threads of a block as `sink(items, Kept)`.
 class Selector {
@@ -56,7 +51,7 @@ class Selector {
     const int32_t count = row.columns.size();
     bool by_groups = maxima != nullptr && count > team_.size * plan_.tile_items && count > wanted * kGroupColumns;
     const Row<T> searched = by_groups ? Row<T>{maxima, row.groups()} : row;
-    fit_team(searched.columns.size(), wanted);
+    fit_team(by_groups ? max(searched.columns.size(), wanted * kGroupColumns) : count, wanted);
     RowItems<T> items = RowItems<T>::of_columns(searched, order, team_, group_list());
     const Tile tile(items, shared_at(plan_.tile_offset), plan_.tile_items);
     await_row();

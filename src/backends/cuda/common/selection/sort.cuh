@@ -8,17 +8,14 @@
 
 namespace sparsemla::gpu::selection {
 
-// Up to here, counting the entries that precede each one beats a sorting network.
-inline constexpr int32_t kMaxRankedEntries = 128;
-
-template <class Entry, class Output>
+template <class Result, class Output>
 struct SharedEntries {
-  Entry* entries;
+  Result* entries;
   const Output& output;
 
-  __device__ Entry load(uint32_t place) const { return entries[place]; }
-  __device__ void store(uint32_t place, const Entry& entry) const { entries[place] = entry; }
-  __device__ bool precedes(const Entry& a, const Entry& b) const { return output.precedes(a, b); }
+  __device__ Result load(uint32_t place) const { return entries[place]; }
+  __device__ void store(uint32_t place, const Result& entry) const { entries[place] = entry; }
+  __device__ bool precedes(const Result& a, const Result& b) const { return output.precedes(a, b); }
 };
 
 // A bitonic network in which every exchange moves the better entry forward, so that `count` may be any number.
@@ -44,33 +41,15 @@ __device__ void sort_in_place(const Entries& entries, uint32_t count) {
   }
 }
 
-// Four threads count what precedes each entry. Entries that are equal keep their order.
-template <class Entry, class Output>
-__device__ void store_by_rank(const Entry* entries, uint32_t count, const Output& output) {
-#pragma unroll 1
-  for (uint32_t place = threadIdx.x / 4; place < round_up(count, kWarpSize / 4); place += blockDim.x / 4) {
-    const Entry mine = entries[min(place, count - 1)];
-    uint32_t rank = 0;
-#pragma unroll 4
-    for (uint32_t other = threadIdx.x % 4; other < count; other += 4) {
-      const Entry theirs = entries[other];
-      rank += other < place ? !output.precedes(mine, theirs) : output.precedes(theirs, mine);
-    }
-    rank += __shfl_xor_sync(kAllLanes, rank, 1);
-    rank += __shfl_xor_sync(kAllLanes, rank, 2);
-    if (threadIdx.x % 4 == 0 && place < count) output.store(rank, mine);
-  }
-}
-
 // Takes a team's results in any order and leaves them sorted in `output`, which is also an `Entries`.
-template <class Entry, class Output>
+template <class Result, class Output>
 class Sorter {
  public:
   // Without shared memory, results go straight to the output.
   __device__ Sorter(const Output& output, std::byte* shared)
-      : output_(output), shared_(reinterpret_cast<Entry*>(shared)) {}
+      : output_(output), shared_(reinterpret_cast<Result*>(shared)) {}
 
-  __device__ void add(const Team& team, int32_t place, const Entry& entry) const {
+  __device__ void add(const Team& team, int32_t place, const Result& entry) const {
     if (shared_ == nullptr) return output_.store(place, entry);
     team.shared_of(team.size - 1, shared_)[place] = entry;
   }
@@ -80,15 +59,14 @@ class Sorter {
     team.sync();
     if (!team.is_last()) return;
     if (shared_ == nullptr) return sort_in_place(output_, count);
-    if (count <= kMaxRankedEntries) return store_by_rank(shared_, count, output_);
-    sort_in_place(SharedEntries<Entry, Output>{shared_, output_}, count);
+    sort_in_place(SharedEntries<Result, Output>{shared_, output_}, count);
 #pragma unroll 1
     for (uint32_t place = threadIdx.x; place < count; place += blockDim.x) output_.store(place, shared_[place]);
   }
 
  private:
   const Output& output_;
-  Entry* shared_;
+  Result* shared_;
 };
 
 }  // namespace sparsemla::gpu::selection

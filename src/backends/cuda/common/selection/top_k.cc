@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/cuda/common/device.h"
 #include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/common/selection/top_k_plan.h"
 
@@ -10,9 +11,24 @@ namespace {
 constexpr int64_t kMaximaLaunchCost = 8192;
 constexpr int32_t kMaxGridRows = 65535;
 
+// A thread block reads this much in the time that a second launch would cost.
+constexpr int64_t kShortShareBytes = 512 << 10;
+
+// The size of a team for the small-k kernel, or 0 if the general one is needed or faster.
+int small_k_team_size(const TopKProblem& problem, Target target, int device) {
+  if (problem.k > kMaxSmallK || problem.x.dtype == DType::kInt64 || problem.columns > kMaxSpans * kSpanColumns) return 0;
+  if (problem.columns <= kMaxColumnsWithoutSpans) return 1;
+  const int size = team_size_for(problem.rows, 2, target, device);
+  const bool fills_device = problem.rows * size * 3 >= device_info(device).multiprocessors;
+  return fills_device || int64_t{problem.columns} * size_of(problem.x.dtype) <= size * kShortShareBytes ? size : 0;
+}
+
 }  // namespace
 
 TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device) {
+  if (const int team_size = small_k_team_size(problem, target, device); team_size > 0) {
+    return {.selection = {.team_size = team_size}, .small_k = true};
+  }
   const int element_bytes = size_of(problem.x.dtype);
   // A misaligned row touches one more group.
   const int64_t stride = round_up(ceil_div(problem.columns, kGroupColumns) + 1, 32);

@@ -5,8 +5,10 @@
 #include <cstdint>
 
 #include "backends/cuda/common/selection/selector.cuh"
+#include "backends/cuda/common/selection/small_top_k.cuh"
 #include "backends/cuda/common/selection/sort.cuh"
 #include "backends/cuda/common/selection/top_k_plan.h"
+#include "backends/cuda/common/selection/top_k_rows.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::selection {
@@ -19,28 +21,11 @@ struct TopKParams {
   Plan plan;
 };
 
-// A row of the input with its columns renumbered, so that groups are aligned in memory.
-template <class T>
-struct ShiftedRow {
-  Row<T> row;
-  int32_t shift;
-
-  __device__ ShiftedRow(const TopKProblem& problem, int32_t index) {
-    const T* data = reinterpret_cast<const T*>(problem.x.row(index));
-    const Range columns = problem.bounds.of(index, problem.columns);
-    shift = static_cast<int32_t>(reinterpret_cast<uintptr_t>(data) / sizeof(T) % kGroupColumns);
-    row = {data - shift, {columns.begin + shift, columns.end + shift}};
-  }
-};
-
 inline constexpr int kMaximaThreads = 256;
 inline constexpr int kMaximaLoads = 4;
 
 template <class T>
-inline constexpr int kLoadColumns = 16 / sizeof(T);
-
-template <class T>
-inline constexpr int kMaximaBlockColumns = kMaximaThreads* kMaximaLoads* kLoadColumns<T>;
+inline constexpr int kMaximaBlockColumns = kLoadColumns<T> * (kMaximaThreads * kMaximaLoads);
 
 // Elements `first` onward of `data`, with `filler` for those outside `present`.
 template <int kCount, class T>
@@ -85,51 +70,12 @@ __global__ void __launch_bounds__(kMaximaThreads) group_maxima_kernel(const __gr
 }
 
 template <class T>
-struct alignas(8) TopKEntry {
-  T value;
-  int32_t column;
-};
-
-template <class T>
-class TopKOutput {
- public:
-  __device__ TopKOutput(const TopKProblem& problem, int32_t row)
-      : order_(problem.largest),
-        values_(reinterpret_cast<T*>(problem.out_values.row(row))),
-        indices_(problem.out_indices.row(row)),
-        wide_indices_(problem.out_indices.dtype == DType::kInt64) {}
-
-  __device__ TopKEntry<T> load(uint32_t place) const {
-    return {values_[place], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * place : place]};
-  }
-
-  __device__ void store(uint32_t place, const TopKEntry<T>& entry) const {
-    values_[place] = entry.value;
-    if (wide_indices_) {
-      reinterpret_cast<int64_t*>(indices_)[place] = entry.column;
-    } else {
-      reinterpret_cast<int32_t*>(indices_)[place] = entry.column;
-    }
-  }
-
-  __device__ bool precedes(const TopKEntry<T>& a, const TopKEntry<T>& b) const {
-    return a.value == b.value ? a.column < b.column : order_.beats(a.value, b.value);
-  }
-
- private:
-  Order<T> order_;
-  T* values_;
-  std::byte* indices_;
-  bool wide_indices_;
-};
-
-template <class T>
 using TopKSorter = Sorter<TopKEntry<T>, TopKOutput<T>>;
 
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 1) top_k_kernel(const __grid_constant__ TopKParams<T> params) {
   const TopKProblem& problem = params.problem;
-  const int32_t row = params.first_row + team_index();
+  const int32_t row = params.first_row + Team::of_cluster().index();
   Selector selector(params.plan);
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -147,20 +93,19 @@ __global__ void __launch_bounds__(kMaxThreads, 1) top_k_kernel(const __grid_cons
     }
   };
   const int32_t count = selector.select(
-      input.row, params.maxima.row(team_index()), order, problem.wanted(row), [] {}, write);
+      input.row, params.maxima.row(Team::of_cluster().index()), order, problem.wanted(row), [] {}, write);
   if (selector.retired()) return;
 
   const TopKOutput<T> output(problem, row);
   if (sorts) TopKSorter<T>(output, selector.sort_memory()).finish(selector.team(), count);
-  if (!selector.finishes_row()) return;
-#pragma unroll 1
-  for (uint32_t place = count + threadIdx.x; place < problem.k; place += blockDim.x) {
-    output.store(place, {order.worst(), -1});
-  }
+  if (selector.finishes_row()) output.pad(count, problem.k);
 }
 
 template <class T>
 Status run_top_k(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch) {
+  if constexpr (sizeof(T) <= 4) {
+    if (plan.small_k) return run_small_top_k<T>(problem, plan.selection.team_size, launch);
+  }
   TopKParams<T> params{.problem = problem, .plan = plan.selection};
   if (plan.selection.by_groups) params.maxima = {reinterpret_cast<T*>(launch.workspace), plan.maxima_stride};
 

@@ -6,10 +6,17 @@
 
 namespace sparsemla::gpu::selection {
 
+// The kernel for a small k keeps a key for each span of columns in shared memory.
+inline constexpr int kMaxSmallK = 100;
+inline constexpr int kSpanColumns = 64;
+inline constexpr int kMaxSpans = 16384;
+inline constexpr int kMaxColumnsWithoutSpans = 6144;
+
 struct TopKPlan {
   Plan selection;
   int32_t chunk_rows = 0;     // The rows of one launch.
   int64_t maxima_stride = 0;  // The workspace holds a chunk's group maxima, in the input's type.
+  bool small_k = false;       // Then only the team's size counts.
 };
 
 TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device);

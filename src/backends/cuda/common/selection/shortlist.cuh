@@ -1,0 +1,112 @@
+// The few best of many entries, sorted, by one thread block. The entries are dealt out to 128 hands. The k-th best of
+// the hands' leaders is a bar that at least k entries reach and, usually, few more. Those are ranked by counting.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/selection/top_k_plan.h"
+#include "backends/cuda/common/warp.cuh"
+
+namespace sparsemla::gpu::selection {
+
+// A key above a number that breaks ties, so that no two entries are equal. 0 stands for no entry.
+using Entry = uint64_t;
+
+__device__ __forceinline__ Entry make_entry(uint32_t key, int32_t number) {
+  return Entry{key} << 32 | ~static_cast<uint32_t>(number);
+}
+__device__ __forceinline__ int32_t number_of(Entry entry) { return static_cast<int32_t>(~entry); }
+
+inline constexpr int kHands = 128;
+inline constexpr int kHandThreads = 4;
+inline constexpr int kShortlistThreads = kHands * kHandThreads;
+
+// Calls `take(rank, entry)` for each entry in one thread. The largest has rank 0.
+template <class Take>
+__device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
+  constexpr uint32_t kWarpHands = kWarpSize / kHandThreads;
+#pragma unroll 1
+  for (uint32_t place = threadIdx.x / kHandThreads; place / kWarpHands * kWarpHands < count; place += kHands) {
+    const Entry mine = entries[min(place, count - 1)];
+    int32_t rank = 0;
+#pragma unroll 8
+    for (uint32_t other = threadIdx.x % kHandThreads; other < count; other += kHandThreads) {
+      if (entries[other] > mine) ++rank;
+    }
+    rank += __shfl_xor_sync(kAllLanes, rank, 1);
+    rank += __shfl_xor_sync(kAllLanes, rank, 2);
+    if (threadIdx.x % kHandThreads == 0 && place < count) take(rank, mine);
+  }
+}
+
+// It lives in shared memory.
+class Shortlist {
+ public:
+  // Of `entry_of(0)` to `entry_of(count - 1)`, writes the `wanted` largest that reach `lowest` to `best` and returns
+  // how many there are. `entry_of` must give 0 from `count` on. Each thread keeps kHeld entries in registers.
+  template <int kHeld, class EntryOf>
+  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, const EntryOf& entry_of, Entry* best) {
+    // Neighbours go to different hands, so that a sorted or clustered row sets a high bar too.
+    const auto first = static_cast<int32_t>(threadIdx.x % kHandThreads * kHands + threadIdx.x / kHandThreads);
+    Entry held[kHeld];
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) held[step] = entry_of(first + step * kShortlistThreads);
+    const auto for_each_entry = [&](const auto& visit) {
+#pragma unroll
+      for (const Entry entry : held) visit(entry);
+#pragma unroll 4
+      for (int32_t item = first + kHeld * kShortlistThreads; item < count; item += kShortlistThreads) {
+        visit(entry_of(item));
+      }
+    };
+
+    Entry leader = 0;
+    for_each_entry([&](Entry entry) { leader = max(leader, entry); });
+    list_leaders(leader, lowest);
+    // If too many reach the bar, the k-th best of those that fitted is a higher one.
+    for (uint32_t listed = kHands;; listed = kCapacity) {
+      raise_bar(listed, wanted);
+      const Entry bar = bar_;
+      for_each_entry([&](Entry entry) {
+        if (entry < bar) return;
+        const uint32_t place = atomicAdd(&reached_, 1);
+        if (place < kCapacity) list_[place] = entry;
+      });
+      __syncthreads();
+      if (reached_ <= kCapacity) break;
+      __syncthreads();
+    }
+    const uint32_t reached = reached_;
+    rank_entries(list_, reached, [&](int32_t rank, Entry entry) {
+      if (rank < wanted) best[rank] = entry;
+    });
+    __syncthreads();
+    return min(static_cast<int32_t>(reached), wanted);
+  }
+
+ private:
+  static constexpr uint32_t kCapacity = 256;
+  static_assert(kMaxSmallK < kHands);
+
+  __device__ void list_leaders(Entry leader, Entry lowest) {
+    leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 1));
+    leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 2));
+    if (threadIdx.x % kHandThreads == 0) list_[threadIdx.x / kHandThreads] = leader;
+    if (threadIdx.x == 0) bar_ = lowest;
+    __syncthreads();
+  }
+
+  __device__ void raise_bar(uint32_t listed, int32_t wanted) {
+    if (threadIdx.x == 0) reached_ = 0;
+    rank_entries(list_, listed, [&](int32_t rank, Entry entry) {
+      if (rank == wanted - 1 && entry != 0 && entry > bar_) bar_ = entry;
+    });
+    __syncthreads();
+  }
+
+  Entry list_[kCapacity];
+  Entry bar_;
+  uint32_t reached_;
+};
+
+}  // namespace sparsemla::gpu::selection
