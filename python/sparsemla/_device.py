@@ -19,14 +19,19 @@ _DLPACK_CUDA = 2
 _spare: defaultdict[int, list[_native.DeviceMemory]] = defaultdict(list)
 
 
+def free_spare_memory() -> None:
+    """Give the memory of deleted arrays back to the driver."""
+    for blocks in _spare.values():
+        blocks.clear()
+
+
 def _allocate(size: int) -> _native.DeviceMemory:
     if _spare[size]:
         return _spare[size].pop()
     try:
         return _native.DeviceMemory(size)
     except MemoryError:
-        for blocks in _spare.values():
-            blocks.clear()
+        free_spare_memory()
     try:
         return _native.DeviceMemory(size)
     except MemoryError:

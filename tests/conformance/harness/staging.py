@@ -20,13 +20,13 @@ def _poison_for(dtype):
     return ODD_BYTE if dtype.kind in "ib" else NAN_BYTE
 
 
-def _owner(array):
+def owner_of(array):
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
 
-def _bytes_of(owner):
+def bytes_of(owner):
     return owner.ravel(order="K").view(np.uint8)
 
 
@@ -65,7 +65,7 @@ class StagedArray(Region):
     """An array with all of the allocation that it is a view of, gaps included."""
 
     def __init__(self, memory, array):
-        owner = _owner(array)
+        owner = owner_of(array)
         super().__init__(memory, owner.nbytes, _poison_for(array.dtype))
         if array.size:
             self.layout = (array.strides, array.ctypes.data - owner.ctypes.data)
@@ -76,7 +76,7 @@ class StagedArray(Region):
         self.load(array)
 
     def load(self, array):
-        self.array, self.loaded = array, _bytes_of(_owner(array))
+        self.array, self.loaded = array, bytes_of(owner_of(array))
         self.memory.write(self.inside, self.loaded)
 
     def read(self, name, is_writable):
@@ -112,7 +112,7 @@ class StagedCall:
 
         out = call.empty_outputs() if out is None else out
         for array in out:
-            _bytes_of(_owner(array))[:] = _poison_for(array.dtype)
+            bytes_of(owner_of(array))[:] = _poison_for(array.dtype)
         self.outputs = [StagedArray(memory, array) for array in out]
         self.buffers = {}
         if out:

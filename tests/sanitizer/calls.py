@@ -1,0 +1,87 @@
+"""The calls, in families that can run side by side. Each is as small as still reaches its kernel and its path."""
+
+import numpy as np
+
+from conformance.harness import Call
+from conformance.harness.caches import LATENT_LAYOUTS, normal
+from conformance.harness.cases import (
+    FLOAT_TYPES,
+    append_call,
+    attention_call,
+    extra_keys,
+    indexer_call,
+    merge_attention_call,
+    pooled_call,
+)
+from conformance.harness.examples import EXAMPLES
+
+
+def _attention_kernels(rng):
+    """One thread block takes five tiles, which is more than any kernel has stages."""
+    for layout in LATENT_LAYOUTS:
+        for heads in (16, 32, 64):
+            call = attention_call(rng, [(290, 1)], heads=heads, layout=layout)
+            yield call.but(splits=1, batch_invariant=True)  # The kernel then follows from the heads alone.
+
+
+def _attention_paths(rng):
+    requests = [(130, 1), (0, 0), (70, 3)]
+    yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
+    yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
+    yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
+    yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
+    yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
+    call = attention_call(rng, requests, layout="bf16_512")
+    yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
+
+
+def _scores(rng):
+    for heads in (16, 32, 64, 128):
+        yield indexer_call(rng, [(700, 1), (70, 1)], heads=heads)
+        yield indexer_call(rng, [(300, 9), (0, 11)], heads=heads)
+    yield indexer_call(rng, [(300, 2), (20, 1)], heads=20, page_size=61)
+    yield indexer_call(rng, [(300, 2), (20, 1)], layout="split_32", page_size=1)
+    yield indexer_call(rng, [(300, 2), (20, 1)], offset=4, page_gap=4)
+
+
+def _selection(rng):
+    for dtype in (*FLOAT_TYPES.values(), np.int32, np.int64):
+        yield Call("top_k", x=normal(rng, (1, 400_001), dtype, 1000), k=20)
+    yield Call("top_k", x=normal(rng, (2, 1001)), k=100, largest=False, order="index")
+    yield Call("top_k", x=normal(rng, (1, 30_001)), k=5000)
+    yield Call("top_k", x=np.zeros((1, 9000), np.float32), k=300)
+    yield indexer_call(rng, [(9000, 1), (20, 1)], heads=16, k=300)
+    yield indexer_call(rng, [(300, 1)], heads=16, k=16, capacity=1 << 19, pages=8)
+
+
+def _sampling(rng):
+    for dtype in FLOAT_TYPES.values():
+        yield Call("sample", logits=normal(rng, (1, 50_257), dtype, 3), top_k=50, top_p=0.9, seed=1)
+    yield Call("sample", logits=normal(rng, (2, 50_257)), top_p=0.9, seed=1)
+    yield Call("sample", logits=np.zeros((1, 9000), np.float32), top_k=5000, top_p=0.5, rule="joint", seed=1)
+    yield Call("sample", logits=np.full((1, 100), np.nan, np.float32), seed=1)
+
+
+def _rowwise(rng):
+    for dtype in FLOAT_TYPES.values():
+        for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576", "index_128"):
+            yield append_call(rng, layout=layout, dtype=dtype)
+        yield pooled_call(rng, dtype=dtype)
+        yield merge_attention_call(rng, 3, dtype=dtype)
+        yield Call("quantize_index_queries", q=normal(rng, (3, 5, 128), dtype), weights=normal(rng, (3, 5)))
+
+
+def _examples(rng):
+    return (example(rng) for example in EXAMPLES.values())
+
+
+FAMILIES = {
+    "attention": _attention_kernels,
+    "attention-paths": _attention_paths,
+    "scores": _scores,
+    "selection": _selection,
+    "sampling": _sampling,
+    "rowwise": _rowwise,
+    "examples": _examples,
+    "hostile": _examples,  # Corrupted before they run.
+}
