@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from sparsemla import __version__, _bench
+from sparsemla import __version__, _bench, _soak
 from sparsemla._cli import info, run
 from sparsemla._cli.errors import CommandError
 
 _COMMANDS = {
     "run": (run, "run one attention layer and check it against the reference"),
     "bench": (_bench, "time the library beside its peers"),
+    "soak": (_soak, "drive a layer as a server would, for many steps, and check it"),
     "info": (info, "list the back ends, and say why one is unusable"),
 }
 

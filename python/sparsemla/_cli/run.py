@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sparsemla._cli import report, settings
 from sparsemla._cli.checks import Checker
@@ -23,22 +22,8 @@ _DEFAULT_REQUESTS = 4
 _MOST_REQUESTS = 4096
 
 
-def _option(parse: settings.Parser) -> settings.Parser:
-    """Make argparse show the parser's own message."""
-
-    def parse_option(text: str) -> Any:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from error
-
-    return parse_option
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def number(least: int, most: int) -> settings.Parser:
-        return _option(settings.whole_number(least, most))
-
+    number = settings.number_option
     add = parser.add_argument
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="default: the fastest that is usable")
     add("--input", type=Path, metavar="FILE", help="run the tensors of a safetensors file, not random ones")
@@ -52,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "top_k": "how many tokens, pools or entries to select (default: the model's)",
         "scale": "the softmax scale (default: the model's)",
     }.items():
-        add(f"--{name.replace('_', '-')}", type=_option(settings.PARSERS[name]), help=text)
+        add(f"--{name.replace('_', '-')}", type=settings.option(settings.PARSERS[name]), help=text)
 
     add = parser.add_argument_group("the random tensors", "An input file has sizes of its own.").add_argument
     longest = MOST_TOKENS - PREFILL_TOKENS - DECODE_STEPS

@@ -1,5 +1,6 @@
 """The settings that both the command line and a layer file's metadata can give, as text."""
 
+import argparse
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -26,6 +27,22 @@ def whole_number(least: int, most: int) -> Parser:
         return int(text)
 
     return parse
+
+
+def option(parse: Parser) -> Parser:
+    """Make argparse show the parser's own message."""
+
+    def parse_option(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse_option
+
+
+def number_option(least: int, most: int) -> Parser:
+    return option(whole_number(least, most))
 
 
 def _one_of(names: Collection[str]) -> Parser:

@@ -1,0 +1,80 @@
+"""`sparsemla soak`: one layer driven as a server drives it, for many steps, and checked along the way."""
+
+import argparse
+import time
+from dataclasses import replace
+
+from sparsemla._cli import report, settings
+from sparsemla._cli.engine import BACKENDS, Engine, choose_engine
+from sparsemla._cli.errors import CommandError
+from sparsemla._cli.models import DEFAULT_MODEL, MODELS, MOST_HEADS
+from sparsemla._soak.audit import Audit, MemoryWatch
+from sparsemla._soak.host import HostRunner
+from sparsemla._soak.plan import Geometry
+from sparsemla._soak.scheduler import Scheduler
+from sparsemla._soak.stock import Stock
+
+_GPU_STEPS = 100_000
+_CPU_STEPS = 400
+
+_SUMMARY = """\
+{steps:,} steps of {rows:,} rows in all
+{arrived:,} requests arrived, {shared:,} shared a prefix and {finished:,} finished
+{chunks:,} prefill chunks; {drafts:,} drafts, of which {rejected:,} were rejected
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    number = settings.number_option
+    add = parser.add_argument
+    add("--backend", choices=("auto", *BACKENDS), default="auto", help="default: the fastest that is usable")
+    add("--model", choices=MODELS, default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
+    add("--steps", type=number(1, 10**12), help=f"default: {_GPU_STEPS:,} on a GPU, else {_CPU_STEPS}")
+    add("--checks", type=number(1, 10**6), default=100, help="steps to compare with the reference (default: 100)")
+    add("--context", type=number(512, 131_072), default=4096, help="the most tokens of a request (default: 4096)")
+    add("--heads", type=number(1, MOST_HEADS), default=16, help="attention heads (default: 16)")
+    add("--top-k", type=settings.option(settings.PARSERS["top_k"]), help="entries to select (default: the model's)")
+    add("--seed", type=number(0, 2**63 - 1), default=0, help="for the requests and the tensors (default: 0)")
+
+
+def _runner_class(engine: Engine) -> type[HostRunner]:
+    if not engine.on_gpu:
+        return HostRunner
+    advice = "a GPU soak needs PyTorch with CUDA for its graphs and streams: install it, or pass --backend cpu"
+    try:
+        import torch
+    except ImportError as error:
+        raise CommandError(advice) from error
+    if not torch.cuda.is_available():
+        raise CommandError(advice)
+    from sparsemla._soak.gpu import GpuRunner
+
+    return GpuRunner
+
+
+def _serve(scheduler: Scheduler, runner: HostRunner, audit: Audit, watch: MemoryWatch, steps: int, checks: int) -> None:
+    done = 0
+    for step in range(1, steps + 1):
+        results = runner.step(scheduler.plan, scheduler.advance())
+        # A check that is due waits for a step with rows.
+        if step * checks // steps > done and scheduler.plan.row_offsets[-1] > 0:
+            audit.compare(scheduler, {name: runner.get(tensor) for name, tensor in results.items()})
+            watch.record(runner.memory())
+            done += 1
+
+
+def main(args: argparse.Namespace) -> int:
+    model = settings.model_from({"model": args.model, **({"top_k": args.top_k} if args.top_k else {})})
+    geometry = Geometry(replace(model, heads=args.heads), args.context)
+    engine = choose_engine(args.backend)
+    stock = Stock(geometry.model, args.seed)
+    runner = _runner_class(engine)(geometry, stock, engine.argument, args.seed)
+    scheduler, audit, watch = Scheduler(geometry, args.seed), Audit(geometry, stock, args.seed), MemoryWatch()
+    report.print_heading(audit.workload, engine)
+
+    start = time.perf_counter()
+    _serve(scheduler, runner, audit, watch, args.steps or (_GPU_STEPS if engine.on_gpu else _CPU_STEPS), args.checks)
+    checks = [*audit.checks(), *runner.checks(), *watch.checks()]
+    print(f"In {time.perf_counter() - start:.1f} s:", _SUMMARY.format_map(scheduler.counts), sep="\n")
+    report.print_checks(checks)
+    return int(any(check.passed is False for check in checks))

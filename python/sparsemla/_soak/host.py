@@ -1,0 +1,36 @@
+"""Runs the server's steps on NumPy arrays."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from sparsemla._cli.checks import Check
+from sparsemla._soak.plan import Geometry, Plan
+from sparsemla._soak.server import Results, Server
+from sparsemla._soak.stock import Stock
+from sparsemla._types import Tensor
+
+
+class HostRunner:
+    def __init__(self, geometry: Geometry, stock: Stock, backend: str, seed: int) -> None:
+        self.server = Server(geometry, stock, backend, seed, self.put)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return array
+
+    def get(self, tensor: Tensor) -> np.ndarray:
+        return tensor
+
+    def step(self, plan: Plan, rows: int) -> Results:
+        self.server.plan.buffer[:] = plan.buffer
+        return self.server.step(rows)
+
+    def memory(self) -> dict[str, int]:
+        """Return the bytes in use, by the kind of memory."""
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return {"host memory": resident_pages * os.sysconf("SC_PAGE_SIZE")}
+
+    def checks(self) -> list[Check]:
+        count = int(self.get(self.server.nan_count)[0])
+        return [Check("NaN", count == 0, f"{count:,} in the outputs of all steps, from caches that began as NaN")]
