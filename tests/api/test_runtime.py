@@ -44,6 +44,21 @@ def test_a_forked_child_of_a_process_that_has_used_threads():
     """)
 
 
+def test_a_child_forked_after_the_import_can_use_the_gpu():
+    if "sm80" not in sparsemla.backends():
+        pytest.skip("no GPU back end is usable here")
+    run_alone("""
+        import os, warnings, numpy as np, sparsemla
+        from sparsemla._device import to_device, to_host
+        warnings.simplefilter("ignore", DeprecationWarning)
+        x = np.float32([1, 3, 2])
+        sparsemla.top_k(x, 1)
+        if os.fork() == 0:
+            os._exit(int(to_host(sparsemla.top_k(to_device(x), 1)[1])[0] != 1))
+        assert os.wait()[1] == 0
+    """)
+
+
 def test_backends_are_listed_in_order():
     listed = sparsemla.backends()
     assert listed[0] == "reference"

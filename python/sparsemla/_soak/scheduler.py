@@ -65,7 +65,7 @@ class Scheduler:
         self._page_tokens = geometry.page_tokens
         self._random = random.Random(seed)  # Much quicker than NumPy for one number at a time.
         self._rng = np.random.default_rng(seed)
-        self._prefixes = [self._new_prefix() for _ in range(PREFIXES)]
+        self.prefixes = [self._new_prefix() for _ in range(PREFIXES)]
         self.pool = PagePool(geometry.pages)
         self.requests: list[Request | None] = [None] * REQUESTS
         self.plan = Plan(geometry, np.zeros(geometry.plan_size, np.int32))
@@ -81,9 +81,9 @@ class Scheduler:
     def _admit(self, place: int) -> None:
         choice = self._random.randrange(PREFIXES)
         if self._random.random() < _NEW_PREFIX_CHANCE:
-            self.pool.release(self._prefixes[choice].pages)
-            self._prefixes[choice] = self._new_prefix()
-        prefix = self._prefixes[choice]
+            self.pool.release(self.prefixes[choice].pages)
+            self.prefixes[choice] = self._new_prefix()
+        prefix = self.prefixes[choice]
         room = self._geometry.context - MOST_DRAFTS - len(prefix.tokens)
         question = self._random.randint(1, min(room // 2, self._geometry.context // 8))
         answer = self._random.randint(1, min(room // 2, _LONGEST_ANSWER))
@@ -129,7 +129,7 @@ class Scheduler:
             self.plan.page_table[place, len(request.pages) - 1] = request.pages[-1]
         request.length += kept
         prefix = request.prefix
-        if not prefix.pages and request.length >= len(prefix.tokens) and any(prefix is p for p in self._prefixes):
+        if not prefix.pages and request.length >= len(prefix.tokens) and any(prefix is p for p in self.prefixes):
             prefix.pages = self.pool.share(request.pages[: len(prefix.tokens) // self._page_tokens])
 
     def _place_entries(self, rows: int) -> None:
