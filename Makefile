@@ -27,7 +27,7 @@ configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DPython_EX
 ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
 cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
 
-.PHONY: run test bench build build-tests lint format tidy sanitize package clean
+.PHONY: run test bench build build-tests lint format tidy sanitize sanitize-gpu package clean
 .NOTPARALLEL:
 
 run: build
@@ -67,6 +67,9 @@ sanitize: $(call needs,build)
 	$(configure) -B $(BUILD)/sanitize -DSPARSEMLA_CUDA=OFF -DSPARSEMLA_TESTS=ON -DSPARSEMLA_QUICK=ON -DSPARSEMLA_SANITIZE=ON
 	$(cmake) --build $(BUILD)/sanitize
 	$(ctest) $(BUILD)/sanitize
+
+sanitize-gpu: build $(call needs,test)
+	$(python) scripts/sanitize_gpu.py $(ARGS)
 
 package: build
 	scripts/check_packages.sh $(python) $(BUILD)/main $(BUILD)/package
