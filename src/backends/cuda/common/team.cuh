@@ -5,6 +5,7 @@
 
 #include "backends/cuda/common/barriers.cuh"
 #include "backends/cuda/common/warp.cuh"
+#include "core/portable.h"
 
 namespace sparsemla::gpu {
 
@@ -65,68 +66,65 @@ struct Team {
   }
 };
 
-// Shared memory through which one warp of each block gives 8 bytes a lane to all blocks of the team. That takes one
-// trip across the cluster, where a barrier and a remote read take three. No block can get two rounds ahead of
-// another, so two sets of slots are enough.
+// Lets the blocks of a team write to each other's shared memory with one trip across the cluster and no fence, where
+// a barrier and a remote read take three trips. It lives in shared memory. A team barrier separates two rounds.
 class Mailbox {
  public:
-  using Slots = uint2[kMaxTeamSize][kWarpSize];
-
-  // All threads of the team call this first. It is also a barrier for each block.
-  __device__ void open([[maybe_unused]] const Team& team) {
+  // By one thread, before a team barrier.
+  __device__ void open() {
 #if __CUDA_ARCH__ >= 900
-    if (!team.alone()) {
-      if (threadIdx.x < 2) {
-        arrivals_[threadIdx.x].init(1);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-      }
-      __syncwarp();
-      asm volatile("barrier.cluster.arrive.relaxed;\n\tbarrier.cluster.wait;" ::: "memory");
-    }
+    arrivals_.init(1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
-    __syncthreads();
   }
 
-  // For a whole warp. Rounds count up from 0. Returns what each rank and lane gave.
-  __device__ const Slots& all_gather(const Team& team, uint32_t round, uint2 mine) {
-    Slots& slots = slots_[round % 2];
+  // Writes 8 or 16 bytes to a rank's copy of `place`.
+  template <class T>
+  __device__ void send(const Team& team, [[maybe_unused]] uint32_t rank, T* place, const T& value) {
     if (team.alone()) {
-      slots[0][lane_index()] = mine;
-      __syncwarp();
-      return slots;
+      *place = value;
+      return;
     }
 #if __CUDA_ARCH__ >= 900
-    const uint32_t arrival = arrivals_[round % 2].address();
-    const uint32_t slot = shared_address(&slots[team.rank][lane_index()]);
-    __syncwarp();
-#pragma unroll 2
-    for (int rank = 0; rank < team.size; ++rank) {
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+    const uint32_t to = remote(shared_address(place), rank);
+    const uint32_t arrivals = remote(arrivals_.address(), rank);
+    if constexpr (sizeof(T) == sizeof(uint64_t)) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
                    :
-                   : "r"(remote(slot, rank)), "r"(mine.x), "r"(mine.y), "r"(remote(arrival, rank))
+                   : "r"(to), "l"(bits_as<uint64_t>(value)), "r"(arrivals)
+                   : "memory");
+    } else {
+      const auto words = bits_as<uint4>(value);
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+                   :
+                   : "r"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(arrivals)
                    : "memory");
     }
-    if (lane_index() == 0) {
-      const uint32_t bytes = team.size * sizeof(slots[0]);
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrival), "r"(bytes) : "memory");
-    }
-    arrivals_[round % 2].wait(round / 2 % 2);
-    __syncwarp();
 #endif
-    return slots;
+  }
+
+  // For all threads of a block: returns once the `bytes` of this round have come. Rounds count up from 0.
+  __device__ void await(const Team& team, [[maybe_unused]] uint32_t bytes, [[maybe_unused]] uint32_t round) {
+    if (team.alone()) return __syncthreads();
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == blockDim.x - 1) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrivals_.address()), "r"(bytes)
+                   : "memory");
+    }
+    arrivals_.wait(round % 2);
+#endif
   }
 
  private:
 #if __CUDA_ARCH__ >= 900
-  __device__ static uint32_t remote(uint32_t local, int rank) {
+  __device__ static uint32_t remote(uint32_t local, uint32_t rank) {
     uint32_t mapped = 0;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(local), "r"(rank));
     return mapped;
   }
 #endif
 
-  Slots slots_[2];
-  PhaseBarrier arrivals_[2];
+  PhaseBarrier arrivals_;
 };
 
 }  // namespace sparsemla::gpu

@@ -12,6 +12,23 @@ __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.
 
 __device__ __forceinline__ int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
 
+// For unsigned integers of 32 or 64 bits.
+template <class T>
+__device__ __forceinline__ T warp_max(T value) {
+  const auto low = static_cast<uint32_t>(value);
+  if constexpr (sizeof(T) == 4) {
+    return __reduce_max_sync(kAllLanes, low);
+  } else {
+    const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(value >> 32));
+    return T{high} << 32 | __reduce_max_sync(kAllLanes, value >> 32 == high ? low : 0U);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ T warp_min(T value) {
+  return ~warp_max(~value);
+}
+
 // The sum over this lane and the lower ones.
 template <class T>
 __device__ __forceinline__ T warp_prefix_sum(T value) {

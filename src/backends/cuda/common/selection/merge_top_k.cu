@@ -24,25 +24,30 @@ struct MergeItems {
   using Element = Candidate;
   using Key = uint64_t;
   static constexpr Key kLowestCompeting = Key{kLowestFiniteKey} << 32;
-  static constexpr int kIdleBits = 0;
 
   const MergeParams& params;
   int32_t row;
   int32_t first_item;
   Range present;
 
-  __device__ Candidate load(int32_t item) const {
-    const int32_t part = params.part_size.quotient(first_item + item);
-    const int32_t place = first_item + item - part * params.part_size.value();
+  __device__ Candidate load(int32_t item) const { return of_row(first_item + item); }
+
+  __device__ Candidate sample(uint32_t fraction) const {
+    return of_row(__umulhi(fraction, params.problem.parts * params.problem.candidates));
+  }
+
+  __device__ Candidate of_row(int32_t index) const {
+    const int32_t part = params.part_size.quotient(index);
+    const int32_t place = index - part * params.part_size.value();
     return {params.problem.scores.row(part, row)[place], params.problem.indices.row(part, row)[place]};
   }
 
-  template <int kCount>
-  __device__ void load_quads(const int32_t (&items)[kCount], Quad<Candidate> (&quads)[kCount]) const {
-#pragma unroll
-    for (int slot = 0; slot < kCount * kQuadItems; ++slot) {
-      quads[slot / kQuadItems].values[slot % kQuadItems] = load(items[slot / kQuadItems] + slot % kQuadItems);
-    }
+  __device__ Quad<Candidate> load_quad(int32_t item) const {
+    return {load(item), load(item + 1), load(item + 2), load(item + 3)};
+  }
+
+  __device__ static float rough(const Candidate& candidate) {
+    return candidate.index < 0 ? -kInfinity : candidate.score;
   }
 
   __device__ static Key key(const Candidate& candidate) {
@@ -71,10 +76,10 @@ class MergeOutput {
 
 using MergeSorter = Sorter<Candidate, MergeOutput>;
 
-__global__ void __launch_bounds__(kMaxThreads, 1) merge_top_k_kernel(const __grid_constant__ MergeParams params) {
+__global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_constant__ MergeParams params) {
   const MergeTopKProblem& problem = params.problem;
   const int32_t row = Team::of_cluster().index();
-  Selector selector(params.plan);
+  Selector<MergeItems::Key> selector(params.plan);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
@@ -88,7 +93,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) merge_top_k_kernel(const __gri
   const int32_t count =
       selector.select(candidates, problem.k, share_of, [&](const MergeItems& items, const Kept& kept) {
 #pragma unroll 1
-        for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+        for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
           sorter.add(selector.team(), kept.first + index, items.load(kept.item(index)));
         }
       });
@@ -98,19 +103,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1) merge_top_k_kernel(const __gri
   if (!selector.finishes_row()) return;
   if (threadIdx.x == 0) problem.out.lengths[row] = count;
 #pragma unroll 1
-  for (uint32_t place = count + threadIdx.x; place < problem.k; place += blockDim.x)
+  for (uint32_t place = count + threadIdx.x; place < problem.k; place += kThreads)
     output.store(place, {-kInfinity, -1});
 }
 
 }  // namespace
 
 Status run(const MergeTopKProblem& problem, Target target, const Launch& launch) {
-  const Workload workload{problem.rows,
-                          problem.parts * problem.candidates,
-                          problem.k,
-                          sizeof(MergeItems::Key),
-                          shared_sort_bytes(problem.k, sizeof(Candidate)),
-                          kNoMaxima};
+  const Workload workload{problem.rows, problem.parts * problem.candidates, problem.k, false,
+                          shared_sort_bytes(problem.k, sizeof(Candidate))};
   const Plan plan = plan_selection(workload, target, launch.device);
   const MergeParams params{problem, Divisor(max_of(problem.candidates, 1)), plan};
   const Grid grid = grid_for(plan, problem.rows);

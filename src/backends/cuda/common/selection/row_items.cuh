@@ -1,10 +1,10 @@
-// A thread block's share of a row in global memory, as the `Items` of a Tile.
+// A thread block's share of a row in global memory, as the `Items` of a search.
 #pragma once
 
 #include <cstdint>
 
 #include "backends/cuda/common/order_keys.cuh"
-#include "backends/cuda/common/selection/tile.cuh"
+#include "backends/cuda/common/selection/items.cuh"
 #include "backends/cuda/common/team.cuh"
 
 namespace sparsemla::gpu::selection {
@@ -28,12 +28,11 @@ struct RowItems {
   using Element = T;
   using Key = typename Order<T>::Key;
   static constexpr Key kLowestCompeting = Order<T>::kLowestCompeting;
-  static constexpr int kIdleBits = Order<T>::kIdleBits;
 
-  const T* data;
+  Row<T> row;
   Order<T> order;
-  Range present;
   const int32_t* groups;  // In shared memory, ascending.
+  Range present;
   int32_t first_column = 0;
   bool listed = false;
 
@@ -41,13 +40,13 @@ struct RowItems {
     const int32_t begin = row.columns.begin & -kGroupColumns;
     const Range share = share_of_items(row.columns.empty() ? 0 : row.columns.end - begin, team);
     const int32_t first_column = begin + share.begin;
-    return {row.data, order, {max(row.columns.begin - first_column, 0), share.size()}, groups, first_column};
+    return {row, order, groups, {max(row.columns.begin - first_column, 0), share.size()}, first_column};
   }
 
   __device__ static RowItems of_groups(const Row<T>& row, Order<T> order, const Team& team, const int32_t* groups,
                                        int32_t total) {
     const int32_t count = share_of_items(total * kGroupColumns, team).size();
-    RowItems items{row.data, order, {}, groups, 0, true};
+    RowItems items{row, order, groups, {}, 0, true};
     if (count == 0) return items;
     items.present = {max(row.columns.begin - items.column(0), 0),
                      count - max(items.column(count - 1) + 1 - row.columns.end, 0)};
@@ -59,20 +58,16 @@ struct RowItems {
   }
 
   __device__ Key key(T value) const { return order.key(value); }
-  __device__ T load(int32_t item) const { return data[column(item)]; }
+  __device__ float rough(T value) const { return order.rough(value); }
+  __device__ T load(int32_t item) const { return row.data[column(item)]; }
 
-  template <int kCount>
-  __device__ void load_quads(const int32_t (&items)[kCount], Quad<T> (&quads)[kCount]) const {
-    int32_t columns[kCount];
-#pragma unroll
-    for (int index = 0; index < kCount; ++index) columns[index] = first_column + items[index];
-    if (listed) {
-#pragma unroll
-      for (int index = 0; index < kCount; ++index) columns[index] = column(items[index]);
-    }
-#pragma unroll
-    for (int index = 0; index < kCount; ++index)
-      quads[index] = *reinterpret_cast<const Quad<T>*>(data + columns[index]);
+  // Not for listed groups.
+  __device__ T sample(uint32_t fraction) const {
+    return row.data[row.columns.begin + __umulhi(fraction, row.columns.size())];
+  }
+
+  __device__ Quad<T> load_quad(int32_t item) const {
+    return *reinterpret_cast<const Quad<T>*>(row.data + column(item));
   }
 };
 

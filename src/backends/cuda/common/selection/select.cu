@@ -31,12 +31,12 @@ class SelectionWriter {
     int32_t* indices = problem_.out.indices.row(row_) + kept.first * width;
     if (width == 1 && !problem_.to_slots) {
 #pragma unroll 1
-      for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+      for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
         indices[index] = items.column(kept.item(index));
       }
     } else {
 #pragma unroll 1
-      for (int32_t place = threadIdx.x; place < kept.count * width; place += blockDim.x) {
+      for (int32_t place = threadIdx.x; place < kept.count * width; place += kThreads) {
         const int32_t index = expansion_.quotient(place);
         indices[place] = output_index((items.column(kept.item(index)) - index) * width + place);
       }
@@ -44,8 +44,8 @@ class SelectionWriter {
     if (problem_.out.scores.data == nullptr) return;
     float* scores = problem_.out.scores.row(row_) + kept.first;
 #pragma unroll 1
-    for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
-      scores[index] = items.data[items.column(kept.item(index))];
+    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
+      scores[index] = items.row.data[items.column(kept.item(index))];
     }
   }
 
@@ -56,12 +56,12 @@ class SelectionWriter {
     int32_t* rest = problem_.out.indices.row(row_) + expanded;
     if (threadIdx.x == 0) problem_.out.lengths[row_] = expanded + tail;
 #pragma unroll 1
-    for (int32_t place = threadIdx.x; place < problem_.out.columns - expanded; place += blockDim.x) {
+    for (int32_t place = threadIdx.x; place < problem_.out.columns - expanded; place += kThreads) {
       rest[place] = place < tail ? output_index(visible_ - tail + place) : -1;
     }
     if (problem_.out.scores.data == nullptr) return;
 #pragma unroll 1
-    for (int32_t place = chosen + threadIdx.x; place < problem_.k; place += blockDim.x) {
+    for (int32_t place = chosen + threadIdx.x; place < problem_.k; place += kThreads) {
       problem_.out.scores.row(row_)[place] = -kInfinity;
     }
   }
@@ -79,7 +79,7 @@ class SelectionWriter {
   int32_t visible_;
 };
 
-__global__ void __launch_bounds__(kMaxThreads, 1) select_kernel(const __grid_constant__ SelectParams params) {
+__global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
   const ScoringView& scoring = params.problem.scoring;
   const int32_t scored_row = Team::of_cluster().index();
   const int32_t row = params.scored.rows.begin + scored_row;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) select_kernel(const __grid_con
   const Token token = guess_token(scoring.batch, row, scoring.rows);
   const Row<float> scores{params.scored.scores.row(scored_row), scoring.candidates(token)};
   const SelectionWriter writer(params, row, token);
-  Selector selector(params.plan);
+  Selector<uint32_t> selector(params.plan);
   const auto await_scores = [] {
     wait_for_earlier_kernels();
     let_next_kernel_start();
@@ -123,7 +123,7 @@ Chunking chunk(const SelectProblem& problem, Target target, int device, bool wit
     most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsAPass);
   }
   chunking.rows = std::min(problem.scoring.rows, most_rows);
-  const Workload workload{chunking.rows, capacity, problem.k, sizeof(float), 0, with_maxima ? 0 : kNoMaxima};
+  const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
   chunking.plan = plan_selection(workload, target, device);
   return chunking;
 }

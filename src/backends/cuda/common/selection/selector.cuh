@@ -11,16 +11,21 @@
 namespace sparsemla::gpu::selection {
 
 inline Grid grid_for(const Plan& plan, int32_t rows) {
-  return {dim3(static_cast<unsigned>(rows * plan.team_size)), plan.threads, plan.shared_bytes, plan.team_size};
+  return {dim3(static_cast<unsigned>(rows * plan.team_size)), kThreads, plan.shared_bytes, plan.team_size};
 }
 
 // All threads of a cluster construct one and call one of its `select`s. Short rows are left to rank 0, and the other
 // blocks retire. A sink is called by all threads of a block as `sink(items, Kept)`.
+template <class Key>
 class Selector {
  public:
   // It touches no global memory.
   __device__ explicit Selector(const Plan& plan)
-      : plan_(plan), shared_(pinned_shared_storage<Storage>()), search_(shared_.search), team_(Team::of_cluster()) {}
+      : plan_(plan), shared_(pinned_shared_storage<Storage>()), team_(Team::of_cluster()) {
+    if (team_.alone()) return;
+    if (threadIdx.x == 0) shared_.search.open();
+    team_.sync_shared();
+  }
 
   // The blocks that still work on the row.
   __device__ const Team& team() const { return team_; }
@@ -37,73 +42,58 @@ class Selector {
   // `share_of(team)` gives this block's part of `count` items.
   template <class ShareOf, class Sink>
   __device__ int32_t select(int32_t count, int32_t wanted, const ShareOf& share_of, const Sink& sink) {
-    fit_team(count, wanted);
+    if (count <= max(wanted, kMaxItemsAlone)) team_.size = 1;
     if (retired() || wanted == 0) return 0;
     const auto items = share_of(team_);
-    const Tile tile(items, shared_at(plan_.tile_offset), plan_.tile_items);
-    return compact(tile, cut(tile, count, wanted), shared_.warp_sums, [&](const Kept& kept) { sink(items, kept); });
+    const CodeTile tile(items, shared_at(kTileOffset));
+    Search search(tile, shared_.search);
+    const Cut cut = count <= wanted ? search.keep_all() : search.find_cut(team_, count, wanted);
+    return compact(tile, search, cut, shared_.scan, [&](const Kept& kept) { sink(items, kept); });
   }
 
   // `maxima` is optional and holds the best value of each group. `await_row` is called before either is read.
   template <class T, class Await, class Sink>
   __device__ int32_t select(const Row<T>& row, const T* maxima, Order<T> order, int32_t wanted, const Await& await_row,
                             const Sink& sink) {
-    const int32_t count = row.columns.size();
-    bool by_groups = maxima != nullptr && count > team_.size * plan_.tile_items && count > wanted * kGroupColumns;
+    const int32_t columns = row.columns.size();
+    bool by_groups = maxima != nullptr && searches_by_groups(columns, wanted, team_.size);
     const Row<T> searched = by_groups ? Row<T>{maxima, row.groups()} : row;
-    fit_team(by_groups ? max(searched.columns.size(), wanted * kGroupColumns) : count, wanted);
+    if (columns <= max(wanted, kMaxItemsAlone)) team_.size = 1;
     RowItems<T> items = RowItems<T>::of_columns(searched, order, team_, group_list());
-    const Tile tile(items, shared_at(plan_.tile_offset), plan_.tile_items);
+    const CodeTile tile(items, shared_at(kTileOffset));
+    Search search(tile, shared_.search);
     await_row();
     if (retired() || wanted == 0) return 0;
 
     // Both rounds run the same instructions, which the second then finds in the cache.
     for (;; by_groups = false) {
-      const auto found = cut(tile, count, wanted);
-      const int32_t results = compact(tile, found, shared_.warp_sums, [&](const Kept& kept) {
-        if (by_groups) return list_groups(items, kept, found.total);
+      const Cut cut = columns <= wanted ? search.keep_all() : search.find_cut(team_, items.row.columns.size(), wanted);
+      const int32_t results = compact(tile, search, cut, shared_.scan, [&](const Kept& kept) {
+        if (by_groups) return list_groups(items, kept, cut.total);
         sink(items, kept);
       });
-      if (!by_groups) return results;
+      if (!by_groups || cut.total == 0) return results;
       team_.sync();
-      team_ = team_for_groups(found.total);
-      if (retired()) return 0;
-      items = RowItems<T>::of_groups(row, order, team_, group_list(), found.total);
+      items = RowItems<T>::of_groups(row, order, team_, group_list(), cut.total);
     }
   }
 
  private:
   struct Storage {
-    SearchStorage search;
-    uint32_t warp_sums[kWarpSize];
+    SearchStorage<Key> search;
+    BlockScan scan;
   };
-  static_assert(sizeof(Storage) <= kListOffset);
+  static_assert(sizeof(Storage) + 512 <= kTileOffset);
 
   __device__ std::byte* shared_at(int32_t offset) const { return reinterpret_cast<std::byte*>(&shared_) + offset; }
   __device__ int32_t* group_list() const { return reinterpret_cast<int32_t*>(shared_at(kListOffset)); }
 
-  __device__ void fit_team(int32_t count, int32_t wanted) {
-    if (count <= max(wanted, kMaxItemsAlone)) team_.size = 1;
-  }
-
-  __device__ Team team_for_groups(int32_t groups) const {
-    return {team_.rank, groups * kGroupColumns <= kMaxItemsAlone ? 1 : team_.size};
-  }
-
-  template <class Items>
-  __device__ Cut<typename Items::Key> cut(const Tile<Items>& tile, int32_t count, int32_t wanted) {
-    if (count <= wanted) return {.lowest = Items::kLowestCompeting, .tile_is_loaded = false};
-    auto found = search_.find_cut(team_, tile, wanted);
-    found.tile_is_loaded = tile.holds_all();
-    return found;
-  }
-
   // Hands each kept group to the block that will search it.
   template <class T>
   __device__ void list_groups(const RowItems<T>& maxima, const Kept& kept, int32_t total) const {
-    const auto share = static_cast<uint32_t>(share_size(total * kGroupColumns, team_for_groups(total)) / kGroupColumns);
+    const auto share = static_cast<uint32_t>(share_size(total * kGroupColumns, team_)) / kGroupColumns;
 #pragma unroll 1
-    for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
       const auto place = static_cast<uint32_t>(kept.first + index);
       const uint32_t rank = team_.alone() ? 0 : place / share;
       team_.shared_of(rank, group_list())[place - rank * share] = maxima.first_column + kept.item(index);
@@ -112,7 +102,6 @@ class Selector {
 
   const Plan& plan_;
   Storage& shared_;
-  RadixSearch search_;
   Team team_;
 };
 

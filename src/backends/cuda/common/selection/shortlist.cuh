@@ -4,58 +4,30 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/selection/ranking.cuh"
 #include "backends/cuda/common/selection/top_k_plan.h"
-#include "backends/cuda/common/warp.cuh"
 
 namespace sparsemla::gpu::selection {
 
-// A key above a number that breaks ties, so that no two entries are equal. 0 stands for no entry.
-using Entry = uint64_t;
-
-__device__ __forceinline__ Entry make_entry(uint32_t key, int32_t number) {
-  return Entry{key} << 32 | ~static_cast<uint32_t>(number);
-}
-__device__ __forceinline__ int32_t number_of(Entry entry) { return static_cast<int32_t>(~entry); }
-
-inline constexpr int kHands = 128;
-inline constexpr int kHandThreads = 4;
-inline constexpr int kShortlistThreads = kHands * kHandThreads;
-
-// Calls `take(rank, entry)` for each entry in one thread. The largest has rank 0.
-template <class Take>
-__device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
-  constexpr uint32_t kWarpHands = kWarpSize / kHandThreads;
-#pragma unroll 1
-  for (uint32_t place = threadIdx.x / kHandThreads; place / kWarpHands * kWarpHands < count; place += kHands) {
-    const Entry mine = entries[min(place, count - 1)];
-    int32_t rank = 0;
-#pragma unroll 8
-    for (uint32_t other = threadIdx.x % kHandThreads; other < count; other += kHandThreads) {
-      if (entries[other] > mine) ++rank;
-    }
-    rank += __shfl_xor_sync(kAllLanes, rank, 1);
-    rank += __shfl_xor_sync(kAllLanes, rank, 2);
-    if (threadIdx.x % kHandThreads == 0 && place < count) take(rank, mine);
-  }
-}
+using Entry = EntryOf<uint32_t>;
 
 // It lives in shared memory.
 class Shortlist {
  public:
   // Of `entry_of(0)` to `entry_of(count - 1)`, writes the `wanted` largest that reach `lowest` to `best` and returns
   // how many there are. `entry_of` must give 0 from `count` on. Each thread keeps kHeld entries in registers.
-  template <int kHeld, class EntryOf>
-  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, const EntryOf& entry_of, Entry* best) {
+  template <int kHeld, class EntryAt>
+  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, const EntryAt& entry_of, Entry* best) {
     // Neighbours go to different hands, so that a sorted or clustered row sets a high bar too.
-    const auto first = static_cast<int32_t>(threadIdx.x % kHandThreads * kHands + threadIdx.x / kHandThreads);
+    const auto first = static_cast<int32_t>(threadIdx.x % kEntryThreads * kHands + threadIdx.x / kEntryThreads);
     Entry held[kHeld];
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) held[step] = entry_of(first + step * kShortlistThreads);
+    for (int step = 0; step < kHeld; ++step) held[step] = entry_of(first + step * kThreads);
     const auto for_each_entry = [&](const auto& visit) {
 #pragma unroll
       for (const Entry entry : held) visit(entry);
 #pragma unroll 4
-      for (int32_t item = first + kHeld * kShortlistThreads; item < count; item += kShortlistThreads) {
+      for (int32_t item = first + kHeld * kThreads; item < count; item += kThreads) {
         visit(entry_of(item));
       }
     };
@@ -64,16 +36,16 @@ class Shortlist {
     for_each_entry([&](Entry entry) { leader = max(leader, entry); });
     list_leaders(leader, lowest);
     // If too many reach the bar, the k-th best of those that fitted is a higher one.
-    for (uint32_t listed = kHands;; listed = kCapacity) {
+    for (uint32_t listed = kHands;; listed = kMaxRanked) {
       raise_bar(listed, wanted);
       const Entry bar = bar_;
       for_each_entry([&](Entry entry) {
         if (entry < bar) return;
         const uint32_t place = atomicAdd(&reached_, 1);
-        if (place < kCapacity) list_[place] = entry;
+        if (place < kMaxRanked) list_[place] = entry;
       });
       __syncthreads();
-      if (reached_ <= kCapacity) break;
+      if (reached_ <= kMaxRanked) break;
       __syncthreads();
     }
     const uint32_t reached = reached_;
@@ -85,13 +57,13 @@ class Shortlist {
   }
 
  private:
-  static constexpr uint32_t kCapacity = 256;
+  static constexpr uint32_t kHands = kEntriesAtOnce;
   static_assert(kMaxSmallK < kHands);
 
   __device__ void list_leaders(Entry leader, Entry lowest) {
     leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 1));
     leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 2));
-    if (threadIdx.x % kHandThreads == 0) list_[threadIdx.x / kHandThreads] = leader;
+    if (threadIdx.x % kEntryThreads == 0) list_[threadIdx.x / kEntryThreads] = leader;
     if (threadIdx.x == 0) bar_ = lowest;
     __syncthreads();
   }
@@ -104,7 +76,7 @@ class Shortlist {
     __syncthreads();
   }
 
-  Entry list_[kCapacity];
+  Entry list_[kMaxRanked];
   Entry bar_;
   uint32_t reached_;
 };

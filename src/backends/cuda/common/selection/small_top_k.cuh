@@ -14,9 +14,6 @@ namespace sparsemla::gpu::selection {
 // The row's two ends may cover only parts of spans. Those are always searched.
 inline constexpr int kEdgeSpans = 2;
 
-template <class T>
-inline constexpr Entry kLowestEntry = max_of(Entry{Order<T>::kLowestCompeting} << 32, Entry{1});
-
 // The spans' keys follow it.
 struct SmallTopKStorage {
   Shortlist shortlist;
@@ -56,13 +53,14 @@ __device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, cons
   constexpr uint32_t kTurnSpans = kLoads * kLoadSpans;
   const uint32_t span_lane = threadIdx.x % kSpanLanes;
   const auto* vectors = reinterpret_cast<const Vector<T, kLoadColumns<T>>*>(data) + span_lane;
-  const uint32_t stride = team.size * (kShortlistThreads / kWarpSize) * kTurnSpans;
+  const uint32_t stride = team.size * (kThreads / kWarpSize) * kTurnSpans;
 #pragma unroll 1
   for (uint32_t turn = (warp_index() * team.size + team.rank) * kTurnSpans; turn < spans; turn += stride) {
     const uint32_t first = turn + lane_index() / kSpanLanes;
     Vector<T, kLoadColumns<T>> loaded[kLoads];
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load) loaded[load] = vectors[min(first + load * kLoadSpans, spans - 1) * kSpanLanes];
+    for (int load = 0; load < kLoads; ++load)
+      loaded[load] = vectors[min(first + load * kLoadSpans, spans - 1) * kSpanLanes];
     uint32_t best[kLoads];
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) best[load] = order.key(order.best_of(loaded[load].values));
@@ -77,13 +75,14 @@ template <class T>
 __device__ int32_t pick_spans(const Row<T>& row, Range whole, int32_t wanted, SmallTopKStorage& shared) {
   if (threadIdx.x < kEdgeSpans) {
     const int32_t edge = threadIdx.x == 0 ? row.columns.begin : row.columns.end;
-    shared.spans[threadIdx.x] = make_entry(0, edge % kSpanColumns != 0 ? edge / kSpanColumns : -1);
+    shared.spans[threadIdx.x] = make_entry(0U, edge % kSpanColumns != 0 ? edge / kSpanColumns : -1);
   }
   const auto entry_of = [&](int32_t span) {
     const uint32_t key = shared.span_keys()[min(span, whole.size() - 1)];
     return span < whole.size() ? make_entry(key, whole.begin + span) : 0;
   };
-  return kEdgeSpans + shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<T>, entry_of, shared.spans + kEdgeSpans);
+  return kEdgeSpans +
+         shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, entry_of, shared.spans + kEdgeSpans);
 }
 
 // Searches the listed spans, or the whole row if there are none.
@@ -93,12 +92,13 @@ __device__ int32_t pick_columns(const Row<T>& row, Order<T> order, int32_t spans
   const int32_t count = spans > 0 ? spans * kSpanColumns : row.columns.size();
   const auto entry_of = [&](uint32_t item) {
     const int32_t span = number_of(shared.spans[min(item / kSpanColumns, static_cast<uint32_t>(max(spans - 1, 0)))]);
-    const auto column = static_cast<int32_t>(spans > 0 ? span * kSpanColumns + item % kSpanColumns : row.columns.begin + item);
+    const auto column =
+        static_cast<int32_t>(spans > 0 ? span * kSpanColumns + item % kSpanColumns : row.columns.begin + item);
     const bool present = item < count && row.columns.contains(column);
     const uint32_t key = order.key(row.data[present ? column : row.columns.begin]);
     return make_entry(key, column) & (present ? ~Entry{0} : 0);
   };
-  return shared.shortlist.pick<8>(count, wanted, kLowestEntry<T>, entry_of, shared.results);
+  return shared.shortlist.pick<8>(count, wanted, kLowestEntry<Order<T>>, entry_of, shared.results);
 }
 
 template <class T>
@@ -113,13 +113,13 @@ __device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const
     if (threadIdx.x < count) write(threadIdx.x, results[threadIdx.x]);
     return;
   }
-  if (threadIdx.x < count) results[threadIdx.x] = make_entry(0, number_of(results[threadIdx.x]));
+  if (threadIdx.x < count) results[threadIdx.x] = make_entry(0U, number_of(results[threadIdx.x]));
   __syncthreads();
   rank_entries(results, count, write);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kShortlistThreads, 2) small_top_k_kernel(const __grid_constant__ TopKProblem problem) {
+__global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_constant__ TopKProblem problem) {
   auto& shared = pinned_shared_storage<SmallTopKStorage>();
   const Team team = Team::of_cluster();
   const int32_t row = team.index();
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kShortlistThreads, 2) small_top_k_kernel(const
 template <class T>
 Status run_small_top_k(const TopKProblem& problem, int team_size, const Launch& launch) {
   const int spans = problem.columns / kSpanColumns + 1;
-  const Grid grid{dim3(problem.rows * team_size), kShortlistThreads,
+  const Grid grid{dim3(problem.rows * team_size), kThreads,
                   static_cast<int>(sizeof(SmallTopKStorage) + spans * sizeof(uint32_t)), team_size};
   return launch_kernel<small_top_k_kernel<T>>(launch, grid, problem);
 }

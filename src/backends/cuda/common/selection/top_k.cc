@@ -7,8 +7,6 @@
 namespace sparsemla::gpu::selection {
 namespace {
 
-// One more launch takes as long as this many items of one thread block.
-constexpr int64_t kMaximaLaunchCost = 8192;
 constexpr int32_t kMaxGridRows = 65535;
 
 // A thread block reads this much in the time that a second launch would cost.
@@ -16,9 +14,10 @@ constexpr int64_t kShortShareBytes = 512 << 10;
 
 // The size of a team for the small-k kernel, or 0 if the general one is needed or faster.
 int small_k_team_size(const TopKProblem& problem, Target target, int device) {
-  if (problem.k > kMaxSmallK || problem.x.dtype == DType::kInt64 || problem.columns > kMaxSpans * kSpanColumns) return 0;
+  if (problem.k > kMaxSmallK || problem.x.dtype == DType::kInt64 || problem.columns > kMaxSpans * kSpanColumns)
+    return 0;
   if (problem.columns <= kMaxColumnsWithoutSpans) return 1;
-  const int size = team_size_for(problem.rows, 2, target, device);
+  const int size = team_size_for(problem.rows, target, device);
   const bool fills_device = problem.rows * size * 3 >= device_info(device).multiprocessors;
   return fills_device || int64_t{problem.columns} * size_of(problem.x.dtype) <= size * kShortShareBytes ? size : 0;
 }
@@ -35,7 +34,7 @@ TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device) {
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
   const int key_bytes = std::max(element_bytes, 4);
   const int sort_bytes = problem.order == TopKOrder::kValue ? shared_sort_bytes(problem.k, 2 * key_bytes) : 0;
-  const Workload workload{problem.rows, problem.columns, problem.k, key_bytes, sort_bytes, kMaximaLaunchCost};
+  const Workload workload{problem.rows, problem.columns, problem.k, true, sort_bytes};
   const Plan plan = plan_selection(workload, target, device);
   if (!plan.by_groups) return {plan, problem.rows};
   return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride};

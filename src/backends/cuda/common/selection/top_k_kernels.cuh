@@ -25,7 +25,7 @@ inline constexpr int kMaximaThreads = 256;
 inline constexpr int kMaximaLoads = 4;
 
 template <class T>
-inline constexpr int kMaximaBlockColumns = kLoadColumns<T> * (kMaximaThreads * kMaximaLoads);
+inline constexpr int kMaximaBlockColumns = kLoadColumns<T>*(kMaximaThreads* kMaximaLoads);
 
 // Elements `first` onward of `data`, with `filler` for those outside `present`.
 template <int kCount, class T>
@@ -73,10 +73,11 @@ template <class T>
 using TopKSorter = Sorter<TopKEntry<T>, TopKOutput<T>>;
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 1) top_k_kernel(const __grid_constant__ TopKParams<T> params) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
+    top_k_kernel(const __grid_constant__ TopKParams<T> params) {
   const TopKProblem& problem = params.problem;
   const int32_t row = params.first_row + Team::of_cluster().index();
-  Selector selector(params.plan);
+  Selector<typename Order<T>::Key> selector(params.plan);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
@@ -87,9 +88,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) top_k_kernel(const __grid_cons
     const TopKOutput<T> output(problem, row);
     const TopKSorter<T> sorter(output, selector.sort_memory());
 #pragma unroll 1
-    for (int32_t index = threadIdx.x; index < kept.count; index += blockDim.x) {
+    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
       const int32_t column = items.column(kept.item(index));
-      sorter.add(selector.team(), kept.first + index, {items.data[column], column - input.shift});
+      sorter.add(selector.team(), kept.first + index, {items.row.data[column], column - input.shift});
     }
   };
   const int32_t count = selector.select(

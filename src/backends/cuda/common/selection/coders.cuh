@@ -1,0 +1,97 @@
+// A coder maps items to 7-bit codes that never fall as the key rises. What does not compete gets code 0. Any such map
+// gives the exact result; a good one leaves few items with the same code as the last wanted one.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/order_keys.cuh"
+#include "backends/cuda/common/selection/ranking.cuh"
+
+namespace sparsemla::gpu::selection {
+
+// The last code is kept for items that a closer look lifts above their own.
+inline constexpr int kCodes = 128;
+inline constexpr uint32_t kTopCode = kCodes - 2;
+
+// Equal steps of value: two instructions an item.
+struct LinearCoder {
+  float scale;
+  float offset;
+
+  __device__ uint32_t code(float rough) const {
+    // The bits of a subnormal product are the rounded integer itself.
+    return __float_as_uint(__saturatef(__fmaf_rn(rough, scale, offset)) * (kTopCode * 0x1p-149F));
+  }
+
+  // Gives every item that competes a code above 0.
+  __device__ static LinearCoder of_everything() { return {0x1p-130F, 0.5F}; }
+};
+
+// Equal steps of key, which tell any two keys apart in the end.
+template <class Key>
+struct KeyCoder {
+  Key lowest;
+  int shift;
+
+  __device__ static KeyCoder of_range(Key lowest, Key highest) {
+    return {lowest, 64 - __clzll(static_cast<long long>((highest - lowest) / (kTopCode - 1)))};
+  }
+
+  __device__ uint32_t code(Key key) const {
+    return key < lowest ? 0 : static_cast<uint32_t>(min((key - lowest) >> shift, Key{kTopCode - 1})) + 1;
+  }
+};
+
+// Guesses from a sample of 128 items where the last wanted one lies. It lives in shared memory.
+class Sample {
+ public:
+  static constexpr int kSize = kEntriesAtOnce;
+
+  // Evenly spread, but at no fixed stride that a periodic row could share.
+  __device__ static uint32_t fraction() {
+    const uint32_t index = threadIdx.x / kEntryThreads;
+    return index * (UINT32_MAX / kSize + 1) + index * 0x9E3779B9 / kSize;
+  }
+
+  // For all threads, each with the item at its fraction(). `kept` is the part of all items that is wanted.
+  __device__ LinearCoder coder_for(float rough, float kept) {
+    const uint32_t key = float_key(rough);
+    const uint32_t distinct_key = (key / (2 * kSize) * kSize) | threadIdx.x / kEntryThreads;
+    keys_[threadIdx.x / kEntryThreads] = distinct_key;
+    const int32_t competing = __syncthreads_count(key >= kLowestFiniteKey) / kEntryThreads;
+
+    // About one row in a thousand has more than `low_rank` samples among its wanted items.
+    const float expected = kept * kSize;
+    const float variance = fmaxf(expected * (1 - kept), 1);
+    const auto low_rank = static_cast<int32_t>(expected + 3.3F * variance * rsqrtf(variance) + 1.5F);
+    const int32_t rank = rank_of(distinct_key);
+    if (rank == clamp_to(competing - 1, 0, max(low_rank, 8))) low_ = rough;
+    if (rank == min(static_cast<int32_t>(expected), competing) / 2) middle_ = rough;
+    __syncthreads();
+
+    // The best samples may be outliers, so the top is extrapolated. A plateau at `low_` stays clear of code 0.
+    const float width = fmaxf(2.5F * (middle_ - low_), fmaxf(fabsf(low_) * 0x1p-12F, 0x1p-100F));
+    const float scale = fmaxf(__fdividef(1, width), 0x1p-126F);  // Infinity times 0 would lose its place.
+    return {scale, 0x1p-6F - low_ * scale};
+  }
+
+ private:
+  // These keys have 31 bits, so the sign of a difference compares them.
+  __device__ int32_t rank_of(uint32_t key) const {
+    const auto* quads = reinterpret_cast<const uint4*>(keys_) + threadIdx.x % kEntryThreads;
+    const auto exceeds = [&](uint32_t other) { return (key - other) >> 31; };
+    uint32_t larger = 0;
+#pragma unroll
+    for (int step = 0; step < kSize / 4; step += kEntryThreads) {
+      const uint4 other = quads[step];
+      larger += exceeds(other.x) + exceeds(other.y) + exceeds(other.z) + exceeds(other.w);
+    }
+    return sum_over_entry_threads(static_cast<int32_t>(larger));
+  }
+
+  alignas(16) uint32_t keys_[kSize];
+  float low_;
+  float middle_;
+};
+
+}  // namespace sparsemla::gpu::selection

@@ -1,0 +1,57 @@
+// Ranks a few hundred entries in shared memory by counting, which takes no barrier.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "backends/cuda/common/selection/plan.h"
+#include "backends/cuda/common/warp.cuh"
+
+namespace sparsemla::gpu::selection {
+
+// A key above a number that breaks ties, so that no two entries are equal. 0 stands for no entry.
+template <class Key>
+using EntryOf = std::conditional_t<sizeof(Key) == 4, uint64_t, __uint128_t>;
+
+template <class Key>
+__device__ __forceinline__ EntryOf<Key> make_entry(Key key, int32_t number) {
+  return EntryOf<Key>{key} << 32 | ~static_cast<uint32_t>(number);
+}
+
+template <class Entry>
+__device__ __forceinline__ int32_t number_of(Entry entry) {
+  return static_cast<int32_t>(~entry);
+}
+
+// The least entry that competes.
+template <class Order>
+inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestCompeting} << 32 | 1;
+
+// Four neighbouring threads share an entry.
+inline constexpr int kEntryThreads = 4;
+inline constexpr int kEntriesAtOnce = kThreads / kEntryThreads;
+inline constexpr int kMaxRanked = 256;
+
+__device__ __forceinline__ int32_t sum_over_entry_threads(int32_t value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// Calls `take(rank, entry)` for each entry in one thread. The largest has rank 0.
+template <class Entry, class Take>
+__device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
+  constexpr uint32_t kWarpEntries = kWarpSize / kEntryThreads;
+#pragma unroll 1
+  for (uint32_t place = threadIdx.x / kEntryThreads; (place & -kWarpEntries) < count; place += kEntriesAtOnce) {
+    const Entry mine = entries[min(place, count - 1)];
+    int32_t larger = 0;
+#pragma unroll 4
+    for (uint32_t other = threadIdx.x % kEntryThreads; other < count; other += kEntryThreads) {
+      if (entries[other] > mine) ++larger;
+    }
+    const int32_t rank = sum_over_entry_threads(larger);
+    if (threadIdx.x % kEntryThreads == 0 && place < count) take(rank, mine);
+  }
+}
+
+}  // namespace sparsemla::gpu::selection
