@@ -52,29 +52,40 @@ def _runner_class(engine: Engine) -> type[HostRunner]:
     return GpuRunner
 
 
-def _serve(scheduler: Scheduler, runner: HostRunner, audit: Audit, watch: MemoryWatch, steps: int, checks: int) -> None:
-    done = 0
-    for step in range(1, steps + 1):
-        results = runner.step(scheduler.plan, scheduler.advance())
-        # A check that is due waits for a step with rows.
-        if step * checks // steps > done and scheduler.plan.row_offsets[-1] > 0:
-            audit.compare(scheduler, {name: runner.get(tensor) for name, tensor in results.items()})
-            watch.record(runner.memory())
-            done += 1
+class _Soak:
+    def __init__(self, geometry: Geometry, engine: Engine, seed: int) -> None:
+        stock = Stock(geometry.model, seed)
+        self.audit = Audit(geometry, stock, seed)
+        self._runner = _runner_class(engine)(geometry, stock, engine.argument, seed)
+        self._scheduler = Scheduler(geometry, seed)
+        self._watch = MemoryWatch()
+        self._start = time.perf_counter()
+
+    def serve(self, steps: int, checks: int) -> None:
+        scheduler, runner = self._scheduler, self._runner
+        for step in range(1, steps + 1):
+            results = runner.step(scheduler.plan, scheduler.advance())
+            # A check that is due waits for a step with rows.
+            if step * checks // steps > self.audit.compared and scheduler.plan.row_offsets[-1] > 0:
+                self.audit.compare(scheduler, {name: runner.get(tensor) for name, tensor in results.items()})
+                self._watch.record(runner.memory())
+
+    def report(self) -> bool:
+        """Print the findings so far, and return whether all is well."""
+        checks = [*self.audit.checks(), *self._runner.checks(), *self._watch.checks()]
+        print(f"In {time.perf_counter() - self._start:.1f} s:", _SUMMARY.format_map(self._scheduler.counts), sep="\n")
+        report.print_checks(checks)
+        return all(check.passed is not False for check in checks)
 
 
 def main(args: argparse.Namespace) -> int:
     model = settings.model_from({"model": args.model, **({"top_k": args.top_k} if args.top_k else {})})
-    geometry = Geometry(replace(model, heads=args.heads), args.context)
     engine = choose_engine(args.backend)
-    stock = Stock(geometry.model, args.seed)
-    runner = _runner_class(engine)(geometry, stock, engine.argument, args.seed)
-    scheduler, audit, watch = Scheduler(geometry, args.seed), Audit(geometry, stock, args.seed), MemoryWatch()
-    report.print_heading(audit.workload, engine)
-
-    start = time.perf_counter()
-    _serve(scheduler, runner, audit, watch, args.steps or (_GPU_STEPS if engine.on_gpu else _CPU_STEPS), args.checks)
-    checks = [*audit.checks(), *runner.checks(), *watch.checks()]
-    print(f"In {time.perf_counter() - start:.1f} s:", _SUMMARY.format_map(scheduler.counts), sep="\n")
-    report.print_checks(checks)
-    return int(any(check.passed is False for check in checks))
+    soak = _Soak(Geometry(replace(model, heads=args.heads), args.context), engine, args.seed)
+    report.print_heading(soak.audit.workload, engine)
+    try:
+        soak.serve(args.steps or (_GPU_STEPS if engine.on_gpu else _CPU_STEPS), args.checks)
+    except KeyboardInterrupt:
+        soak.report()
+        raise
+    return 0 if soak.report() else 1

@@ -24,6 +24,7 @@ class Audit:
         self._random = random.Random(seed)
         self.workload = Workload(self._model, np.array([geometry.context]), PADDED_ROWS[-1], (), stock.parameters)
         self._checker = Checker(self.workload, seed)
+        self.compared = 0
 
     def _step(self, length: int, tokens: np.ndarray, queries: Tensors, checked_rows: tuple[int, ...] = ()) -> Step:
         keys = {name: rows[tokens] for name, rows in self._stock.keys.items()}
@@ -45,9 +46,10 @@ class Audit:
         queries["logits"] = self._stock.logits[plan.queries[:REQUESTS]]
         step = self._step(length, plan.tokens[rows], queries, (self._random.randrange(rows.stop - rows.start),))
         self._checker.follow(step, {name: x if name == "tokens" else x[rows] for name, x in results.items()})
+        self.compared += 1
 
     def checks(self) -> list[Check]:
-        return self._checker.checks()
+        return self._checker.checks() if self.compared else [Check("reference", None, "no step was compared")]
 
 
 class MemoryWatch:

@@ -16,7 +16,7 @@ from sparsemla._soak.stock import Stock
 from sparsemla._types import Tensor
 
 _STEPS_IN_FLIGHT = 128
-_STEPS_AN_EAGER_ONE = 16  # A replay runs none of the library's host code, where a leak would be.
+_STEPS_AN_EAGER_ONE = 13  # A replay runs none of the library's host code, where a leak would be.
 _BUSY_CALLS = 64  # In one graph, which then outlasts several steps.
 
 
