@@ -52,9 +52,9 @@ double Ranking::mass(const Prefix& prefix) const {
 Logits Ranking::copy_between(const Logits& from, float low, float high) const {
   int32_t kept = 0;
   from.row.for_each_block({0, from.count}, [&](const float* logits, int32_t size, int32_t /*first*/) {
-    if (kept <= kWindow) kept += keep_logits(logits, size, low, high, scratch_ + kept);
+    if (kept <= window_) kept += keep_logits(logits, size, low, high, scratch_ + kept);
   });
-  return {{scratch_}, kept <= kWindow ? kept : 0};
+  return {{scratch_}, kept <= window_ ? kept : 0};
 }
 
 // Most of the mass usually lies in the few logits that weigh at least 2^-16. If they reach the target, the search
@@ -87,7 +87,7 @@ Prefix Ranking::shortest(const Prefix& prefix, Measure measure, double target) c
   Logits source = logits_;
   if (measure == Measure::kMass) try_likely_logits(target, open, source);
   while (open.low < open.high) {
-    if (open.count <= std::min(kWindow, source.count / 2)) source = copy_between(source, open.low, open.high);
+    if (open.count <= std::min(window_, source.count / 2)) source = copy_between(source, open.low, open.high);
     const auto [upper, below] = source.survey(pivot_in(open), open.high, weighting_);
     // Rounding may leave the target just out of reach, which must not lead on to candidates that weigh nothing.
     const bool nothing_below = upper.count == open.count || (measure == Measure::kMass && weight(below) == 0.0);

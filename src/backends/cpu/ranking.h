@@ -1,6 +1,7 @@
 // Finds prefixes of a row's logits in descending order, without sorting them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "backends/cpu/key_row.h"
@@ -29,12 +30,13 @@ enum class Measure { kCount, kMass };
 
 class Ranking {
  public:
-  // The logits that a search still considers are copied to scratch memory once they fit in it.
-  static constexpr int32_t kWindow = 32768;
-  static constexpr int32_t kScratchFloats = kWindow + kKeyBlock + kFilterSlack;
+  // The logits that a search still considers are copied to scratch memory once they fit in this window. It grows with
+  // the row, or else the passes over a whole row would.
+  static int32_t window_for(int32_t count) { return std::max(32768, count / 4); }
+  static int32_t scratch_floats(int32_t count) { return std::min(window_for(count) + kKeyBlock, count) + kFilterSlack; }
 
   Ranking(const Logits& logits, Weighting weighting, float* scratch)
-      : logits_(logits), weighting_(weighting), scratch_(scratch) {}
+      : logits_(logits), weighting_(weighting), scratch_(scratch), window_(window_for(logits.count)) {}
 
   // The candidates from `low` up, with their mass.
   Prefix down_to(float low) const { return {logits_.survey(low, kInfinity, weighting_).band}; }
@@ -56,6 +58,7 @@ class Ranking {
   Logits logits_;
   Weighting weighting_;
   float* scratch_;
+  int32_t window_;
 };
 
 }  // namespace sparsemla::cpu

@@ -31,8 +31,8 @@ class Sample {
   Sample(const SampleProblem& problem, Arena& arena)
       : problem_(problem),
         selector_(arena, problem.rows, problem.vocabulary, kLargestShortlist),
-        workers_(scratch_workers(problem.rows, Ranking::kScratchFloats * sizeof(float))),
-        windows_(arena.take<float>(workers_, std::min(Ranking::kScratchFloats, problem.vocabulary + kFilterSlack))) {}
+        workers_(scratch_workers(problem.rows, Ranking::scratch_floats(problem.vocabulary) * sizeof(float))),
+        windows_(arena.take<float>(workers_, Ranking::scratch_floats(problem.vocabulary))) {}
 
   void run() const {
     const int workers = std::min(workers_, selector_.row_workers(problem_.rows));
