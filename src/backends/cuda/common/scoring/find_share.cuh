@@ -9,7 +9,7 @@
 namespace sparsemla::gpu {
 
 template <int kThreads>
-struct ShareScratch {
+struct BlockPlan {
   int64_t warp_costs[kThreads / kWarpSize];
   ScoreShare share;
   ScoreItem first_item;
@@ -18,7 +18,7 @@ struct ShareScratch {
 // The whole block sets the share and its first item. With a request for each thread, it waits for memory only once.
 template <int kThreads>
 __device__ __forceinline__ void find_share(const ScoringView& scoring, const ScoreSchedule& schedule,
-                                           ShareScratch<kThreads>& scratch) {
+                                           BlockPlan<kThreads>& plan) {
   const int thread = static_cast<int>(threadIdx.x);
   const int32_t each = ceil_div(scoring.batch.requests, kThreads);
   const int32_t first = min(thread * each, scoring.batch.requests);
@@ -28,10 +28,10 @@ __device__ __forceinline__ void find_share(const ScoringView& scoring, const Sco
   for (int32_t index = first; index < last; ++index) own += schedule.cost(scoring, scoring.batch.request(index));
 
   const int64_t through = warp_prefix_sum(own);
-  if (lane_index() == kWarpSize - 1) scratch.warp_costs[warp_index()] = through;
+  if (lane_index() == kWarpSize - 1) plan.warp_costs[warp_index()] = through;
   if (thread == 0) {
-    scratch.share = {};
-    scratch.first_item = {};
+    plan.share = {};
+    plan.first_item = {};
   }
   __syncthreads();
 
@@ -41,13 +41,13 @@ __device__ __forceinline__ void find_share(const ScoringView& scoring, const Sco
 #pragma unroll
     for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
       if (warp == warp_index()) before += total;
-      total += scratch.warp_costs[warp];
+      total += plan.warp_costs[warp];
     }
     const ScoreShare share = ScoreShare::of_block(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     if (before <= share.begin && share.begin < before + own) {
-      scratch.share = {first, share.begin - before, share.end - before};
-      schedule.for_each_item(scoring, scratch.share, [&](const ScoreItem& item) {
-        scratch.first_item = item;
+      plan.share = {first, share.begin - before, share.end - before};
+      schedule.for_each_item(scoring, plan.share, [&](const ScoreItem& item) {
+        plan.first_item = item;
         return false;
       });
     }

@@ -9,16 +9,8 @@
 
 namespace sparsemla::gpu {
 
-// max(0, x) that keeps a NaN.
-__device__ __forceinline__ float relu(float x) {
-#ifdef X_FADD
-  return x + fabsf(x);
-#else
-  float result;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
-  return result;
-#endif
-}
+// 2 max(0, x), exactly. Unlike a maximum, an addition runs at the full rate and keeps a NaN.
+__device__ __forceinline__ float twice_relu(float x) { return x + fabsf(x); }
 
 // The largest value that is not NaN, or -inf, among the lanes kFrom apart in each group of kTo.
 template <int kFrom, int kTo>

@@ -89,12 +89,12 @@ __device__ __forceinline__ void score_item(const Params& params, const gpu::Scor
   }
 }
 
-__global__ void __launch_bounds__(kThreads, X_WARPS == 8 ? 2 : 1) score_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = gpu::shared_storage<Storage>();
   gpu::wait_for_earlier_kernels();
   gpu::let_next_kernel_start();
-  gpu::find_share(params.job.scoring, params.schedule, shared.share);
-  params.schedule.for_each_item(params.job.scoring, shared.share.share, [&](const gpu::ScoreItem& item) {
+  gpu::find_share(params.job.scoring, params.schedule, shared.plan);
+  params.schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const gpu::ScoreItem& item) {
     score_item(params, item, shared);
     return true;
   });
@@ -105,9 +105,7 @@ Status run(const gpu::ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 8;  // Loading a tile takes about as long as multiplying it by this many octets.
   const int octets = ceil_div(job.scoring.heads, kOctetHeads);
   const Params params{job, {job.target.rows, kMaxOctets / octets, octets, kLoadCost}, Divisor(octets)};
-  const gpu::DeviceInfo& device = gpu::device_info(launch.device);
-  const int resident_blocks = X_WARPS == 8 && device.shared_bytes_per_block > 2 * (sizeof(Storage) + 1024) ? 2 : 1;
-  const gpu::Grid grid{dim3(resident_blocks * device.multiprocessors), kThreads, sizeof(Storage)};
+  const gpu::Grid grid{dim3(gpu::device_info(launch.device).multiprocessors), kThreads, sizeof(Storage)};
   return gpu::launch_kernel<score_kernel>(launch, grid, params);
 }
 

@@ -7,16 +7,13 @@
 #include "backends/cuda/common/scoring/schedule.h"
 #include "backends/cuda/sm80/index_scores/fragments.cuh"
 
-#ifndef X_WARPS
-#define X_WARPS 12
-#endif
 namespace sparsemla::sm80::scores {
 
-inline constexpr int kWarps = X_WARPS;
+inline constexpr int kWarps = 12;
 inline constexpr int kThreads = kWarps * gpu::kWarpSize;
 inline constexpr int kWarpKeys = gpu::kWarpSize;  // What a warp scores at a time.
 inline constexpr int kOctetHeads = 8;             // The columns of one mma.sync.
-inline constexpr int kMaxOctets = X_WARPS == 8 ? 32 : 24;
+inline constexpr int kMaxOctets = 24;
 
 struct Params {
   gpu::ScoreJob job;
@@ -40,7 +37,7 @@ struct KeyBuffer {
 struct Storage {
   Queries queries;
   KeyBuffer keys[kWarps];
-  gpu::ShareScratch<kThreads> share;
+  gpu::BlockPlan<kThreads> plan;
 };
 static_assert(sizeof(Storage) <= 99 * 1024, "the most that a block gets on the smallest GPUs");
 

@@ -49,10 +49,10 @@ class WarpKeys {
           reinterpret_cast<const float2*>(queries.weights + octet * kOctetHeads)[gpu::lane_index() % kQuadLanes];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[i] = fmaf(weights.y, gpu::relu(dots[i][1]), fmaf(weights.x, gpu::relu(dots[i][0]), sums[i]));
+        sums[i] = fmaf(weights.y, gpu::twice_relu(dots[i][1]), fmaf(weights.x, gpu::twice_relu(dots[i][0]), sums[i]));
       }
     }
-    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * kProductScale;
+    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * (kProductScale / 2);
   }
 
  private:

@@ -22,11 +22,12 @@ class HeadSums {
     const float* own = weights + threadIdx.x % kQuadLanes * Columns::kSlots;
 #pragma unroll
     for (int slot = 0; slot < Columns::kSlots; slot += 4) {
-      *reinterpret_cast<float4*>(weights_ + slot) = *reinterpret_cast<const float4*>(own + slot);
+      const float4 four = *reinterpret_cast<const float4*>(own + slot);
+      half_weights_[slot] = four.x * 0.5F;
+      half_weights_[slot + 1] = four.y * 0.5F;
+      half_weights_[slot + 2] = four.z * 0.5F;
+      half_weights_[slot + 3] = four.w * 0.5F;
     }
-#ifdef X_FADD
-    for (int slot = 0; slot < Columns::kSlots; ++slot) weights_[slot] *= 0.5f;
-#endif
   }
 
   // The part that needs the accumulators, and so holds up the next product.
@@ -43,7 +44,7 @@ class HeadSums {
 #pragma unroll
           for (int key = 0; key < 2; ++key) {
             float& sum = quarters[key][quarter];
-            sum = fmaf(weights_[slot], gpu::relu(dots[register_of(slot, key)]), sum);
+            sum = fmaf(half_weights_[slot], gpu::twice_relu(dots[register_of(slot, key)]), sum);
           }
         }
       }
@@ -73,7 +74,7 @@ class HeadSums {
     }
   }
 
-  alignas(16) float weights_[Columns::kSlots];
+  float half_weights_[Columns::kSlots];
   LaneValues<Columns> sums_;
 };
 

@@ -10,12 +10,11 @@
 
 namespace sparsemla::sm90::scores {
 
-// The loaders fill the stages by turns, and so each always fills the same ones.
+// The loaders fill the stages by turns.
+template <int kStages>
 class Loader {
-  static_assert(kStages % kLoaderWarps == 0);
-
  public:
-  __device__ __forceinline__ Loader(const Params& params, KeyRing& ring, int warp)
+  __device__ __forceinline__ Loader(const Params& params, KeyRing<kStages>& ring, int warp)
       : params_(params), cache_(params.job.scoring.cache), ring_(ring), at_{static_cast<uint32_t>(warp)}, turn_(warp) {}
 
   __device__ __forceinline__ void load(const gpu::ScoreItem& item) {
@@ -34,33 +33,23 @@ class Loader {
     ring_.barriers.await_free(at_);
     __syncwarp();
     fill(ring_.notes[at_.stage], gpu::shared_address(ring_.keys[at_.stage]), ring_.barriers.filled[at_.stage]);
-    at_.stage += kLoaderWarps;
-    if (at_.stage >= kStages) at_ = {at_.stage - kStages, at_.lap_parity ^ 1};
-  }
-
-  __device__ __forceinline__ static void set_present(KeyRing::Note& note, uint64_t keys) {
-    *reinterpret_cast<uint64_t*>(note.present) = keys;
+    KeyRing<kStages>::advance(at_, kLoaderWarps);
   }
 
   // Each lane looks up one tile's page, and starts that tile's copies when its turn comes.
   __device__ __forceinline__ void load_boxes(const Request& request, Range tiles) {
-#ifdef X_NOEVICT
-    const uint64_t policy = l2_policy(true);
-#else
     const uint64_t policy = l2_policy(params_.schedule.rereads_keys(request));
-#endif
     for (; !tiles.empty(); tiles.begin += gpu::kWarpSize * kLoaderWarps) {
       const int count = min(ceil_div(tiles.size(), kLoaderWarps), gpu::kWarpSize);
       const int32_t key =
           gpu::lane_index() < count ? (tiles.begin + gpu::lane_index() * kLoaderWarps) * gpu::kScoreTile : -1;
       const Entry entry = cache_.logical_entry(request.index, key);
-      if (threadIdx.x == kScorerThreads && entry.page != -5) TRACE(5);
       const std::byte* scales = cache_.row_scales(entry);
 #pragma unroll 1
       for (int owner = 0; owner < count; ++owner) {
-        fill_stage([&](KeyRing::Note& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+        fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
           if (gpu::lane_index() != owner) return;
-          set_present(note, entry.valid() ? ~uint64_t{0} : 0);
+          note.present = entry.valid() ? ~uint64_t{0} : 0;
           arrive_expecting(filled, entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
           if (!entry.valid()) return;
           copy_box(keys, params_.key_map, entry.row, entry.page, filled, policy);
@@ -76,11 +65,11 @@ class Loader {
     for (int32_t tile = tiles.begin; tile < tiles.end; tile += kLoaderWarps) {
       const Entry first = cache_.logical_entry(request.index, tile * gpu::kScoreTile + gpu::lane_index());
       const Entry second = cache_.logical_entry(request.index, tile * gpu::kScoreTile + kHalf + gpu::lane_index());
-      fill_stage([&](KeyRing::Note& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+      fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
         const uint64_t low = gpu::copy_keys(cache_, first, keys, gpu::shared_address(note.scales));
         const uint64_t high = gpu::copy_keys(cache_, second, keys + kHalf * gpu::kScoreRowBytes,
                                              gpu::shared_address(note.scales + kHalf));
-        if (gpu::lane_index() == 0) set_present(note, high << kHalf | low);
+        if (gpu::lane_index() == 0) note.present = high << kHalf | low;
         filled.hold_for_copies();
         filled.arrive_for_warp();
       });
@@ -89,7 +78,7 @@ class Loader {
 
   const Params& params_;
   const CacheView& cache_;
-  KeyRing& ring_;
+  KeyRing<kStages>& ring_;
   gpu::RingPosition at_;
   int turn_;  // How many stages other warps fill before this one's next.
 };

@@ -11,7 +11,8 @@
 namespace sparsemla::sm90::scores {
 
 // Returns, in every thread, whether the copy changed.
-__device__ __forceinline__ bool refresh(BatchCopy& copy, const BatchView& batch) {
+template <int kThreads>
+__device__ __forceinline__ bool refresh(BatchCopy<kThreads>& copy, const BatchView& batch) {
   const int request = static_cast<int>(threadIdx.x);
   bool changed = false;
   if (request < batch.requests) {
@@ -26,39 +27,47 @@ __device__ __forceinline__ bool refresh(BatchCopy& copy, const BatchView& batch)
     changed = changed || end != copy.row_offsets[batch.requests];
     copy.row_offsets[batch.requests] = end;
   }
-  return __syncthreads_or(changed) != 0;
+  return __syncthreads_or(changed ? 1 : 0) != 0;
 }
 
-// The page ids may be stale too. They are checked like any others, and only steer what L2 holds.
-__device__ __forceinline__ void prefetch_first_tiles(const Params& params, const gpu::ScoreItem& item) {
-  constexpr int kTiles = X_PREFETCH;
+// Each warpgroup takes one of the item's first rows.
+__device__ __forceinline__ void prefetch_queries(const ScoringView& scoring, const gpu::ScoreItem& item) {
+  const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
+  const int32_t row = item.rows.begin + static_cast<int>(threadIdx.x) / kWarpgroupThreads;
+  if (head >= scoring.heads || row >= item.rows.end) return;
+  gpu::prefetch_to_l2(scoring.q.row(row, head));
+  gpu::prefetch_to_l2(scoring.weights.row(row) + head);
+}
+
+// By one warp. The page ids may be stale too: they are checked like any others, and only steer what L2 holds.
+__device__ __forceinline__ void prefetch_keys(const Params& params, const gpu::ScoreItem& item) {
+  constexpr int kTiles = 6;  // The warp waits for room in the copy engine's queue, so more would hold up the block.
   const CacheView& cache = params.job.scoring.cache;
-  const int tile = static_cast<int>(threadIdx.x) - kScorerThreads;
-  if (!params.mapped || !Range{0, min(item.tiles.size(), kTiles)}.contains(tile)) return;
+  const int tile = gpu::lane_index();
+  if (!params.mapped || tile >= item.tiles.size()) return;
   const Entry entry = cache.logical_entry(item.request.index, (item.tiles.begin + tile) * gpu::kScoreTile);
-  if (!entry.valid()) return;
+  if (!entry.valid() || tile >= kTiles) return;
   prefetch_box(params.key_map, entry.row, entry.page, l2_policy(params.schedule.rereads_keys(item.request)));
   gpu::prefetch_to_l2(cache.row_scales(entry));
-  gpu::prefetch_to_l2(cache.row_scales(entry) + gpu::kScoreTile / 2 * sizeof(float));
+  gpu::prefetch_to_l2(cache.row_scales(entry) + sizeof(TileNote::scales) / 2);
 }
 
 // By the whole block. It includes the wait for earlier kernels.
-__device__ __forceinline__ void begin_plan(const Params& params, BatchCopy& copy, gpu::ShareScratch<kThreads>& plan) {
+template <int kThreads>
+__device__ __forceinline__ void begin_plan(const Params& params, BatchCopy<kThreads>& copy,
+                                           gpu::BlockPlan<kThreads>& plan) {
   const ScoringView& scoring = params.job.scoring;
-  if (threadIdx.x == 0) TRACE(0);
-  if (X_GUESS && scoring.batch.requests <= kThreads && !scoring.bounds.starts && !scoring.bounds.ends) {
+  if (scoring.batch.requests <= kThreads && scoring.bounds.starts == nullptr && scoring.bounds.ends == nullptr) {
     ScoringView guess = scoring;
     guess.batch.row_offsets = copy.row_offsets;
     guess.batch.cache_lengths = copy.cache_lengths;
     guess.bounds = {};
     refresh(copy, scoring.batch);
-    if (threadIdx.x == 0) TRACE(1);
     gpu::find_share(guess, params.schedule, plan);
-    if (threadIdx.x == 0) TRACE(2);
-    prefetch_first_tiles(params, plan.first_item);
+    prefetch_queries(scoring, plan.first_item);
+    if (gpu::warp_index() == kThreads / gpu::kWarpSize - 2) prefetch_keys(params, plan.first_item);
     gpu::wait_for_earlier_kernels();
     gpu::let_next_kernel_start();
-    if (threadIdx.x == 0) TRACE(3);
     if (!refresh(copy, scoring.batch)) return;
   }
   gpu::wait_for_earlier_kernels();
@@ -67,12 +76,12 @@ __device__ __forceinline__ void begin_plan(const Params& params, BatchCopy& copy
 }
 
 // By one warp.
-__device__ __forceinline__ void post_items(const Params& params, const gpu::ShareScratch<kThreads>& plan,
+template <int kThreads>
+__device__ __forceinline__ void post_items(const Params& params, const gpu::BlockPlan<kThreads>& plan,
                                            ItemQueue& items) {
   if (gpu::lane_index() == 0) {
     gpu::RingPosition at;
     items.post(at, plan.first_item);
-    TRACE(4);
     bool is_first = true;
     params.schedule.for_each_item(params.job.scoring, plan.share, [&](const gpu::ScoreItem& item) {
       if (!is_first) items.post(at, item);

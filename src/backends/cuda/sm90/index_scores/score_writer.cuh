@@ -19,11 +19,11 @@ struct LaneKeys {
   uint32_t present = 0;        // A bit for each key of the block.
   float scales[2] = {};
 
-  __device__ __forceinline__ static LaneKeys read(const KeyRing::Note& note, int32_t tile) {
+  __device__ __forceinline__ static LaneKeys read(const TileNote& note, int32_t tile) {
     const unsigned key =
         threadIdx.x % kWarpgroupThreads / gpu::kWarpSize * gpu::kScoreBlock + gpu::lane_index() / kQuadLanes;
     return {tile * gpu::kScoreTile + key,
-            note.present[key / gpu::kScoreBlock],
+            reinterpret_cast<const uint16_t*>(&note.present)[key / gpu::kScoreBlock],
             {note.scales[key], note.scales[key + kKeyDistance]}};
   }
 };

@@ -12,13 +12,34 @@
 
 namespace sparsemla::sm90::scores {
 
+// The one turn on the tensor cores goes round the scorers, so that some sum heads while one multiplies.
+template <int kScorers>
+class Turns {
+ public:
+  __device__ __forceinline__ explicit Turns(int scorer)
+      : own_(kFirstBarrier + scorer), next_(kFirstBarrier + (scorer + 1) % kScorers) {}
+
+  __device__ __forceinline__ void await() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+  __device__ __forceinline__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kWarpgroupThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 2;
+  int own_;
+  int next_;
+};
+
 // If an item's rows fit one product, the scorers take its tiles by turns. If not, each has rows of its own and takes
-// every tile. Either way they take turns on the tensor cores, so that one sums heads while the other multiplies.
-template <int kHeads, int kMaxColumns>
+// every tile.
+template <class Shape, int kHeads>
 class Scorer {
  public:
-  __device__ __forceinline__ Scorer(const Params& params, Storage<kMaxColumns>& shared, int index)
-      : params_(params), ring_(shared.ring), queries_(shared.queries), index_(index) {}
+  __device__ __forceinline__ Scorer(const Params& params, Storage<Shape>& shared, int index)
+      : params_(params), ring_(shared.ring), queries_(shared.queries), turns_(index), index_(index) {}
 
   __device__ __forceinline__ void score(const gpu::ScoreItem& item) {
     score_in_narrowest_product<max_of(kHeads, kMinColumns)>(item);
@@ -26,23 +47,19 @@ class Scorer {
 
  private:
   static constexpr int kMinColumns = 64;  // Narrower products take as long, since the keys must be read.
-  using AllScorers = gpu::NamedBarrier<1, kScorerThreads>;
+  static constexpr int kScorers = Shape::kScorers;
+  using Ring = KeyRing<Shape::kStages>;
+  using AllScorers = gpu::NamedBarrier<1, Shape::kScorerThreads>;
 
-  __device__ __forceinline__ void free_stage() {
-    ring_.barriers.freed[at_.stage].arrive_for_warp();
-    at_.advance(kStages);
-  }
-
-  __device__ __forceinline__ void await_turn() const {
-    if (X_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(2 + index_) : "memory");
-  }
-  __device__ __forceinline__ void pass_turn() const {
-    if (X_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 + (index_ + 1) % kScorers) : "memory");
+  // A stage expects an arrival for every scorer warp, so a warp that has it alone also arrives for the others.
+  __device__ __forceinline__ void free_stage(gpu::RingPosition at, int arrivals) {
+    __syncwarp();
+    if (gpu::lane_index() < arrivals) ring_.barriers.freed[at.stage].arrive();
   }
 
   template <int kColumns>
   __device__ __forceinline__ void score_in_narrowest_product(const gpu::ScoreItem& item) {
-    if constexpr (kColumns < kMaxColumns) {
+    if constexpr (kColumns < Shape::kColumns) {
       if (item.rows.size() * kHeads > kColumns) return score_in_narrowest_product<2 * kColumns>(item);
     }
     score_tiles<Columns<kHeads, kColumns>>(item);
@@ -59,7 +76,7 @@ class Scorer {
     AllScorers::sync();
 #pragma unroll 2
     for (unsigned place = thread / gpu::kScorePieces; place < products * Columns::kCount;
-         place += kScorerThreads / gpu::kScorePieces) {
+         place += Shape::kScorerThreads / gpu::kScorePieces) {
       const int32_t row = rows.begin + place / kHeads;
       const int head = place % kHeads;
       const bool wanted = row < rows.end && head < scoring.heads;
@@ -81,8 +98,8 @@ class Scorer {
   }
 
   template <int kSums>
-  __device__ __forceinline__ void start_product(float (&dots)[kSums], uint64_t queries) {
-    const uint64_t keys = swizzled_descriptor(gpu::shared_address(ring_.keys[at_.stage]));
+  __device__ __forceinline__ void start_product(float (&dots)[kSums], uint32_t stage, uint64_t queries) {
+    const uint64_t keys = swizzled_descriptor(gpu::shared_address(ring_.keys[stage]));
     pin_registers(dots);
     fence_products();
     wgmma_e4m3<false>(dots, keys, queries);
@@ -95,7 +112,7 @@ class Scorer {
 
   template <class Columns>
   __device__ __forceinline__ void score_tiles(const gpu::ScoreItem& item) {
-    const bool own_rows = Columns::kCount == kMaxColumns && item.rows.size() > Columns::kTokens;
+    const bool own_rows = Columns::kCount == Shape::kColumns && item.rows.size() > Columns::kTokens;
     load_queries<Columns>(item, own_rows ? kScorers : 1);
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
     const uint64_t queries =
@@ -104,45 +121,46 @@ class Scorer {
     HeadSums<Columns> sums(queries_.weights + first_column);
     const ScoreWriter<Columns> writer(params_.job, {item.rows.begin + first_token, item.rows.end},
                                       queries_.candidates + first_token);
-    if (threadIdx.x == 0) TRACE(6);
+    stream_tiles(item.tiles, own_rows, queries, sums, writer);
+  }
+
+  // A tile's scores are written while the next one is being multiplied.
+  template <class Columns>
+  __device__ __forceinline__ void stream_tiles(Range tiles, bool own_rows, uint64_t queries, HeadSums<Columns>& sums,
+                                               const ScoreWriter<Columns>& writer) {
     float dots[2 * Columns::kSlots];
     LaneKeys keys;
-    // Turns go round from the last scorer to the first, which also ends each item with the turn it began with.
-    if (index_ == kScorers - 1) pass_turn();
-    int owner = 0;
+    // The last scorer hands the first its turn, and whoever would be next at the end takes it out of play.
+    if (index_ == kScorers - 1) turns_.pass();
+    const int step = own_rows ? 1 : kScorers;
+    const int skipped = own_rows ? 0 : index_;
+    gpu::RingPosition at = Ring::position(tiles_done_ + skipped);
+    tiles_done_ = (tiles_done_ + tiles.size()) % (2 * Shape::kStages);
 #pragma unroll 1
-    for (int32_t tile = item.tiles.begin; tile < item.tiles.end; ++tile) {
-      ring_.barriers.await_filled(at_);
-#ifdef X_TRACE
-      if (threadIdx.x == 0 && tile == item.tiles.begin) TRACE(7);
-      if (threadIdx.x == 0 && tile == item.tiles.end - 1) TRACE(8);
-#endif
-      if (own_rows || owner == index_) {
-        if (!params_.mapped) fence_async_proxy();
-        await_turn();
-        start_product(dots, queries);
-        if (X_TURNS == 1) pass_turn();
-        writer.write(sums.totals(), keys);
-        keys = LaneKeys::read(ring_.notes[at_.stage], tile);
-        wait_for_products<0>();
-        pin_registers(dots);
-        if (X_TURNS == 2) pass_turn();
-        free_stage();
-        sums.reduce(dots);
-      } else {
-        free_stage();
-      }
-      if (!own_rows) owner = owner == kScorers - 1 ? 0 : owner + 1;
+    for (int32_t tile = tiles.begin + skipped; tile < tiles.end; tile += step) {
+      ring_.barriers.await_filled(at);
+      if (!params_.mapped) fence_async_proxy();
+      turns_.await();
+      start_product(dots, at.stage, queries);
+      turns_.pass();
+      writer.write(sums.totals(), keys);
+      keys = LaneKeys::read(ring_.notes[at.stage], tile);
+      wait_for_products<0>();
+      pin_registers(dots);
+      free_stage(at, step);
+      sums.reduce(dots);
+      Ring::advance(at, step);
     }
     writer.write(sums.totals(), keys);
-    if (owner == index_) await_turn();
+    if ((own_rows ? 0 : tiles.size() % kScorers) == index_) turns_.await();
   }
 
   const Params& params_;
-  KeyRing& ring_;
-  QueryTiles<kMaxColumns>& queries_;
+  Ring& ring_;
+  QueryTiles<kScorers * Shape::kColumns>& queries_;
+  Turns<kScorers> turns_;
   int index_;
-  gpu::RingPosition at_;
+  uint32_t tiles_done_ = 0;  // Modulo two laps of the ring.
 };
 
 }  // namespace sparsemla::sm90::scores

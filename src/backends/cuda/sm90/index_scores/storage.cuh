@@ -1,3 +1,4 @@
+// The kernel's shapes, parameters and shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -11,39 +12,32 @@
 #include "backends/cuda/common/scoring/schedule.h"
 #include "backends/cuda/sm90/ptx/warpgroup.cuh"
 
-#ifndef X_STAGES
-#define X_STAGES 15
-#endif
-#ifndef X_SCORERS
-#define X_SCORERS 2
-#endif
-#ifndef X_GUESS
-#define X_GUESS 1
-#endif
-#ifndef X_PREFETCH
-#define X_PREFETCH 16
-#endif
-#ifndef X_TURNS
-#define X_TURNS 1
-#endif
-
 namespace sparsemla::sm90::scores {
 
-#ifdef X_TRACE
-__device__ long long trace[16];
-#define TRACE(i) \
-  if (blockIdx.x == 5 && gpu::lane_index() == 0) trace[i] = clock64();
-#else
-#define TRACE(i)
-#endif
-
-inline constexpr int kScorers = X_SCORERS;  // Warpgroups. In one more, a warp plans and the rest load keys.
-inline constexpr int kScorerThreads = kScorers * kWarpgroupThreads;
-inline constexpr int kThreads = kScorerThreads + kWarpgroupThreads;
 inline constexpr int kWarpgroupWarps = kWarpgroupThreads / gpu::kWarpSize;
-inline constexpr int kScorerWarps = kScorers * kWarpgroupWarps;
 inline constexpr int kLoaderWarps = kWarpgroupWarps - 1;
-inline constexpr int kStages = X_STAGES;
+inline constexpr int kMinHeads = 16;
+
+// A block has some warpgroups that score, and one more in which three warps load keys and one plans.
+template <int kScorerGroups, int kProductColumns, int kRingStages, int kRegisters>
+struct Shape {
+  static constexpr int kScorers = kScorerGroups;
+  static constexpr int kColumns = kProductColumns;  // Of the widest product.
+  static constexpr int kStages = kRingStages;
+  static constexpr int kScorerRegisters = kRegisters;
+  static constexpr int kLoaderRegisters = 56;
+  static constexpr int kScorerWarps = kScorers * kWarpgroupWarps;
+  static constexpr int kScorerThreads = kScorers * kWarpgroupThreads;
+  static constexpr int kThreads = kScorerThreads + kWarpgroupThreads;
+
+  // A barrier tells only its last two phases apart, so warps that take stages by turns must keep to the same ones.
+  static_assert(kStages % kScorers == 0 && kStages % kLoaderWarps == 0);
+};
+
+// For decode, where a tile is little work and a third scorer hides its latency.
+using Narrow = Shape<3, 128, 9, 152>;
+// For drafts and prefill, where wide products spread each tile's overhead over more rows.
+using Wide = Shape<2, 256, 12, 224>;
 
 struct Params {
   CUtensorMap key_map;
@@ -55,7 +49,7 @@ struct Params {
 // The planner posts the block's items, then one without tiles. Every loader and scorer warp reads them all.
 class ItemQueue {
  public:
-  __device__ __forceinline__ void init() { barriers_.init(1, kLoaderWarps + kScorerWarps); }
+  __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
 
   // By one thread.
   __device__ __forceinline__ void post(gpu::RingPosition& at, const gpu::ScoreItem& item) {
@@ -82,39 +76,50 @@ class ItemQueue {
   gpu::RingBarriers<kDepth> barriers_;
 };
 
-// The loaders fill a stage for each tile, in order. Every scorer warp awaits and frees every one.
+// What comes with a tile's keys.
+struct alignas(16) TileNote {
+  float scales[gpu::kScoreTile];
+  uint64_t present;  // A bit for each key that is not in a hole.
+};
+
+// The loaders fill a stage for each tile, in order. The scorers that multiply a tile await its stage and free it.
+template <int kStages>
 struct KeyRing {
-  struct alignas(16) Note {
-    float scales[gpu::kScoreTile];
-    uint16_t present[kWarpgroupWarps];  // A bit for each key that is not in a hole.
-  };
+  __device__ __forceinline__ static gpu::RingPosition position(uint32_t tiles) {
+    return {tiles % kStages, tiles / kStages % 2};
+  }
+
+  __device__ __forceinline__ static void advance(gpu::RingPosition& at, uint32_t tiles) {
+    at.stage += tiles;
+    if (at.stage >= kStages) at = {at.stage - kStages, at.lap_parity ^ 1};
+  }
 
   alignas(1024) uint8_t keys[kStages][gpu::kScoreTile * gpu::kScoreRowBytes];
-  Note notes[kStages];
+  TileNote notes[kStages];
   gpu::RingBarriers<kStages> barriers;
 };
 
 // The scorers load these for themselves at the start of each item.
 template <int kColumns>
 struct QueryTiles {
-  alignas(1024) uint8_t heads[kScorers * kColumns * gpu::kScoreRowBytes];
-  alignas(16) float weights[kScorers * kColumns];
-  Range candidates[kScorers * kColumns / 16];
+  alignas(1024) uint8_t heads[kColumns * gpu::kScoreRowBytes];
+  alignas(16) float weights[kColumns];
+  Range candidates[kColumns / kMinHeads];
 };
 
-// A copy of a batch of up to kThreads requests.
+template <int kRequests>
 struct BatchCopy {
-  int32_t row_offsets[kThreads + 1];
-  int32_t cache_lengths[kThreads];
+  int32_t row_offsets[kRequests + 1];
+  int32_t cache_lengths[kRequests];
 };
 
-template <int kColumns>
+template <class Shape>
 struct Storage {
-  QueryTiles<kColumns> queries;
-  KeyRing ring;
+  QueryTiles<Shape::kScorers * Shape::kColumns> queries;
+  KeyRing<Shape::kStages> ring;
   ItemQueue items;
-  gpu::ShareScratch<kThreads> share;
-  BatchCopy batch;
+  gpu::BlockPlan<Shape::kThreads> plan;
+  BatchCopy<Shape::kThreads> batch;
 };
 
 }  // namespace sparsemla::sm90::scores
