@@ -62,6 +62,24 @@ cudaError_t prepare(int device, bool& overlaps) {
 
 }  // namespace launch_detail
 
+// How many clusters of such a grid run at once; 0 if none can, or on an error. Clusters do not span the groups that
+// multiprocessors come in, whose sizes differ from card to card.
+template <auto kKernel>
+int clusters_that_fit(int device, const Grid& grid) {
+  cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .attrs = &attribute,
+                                  .numAttrs = 1};
+  bool overlaps = false;
+  int clusters = 0;
+  cudaError_t error = launch_detail::prepare<kKernel>(device, overlaps);
+  if (error == cudaSuccess) error = cudaOccupancyMaxActiveClusters(&clusters, kKernel, &config);
+  return cuda_status(error, "counting clusters").ok() ? clusters : 0;
+}
+
 template <auto kKernel, class... Arguments>
 Status launch_kernel(const Launch& launch, const Grid& grid, const Arguments&... arguments) {
   bool overlaps = false;

@@ -1,4 +1,4 @@
-// Barriers and reductions across the threads that share a row.
+// Reductions across the threads that share a row.
 #pragma once
 
 #include <cstdint>

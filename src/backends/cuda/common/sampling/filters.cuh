@@ -10,13 +10,15 @@ namespace sparsemla::gpu::sampling {
 
 struct Filters {
   int32_t top_k;  // 0 keeps all. 1 also stands for the other ways to ask for the first candidate.
-  float temperature;
+  Weigher softmax;
   float min_p_depth;   // How far below the best logit min_p cuts; +inf or NaN for never.
   float search_depth;  // No search by mass is expected to end further below the best logit.
   bool has_top_p;
   SampleRule rule;
   Fraction top_p;
   Fraction draw;
+
+  __device__ bool sums_whole_row() const { return rule == SampleRule::kJoint && top_k != 0; }
 
   __device__ static Filters of(const SampleProblem& problem, int32_t row) {
     const int32_t top_k = problem.top_k.at(row);
@@ -26,12 +28,12 @@ struct Filters {
     const uint32_t draw = problem.draw(row);
 
     const bool greedy = !(temperature > 0.0F) || top_p <= 0.0F || min_p > 1.0F;
-    const bool has_top_p = top_p < 1.0F;
+    const bool has_top_p = top_p < 1.0F && !greedy;
     // The logits that weigh under spare / vocabulary add up to less than the share that lies beyond every target.
     const float spare = has_top_p ? 1.0F - top_p : static_cast<float>(0x80000000 - draw) * 0x1p-31F;
     const int32_t limit = top_k < problem.vocabulary ? max(top_k, 0) : 0;
     return {.top_k = greedy ? 1 : limit,
-            .temperature = temperature,
+            .softmax = Weigher::softmax(temperature, problem.vocabulary),
             .min_p_depth = min_p > 0.0F && !greedy ? -temperature * logf(min_p) : kInfinity,
             .search_depth = temperature * __logf(__fdividef(static_cast<float>(problem.vocabulary), spare)),
             .has_top_p = has_top_p,

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/common/launch.cuh"
 #include "backends/cuda/common/sampling/search.cuh"
+#include "backends/cuda/common/sampling/survey.cuh"
 #include "backends/problems/sample.h"
 
 namespace sparsemla::gpu::sampling {
@@ -26,107 +27,155 @@ __device__ __forceinline__ Window contenders() {
   return storage().filters.rule == SampleRule::kMinPFirst ? above_min_p() : all_candidates();
 }
 
-// Each stage looks for one place, and all but the last may be skipped.
-enum Stage {
-  kBound,  // The k-th best segment. Each of the k holds a logit, so nothing after it counts.
-  kTopK,   // The k-th contender.
-  kTopP,   // The end of the nucleus.
-  kDraw,   // The token, in the same search as kTopP.
-};
+__device__ __forceinline__ Weigher softmax() { return storage().filters.softmax.relative_to(storage().survey.best); }
 
-// The search of a stage before kDraw, given what the stages so far have kept.
-template <class T>
-__device__ __forceinline__ Search search_of(Stage stage, Members kept, int32_t vocabulary) {
-  const Survey& survey = storage().survey;
+// top_p * Z, given the mass of what top_k has kept.
+__device__ __forceinline__ Mass nucleus_mass(Mass kept) {
   const Filters& filters = storage().filters;
-  if (stage == kBound) return {list_segments(), Weigher::counting(), 0.0F};
-  const int32_t k = filters.top_k;
-  if (kept.listed == 0 && k != 0 && k <= (stage == kTopK ? segment_count() : kListCapacity))
-    kept = gather_row<T>(kept.window);
-  if (stage == kTopK) {
-    // In a shuffled row about ln(tiles) logits a tile are above the worst tile's best.
-    return {kept, Weigher::counting(), k / 4 <= storage().part.last_tile_of_row ? survey.worst_tile_best : -kInfinity};
+  return share_of(filters.sums_whole_row() ? storage().row_mass : kept, filters.top_p);
+}
+
+// The rest of the contract for a list that is short enough to sort. Only the first warp gets the result.
+__device__ __forceinline__ Place choose_from_few(int listed) {
+  const Filters& filters = storage().filters;
+  sort_places(storage().list, listed);
+  if (filters.top_k == 1 || warp_index() != 0) return storage().sorted[0];
+  const int count = min(listed, filters.top_k);
+  const RunningSums sums(count, softmax());
+  Mass mass = sums.total();
+  if (filters.has_top_p) {
+    const Mass needed = nucleus_mass(mass);
+    if (filters.rule != SampleRule::kMinPFirst) mass = sums.up_to(above_min_p().last, count);
+    if (needed < mass) mass = needed + sums.find(needed).excess;
   }
-  return {kept, Weigher::softmax(survey.best, filters.temperature, vocabulary), survey.best - filters.search_depth};
+  return sums.find(share_of(mass, filters.draw)).place;
 }
 
-struct Nucleus {
-  Mass available;  // What top_k and min_p leave.
-  Mass needed;     // top_p * Z.
+// Each stage looks for one place. The last three share one search.
+enum class Stage {
+  kTopK,   // The k-th contender.
+  kGuess,  // The token, if it is the same wherever the nucleus ends. It mostly is, which saves a pass.
+  kTopP,   // The end of the nucleus.
+  kDraw,   // The token.
 };
 
-template <class T>
-__device__ __forceinline__ Nucleus weigh_nucleus() {
-  const Filters& filters = storage().filters;
-  Mass mass = total_mass();
-  if (!filters.has_top_p) return {mass, mass};
-  const bool of_whole_row = filters.rule == SampleRule::kJoint && filters.top_k != 0;
-  const Mass needed = share_of(of_whole_row ? weigh_row<T>(all_candidates()) : mass, filters.top_p);
-  if (above_min_p().last < storage().search.members.window.last) mass = weigh_row<T>(above_min_p());
-  return {mass, needed};
+struct Step {
+  Stage stage;
+  Mass target;  // 0 until the stage's search has been started.
+};
+
+__device__ __forceinline__ Step draw_from(Mass mass) { return {Stage::kDraw, share_of(mass, storage().filters.draw)}; }
+
+// Whether top_k makes it likely that the members of a stage's window fit in the list.
+__device__ __forceinline__ bool worth_gathering(Members members, Stage stage) {
+  const int32_t k = storage().filters.top_k;
+  if (members.listed != 0 || k == 0) return false;
+  return stage == Stage::kTopK ? k <= segment_count() && !members.window.is_one_value() : k <= kListCapacity;
 }
 
-// For a row with candidates. The stages share one loop so that the code of a search is there only once.
+__device__ __forceinline__ Search search_by_count(Members contenders) {
+  // In a shuffled row about ln(tiles) logits a tile are above the worst tile's best.
+  const bool near_top = storage().filters.top_k / 4 <= storage().part.last_tile_of_row;
+  return {contenders, Weigher::counting(), near_top ? storage().survey.worst_tile_best : -kInfinity};
+}
+
+__device__ __forceinline__ Search search_by_mass(Members kept) {
+  return {kept, softmax(), storage().survey.best - storage().filters.search_depth};
+}
+
 template <class T>
-__device__ __forceinline__ Place choose(int32_t vocabulary) {
+__device__ __forceinline__ Step first_step_by_mass() {
+  const Storage& shared = storage();
+  const Members& members = shared.search.members;
+  Mass mass = total_mass();
+  if (!shared.filters.has_top_p) return draw_from(mass);
+  const Mass needed = nucleus_mass(mass);
+  if (shared.filters.rule != SampleRule::kMinPFirst && above_min_p().last < members.window.last) {
+    mass = weigh_row<T>(above_min_p(), softmax());
+  }
+  if (needed >= mass) return draw_from(mass);
+  const bool guess = shared.part.split.guesses && members.listed == 0 && !members.window.is_one_value();
+  return {guess ? Stage::kGuess : Stage::kTopP, needed};
+}
+
+// The stages share one loop so that the code of a search is there only once.
+template <class T>
+__device__ __forceinline__ Place choose_from(Window window) {
   const Filters& filters = storage().filters;
   const Members& searched = storage().search.members;
-  Members kept = {contenders(), 0};
-  Mass kept_mass = 0;
-  Stage stage = filters.top_k == 0 ? kTopP : filters.top_k <= segment_count() ? kBound : kTopK;
+  Members kept = {window, 0};
+  Step step = {filters.top_k != 0 ? Stage::kTopK : Stage::kTopP, 0};
 #pragma unroll 1
-  for (;; stage = static_cast<Stage>(stage + 1)) {
-    if (stage != kDraw) start_search<T>(search_of<T>(stage, kept, vocabulary));
-    Mass target = 0;
-    if (stage == kTopP) {
-      const Nucleus nucleus = weigh_nucleus<T>();
-      kept_mass = nucleus.available;
-      if (nucleus.needed < nucleus.available)
-        target = nucleus.needed;
-      else
-        stage = kDraw;
+  for (;;) {
+    if (step.target == 0) {
+      const bool counts = step.stage == Stage::kTopK;
+      if (worth_gathering(kept, step.stage)) {
+        kept = gather_row<T>(kept.window);
+        if (kept.listed != 0 && kept.listed <= kShortlistCapacity) return choose_from_few(kept.listed);
+      }
+      start_search<T>(counts ? search_by_count(kept) : search_by_mass(kept));
+      step = counts ? Step{Stage::kTopK, min_of<Mass>(filters.top_k, total_count())} : first_step_by_mass<T>();
     }
-    if (stage == kDraw) target = share_of(kept_mass, filters.draw);
-    if (stage <= kTopK)
-      target = min_of<Mass>(filters.top_k, searched.listed != 0 ? searched.listed : storage().root.total());
-
-    const Found found = find<T>(target);
-    if (stage == kDraw || (stage == kTopK && filters.top_k == 1)) return found.place;
-    kept = stage == kBound ? Members{contenders().up_to(found.place), 0}
-                           : Members{searched.window.up_to(found.place), searched.listed};
-    kept_mass = target + found.excess;
+    const Found found = find<T>(step.stage == Stage::kGuess ? share_of(step.target, filters.draw) : step.target);
+    kept = {searched.window.up_to(found.place), searched.listed};
+    switch (step.stage) {
+      case Stage::kTopK:
+        if (filters.top_k == 1) return found.place;
+        step = {Stage::kTopP, 0};
+        break;
+      case Stage::kGuess:
+        if (found.excess >= share_of(heaviest_at(step.target), filters.draw)) return found.place;
+        step.stage = Stage::kTopP;
+        break;
+      case Stage::kTopP: step = draw_from(step.target + found.excess); break;
+      case Stage::kDraw: return found.place;
+    }
   }
+}
+
+// For a row with candidates.
+template <class T>
+__device__ __forceinline__ Place choose(const Segments& segments) {
+  Storage& shared = storage();
+  const int32_t k = shared.filters.top_k;
+  const Place bound = k != 0 && k <= segment_count() ? segments.bound(k) : UINT64_MAX;
+  if (shared.filters.sums_whole_row()) {
+    const Mass mass = weigh_row<T>(all_candidates(), softmax());
+    if (threadIdx.x == 0) shared.row_mass = mass;
+  }
+  return choose_from<T>(contenders().up_to(bound));
 }
 
 // `Target` only tells the back ends' kernels apart.
 template <class Target, class T>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     sample_kernel(const __grid_constant__ SampleProblem problem, const Split split) {
   Storage& shared = storage();
   const Team team = Team::of_cluster();
   const auto row = static_cast<int32_t>(blockIdx.x / team.size);
   const T* logits = reinterpret_cast<const T*>(problem.logits.row(row));
-  const RowPart part = part_of_row(logits, problem.vocabulary, split, team);
-  if (threadIdx.x == 0) shared.part = part;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < split.segments_per_block; i += kThreads) shared.segment_keys[i] = key_of(-kInfinity);
-  __syncthreads();
+  if (threadIdx.x == 0) shared.row = row;
+  prepare_survey(part_of_row(logits, problem.vocabulary, split, team));
 
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  start_stashing<T>(part);
-  if (threadIdx.x == kThreads / 2) shared.filters = Filters::of(problem, row);
-  copy_edge_tiles(part, logits, problem.vocabulary);
-  const Survey survey = survey_row<T>(team);
-  if (threadIdx.x == 0) shared.survey = survey;
+  copy_ragged_tiles(logits, problem.vocabulary);
+  survey_part<T>();
+  team.sync_shared();
+  const Segments segments(team);
+  if (warp_index() == 0) {
+    const Survey survey = join_surveys(team);
+    if (threadIdx.x == 0) shared.survey = survey;
+  }
+  if (threadIdx.x == kWarpSize) shared.filters = Filters::of(problem, row);
   __syncthreads();
 
-  const bool valid = survey.best != -kInfinity;
-  const uint32_t token = valid ? position_at(choose<T>(problem.vocabulary)) - shared.part.first_position : 0;
-  if (!valid) team.sync_shared();  // No block may leave while another reads its survey. A search ends with a barrier.
+  const bool valid = shared.survey.best != -kInfinity;
+  const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.part.first_position : 0;
+  if (!valid) team.sync_shared();  // No block may leave while another reads its survey. A gather ends with a barrier.
   if (threadIdx.x == 0 && team.rank == 0) {
-    problem.out_tokens[row] = static_cast<int32_t>(token);
-    problem.out_valid[row] = valid ? 1 : 0;
+    problem.out_tokens[shared.row] = static_cast<int32_t>(token);
+    problem.out_valid[shared.row] = valid ? 1 : 0;
   }
 }
 

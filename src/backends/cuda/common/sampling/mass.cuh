@@ -35,11 +35,12 @@ class Weigher {
   __device__ static Weigher counting() { return {0.0F, 0.0F, FLT_TRUE_MIN}; }
 
   // The best logit weighs 2^40, or less where the vocabulary's sum could pass 2^63.
-  __device__ static Weigher softmax(float best, float temperature, int32_t vocabulary) {
+  __device__ static Weigher softmax(float temperature, int32_t vocabulary) {
     const int unit_bits = min(2 * Limbs::kBits, 31 + __clz(vocabulary));
-    const float slope = best == kInfinity ? 1.0F : 1.442695041F / temperature;
-    return {best, slope, power_of_two(unit_bits - 149)};
+    return {0.0F, 1.442695041F / temperature, power_of_two(unit_bits - 149)};
   }
+
+  __device__ Weigher relative_to(float best) const { return {best, best == kInfinity ? 1.0F : slope_, unit_}; }
 
   // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
   // multiply-add units, which are many times faster than conversions to 64 bits.

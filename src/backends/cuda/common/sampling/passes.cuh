@@ -8,62 +8,9 @@
 
 namespace sparsemla::gpu::sampling {
 
-// The only pass that always reads the whole row. It leaves each segment's best key in `segment_keys`.
-template <class T>
-__device__ __forceinline__ Survey survey_row(const Team& team) {
-  const RowPart& part = storage().part;
-  Extent tile_bests;
-  float worst = kInfinity;
-  wait_for_copies<0>();
-#pragma unroll 1
-  for (int round = 0; round * kThreads < part.tiles; ++round) {
-    const int local = round * kThreads + (kWarpSize - 1 - lane_index()) * kWarps + warp_index();
-    const bool exists = local < part.tiles;
-    Key offered_best = 0;
-    visit_tiles<T, 4>(
-        __ballot_sync(kAllLanes, exists), tile_address<T>(local), [&](const PackedTile<T>& tile, int lane) {
-          float best = -kInfinity;
-#pragma unroll
-          for (int i = 0; i < kLaneValues; ++i) {
-            const float value = tile.value(i);
-            best = fmaxf(best, value);
-            worst = fminf(worst, __fmaf_rn(value, 0.0F, value));  // An infinity becomes NaN, which fminf passes over.
-          }
-          const Key key = Minimum::of_warp(key_of(best));
-          if (lane_index() == lane) offered_best = key;
-        });
-    if (exists) {
-      atomicMin(&storage().segment_keys[local >> part.split.segment_shift], offered_best);
-      tile_bests.include(place_of(offered_best, 0));
-    }
-  }
-  const uint4 minima =
-      storage().reducer.reduce<Minimum>(team, {tile_bests.minima.x, ~key_of(worst), tile_bests.minima.z, 0});
-  const float best = value_of(minima.x);
-  return {best, best == kInfinity ? best : value_of(~minima.y), value_of(~minima.z)};
-}
-
-__device__ __forceinline__ int segment_count() {
-  return (storage().part.last_tile_of_row >> storage().part.split.segment_shift) + 1;
-}
-
-// Lists the row's segments, each as the last place that its best value could have. A barrier must follow.
-__device__ __forceinline__ Members list_segments() {
-  Storage& shared = storage();
-  const Split split = shared.part.split;
-#pragma unroll 1
-  for (int segment = threadIdx.x; segment < segment_count(); segment += kThreads) {
-    const Key* keys = Team::of_cluster().shared_of(segment / split.segments_per_block, shared.segment_keys);
-    const uint32_t end = (segment + 1) << (split.segment_shift + kTileBits);
-    shared.list[segment] = place_of(keys[segment % split.segments_per_block], end - 1);
-  }
-  return {{0, UINT64_MAX}, segment_count()};
-}
-
 // The mass of the members of a window that starts with the row's best.
 template <class T>
-__device__ __forceinline__ Mass weigh_row(Window window) {
-  const Weigher weigher = storage().search.weigher;
+__device__ __forceinline__ Mass weigh_row(Window window, Weigher weigher) {
   Mass mass = 0;
   scan_row<T>(window, [&](const Tile<T>& tile) {
     Limbs sum;
@@ -124,20 +71,24 @@ __device__ __forceinline__ void bin_row_by_place(Window window, Histogram& histo
   histogram.seal(Team::of_cluster());
 }
 
-// Copies all outboxes to this block's list. Lane r holds where block r's members begin and end in it.
-__device__ __forceinline__ void pull_outboxes(const Team& team, uint32_t begin, uint32_t end, uint32_t total) {
+// Appends every block's outbox to this block's list, a warp for each. Reads from other blocks are slow and queue up,
+// so a warp reads its first entries along with their number, and no two warps read the same.
+__device__ __forceinline__ uint32_t pull_outboxes(const Team& team) {
+  static_assert(kWarps >= kMaxTeamSize);
   Storage& shared = storage();
+  if (warp_index() < team.size) {
+    const Storage& other = *team.shared_of(warp_index(), &shared);
+    const uint32_t count = other.gathered;
+    Place place = other.outbox[lane_index()];
+    const uint32_t begin = __shfl_sync(kAllLanes, lane_index() == 0 ? atomicAdd(&shared.pulled, count) : 0, 0);
 #pragma unroll 1
-  for (uint32_t slot = threadIdx.x; slot - lane_index() < total; slot += kThreads) {
-    int rank = 0;
-#pragma unroll
-    for (int step = kMaxTeamSize / 2; step > 0; step /= 2) {
-      if (slot >= __shfl_sync(kAllLanes, end, rank + step - 1)) rank += step;
+    for (uint32_t entry = lane_index(); entry < count && begin + count <= kListCapacity; entry += kWarpSize) {
+      if (entry >= kWarpSize) place = other.outbox[entry];
+      shared.list[begin + entry] = place;
     }
-    const uint32_t offset = slot - __shfl_sync(kAllLanes, begin, rank);
-    if (slot < total) shared.list[slot] = team.shared_of(rank, shared.outbox)[offset];
   }
   team.sync_shared();
+  return shared.pulled;
 }
 
 // Copies the members of a window that has some to the list of every block. If they do not fit, it returns a tighter
@@ -145,8 +96,10 @@ __device__ __forceinline__ void pull_outboxes(const Team& team, uint32_t begin, 
 template <class T>
 __device__ __forceinline__ Members gather_row(Window window) {
   Storage& shared = storage();
-  if (threadIdx.x == 0) shared.gathered = 0;
+  if (threadIdx.x == 0) shared.gathered = shared.pulled = 0;
   __syncthreads();
+  const Team team = Team::of_cluster();
+  Place* outbox = team.alone() ? shared.list : shared.outbox;
   Extent extent;
   scan_row<T>(window, [&](const Tile<T>& tile) {
     const uint32_t members = tile.members();
@@ -154,18 +107,14 @@ __device__ __forceinline__ Members gather_row(Window window) {
     uint32_t slot = atomicAdd(&shared.gathered, __popc(members));
     tile.for_each_place(members, [&](Place place) {
       extent.include(place);
-      if (slot < kListCapacity) shared.outbox[slot++] = place;
+      if (slot < kListCapacity) outbox[slot++] = place;
     });
   });
-  const Team team = Team::of_cluster();
   team.sync_shared();
-  const uint32_t count = lane_index() < team.size ? *team.shared_of(lane_index(), &shared.gathered) : 0;
-  const uint32_t total = Sum::of_warp(count);
+  const uint32_t total = team.alone() ? shared.gathered : pull_outboxes(team);
   if (total > kListCapacity) {
     return {window.intersect(Extent{shared.reducer.reduce<Minimum>(team, extent.minima)}.window()), 0};
   }
-  const uint32_t end = warp_prefix_sum(count);
-  pull_outboxes(team, end - count, end, total);
   return {window, max(static_cast<int>(total), 1)};  // Ends the search even if another stream has changed the row.
 }
 

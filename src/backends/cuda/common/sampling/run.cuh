@@ -11,6 +11,7 @@ namespace sparsemla::gpu::sampling {
 struct Plan {
   int team_size = 1;
   int shared_bytes = 0;  // The most that a block may take. What the storage leaves of it is for the stash.
+  bool guesses = false;  // Pays where a pass over the row costs more than a search.
 };
 
 inline int tile_bytes(const SampleProblem& problem) { return kTileSize * size_of(problem.logits.dtype); }
@@ -27,7 +28,7 @@ inline Split split_rows(const SampleProblem& problem, const Plan& plan) {
   while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
   const int32_t segments_per_block = ceil_div(ceil_div(tiles, 1 << shift), plan.team_size);
   const int32_t room = max_of(plan.shared_bytes - static_cast<int>(sizeof(Storage)), 0) / tile_bytes(problem);
-  return {shift, segments_per_block, min_of(segments_per_block << shift, room)};
+  return {shift, segments_per_block, min_of(segments_per_block << shift, room), plan.guesses};
 }
 
 template <class Target>

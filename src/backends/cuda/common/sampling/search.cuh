@@ -26,9 +26,22 @@ __device__ __forceinline__ void start_search(const Search& search) {
   }
 }
 
+// For a search by count whose list, if any, holds only members.
+__device__ __forceinline__ Mass total_count() {
+  return storage().search.members.listed != 0 ? storage().search.members.listed : storage().root.total();
+}
+
 __device__ __forceinline__ Mass total_mass() {
   const Members members = storage().search.members;
   return members.listed != 0 ? weigh_list(members.listed, members.window) : storage().root.total();
+}
+
+// No less than the mass of the member at which a search by value bins reaches `target`.
+__device__ __forceinline__ Mass heaviest_at(Mass target) {
+  const Pick pick = storage().root.pick(Team::of_cluster(), target);
+  Team::of_cluster().sync_shared();
+  const Mass mass = storage().search.weigher.mass(root_value_bins().edge(pick.bin));
+  return mass + (mass >> 16) + 1;  // The fast exponential is not quite monotonic.
 }
 
 // The first member at which the running sum reaches `target`, which is at least 1 and at most the total.

@@ -24,6 +24,7 @@ struct Split {
   int32_t segment_shift;  // log2 of a segment's tiles.
   int32_t segments_per_block;
   int32_t stashed_tiles;  // How many of its tiles a block copies to shared memory. It reads the rest again.
+  bool guesses;           // Whether a draw is tried before the end of the nucleus is known.
 };
 
 // One block's part of its row.
@@ -34,6 +35,7 @@ struct RowPart {
   int32_t first_tile;
   int32_t tiles;
   int32_t last_tile_of_row;
+  int32_t ragged_tiles[2];  // The row's first and last tile, or -1 for one that the row fills.
 };
 
 // What the first pass finds.
@@ -55,20 +57,18 @@ struct Search {
   float floor;  // Where the root histogram's tail begins.
 };
 
-struct alignas(16) Weighed {
-  Place place;
-  Mass mass;
-};
-
 // What all threads agree on is kept here too, which leaves the registers to the passes.
-// Other blocks read `segment_keys`, `gathered`, `outbox`, the histograms and the reducer.
+// Other blocks read `segment_keys`, `surveyed`, `gathered`, `outbox`, the histograms and the reducer.
 struct Storage {
+  int32_t row;
   RowPart part;
   Filters filters;
   Survey survey;
   Search search;
-  uint4 edge_tiles[2][kTileSize * sizeof(float) / sizeof(uint4)];  // The row's first and last, padded with -inf.
+  Mass row_mass;                                                     // If the filters need it.
+  uint4 ragged_tiles[2][kTileSize * sizeof(float) / sizeof(uint4)];  // Copies padded with -inf.
   Key segment_keys[kMaxSegments];
+  uint4 surveyed;  // The survey of this block's part, as minima of keys.
   Reducer reducer;
   Histogram root;  // Of a search's whole window: filled once for all its targets.
   union {
@@ -76,10 +76,11 @@ struct Storage {
     Place outbox[kListCapacity];  // The members that this block has found.
   };
   uint32_t gathered;
+  uint32_t pulled;
   uint32_t shortlisted;
   Place list[kListCapacity];  // The members from all blocks, in no order.
-  Weighed shortlist[kShortlistCapacity];
-  Mass through_shortlist[kShortlistCapacity];
+  Place shortlist[kShortlistCapacity];
+  alignas(16) Place sorted[kShortlistCapacity];
 };
 
 __device__ __forceinline__ Storage& storage() { return shared_storage<Storage>(); }

@@ -32,6 +32,11 @@ struct PackedTile {
     for (int v = 0; v < kVectors; ++v) vectors[v] = tile[v * kWarpSize + lane_index()];
   }
 
+  __device__ void store(uint4* tile) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) tile[v * kWarpSize + lane_index()] = vectors[v];
+  }
+
   __device__ float value(int i) const {
     const uint4 vector = vectors[i / kVectorValues];
     const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
@@ -55,38 +60,24 @@ __device__ __forceinline__ uint32_t first_position(const T* row) {
 template <class T>
 __device__ __forceinline__ RowPart part_of_row(const T* row, int32_t vocabulary, const Split& split, const Team& team) {
   const int32_t tiles_per_block = split.segments_per_block << split.segment_shift;
-  const auto last_tile = static_cast<int32_t>((first_position(row) + max(vocabulary, 1) - 1) / kTileSize);
+  const auto end = static_cast<int32_t>(first_position(row) + vocabulary);
+  const int32_t last_tile = max(end - 1, 0) / kTileSize;
   return {.aligned_row = reinterpret_cast<const uint4*>(row - first_position(row)),
           .first_position = first_position(row),
           .split = split,
           .first_tile = team.rank * tiles_per_block,
           .tiles = clamp_to(last_tile + 1 - team.rank * tiles_per_block, 0, tiles_per_block),
-          .last_tile_of_row = last_tile};
+          .last_tile_of_row = last_tile,
+          .ragged_tiles = {first_position(row) != 0 ? 0 : -1, end != (last_tile + 1) * kTileSize ? last_tile : -1}};
 }
 
-// Starts the copies to the stash, leaving out the tiles at the row's ends.
+// The warps that own the tiles that reach outside the row copy them element by element.
 template <class T>
-__device__ __forceinline__ void start_stashing(const RowPart& part) {
-  using Packed = PackedTile<T>;
-  const int end = min(min(part.tiles, part.split.stashed_tiles), part.last_tile_of_row - part.first_tile);
-  const uint4* source = part.aligned_row + int64_t{part.first_tile} * Packed::kTileVectors;
-#pragma unroll 1
-  for (int local = warp_index() + (part.first_tile + warp_index() == 0 ? kWarps : 0); local < end; local += kWarps) {
-#pragma unroll
-    for (int v = 0; v < Packed::kVectors; ++v) {
-      const int vector = local * Packed::kTileVectors + v * kWarpSize + lane_index();
-      copy_async<sizeof(uint4)>(shared_address(stash() + vector), source + vector);
-    }
-  }
-  commit_copies();
-}
-
-// The tiles at the row's ends may reach outside it, so the warps that own them copy them element by element.
-template <class T>
-__device__ __forceinline__ void copy_edge_tiles(const RowPart& part, const T* row, int32_t vocabulary) {
+__device__ __forceinline__ void copy_ragged_tiles(const T* row, int32_t vocabulary) {
+  const RowPart& part = storage().part;
 #pragma unroll 1
   for (int edge = 0; edge < 2; ++edge) {
-    const int tile = edge * part.last_tile_of_row;
+    const int tile = part.ragged_tiles[edge];
     const int local = tile - part.first_tile;
     if (local < 0 || local >= part.tiles || local % kWarps != warp_index()) continue;
     T values[kLaneValues];
@@ -98,7 +89,7 @@ __device__ __forceinline__ void copy_edge_tiles(const RowPart& part, const T* ro
     }
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
-      reinterpret_cast<T*>(storage().edge_tiles[edge])[i * kWarpSize + lane_index()] = values[i];
+      reinterpret_cast<T*>(storage().ragged_tiles[edge])[i * kWarpSize + lane_index()] = values[i];
     }
   }
   __syncwarp();
@@ -106,12 +97,18 @@ __device__ __forceinline__ void copy_edge_tiles(const RowPart& part, const T* ro
 
 // `local` counts from the block's first tile.
 template <class T>
-__device__ __forceinline__ const uint4* tile_address(int local) {
-  const RowPart& part = storage().part;
-  const int tile = part.first_tile + local;
-  if (tile == 0 || tile == part.last_tile_of_row) return storage().edge_tiles[tile != 0];
-  if (local < part.split.stashed_tiles) return stash() + local * PackedTile<T>::kTileVectors;
-  return part.aligned_row + int64_t{tile} * PackedTile<T>::kTileVectors;
+__device__ __forceinline__ uint4* stashed_tile(int local) {
+  return stash() + local * PackedTile<T>::kTileVectors;
+}
+
+template <class T>
+__device__ __forceinline__ const uint4* original_tile(int local) {
+  const Storage& shared = storage();
+  const int tile = shared.part.first_tile + local;
+  const uint4* address = shared.part.aligned_row + int64_t{tile} * PackedTile<T>::kTileVectors;
+  if (tile == shared.part.ragged_tiles[0]) address = shared.ragged_tiles[0];
+  if (tile == shared.part.ragged_tiles[1]) address = shared.ragged_tiles[1];
+  return address;
 }
 
 // Each lane offers one tile. The whole warp calls visit(PackedTile, lane) for the lanes in `pending`, highest first.
@@ -204,8 +201,10 @@ __device__ __forceinline__ void scan_row(Window window, Visit visit) {
     const float ceiling = value_of(key_at(window.first) + (start + kTileSize <= position_at(window.first) ? 1 : 0));
     const uint32_t pending = __ballot_sync(kAllLanes, may_hold_members(local, start, window));
     const uint32_t ending = __ballot_sync(kAllLanes, last_position - start < kTileSize - 1);
-    const uint4* offered = tile_address<T>(local);
-    prefetch_if_few<T>(pending, offered);
+    if (pending == 0) continue;
+    const bool stashed = local < storage().part.split.stashed_tiles;
+    const uint4* offered = stashed ? stashed_tile<T>(local) : original_tile<T>(local);
+    if (!stashed) prefetch_if_few<T>(pending, offered);
     visit_tiles<T, 2>(pending, offered, [&](const PackedTile<T>& packed, int lane) {
       Tile<T> tile = {.values = {},
                       .start = start + (lane - lane_index()) * kWarps * kTileSize,
