@@ -1,5 +1,6 @@
 """Runs the server's steps on NumPy arrays."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class HostRunner:
 
     def memory(self) -> dict[str, int]:
         """Return the bytes in use, by the kind of memory."""
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # Or else what glibc keeps of freed memory would look like a leak.
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         return {"host memory": resident_pages * os.sysconf("SC_PAGE_SIZE")}
 
