@@ -50,9 +50,9 @@ def top_k(
 
     values, indices = input.new_empty((rows, k)), input.new_empty((rows, k), dtype=torch.int64)
     sparsemla.top_k(input, k, order="value" if sorted else "index", out=(values, indices))
-    # A row that is n short has at least n entries of -inf or NaN in its first k columns. They fill it from the back.
-    only_those = input.new_zeros((rows, k)).masked_fill_(input[:, :k] > -inf, -inf)
-    _, spares = sparsemla.top_k(only_those, k, order="index")
+    # A row that is n short has at least n unchosen entries in its first k columns, and they are the smallest there.
+    head = input[:, :k].nan_to_num(nan=-inf, posinf=0, neginf=-inf)
+    _, spares = sparsemla.top_k(head, k, largest=False)
     return values, torch.where(indices < 0, spares.flip(1), indices)
 
 
