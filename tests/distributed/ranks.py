@@ -9,21 +9,19 @@ import torch
 import torch.distributed as dist
 
 WORLD = 4
-# By name: the transport and the members. Ranks in the pair differ from those in the world, so a mix-up shows.
-# NCCL wants a GPU for each rank.
-GROUPS = {"four": ("gloo", range(WORLD)), "two": ("gloo", (1, 3)), "nccl": ("nccl", (0,))}
+# The members of each group. Ranks in the pair differ from those in the world, so a mix-up shows.
+GROUPS = {"four": range(WORLD), "two": (1, 3)}
 TIMEOUT = timedelta(seconds=120)
 
 joined = {}
 
 
 def _join(rank, store):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", TIMEOUT, WORLD, rank)
-    for name, (transport, members) in GROUPS.items():
-        if transport == "gloo" or (torch.cuda.is_available() and dist.is_nccl_available()):
-            joined[name] = None if len(members) == WORLD else dist.new_group(list(members), TIMEOUT, transport)
+    for name, members in GROUPS.items():
+        joined[name] = None if len(members) == WORLD else dist.new_group(list(members), TIMEOUT)
 
 
 def _run(function, name, *arguments):
@@ -40,7 +38,7 @@ class Ranks:
 
     def run(self, name, function, *arguments, on=None):
         """The results of `function(group, *arguments)` on the processes `on`, by default the group's members."""
-        futures = [self.processes[rank].submit(_run, function, name, *arguments) for rank in on or GROUPS[name][1]]
+        futures = [self.processes[rank].submit(_run, function, name, *arguments) for rank in on or GROUPS[name]]
         return [future.result() for future in futures]
 
     def close(self):

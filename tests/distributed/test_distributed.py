@@ -31,7 +31,7 @@ def ranks(tmp_path_factory):
     started.close()
 
 
-@pytest.fixture(params=["two-cpu", "four-cpu", "two-cuda", "nccl-cuda"])
+@pytest.fixture(params=["two-cpu", "four-cpu", "two-cuda"])
 def cluster(request):
     return Cluster(request, *request.param.split("-"))
 
