@@ -61,7 +61,8 @@ def add_two_percent(results):
 @pytest.mark.parametrize(
     ("operation", "spoil", "failed"),
     [
-        ("select", lose_the_first_keys, "planted key, selection"),
+        ("select", lose_the_first_keys, "planted key, selection, top-k"),
+        ("select", lambda selection: selection.indices[:, 9].fill(8), "top-k"),
         ("attention", add_two_percent, "attention"),
         ("attention", lambda results: results[0][-1].fill(np.nan), "planted key, attention"),
         ("attention", lambda results: results[1].fill(-np.inf), "lse"),

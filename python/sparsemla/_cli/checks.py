@@ -43,14 +43,19 @@ def _valid(indices: np.ndarray) -> np.ndarray:
 
 
 class Checker:
-    """Follows a workload with caches of its own, on the reference back end."""
+    """Follows a workload with caches of its own, on the reference back end.
 
-    def __init__(self, workload: Workload, seed: int) -> None:
+    Given the `tested` layer, it also checks that selections are exact for that layer's own scores.
+    """
+
+    def __init__(self, workload: Workload, seed: int, tested: Layer | None = None) -> None:
         self._model = workload.model
+        self._tested = tested
         self._reference = Layer(workload, REFERENCE, seed)
         self._out_errors: list[float] = []
         self._lse_errors: list[float] = []
         self._selections: list[tuple[int, int, bool]] = []  # A row's shared indices, its indices, and the verdict.
+        self._exact_rows: list[bool] = []
         self._same_tokens: list[bool] = []
         self._findings: list[Check] = []
 
@@ -70,7 +75,10 @@ class Checker:
         call = Call(self._reference, query)
         if "indices" in results:
             call.select()
-            self._compare_selection(_valid(results["indices"][row]), _valid(call.results["indices"]))
+            chosen = _valid(results["indices"][row])
+            self._compare_selection(chosen, _valid(call.results["indices"]))
+            if self._tested:
+                self._exact_rows.append(self._is_exact(chosen, Call(self._tested, query).index_scores()[0]))
             # The same keys for both, so that a swap near the k-th score is not taken for an error of attention.
             call.results.update({name: results[name][row : row + 1] for name in ("indices", "lengths")})
         call.attend()
@@ -82,6 +90,14 @@ class Checker:
         one_entry = self._model.kpool // self._model.tokens_per_index
         close = len(expected) - shared <= max(one_entry, _SWAPPED_SHARE * len(expected))
         self._selections.append((shared, len(expected), close and len(chosen) == len(expected)))
+
+    def _is_exact(self, chosen: np.ndarray, scores: np.ndarray) -> bool:
+        """Against the back end's own scores no rounding excuses a swap."""
+        candidates = int((scores > -np.inf).sum())
+        best = np.sort(np.argsort(-scores, kind="stable")[: min(self._model.top_k, candidates)])
+        if self._model.pooled:
+            chosen = chosen[: len(best) * self._model.kpool : self._model.kpool] // self._model.kpool
+        return np.array_equal(chosen, best)
 
     def _compare_tokens(self, step: Step, tokens: np.ndarray) -> None:
         call = Call(self._reference, replace(step, tensors={"logits": step.tensors["logits"][:_SAMPLED_ROWS]}))
@@ -114,6 +130,9 @@ class Checker:
             shared, total, passed = np.sum(self._selections, axis=0)
             detail = f"{shared:,} of the reference's {total:,} indices {rows}"
             checks.append(Check("selection", bool(passed == len(self._selections)), detail))
+        if self._exact_rows:
+            detail = f"exact for the back end's own scores in {sum(self._exact_rows)} of {len(self._exact_rows)} rows"
+            checks.append(Check("top-k", all(self._exact_rows), detail))
         for name, errors, bound in ("attention", self._out_errors, OUT_BOUND), ("lse", self._lse_errors, LSE_BOUND):
             worst = float(np.max(errors))  # Unlike the built-in, this keeps a NaN.
             detail = f"error {worst:.1e} against the reference {rows} (at most {bound:.0e})"

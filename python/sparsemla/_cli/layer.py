@@ -110,9 +110,20 @@ class Call:
         else:
             sparsemla.append(cache, keys, self._batch, backend=backend)
 
+    def _index_queries(self) -> tuple[Tensor, Tensor]:
+        inputs = self._inputs
+        return sparsemla.quantize_index_queries(inputs["index_q"], inputs["index_weights"], backend=self._backend)
+
+    def index_scores(self) -> np.ndarray:
+        """Return, on the host, the scores that `select` chooses by and does not keep."""
+        q, weights = self._index_queries()
+        cache, kpool = self._layer.index_keys, self._model.kpool
+        scores = sparsemla.index_scores(q, weights, cache, self._batch, kpool=kpool, backend=self._backend)
+        return self._layer.engine.get(scores)
+
     def select(self) -> None:
-        model, inputs, backend = self._model, self._inputs, self._backend
-        q, weights = sparsemla.quantize_index_queries(inputs["index_q"], inputs["index_weights"], backend=backend)
+        model, backend = self._model, self._backend
+        q, weights = self._index_queries()
         self.results["indices"], self.results["lengths"], _ = sparsemla.select(
             q,
             weights,

@@ -93,8 +93,9 @@ def main(args: argparse.Namespace) -> int:
     _check_memory(workload, engine)
     report.print_heading(workload, engine)
     try:
-        checker = Checker(workload, args.seed)
-        results, times = _run_steps(workload, Layer(workload, engine, args.seed), checker)
+        layer = Layer(workload, engine, args.seed)
+        checker = Checker(workload, args.seed, layer)
+        results, times = _run_steps(workload, layer, checker)
     except (RuntimeError, ValueError) as error:  # The library's refusals, which name their cause.
         raise CommandError(str(error)) from error
 
