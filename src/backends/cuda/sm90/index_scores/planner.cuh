@@ -6,7 +6,6 @@
 
 #include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/sm90/index_scores/storage.cuh"
-#include "backends/cuda/sm90/ptx/tensor_copy.cuh"
 
 namespace sparsemla::sm90::scores {
 
@@ -39,17 +38,12 @@ __device__ __forceinline__ void prefetch_queries(const ScoringView& scoring, con
   gpu::prefetch_to_l2(scoring.weights.row(row) + head);
 }
 
-// By one warp. The page ids may be stale too: they are checked like any others, and only steer what L2 holds.
-__device__ __forceinline__ void prefetch_keys(const Params& params, const gpu::ScoreItem& item) {
-  constexpr int kTiles = 6;  // The warp waits for room in the copy engine's queue, so more would hold up the block.
-  const CacheView& cache = params.job.scoring.cache;
-  const int tile = gpu::lane_index();
-  if (!params.mapped || tile >= item.tiles.size()) return;
-  const Entry entry = cache.logical_entry(item.request.index, (item.tiles.begin + tile) * gpu::kScoreTile);
-  if (!entry.valid() || tile >= kTiles) return;
-  prefetch_box(params.key_map, entry.row, entry.page, l2_policy(params.schedule.rereads_keys(item.request)));
-  gpu::prefetch_to_l2(cache.row_scales(entry));
-  gpu::prefetch_to_l2(cache.row_scales(entry) + sizeof(TileNote::scales) / 2);
+// The page ids of the item's first tiles. Prefetching the keys as well costs more time than it saves.
+__device__ __forceinline__ void prefetch_page_ids(const CacheView& cache, const gpu::ScoreItem& item) {
+  const int32_t tile = item.tiles.begin + static_cast<int>(threadIdx.x);
+  if (threadIdx.x >= gpu::kWarpSize * kLoaderWarps || tile >= item.tiles.end) return;
+  const int32_t* table_row = cache.page_table + item.request.index * cache.table_stride;
+  gpu::prefetch_to_l2(table_row + cache.page_size.quotient(tile * gpu::kScoreTile));
 }
 
 // By the whole block. It includes the wait for earlier kernels.
@@ -65,7 +59,7 @@ __device__ __forceinline__ void begin_plan(const Params& params, BatchCopy<kThre
     refresh(copy, scoring.batch);
     gpu::find_share(guess, params.schedule, plan);
     prefetch_queries(scoring, plan.first_item);
-    if (gpu::warp_index() == kThreads / gpu::kWarpSize - 2) prefetch_keys(params, plan.first_item);
+    prefetch_page_ids(scoring.cache, plan.first_item);
     gpu::wait_for_earlier_kernels();
     gpu::let_next_kernel_start();
     if (!refresh(copy, scoring.batch)) return;

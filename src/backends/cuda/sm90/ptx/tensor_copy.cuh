@@ -35,10 +35,4 @@ __device__ __forceinline__ void copy_box(gpu::SharedAddress to, const CUtensorMa
       : "memory");
 }
 
-// Brings the same box to L2. It is only a hint, so it may come before wait_for_earlier_kernels.
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int32_t middle, int32_t outer, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(&map), "r"(0),
-               "r"(middle), "r"(outer), "l"(policy));
-}
-
 }  // namespace sparsemla::sm90
