@@ -54,6 +54,13 @@ def _selection(rng):
     yield indexer_call(rng, [(300, 1)], heads=16, k=16, capacity=1 << 19, pages=8)
 
 
+def _many_rows(rng):
+    """With this many, a row has one thread block and no cluster."""
+    yield Call("top_k", x=normal(rng, (140, 20_000)), k=2048, order="index")
+    yield Call("top_k", x=normal(rng, (70, 300_000)), k=2048, order="index")
+    yield Call("sample", logits=normal(rng, (140, 20_000), deviation=3), top_p=0.9, seed=1)
+
+
 def _sampling(rng):
     for dtype in FLOAT_TYPES.values():
         yield Call("sample", logits=normal(rng, (1, 50_257), dtype, 3), top_k=50, top_p=0.9, seed=1)
@@ -80,6 +87,7 @@ FAMILIES = {
     "attention-paths": _attention_paths,
     "scores": _scores,
     "selection": _selection,
+    "many-rows": _many_rows,
     "sampling": _sampling,
     "rowwise": _rowwise,
     "examples": _examples,
