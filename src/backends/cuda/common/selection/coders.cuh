@@ -19,8 +19,11 @@ struct LinearCoder {
   float offset;
 
   __device__ uint32_t code(float rough) const {
-    // The bits of a subnormal product are the rounded integer itself.
-    return __float_as_uint(__saturatef(__fmaf_rn(rough, scale, offset)) * (kTopCode * 0x1p-149F));
+    // A product with a subnormal would give the integer in one instruction less, but ptxas 13.0 then folds some of
+    // the codes to 0.
+    constexpr float kUnitInLastPlace = 0x1p23F;
+    const float steps = __fmaf_rn(__saturatef(__fmaf_rn(rough, scale, offset)), kTopCode, kUnitInLastPlace);
+    return __float_as_uint(steps) - __float_as_uint(kUnitInLastPlace);
   }
 
   // Gives every item that competes a code above 0.
@@ -60,17 +63,19 @@ class Sample {
     keys_[threadIdx.x / kEntryThreads] = distinct_key;
     const int32_t competing = __syncthreads_count(key >= kLowestFiniteKey) / kEntryThreads;
 
-    // About one row in a thousand has more than `low_rank` samples among its wanted items.
+    // Fewer than one row in 10,000 has more than `low_rank` samples among its wanted items.
     const float expected = kept * kSize;
     const float variance = fmaxf(expected * (1 - kept), 1);
-    const auto low_rank = static_cast<int32_t>(expected + 3.3F * variance * rsqrtf(variance) + 1.5F);
+    const auto low_rank = static_cast<int32_t>(expected + 3.8F * variance * rsqrtf(variance) + 2);
+    const float stretch = 2.3F + __fdividef(2, fmaxf(expected, 1.6F));
     const int32_t rank = rank_of(distinct_key);
     if (rank == clamp_to(competing - 1, 0, max(low_rank, 8))) low_ = rough;
     if (rank == min(static_cast<int32_t>(expected), competing) / 2) middle_ = rough;
     __syncthreads();
 
-    // The best samples may be outliers, so the top is extrapolated. A plateau at `low_` stays clear of code 0.
-    const float width = fmaxf(2.5F * (middle_ - low_), fmaxf(fabsf(low_) * 0x1p-12F, 0x1p-100F));
+    // The best samples may be outliers, so the top is extrapolated, and further where few samples lie near it.
+    // A plateau at `low_` stays clear of code 0.
+    const float width = fmaxf(stretch * (middle_ - low_), fmaxf(fabsf(low_) * 0x1p-12F, 0x1p-100F));
     const float scale = fmaxf(__fdividef(1, width), 0x1p-126F);  // Infinity times 0 would lose its place.
     return {scale, 0x1p-6F - low_ * scale};
   }

@@ -28,10 +28,11 @@ SPARSEMLA_PORTABLE bool searches_by_groups(int32_t columns, int32_t k, int team_
 // Shared memory holds the search's counts, a tile, a list of groups and the results to sort.
 inline constexpr int kTileOffset = 17 << 10;
 inline constexpr int kListOffset = kTileOffset + kTileItems;
+inline constexpr int kSortBytes = 32 << 10;
 
 // The shared memory in which k results are sorted; none if they are too many and are sorted in the output.
 inline int shared_sort_bytes(int32_t k, int result_bytes) {
-  return k <= (32 << 10) / result_bytes ? k * result_bytes : 0;
+  return k <= kSortBytes / result_bytes ? k * result_bytes : 0;
 }
 
 // kPortable forms no clusters. Every plan stays within 99 KiB of shared memory.

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMaximaThreads) group_maxima_kernel(const __gr
 }
 
 template <class T>
-using TopKSorter = Sorter<TopKEntry<T>, TopKOutput<T>>;
+using TopKSorter = Sorter<TopKResult<T>, TopKOutput<T>>;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)

@@ -27,7 +27,7 @@ struct ShiftedRow {
 };
 
 template <class T>
-struct alignas(8) TopKEntry {
+struct alignas(8) TopKResult {
   T value;
   int32_t column;
 };
@@ -41,16 +41,16 @@ class TopKOutput {
         indices_(problem.out_indices.row(row)),
         wide_indices_(problem.out_indices.dtype == DType::kInt64) {}
 
-  __device__ TopKEntry<T> load(uint32_t place) const {
+  __device__ TopKResult<T> load(uint32_t place) const {
     return {values_[place], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * place : place]};
   }
 
-  __device__ void store(uint32_t place, const TopKEntry<T>& entry) const {
-    values_[place] = entry.value;
+  __device__ void store(uint32_t place, const TopKResult<T>& result) const {
+    values_[place] = result.value;
     if (wide_indices_) {
-      reinterpret_cast<int64_t*>(indices_)[place] = entry.column;
+      reinterpret_cast<int64_t*>(indices_)[place] = result.column;
     } else {
-      reinterpret_cast<int32_t*>(indices_)[place] = entry.column;
+      reinterpret_cast<int32_t*>(indices_)[place] = result.column;
     }
   }
 
@@ -60,7 +60,7 @@ class TopKOutput {
     for (uint32_t place = count + threadIdx.x; place < k; place += blockDim.x) store(place, {order_.worst(), -1});
   }
 
-  __device__ bool precedes(const TopKEntry<T>& a, const TopKEntry<T>& b) const {
+  __device__ bool precedes(const TopKResult<T>& a, const TopKResult<T>& b) const {
     return a.value == b.value ? a.column < b.column : order_.beats(a.value, b.value);
   }
 
