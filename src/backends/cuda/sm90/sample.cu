@@ -27,14 +27,26 @@ int teams_that_fit(int device, int team_size) {
   return entry.load(std::memory_order_relaxed) - 1;
 }
 
-// The largest team with which all rows run at once and every warp has a few tiles.
+// A row that top_k does not cut short is read several times, so it gains more from a stash than it loses to a team.
+bool reads_rows_again(const SampleProblem& problem) {
+  const bool has_top_k = problem.top_k.values != nullptr || problem.top_k.value > 0;
+  const bool greedy = problem.temperature.values == nullptr && problem.temperature.value <= 0.0F;
+  return !has_top_k && !greedy && (problem.top_p.values != nullptr || problem.top_p.value < 1.0F);
+}
+
+// The largest team with which all rows run at once and every warp has about two tiles.
 sampling::Plan plan_for(const SampleProblem& problem, int device) {
+  constexpr int kHalfOfShared = 112 << 10;  // Two blocks fit on a multiprocessor.
   const gpu::DeviceInfo& info = gpu::device_info(device);
-  if (problem.rows > info.multiprocessors) return {.guesses = true};
-  const int useful = sampling::row_tiles(problem) / (2 * sampling::kWarps);
-  int team_size = std::clamp(std::min(info.multiprocessors / problem.rows, useful), 1, 8);
+  const int useful = std::clamp(sampling::row_tiles(problem) / (2 * sampling::kWarps - 1), 1, gpu::kMaxTeamSize);
+  int team_size = std::min(info.multiprocessors / problem.rows, useful);
   while (team_size > 1 && teams_that_fit(device, team_size) < problem.rows) --team_size;
-  return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_block, .guesses = team_size == 1};
+  const bool long_rows = useful > gpu::kMaxTeamSize / 2 && problem.logits.dtype == DType::kFloat32;
+  if (team_size <= 1 && long_rows && problem.rows <= 2 * info.multiprocessors && reads_rows_again(problem)) {
+    return {.team_size = 2, .shared_bytes = kHalfOfShared};
+  }
+  if (team_size == 0) return {};
+  return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_block};
 }
 
 }  // namespace

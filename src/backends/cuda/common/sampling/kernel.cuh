@@ -159,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   wait_for_earlier_kernels();
   let_next_kernel_start();
+  if (threadIdx.x == kThreads - 1) shared.filters = Filters::of(problem, row);  // The last warp has the fewest tiles.
   copy_ragged_tiles(logits, problem.vocabulary);
   survey_part<T>();
   team.sync_shared();
@@ -167,7 +168,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Survey survey = join_surveys(team);
     if (threadIdx.x == 0) shared.survey = survey;
   }
-  if (threadIdx.x == kWarpSize) shared.filters = Filters::of(problem, row);
   __syncthreads();
 
   const bool valid = shared.survey.best != -kInfinity;
