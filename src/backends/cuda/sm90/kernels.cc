@@ -1,16 +1,15 @@
 #include "backends/backend.h"
 #include "backends/cuda/common/attention/attention.h"
 #include "backends/cuda/common/selection/selection.h"
+#include "backends/cuda/sm90/attention/variants.h"
 #include "backends/cuda/sm90/index_scores/index_scores.h"
 #include "backends/cuda/sm90/sample.h"
 
 namespace sparsemla::sm90 {
 
-struct AttentionArch;
-
 const KernelTable& kernels() {
   static const KernelTable table{
-      gpu::attention::kKernel<gpu::attention::find_variants<AttentionArch>>,
+      gpu::attention::kKernel<attention_variants>,
       Kernel<IndexScoresProblem>{.run = index_scores},
       gpu::selection::kSelect<gpu::selection::Target::kHopper, score_rows>,
       gpu::selection::kTopK<gpu::selection::Target::kHopper>,

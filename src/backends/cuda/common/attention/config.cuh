@@ -67,6 +67,9 @@ struct Config {
 
   static constexpr int kStageBytes = kTileKeys * Row::kStride;
   static constexpr int kOperandBytes = kLines * 128;
+  static constexpr bool kBulkCopies = Arch::kBulkCopies;
+
+  __device__ static constexpr int tile_offset(int key, int byte) { return key * Row::kStride + byte; }
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -18,14 +18,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
-  // The shuffle tells the compiler that a warp stays together.
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
-  const auto seat_from = [&](int first_warp) {
-    const auto block = static_cast<int32_t>(blockIdx.x);
-    __builtin_assume(warp - first_warp >= 0 && warp - first_warp < Config::kSummerWarps);
-    return Seat{static_cast<int>(threadIdx.x % kWarpSize), warp - first_warp, params.team_blocks.quotient(block),
-                params.team_blocks.remainder(block) * Config::kLines};
-  };
+  const int warp = uniform_warp_index();
+  const auto seat_from = [&](int first_warp) { return take_seat<Config>(params, warp - first_warp); };
   if (warp < Config::kSummerWarps) {
     Arch::template take_registers<Config::kLines, Role::kSummer>();
     Summer<Config>(params, shared, seat_from(0)).run();
@@ -34,7 +28,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
     Scorer<Config>(params, shared, seat_from(Config::kSummerWarps)).run();
   } else {
     Arch::template take_registers<Config::kLines, Role::kLoader>();
-    Loader<Config>(params, shared, seat_from(Config::kSummerWarps + Config::kScorerWarps)).run();
+    Loader<Config, Storage<Config>>(params, shared, seat_from(Config::kSummerWarps + Config::kScorerWarps)).run();
   }
 }
 

@@ -10,14 +10,13 @@
 
 namespace sparsemla::gpu::attention {
 
-template <class Config>
+template <class Config, class Shared>
 class Loader {
-  using Arch = typename Config::Arch;
   using Row = typename Config::Row;
   using Header = TileHeader<Config::kTileKeys>;
 
  public:
-  __device__ __forceinline__ Loader(const Params& params, Storage<Config>& shared, const Seat& seat)
+  __device__ __forceinline__ Loader(const Params& params, Shared& shared, const Seat& seat)
       : params_(params), problem_(params.problem), shared_(shared), seat_(seat) {}
 
   __device__ __forceinline__ void run() {
@@ -109,12 +108,12 @@ class Loader {
     shared_.key_ring.await_free(position_);
     PhaseBarrier& filled = shared_.key_ring.filled[position_.stage];
     const SharedAddress rows =
-        shared_address(shared_.key_stage(params_, position_.stage)) + seat_.warp * kWarpKeys * Row::kStride;
-    const SharedAddress own_row = rows + seat_.lane % kWarpKeys * Row::kStride;
+        shared_address(shared_.key_stage(params_, position_.stage)) + Config::tile_offset(seat_.warp * kWarpKeys, 0);
+    const SharedAddress own_row = rows + Config::tile_offset(seat_.lane % kWarpKeys, 0);
     if (!params_.rows_aligned) {
       copy_unaligned_rows(rows, cache.row(entry), half, wanted);
-    } else if (Arch::kBulkCopies && (params_.experiment & 1) != 0 && wanted == 0xFFFF) {
-      Arch::copy_rows(own_row, cache.row(entry), Row::kCopiedBytes, mine, filled);
+    } else if (Config::kBulkCopies && (params_.experiment & 1) != 0 && wanted == 0xFFFF) {
+      Config::Arch::copy_rows(own_row, cache.row(entry), Row::kCopiedBytes, mine, filled);
     } else if ((params_.experiment & 2) != 0) {
       copy_rows<32>(rows, cache.row(entry), half, wanted);
     } else {
@@ -154,11 +153,11 @@ class Loader {
     for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
       const int row = first + seat_.lane / kRowLanes;
       const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row) + lane_offset;
-      const SharedAddress to = rows + row * Row::kStride + lane_offset;
+      const SharedAddress to = rows + Config::tile_offset(row, lane_offset);
 #pragma unroll
       for (int offset = 0; offset < Row::kCopiedBytes; offset += kRowLanes * 16) {
         if (offset + kRowLanes * 16 <= Row::kCopiedBytes || offset + lane_offset < Row::kCopiedBytes) {
-          copy_async<16>(to + offset, from + offset, ((wanted >> row) & 1) != 0);
+          copy_async<16>(to + Config::tile_offset(0, offset), from + offset, ((wanted >> row) & 1) != 0);
         }
       }
     }
@@ -171,14 +170,14 @@ class Loader {
       const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row);
 #pragma unroll 1
       for (int offset = seat_.lane * 4; offset < Row::kCopiedBytes; offset += kWarpSize * 4) {
-        copy_async<4>(rows + row * Row::kStride + offset, from + offset, ((wanted >> row) & 1) != 0);
+        copy_async<4>(rows + Config::tile_offset(row, offset), from + offset, ((wanted >> row) & 1) != 0);
       }
     }
   }
 
   const Params& params_;
   const AttentionProblem& problem_;
-  Storage<Config>& shared_;
+  Shared& shared_;
   const Seat seat_;
   RingPosition position_;
 };

@@ -65,8 +65,8 @@ bool wants_balance(const AttentionProblem& problem) {
 // Has no key stages if the variant does not fit. Only the narrowest may make do with one.
 Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int multiprocessors) {
   Pass pass{.variant = variant};
-  if (variant.lines == 0) return pass;
   const Segment& plain = problem.keys.cache.layout.plain;
+  if (variant.lines == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
   pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
   const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
   const int stages =

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/key_products.cuh"
+#include "backends/cuda/common/attention/masking.cuh"
 #include "backends/cuda/common/attention/queries.cuh"
 #include "backends/cuda/common/attention/softmax.cuh"
 
@@ -58,8 +59,10 @@ class Scorer {
     products.multiply(logits, shared_, message, params_.split_queries);
     const int exponents[2] = {products.exponent(0), products.exponent(1)};
     to_logits(logits, exponents);
-    if ((flags & Header::kBiased) != 0) add_bias(logits, item);
-    if ((flags & Header::kSomeKeyHidden) != 0) hide_keys(logits);
+    apply_mask(logits, params_, item, shared_.headers[key_position_.stage], flags, [&](int i) {
+      return LogitPlace{seat_.warp * kWarpKeys + seat_.row() + i / 2 % 2 * 8,
+                        seat_.first_line + i / 4 * 8 + seat_.column() + i % 2};
+    });
 
     if (problem_.max_logits.data != nullptr) softmax.track_peaks(logits, exponents);
     const bool moved = softmax.make_room(logits, message.factors);
@@ -83,62 +86,17 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ int key_of(int entry) const {
-    return seat_.warp * kWarpKeys + seat_.row() + entry / 2 % 2 * 8;
-  }
-  __device__ __forceinline__ int line_of(int entry) const {
-    return seat_.first_line + entry / 4 * 8 + seat_.column() + entry % 2;
-  }
-
-  __device__ __forceinline__ void hide_keys(Logits& logits) const {
-    const Header& header = shared_.headers[key_position_.stage];
-#pragma unroll
-    for (int i = 0; i < Config::kSums; ++i) {
-      const int member = min(params_.heads.quotient(line_of(i)), kMaxGroupTokens);
-      if (((header.seen_by[key_of(i)] >> member) & 1) == 0) logits[i] = -kInfinity;
-    }
-  }
-
-  // Registers cannot be indexed at run time, so they rotate past one copy of the look-up.
-  __device__ __forceinline__ void add_bias(Logits& logits, const WorkItem& item) const {
-    const Header& header = shared_.headers[key_position_.stage];
-#pragma unroll 1
-    for (int i = 0; i < Config::kSums; ++i) {
-      const int member = params_.heads.quotient(line_of(i));
-      float logit = logits[0];
-      if (member < item.tokens && ((header.seen_by[key_of(i)] >> member) & 1) != 0) {
-        const float bias = problem_.mask.bias(item.first_row + member, header.first_position + member,
-                                              params_.heads.remainder(line_of(i)), header.indices[key_of(i)]);
-        logit = bias == -kInfinity ? bias : fmaf(bias, kLog2E, logit);
-      }
-#pragma unroll
-      for (int j = 1; j < Config::kSums; ++j) logits[j - 1] = logits[j];
-      logits[Config::kSums - 1] = logit;
-    }
-  }
-
   __device__ __forceinline__ void finish_item(const WorkItem& item, const Softmax<Config>& softmax) {
     const SoftmaxTotals totals = softmax.finish();
-    const int32_t lines = item.tokens * problem_.heads;
     const int32_t line = seat_.first_line + softmax.own_line();
-    float factor = 0.0F;
-    if (softmax.own_line() < Config::kLines && line < lines) {
-      if (item.slot == kNoSlot) {
-        const int32_t head = params_.heads.remainder(line);
-        store_totals(problem_, item.first_row + params_.heads.quotient(line), head, totals);
-        factor = output_factor(problem_, head, totals);
-      } else {
-        params_.partials.totals[params_.partials.line(item.slot, line)] = totals;
-        factor = reciprocal_or_zero(totals.mass);
-      }
-    }
+    const bool has_line = softmax.own_line() < Config::kLines;
+    const float factor = has_line ? finish_line(params_, item, line, totals) : 0.0F;
     Message<Config>& message = await_message();
-    if (softmax.own_line() < Config::kLines)
-      message.factors[softmax.own_line()] = factor * shared_key_factor<Config>(problem_.keys.cache);
+    if (has_line) message.factors[softmax.own_line()] = factor * shared_key_factor<Config>(problem_.keys.cache);
     if (softmax.own_line() == 0) {
       message.first_row = item.first_row;
       message.lines[0] = seat_.first_line;
-      message.lines[1] = lines;
+      message.lines[1] = item.tokens * problem_.heads;
       message.slot = item.slot;
     }
     send(kStoreResult);

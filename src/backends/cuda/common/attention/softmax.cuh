@@ -103,9 +103,6 @@ class Softmax {
   }
 
  private:
-  static constexpr float kLargestWeightLog = 15.0F;  // f16 ends just below 2^16.
-  static constexpr float kFreshWeightLog = 3.0F;     // The largest weight just after a move.
-
   // Over the 8 lanes that hold the same lines.
   __device__ __forceinline__ static float warp_max(float value) {
 #pragma unroll

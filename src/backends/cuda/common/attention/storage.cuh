@@ -104,6 +104,19 @@ struct Seat {
   __device__ __forceinline__ int column() const { return lane % 4 * 2; }
 };
 
+// The shuffle tells the compiler that a warp stays together.
+__device__ __forceinline__ int uniform_warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
+template <class Config>
+__device__ __forceinline__ Seat take_seat(const Params& params, int warp_in_role) {
+  __builtin_assume(warp_in_role >= 0 && warp_in_role < Config::kThreads / kWarpSize);
+  const auto block = static_cast<int32_t>(blockIdx.x);
+  return {static_cast<int>(threadIdx.x % kWarpSize), warp_in_role, params.team_blocks.quotient(block),
+          params.team_blocks.remainder(block) * Config::kLines};
+}
+
 template <class Config>
 using ScorerBarrier = NamedBarrier<1, Config::kScorerWarps * kWarpSize>;
 

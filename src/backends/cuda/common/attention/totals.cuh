@@ -13,6 +13,11 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 // Finite, so that subtracting it from a hidden key's -inf gives no NaN.
 inline constexpr float kNoReference = -3.0e38F;
 
+// A line's reference moves only when a weight would pass 2 to the first of these, since f16 ends just below 2^16.
+// Its largest weight is then 2 to the second.
+inline constexpr float kLargestWeightLog = 15.0F;
+inline constexpr float kFreshWeightLog = 3.0F;
+
 __device__ __forceinline__ float fast_exp2(float x) {
   float power = 0.0F;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
@@ -34,6 +39,19 @@ __device__ __forceinline__ void store_totals(const AttentionProblem& problem, in
                                              const SoftmaxTotals& totals) {
   problem.lse.row(row)[head] = (totals.reference + log2f(totals.mass)) * kLn2;
   if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = totals.peak * kLn2;
+}
+
+// Stores the totals of one line of an item, and returns what its weighted sum must be multiplied by.
+__device__ __forceinline__ float finish_line(const Params& params, const WorkItem& item, int32_t line,
+                                             const SoftmaxTotals& totals) {
+  if (line >= item.tokens * params.problem.heads) return 0.0F;
+  if (item.slot != kNoSlot) {
+    params.partials.totals[params.partials.line(item.slot, line)] = totals;
+    return reciprocal_or_zero(totals.mass);
+  }
+  const int32_t head = params.heads.remainder(line);
+  store_totals(params.problem, item.first_row + params.heads.quotient(line), head, totals);
+  return output_factor(params.problem, head, totals);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -15,6 +15,7 @@ struct Variant {
   int tile_keys = 0;
   int resident_blocks = 0;  // On one multiprocessor, shared memory permitting.
   int shared_limit = 0;
+  bool converts_queries = true;  // If not, they must have the keys' type.
   int fixed_bytes = 0;
   int second_term_bytes = 0;
   int stage_bytes = 0;

@@ -9,6 +9,14 @@
 
 namespace sparsemla::sm90 {
 
+// Expands the SPARSEMLA_WGMMA in force with the type's name in PTX.
+#define SPARSEMLA_FOR_TYPE(dtype, ...)                  \
+  if constexpr ((dtype) == DType::kBFloat16) {          \
+    SPARSEMLA_WGMMA("bf16" __VA_OPT__(, ) __VA_ARGS__); \
+  } else {                                              \
+    SPARSEMLA_WGMMA("f16" __VA_OPT__(, ) __VA_ARGS__);  \
+  }
+
 // sum[64 x n] += a[64 x 16] * b[n x 16]^T with `a` in registers, for n = 16, 32 or 64.
 // To start from zero, `overwrite`: zeros written by other instructions can make ptxas serialise the products.
 template <DType kType, int kSums>
@@ -19,22 +27,41 @@ __device__ __forceinline__ void wgmma_from_registers(float (&sum)[kSums], const 
                "k16.f32." type "." type " {" SPARSEMLA_FIRST_##count "}, " inputs ", keep, 1, 1, 0; }"  \
                : SPARSEMLA_SUMS_##count(sum, 0)                                                         \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<uint32_t>(overwrite)))
-#define SPARSEMLA_WGMMA_OF_TYPE(...)         \
-  if constexpr (kType == DType::kBFloat16) { \
-    SPARSEMLA_WGMMA("bf16", __VA_ARGS__);    \
-  } else {                                   \
-    SPARSEMLA_WGMMA("f16", __VA_ARGS__);     \
-  }
   if constexpr (kSums == 8) {
-    SPARSEMLA_WGMMA_OF_TYPE(16, 8, "{%8, %9, %10, %11}, %12", "%13")
+    SPARSEMLA_FOR_TYPE(kType, 16, 8, "{%8, %9, %10, %11}, %12", "%13");
   } else if constexpr (kSums == 16) {
-    SPARSEMLA_WGMMA_OF_TYPE(32, 16, "{%16, %17, %18, %19}, %20", "%21")
+    SPARSEMLA_FOR_TYPE(kType, 32, 16, "{%16, %17, %18, %19}, %20", "%21");
   } else {
     static_assert(kSums == 32);
-    SPARSEMLA_WGMMA_OF_TYPE(64, 32, "{%32, %33, %34, %35}, %36", "%37")
+    SPARSEMLA_FOR_TYPE(kType, 64, 32, "{%32, %33, %34, %35}, %36", "%37");
   }
-#undef SPARSEMLA_WGMMA_OF_TYPE
 #undef SPARSEMLA_WGMMA
 }
+
+// sum[64 x 64] += a[64 x 16] * b[64 x 16]^T with both in shared memory.
+template <DType kType>
+__device__ __forceinline__ void wgmma_64_columns(float (&sum)[32], uint64_t a, uint64_t b, bool overwrite) {
+#define SPARSEMLA_WGMMA(type)                                                                                  \
+  asm volatile("{ .reg .pred keep; setp.eq.u32 keep, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type \
+               "." type " {" SPARSEMLA_FIRST_32 "}, %32, %33, keep, 1, 1, 0, 0; }"                             \
+               : SPARSEMLA_SUMS_32(sum, 0)                                                                     \
+               : "l"(a), "l"(b), "r"(static_cast<uint32_t>(overwrite)))
+  SPARSEMLA_FOR_TYPE(kType);
+#undef SPARSEMLA_WGMMA
+}
+
+// sum[64 x 256] += a[64 x 16] * b[16 x 256], where b's rows are contiguous.
+template <DType kType>
+__device__ __forceinline__ void wgmma_256_columns(float (&sum)[128], const uint32_t (&a)[4], uint64_t b) {
+#define SPARSEMLA_WGMMA(type)                                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" SPARSEMLA_FIRST_128 \
+               "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"                                      \
+               : SPARSEMLA_SUMS_128(sum, 0)                                                          \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  SPARSEMLA_FOR_TYPE(kType);
+#undef SPARSEMLA_WGMMA
+}
+
+#undef SPARSEMLA_FOR_TYPE
 
 }  // namespace sparsemla::sm90
