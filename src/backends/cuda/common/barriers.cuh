@@ -26,11 +26,6 @@ class PhaseBarrier {
     if (threadIdx.x % 32 == 0) arrive();
   }
 
-  // One of the expected arrivals, made when this thread's earlier copy_async calls have landed.
-  __device__ __forceinline__ void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
   // Keeps the phase open until this thread's earlier copy_async calls have landed. It counts as no arrival.
   __device__ __forceinline__ void hold_for_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");

@@ -1,7 +1,6 @@
 #include "backends/cuda/common/attention/attention.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cuda/common/attention/schedule.h"
 #include "backends/cuda/common/attention/steps.h"
@@ -42,7 +41,6 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.key_stages = pass.key_stages;
   params.split_queries = pass.split_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
-  if (const char* value = std::getenv("SM_EXPERIMENT")) params.experiment = std::atoi(value);
   return params;
 }
 

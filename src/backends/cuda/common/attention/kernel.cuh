@@ -46,7 +46,7 @@ Variant make_variant() {
             .fixed_bytes = sizeof(Storage<Shape>),
             .second_term_bytes = Storage<Shape>::kSecondTermBytes,
             .stage_bytes = Shape::kStageBytes,
-            .tile_microseconds = Arch::tile_microseconds(kLines, kQuantized),
+            .tile_microseconds = Arch::tile_microseconds(kLines),
             .launch = [](const Launch& launch, int blocks, int shared_bytes, const Params& params) {
               return launch_kernel<attention_kernel<Shape>>(launch, {blocks, Shape::kThreads, shared_bytes}, params);
             }};

@@ -55,11 +55,6 @@ class Loader {
       const Key key = look_up(group, upcoming);
       const int32_t following = skip_hidden(group, tile + 2, tiles.end);
       upcoming = read_list(group, following, tiles.end);
-      if ((params_.experiment & 4) != 0 && key.seen_by != 0 && tile >= tiles.begin + 2) {
-        const std::byte* row = source(key.candidate.extra).cache.row(key.entry);
-#pragma unroll
-        for (int offset = 0; offset < Row::kCopiedBytes; offset += 128) prefetch_to_l2(row + offset);
-      }
       const int halves = tile + 1 < tiles.end ? 2 : 1;
 #pragma unroll 1
       for (int half = 0; half < halves; ++half)
@@ -110,15 +105,7 @@ class Loader {
     const SharedAddress rows =
         shared_address(shared_.key_stage(params_, position_.stage)) + Config::tile_offset(seat_.warp * kWarpKeys, 0);
     const SharedAddress own_row = rows + Config::tile_offset(seat_.lane % kWarpKeys, 0);
-    if (!params_.rows_aligned) {
-      copy_unaligned_rows(rows, cache.row(entry), half, wanted);
-    } else if (Config::kBulkCopies && (params_.experiment & 1) != 0 && wanted == 0xFFFF) {
-      Config::Arch::copy_rows(own_row, cache.row(entry), Row::kCopiedBytes, mine, filled);
-    } else if ((params_.experiment & 2) != 0) {
-      copy_rows<32>(rows, cache.row(entry), half, wanted);
-    } else {
-      copy_rows<8>(rows, cache.row(entry), half, wanted);
-    }
+    const bool reported = copy_rows(rows, cache.row(entry), half, wanted, filled);
     if (mine) {
 #pragma unroll
       for (int offset = 0; offset < Row::kSeparateScaleBytes; offset += 4) {
@@ -136,7 +123,7 @@ class Loader {
                                         (last ? Header::kLastOfItem : 0);
       }
     }
-    filled.arrive_after_copies();
+    if (!reported || Row::kSeparateScaleBytes > 0) filled.hold_for_copies();
     filled.arrive_for_warp();
     position_.advance(params_.key_stages);
   }
@@ -145,9 +132,30 @@ class Loader {
     return reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), lane));
   }
 
-  template <int kRowLanes>
-  __device__ __forceinline__ void copy_rows(SharedAddress rows, const std::byte* own_row, int half,
-                                            uint32_t wanted) const {
+  // Returns whether the copies report to `filled` by themselves.
+  __device__ __forceinline__ bool copy_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted,
+                                            PhaseBarrier& filled) const {
+    if (!params_.rows_aligned) {
+      copy_unaligned_rows(rows, own_row, half, wanted);
+      return false;
+    }
+    if constexpr (Config::kBulkCopies) {
+      // The copy engine cannot write the zeros of a key that nobody sees.
+      if (wanted == (1U << kWarpKeys) - 1) {
+        Config::Arch::copy_rows(rows + Config::tile_offset(seat_.lane % kWarpKeys, 0), own_row, Row::kCopiedBytes,
+                                seat_.lane / kWarpKeys == half, filled);
+        return true;
+      }
+    }
+    copy_aligned_rows(rows, own_row, half, wanted);
+    return false;
+  }
+
+  __device__ __forceinline__ void copy_aligned_rows(SharedAddress rows, const std::byte* own_row, int half,
+                                                    uint32_t wanted) const {
+    // Where rows are whole cache lines, 8 lanes a row leave none idle. Otherwise fewer, longer runs split fewer
+    // sectors.
+    constexpr int kRowLanes = Row::kCopiedBytes % 128 == 0 ? 8 : kWarpSize;
     const int lane_offset = seat_.lane % kRowLanes * 16;
 #pragma unroll 4
     for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {

@@ -36,7 +36,6 @@ struct Params {
   int32_t key_stages = 0;
   bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
-  int32_t experiment = 0;
 };
 
 }  // namespace sparsemla::gpu::attention

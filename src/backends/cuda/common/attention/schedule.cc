@@ -1,7 +1,6 @@
 #include "backends/cuda/common/attention/schedule.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cuda/common/attention/layouts.h"
 
@@ -19,17 +18,12 @@ constexpr int32_t kMostPlannedRows = 1 << 20;
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
-constexpr float kItemMicroseconds = 1.5F;
-constexpr float kItemLineMicroseconds = 0.035F;
+constexpr float kItemMicroseconds = 2.0F;
+constexpr float kItemLineMicroseconds = 0.08F;
 constexpr float kMergeMicroseconds = 2.0F;
 
 constexpr masks::MaskView kNoMask;
 constexpr size_t kLineBytes = kValueChannels * sizeof(float);
-
-int knob(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != 0 ? std::atoi(value) : otherwise;
-}
 
 int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
   if (!keys.given) return 0;
@@ -69,8 +63,7 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
   if (variant.lines == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
   pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
   const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
-  const int stages =
-      std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, knob("SM_STAGES", kMaxKeyStages));
+  const int stages = std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, kMaxKeyStages);
   pass.key_stages = stages > 1 || narrowest ? stages : 0;
   pass.shared_bytes = fixed_bytes + stages * variant.stage_bytes;
   pass.team_blocks = ceil_div(problem.heads, variant.lines);
@@ -84,12 +77,6 @@ class PassChooser {
     for (const Variant& variant : find_variants(kLayouts.find(problem.keys.cache.layout))) {
       const Pass pass = fit(problem, variant, count_ == 0, multiprocessors);
       if (pass.key_stages > 0) fitting_[count_++] = pass;
-    }
-    for (int i = 0; i < count_; ++i) {
-      if (fitting_[i].variant.lines == knob("SM_LINES", 0)) {
-        fitting_[0] = fitting_[i];
-        count_ = 1;
-      }
     }
   }
 

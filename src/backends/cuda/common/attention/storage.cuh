@@ -86,8 +86,7 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    // Each loader thread arrives when its copies land, and each loader warp when it has written the header.
-    key_ring.init(Config::kLoaderWarps * (kWarpSize + 1), Config::kSummerWarps);
+    key_ring.init(Config::kLoaderWarps, Config::kSummerWarps);
     weight_ring.init(Config::kScorerWarps, Config::kSummerWarps);
   }
 };

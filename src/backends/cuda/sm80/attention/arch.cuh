@@ -18,13 +18,10 @@ struct AttentionArch {
 
   static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
-  static constexpr float tile_microseconds(int lines, bool /*quantized*/) { return lines == 32 ? 1.3F : 1.4F; }
+  static constexpr float tile_microseconds(int lines) { return lines == 32 ? 1.3F : 1.4F; }
 
   template <int kLines, gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {}
-
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress, const void*, uint32_t, bool,
-                                                   gpu::PhaseBarrier&) {}
 
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
     first = widen_pair<0x9180>(bytes);

@@ -19,9 +19,7 @@ struct AttentionArch {
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
-  static constexpr float tile_microseconds(int lines, bool /*quantized*/) {
-    return lines == 64 ? 1.55F : lines == 32 ? 0.95F : 0.75F;
-  }
+  static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.7F : lines == 32 ? 2.1F : 1.6F; }
 
   // All warps start with 128 registers, which is too few only for the summers of 64 lines.
   template <int kLines, gpu::attention::Role kRole>
@@ -32,14 +30,12 @@ struct AttentionArch {
     if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<40>();
   }
 
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool mine,
+  // For a whole warp, in which the 16 lanes that are `active` each copy a row.
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool active,
                                                    gpu::PhaseBarrier& filled) {
-    if (threadIdx.x % 32 == 0) {
-      asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(filled.address()), "r"(bytes * 16)
-                   : "memory");
-    }
+    if (threadIdx.x % gpu::kWarpSize == 0) expect_bytes(filled, bytes * gpu::attention::kWarpKeys);
     __syncwarp();
-    if (mine) bulk_copy(to, from, bytes, filled);
+    if (active) bulk_copy(to, from, bytes, filled);
   }
 
   // Bytes 0 and 1, then bytes 2 and 3, as f16 pairs.

@@ -16,6 +16,12 @@ __device__ __forceinline__ void arrive_expecting(gpu::PhaseBarrier& barrier, uin
                : "memory");
 }
 
+// The phase also waits for `bytes` more to land. It is not an arrival.
+__device__ __forceinline__ void expect_bytes(gpu::PhaseBarrier& barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes)
+               : "memory");
+}
+
 // Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void bulk_copy(gpu::SharedAddress to, const void* from, uint32_t bytes,
                                           gpu::PhaseBarrier& barrier) {

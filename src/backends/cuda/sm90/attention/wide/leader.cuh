@@ -121,7 +121,7 @@ class Leader {
   __device__ __forceinline__ void score(Logits& logits, SharedAddress tile) const {
     const uint64_t queries = swizzled_descriptor(shared_address(shared_.queries));
     const uint64_t keys = swizzled_descriptor(tile);
-    if ((params_.experiment & 64) == 0) fence_async_proxy();
+    fence_async_proxy();
     fence_products();
 #pragma unroll
     for (int step = 0; step < 4 * Config::Row::kChunks; ++step) {

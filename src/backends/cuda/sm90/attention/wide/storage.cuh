@@ -50,7 +50,7 @@ struct alignas(1024) WideStorage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    key_ring.init(Config::kGroupWarps * (kWarpSize + 1), 2 * Config::kGroupWarps);
+    key_ring.init(Config::kGroupWarps, 2 * Config::kGroupWarps);
     for (auto& handover : handovers) handover.init(1, 1);
   }
 };
