@@ -32,7 +32,6 @@ class Summer {
         finish_products();
         free_message();
       }
-      rescale();
       store_result(message());
       free_message();
     }
@@ -169,9 +168,9 @@ class Summer {
   }
 
   // Two adjacent channels of one line, from the channel that `pair_channel` gives. `entry` is that of the upper row.
-  __device__ __forceinline__ float2 channel_pair(int chunk, int entry) const {
-    const float upper = sums_[chunk][entry];
-    const float lower = sums_[chunk][entry + 2];
+  __device__ __forceinline__ float2 channel_pair(int chunk, int entry, float factor) const {
+    const float upper = sums_[chunk][entry] * factor;
+    const float lower = sums_[chunk][entry + 2] * factor;
     if (is_quantized(chunk)) return {upper, lower};
     const bool odd = seat_.row() % 2 != 0;
     const float traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
@@ -211,10 +210,11 @@ class Summer {
 #pragma unroll
     for (int i = 0; i < Config::kSums / 2; ++i) {
       const int line = first + i / 2 * 8 + i % 2;
+      const float factor = message().factors[i / 2 * 8 + seat_.column() + i % 2];
       auto* channels = locate(line) + first_channel();
 #pragma unroll
       for (int chunk = 0; chunk < kSquadChunks; ++chunk) {
-        const float2 pair = channel_pair(chunk, i / 2 * 4 + i % 2);
+        const float2 pair = channel_pair(chunk, i / 2 * 4 + i % 2, factor);
         if (line < end) store(channels + pair_channel(chunk) + chunk * kChunkChannels, pair);
       }
     }
