@@ -29,6 +29,11 @@ __device__ __forceinline__ T warp_min(T value) {
   return ~warp_max(~value);
 }
 
+template <class T>
+__device__ __forceinline__ T* pointer_of_lane(T* own, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
+}
+
 // The sum over this lane and the lower ones.
 template <class T>
 __device__ __forceinline__ T warp_prefix_sum(T value) {

@@ -7,6 +7,7 @@
 #include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/batch_search.cuh"
+#include "backends/cuda/common/warp.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -57,8 +58,10 @@ class Loader {
       upcoming = read_list(group, following, tiles.end);
       const int halves = tile + 1 < tiles.end ? 2 : 1;
 #pragma unroll 1
-      for (int half = 0; half < halves; ++half)
+      for (int half = 0; half < halves; ++half) {
         send_tile(group, key, half, half + 1 == halves && following >= tiles.end);
+        if (half == 0) prefetch_page_id(group, upcoming);
+      }
       tile = following;
     } while (tile < tiles.end);
   }
@@ -82,6 +85,15 @@ class Loader {
       candidate.index = source(tile.extra).index_at(group.token(0).row(), tile.places.begin + key_in_tile());
     }
     return candidate;
+  }
+
+  // Ascending indices reach a new, cold line of the page table about every other tile.
+  __device__ __forceinline__ void prefetch_page_id(const GroupKeys& group, const Candidate& candidate) const {
+    const KeysView& keys = source(candidate.extra);
+    if (keys.physical || candidate.index < 0 || candidate.index >= keys.cache.capacity()) return;
+    const CacheView& cache = keys.cache;
+    prefetch_to_l2(cache.page_table + group.token(0).request.index * cache.table_stride +
+                   cache.page_size.quotient(candidate.index));
   }
 
   __device__ __forceinline__ Key look_up(const GroupKeys& group, const Candidate& candidate) const {
@@ -128,10 +140,6 @@ class Loader {
     position_.advance(params_.key_stages);
   }
 
-  __device__ __forceinline__ static const std::byte* row_of_lane(const std::byte* own_row, int lane) {
-    return reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), lane));
-  }
-
   // Returns whether the copies report to `filled` by themselves.
   __device__ __forceinline__ bool copy_rows(SharedAddress rows, const std::byte* own_row, int half, uint32_t wanted,
                                             PhaseBarrier& filled) const {
@@ -142,8 +150,7 @@ class Loader {
     if constexpr (Config::kBulkCopies) {
       // The copy engine cannot write the zeros of a key that nobody sees.
       if (wanted == (1U << kWarpKeys) - 1) {
-        Config::Arch::copy_rows(rows + Config::tile_offset(seat_.lane % kWarpKeys, 0), own_row, Row::kCopiedBytes,
-                                seat_.lane / kWarpKeys == half, filled);
+        Config::Arch::template copy_rows<Row>(rows, own_row, half * kWarpKeys, filled);
         return true;
       }
     }
@@ -160,7 +167,7 @@ class Loader {
 #pragma unroll 4
     for (int first = 0; first < kWarpKeys; first += kWarpSize / kRowLanes) {
       const int row = first + seat_.lane / kRowLanes;
-      const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row) + lane_offset;
+      const std::byte* from = pointer_of_lane(own_row, half * kWarpKeys + row) + lane_offset;
       const SharedAddress to = rows + Config::tile_offset(row, lane_offset);
 #pragma unroll
       for (int offset = 0; offset < Row::kCopiedBytes; offset += kRowLanes * 16) {
@@ -175,7 +182,7 @@ class Loader {
                                                       uint32_t wanted) const {
 #pragma unroll 1
     for (int row = 0; row < kWarpKeys; ++row) {
-      const std::byte* from = row_of_lane(own_row, half * kWarpKeys + row);
+      const std::byte* from = pointer_of_lane(own_row, half * kWarpKeys + row);
 #pragma unroll 1
       for (int offset = seat_.lane * 4; offset < Row::kCopiedBytes; offset += kWarpSize * 4) {
         copy_async<4>(rows + Config::tile_offset(row, offset), from + offset, ((wanted >> row) & 1) != 0);

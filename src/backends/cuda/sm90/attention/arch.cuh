@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/storage.cuh"
+#include "backends/cuda/common/warp.cuh"
 #include "backends/cuda/sm90/ptx/bulk_copy.cuh"
 #include "backends/cuda/sm90/ptx/wgmma_16bit.cuh"
 
@@ -30,12 +31,24 @@ struct AttentionArch {
     if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<40>();
   }
 
-  // For a whole warp, in which the 16 lanes that are `active` each copy a row.
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const void* from, uint32_t bytes, bool active,
+  // For a whole warp: copies the 16 rows whose addresses the lanes from `first_lane` on hold. One lane starts them all,
+  // since copies from several lanes compile to a loop that waits for each.
+  template <class Row>
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const std::byte* own_row, int first_lane,
                                                    gpu::PhaseBarrier& filled) {
-    if (threadIdx.x % gpu::kWarpSize == 0) expect_bytes(filled, bytes * gpu::attention::kWarpKeys);
-    __syncwarp();
-    if (active) bulk_copy(to, from, bytes, filled);
+    constexpr int kAtOnce = 4;
+    if (elect_lane()) expect_bytes(filled, Row::kCopiedBytes * gpu::attention::kWarpKeys);
+#pragma unroll 2
+    for (int first = 0; first < gpu::attention::kWarpKeys; first += kAtOnce) {
+      const std::byte* from[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) from[i] = gpu::pointer_of_lane(own_row, first_lane + first + i);
+      if (elect_lane()) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i)
+          bulk_copy(to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled);
+      }
+    }
   }
 
   // Bytes 0 and 1, then bytes 2 and 3, as f16 pairs.

@@ -10,6 +10,13 @@ namespace sparsemla::sm90 {
 // Orders this thread's ordinary shared-memory accesses before those of the copy engine and of wgmma.
 __device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// For a whole warp: true in one lane, the same each time. The compiler knows it, and issues copies under it directly.
+__device__ __forceinline__ bool elect_lane() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // One arrival; the phase also waits for `bytes` more to land.
 __device__ __forceinline__ void arrive_expecting(gpu::PhaseBarrier& barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address()), "r"(bytes)
