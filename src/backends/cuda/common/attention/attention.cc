@@ -41,6 +41,10 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.key_stages = pass.key_stages;
   params.split_queries = pass.split_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
+  const KeysView& keys = params.problem.keys;
+  params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
+  params.usual_part_keys = round_up(ceil_div(keys.columns, pass.parts), pass.variant.tile_keys);
+  params.usual_part_pages = keys.cache.table_width / pass.parts;
   return params;
 }
 
@@ -68,7 +72,7 @@ Status run_wave(const AttentionProblem& problem, const Launch& launch, const Sch
     if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
     SPARSEMLA_TRY(pass.variant.launch(launch, params.partition.teams * pass.team_blocks, pass.shared_bytes, params));
     if (index + 1 == schedule.pass_count && params.partition.merged_rows() > 0) {
-      SPARSEMLA_TRY(merge_parts(launch, params, schedule.many_parts));
+      SPARSEMLA_TRY(merge_parts(launch, params, schedule.usual_parts));
     }
   }
   return {};

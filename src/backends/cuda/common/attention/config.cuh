@@ -58,6 +58,10 @@ struct Config {
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
 
+  // A third stage lets the summers lag, where there is room for it.
+  static constexpr bool kSummersLag = Arch::kSummersLag;
+  static constexpr int kWeightStages = kSummersLag && !(kLines == 64 && kPlainValues) ? 3 : 2;
+
   // In the order of their warps: the squads of summers, the scorers and the loaders.
   static constexpr int kSquadWarps = 4;
   static constexpr int kSummerWarps = Arch::kSquads * kSquadWarps;

@@ -14,6 +14,7 @@ template <class Config>
 class KeyProducts {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
+  static constexpr bool kCrowded = Config::kLines == 64 && Config::kPlainValues;  // Short of registers.
   using Sums = float[Config::kSums];
 
  public:
@@ -52,7 +53,8 @@ class KeyProducts {
       load_blocks(keys[0], lane_row_ + Row::kPlainOffset + half * 64);
       load_blocks(keys[1], lane_row_ + Row::kPlainOffset + half * 64 + 32);
       if constexpr (Row::kGroupScales) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
-      Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, half), first && half == 0);
+      Arch::template add_products<Row::kPlainType, kCrowded>(sums, keys, query_columns(queries, half),
+                                                             first && half == 0);
     }
   }
 
@@ -74,8 +76,8 @@ class KeyProducts {
         if (half % kGroupHalves == 0) share_scales(message, half / kGroupHalves, upper, lower);
         scale<DType::kFloat16>(keys, upper, lower);
       }
-      Arch::template add_products<DType::kFloat16>(sums, keys, query_columns(queries, half),
-                                                   Row::kPlainChunks == 0 && half == 0);
+      Arch::template add_products<DType::kFloat16, kCrowded>(sums, keys, query_columns(queries, half),
+                                                             Row::kPlainChunks == 0 && half == 0);
     }
   }
 

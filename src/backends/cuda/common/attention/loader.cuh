@@ -23,8 +23,7 @@ class Loader {
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
     for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
-      const Token first =
-          problem_.batch.given() ? find_token(problem_.batch, item.first_row) : problem_.token(item.first_row);
+      const Token first = start_item(item);
       const GroupKeys group(problem_, first, item.tokens);
       load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
     }
@@ -47,6 +46,30 @@ class Loader {
 
   __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
   __device__ __forceinline__ const KeysView& source(bool extra) const { return extra ? problem_.extra : problem_.keys; }
+
+  // Four loads lie between an item and its first keys: its request, its length, its indices and their pages. Guessing
+  // that requests are alike and lists full lets them overlap.
+  __device__ __forceinline__ Token start_item(const WorkItem& item) const {
+    const KeysView& keys = problem_.keys;
+    const int thread = seat_.warp * kWarpSize + seat_.lane;
+    if (keys.lengths != nullptr) prefetch_to_l1(keys.lengths + item.first_row);
+    const int32_t place = item.share.begin * params_.usual_part_keys + thread % (2 * Config::kTileKeys);
+    if (keys.sparse && !params_.partition.balanced() && place < keys.columns)
+      prefetch_to_l1(keys.indices.row(item.first_row) + place);
+    if (!problem_.batch.given()) return problem_.token(item.first_row);
+    if (problem_.batch.requests == 0) return {};
+
+    const int32_t guess =
+        min(static_cast<int32_t>((static_cast<float>(item.first_row) + 0.5F) * params_.requests_per_row),
+            problem_.batch.requests - 1);
+    const CacheView& cache = keys.cache;
+    const int32_t column = item.share.begin * params_.usual_part_pages + thread * 32;
+    if (!params_.partition.balanced() && column < cache.table_width && thread * 32 < params_.usual_part_pages + 32) {
+      prefetch_to_l2(cache.page_table + guess * cache.table_stride + column);
+    }
+    const Token guessed = BatchView::token_in(problem_.batch.request(guess), item.first_row);
+    return guessed.request.valid() ? guessed : find_token(problem_.batch, item.first_row);
+  }
 
   // An item without tiles still sends one, empty, to tell the scorers that it is over.
   __device__ __forceinline__ void load_tiles(const GroupKeys& group, Range tiles) {

@@ -44,17 +44,17 @@ __device__ void add_scaled(float4& sum, const float4& value, float weight) {
          fmaf(value.w, weight, sum.w)};
 }
 
-// kWays warps share the parts of one slab of a line; or, for one way, each warp has a whole line.
-template <int kWays>
-__global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_constant__ Params params) {
-  constexpr int kWarpSlabs = kWays == 1 ? kSlabs : 1;
-  constexpr int kInFlight = kWays == 1 ? 3 : 4;
+// A warp has kWarpSlabs slabs of a line and kInFlight parts of them at a time, and kWays warps share the parts.
+template <int kWays, int kWarpSlabs, int kInFlight>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2) merge_kernel(const __grid_constant__ Params params) {
+  constexpr int kLineTasks = kSlabs / kWarpSlabs;
   const AttentionProblem& problem = params.problem;
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
-  const auto line = static_cast<int32_t>(kWays == 1 ? blockIdx.x * kWarps + warp_index() : blockIdx.x / kSlabs);
-  const int first_vector = (kWays == 1 ? 0 : static_cast<int>(blockIdx.x % kSlabs) * kWarpSize) + lane_index();
+  const auto task = static_cast<int32_t>((blockIdx.x * kWarps + warp_index()) / kWays);
+  const int32_t line = task / kLineTasks;
+  const int first_vector = task % kLineTasks * kWarpSize + lane_index();
   const int way = warp_index() % kWays;
   if (params.heads.quotient(line) >= params.partition.merged_rows()) return;
   const RowSlots slots = params.partition.merged_row(params.heads.quotient(line));
@@ -69,26 +69,27 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_c
   float factor = 0.0F;
   float4 sums[kWarpSlabs] = {};
   for (int first = way; first == way || first < parts.count; first += kWays * kInFlight) {
-    SoftmaxTotals totals[kInFlight];
+    // Lane i weighs part i of this round.
+    const int64_t own_part = first + lane_index() % kInFlight * kWays;
+    const SoftmaxTotals own = own_part < parts.count ? parts.totals[own_part * parts.stride] : SoftmaxTotals{};
     float4 values[kInFlight][kWarpSlabs] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int64_t part = first + i * kWays;
-      if (part >= parts.count) continue;
-      totals[i] = parts.totals[part * parts.stride];
+      const int part = first + i * kWays;
 #pragma unroll
-      for (int slab = 0; slab < kWarpSlabs; ++slab)
-        values[i][slab] = parts.values[part * parts.stride * kLineVectors + slab * kWarpSize];
+      for (int slab = 0; slab < kWarpSlabs; ++slab) {
+        if (part < parts.count) values[i][slab] = parts.values[part * parts.stride * kLineVectors + slab * kWarpSize];
+      }
     }
     // Comes after the first loads so as to wait for memory along with them.
     if (first == way) {
       all = parts.combine_totals();
       factor = output_factor(problem, head, all);
     }
+    const float own_weight = own.mass == 0.0F ? 0.0F : own.mass * fast_exp2(own.reference - all.reference) * factor;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (totals[i].mass == 0.0F) continue;
-      const float weight = totals[i].mass * fast_exp2(totals[i].reference - all.reference) * factor;
+      const float weight = __shfl_sync(kAllLanes, own_weight, i);
 #pragma unroll
       for (int slab = 0; slab < kWarpSlabs; ++slab) add_scaled(sums[slab], values[i][slab], weight);
     }
@@ -111,14 +112,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) merge_kernel(const __grid_c
   if (first_vector == 0) store_totals(problem, slots.row, head, all);
 }
 
+template <int kWays, int kWarpSlabs, int kInFlight>
+Status launch_merge(const Launch& launch, const Params& params) {
+  const int warps = params.partition.merged_rows() * params.problem.heads * (kSlabs / kWarpSlabs) * kWays;
+  return launch_kernel<merge_kernel<kWays, kWarpSlabs, kInFlight>>(
+      launch, {.blocks = ceil_div(warps, kWarps), .threads = kWarps * kWarpSize}, params);
+}
+
 }  // namespace
 
-Status merge_parts(const Launch& launch, const Params& params, bool many_parts) {
-  const int lines = params.partition.merged_rows() * params.problem.heads;
-  constexpr int kThreads = kWarps * kWarpSize;
-  if (many_parts)
-    return launch_kernel<merge_kernel<kWarps>>(launch, {.blocks = lines * kSlabs, .threads = kThreads}, params);
-  return launch_kernel<merge_kernel<1>>(launch, {.blocks = ceil_div(lines, kWarps), .threads = kThreads}, params);
+// The aim is one trip to memory with as few warps as that allows.
+Status merge_parts(const Launch& launch, const Params& params, int usual_parts) {
+  if (usual_parts <= 4) return launch_merge<1, kSlabs, 4>(launch, params);
+  if (usual_parts <= 16 || params.problem.batch_invariant) return launch_merge<1, 1, 16>(launch, params);
+  return usual_parts <= 32 ? launch_merge<kWarps, 1, 4>(launch, params) : launch_merge<kWarps, 1, 16>(launch, params);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -16,7 +16,7 @@ struct alignas(16) SoftmaxTotals {
   float peak = 0.0F;  // The largest logit, if it was asked for.
 };
 
-// A slot has a line for each head of each token of a group.
+// A slot has a line for each head of each token of a group. One with no mass holds zeros.
 struct Partials {
   float* values = nullptr;  // [slots, slot_lines, 512], normalised.
   SoftmaxTotals* totals = nullptr;
@@ -36,6 +36,11 @@ struct Params {
   int32_t key_stages = 0;
   bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
+
+  // For guesses that only speed loads up.
+  float requests_per_row = 0.0F;
+  int32_t usual_part_keys = 0;
+  int32_t usual_part_pages = 0;
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -3,11 +3,26 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/pairs.cuh"
 
 namespace sparsemla::gpu::attention {
+
+// By all scorers. Staging takes several trips to memory, which are short if they end in L2.
+template <class Config>
+__device__ __forceinline__ void prefetch_queries(const Params& params, const WorkItem& item, const Seat& seat) {
+  const int lines = min(item.tokens * params.problem.heads - seat.first_line, Config::kLines);
+  const int chunk = seat.lane % 8;
+#pragma unroll 1
+  for (int line = seat.warp * 4 + seat.lane / 8; line < lines; line += Config::kScorerWarps * 4) {
+    const int32_t row = item.first_row + params.heads.quotient(seat.first_line + line);
+    const int32_t head = params.heads.remainder(seat.first_line + line);
+    prefetch_to_l2(params.problem.q_latent.row(row, head) + chunk * kChunkChannels);
+    if (Config::Row::kChunks > Config::kValueChunks && chunk == 0) prefetch_to_l2(params.problem.q_rope.row(row, head));
+  }
+}
 
 // A warp stages one line at a time: each lane has 16 latent channels and 2 rotary ones.
 template <class Config>

@@ -211,10 +211,8 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
   }
   if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
 
-  constexpr int kFewParts = 6;
-  const int usual_parts =
+  schedule.usual_parts =
       schedule.balanced ? schedule.passes[0].teams / std::max(problem.batch.requests, 1) : schedule.row_slots;
-  schedule.many_parts = usual_parts > kFewParts && !problem.batch_invariant;
   size_waves(problem, schedule);
   return schedule;
 }

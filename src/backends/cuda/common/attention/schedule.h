@@ -37,7 +37,7 @@ struct Schedule {
   Pass passes[2];
   int pass_count = 1;
   bool balanced = false;
-  bool many_parts = false;
+  int usual_parts = 1;
   int32_t row_slots = 0;
   int32_t packed_columns = 0;
   int32_t wave_rows = 0;  // Rows go in waves where their scratch would pass the workspace's limit.

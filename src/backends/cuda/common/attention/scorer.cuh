@@ -21,22 +21,30 @@ class Scorer {
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
+    if constexpr (Config::kLines > 16) prefetch_queries<Config>(params_, partition.first_item(seat_.team), seat_);
     for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
       Softmax<Config> softmax(shared_, seat_);
       QueryStager<Config>(params_, shared_, seat_).stage(item);
+      prefetch_queries<Config>(params_, partition.next_item(seat_.team, item), seat_);
       uint32_t flags = 0;
       do {
         shared_.key_ring.await_filled(key_position_);
         flags = shared_.headers[key_position_.stage].flags();
         Message<Config>& message = await_message();
-        const bool seen = (flags & Header::kSomeKeySeen) != 0;
-        send(seen ? weigh_tile(item, flags, softmax, message) : kSkipTile);
+        if ((flags & Header::kSomeKeySeen) != 0) {
+          post(weigh_tile(item, flags, softmax, message));
+        } else {
+          send();
+          post(kSkipTile);
+        }
         key_position_.advance(params_.key_stages);
+        if (!can_hold_message(flags)) send();
       } while ((flags & Header::kLastOfItem) == 0);
       finish_item(item, softmax);
     }
     await_message();
-    send(kStop);
+    post(kStop);
+    send();
   }
 
  private:
@@ -45,10 +53,23 @@ class Scorer {
     return shared_.messages[weight_position_.stage];
   }
 
-  __device__ __forceinline__ void send(uint32_t steps) {
+  // Completes the message. It is held until `send`, which must come before the next is completed.
+  __device__ __forceinline__ void post(uint32_t steps) {
     if (seat_.warp == 0 && seat_.lane == 0) shared_.messages[weight_position_.stage].steps = steps;
-    shared_.weight_ring.filled[weight_position_.stage].arrive_for_warp();
-    weight_position_.advance(kWeightStages);
+    held_stage_ = static_cast<int>(weight_position_.stage);
+    weight_position_.advance(Config::kWeightStages);
+  }
+
+  __device__ __forceinline__ void send() {
+    if (held_stage_ >= 0) shared_.weight_ring.filled[held_stage_].arrive_for_warp();
+    held_stage_ = -1;
+  }
+
+  // The scorers set the pace. If they can start the next tile at once, the summers wait until its products are done,
+  // and so use the tensor cores during its softmax.
+  __device__ __forceinline__ bool can_hold_message(uint32_t flags) const {
+    if (!Config::kSummersLag || (flags & Header::kLastOfItem) != 0 || params_.key_stages < 3) return false;
+    return __all_sync(kAllLanes, shared_.key_ring.filled[key_position_.stage].is_over(key_position_.lap_parity));
   }
 
   // Returns the summers' steps.
@@ -57,6 +78,7 @@ class Scorer {
     const KeyProducts<Config> products(shared_.key_stage(params_, key_position_.stage), seat_);
     Logits logits;
     products.multiply(logits, shared_, message, params_.split_queries);
+    send();
     const int exponents[2] = {products.exponent(0), products.exponent(1)};
     to_logits(logits, exponents);
     apply_mask(logits, params_, item, shared_.headers[key_position_.stage], flags, [&](int i) {
@@ -99,7 +121,8 @@ class Scorer {
       message.lines[1] = item.tokens * problem_.heads;
       message.slot = item.slot;
     }
-    send(kStoreResult);
+    post(kStoreResult);
+    send();
   }
 
   const Params& params_;
@@ -108,6 +131,7 @@ class Scorer {
   const Seat seat_;
   RingPosition key_position_;
   RingPosition weight_position_;
+  int held_stage_ = -1;
 };
 
 }  // namespace sparsemla::gpu::attention

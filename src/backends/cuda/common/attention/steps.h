@@ -11,9 +11,8 @@ namespace sparsemla::gpu::attention {
 // Fills the plan of a balanced partition.
 Status plan_work(const Launch& launch, const Params& params);
 
-// Combines the partial results of the rows that have any. `many_parts` shares each row's parts among several warps,
-// which changes the order of the sum.
-Status merge_parts(const Launch& launch, const Params& params, bool many_parts);
+// Combines the partial results of the rows that have any. With `batch_invariant` they are always summed in order.
+Status merge_parts(const Launch& launch, const Params& params, int usual_parts);
 
 // Room for the lists of some rows, addressed by the rows' own numbers.
 struct PackedLists {

@@ -9,8 +9,6 @@
 
 namespace sparsemla::gpu::attention {
 
-inline constexpr int kWeightStages = 2;
-
 // The right-hand side of a product: 64 16-bit values for each line, swizzled against bank conflicts.
 template <int kLines>
 struct alignas(1024) Operand {
@@ -61,9 +59,9 @@ struct Storage {
 
   // The scorers fill a stage of `weight_ring`; the summers await and free it. Quantised and plain values each have
   // weights of their own type, in that order.
-  Lines weights[kWeightStages][int{Config::kQuantizedValues} + int{Config::kPlainValues}];
-  Message<Config> messages[kWeightStages];
-  RingBarriers<kWeightStages> weight_ring;
+  Lines weights[Config::kWeightStages][int{Config::kQuantizedValues} + int{Config::kPlainValues}];
+  Message<Config> messages[Config::kWeightStages];
+  RingBarriers<Config::kWeightStages> weight_ring;
 
   // The loaders fill a stage of `key_ring` and the scorers await it. The summers free it after each tile's message.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];

@@ -14,6 +14,7 @@ template <class Config>
 class Summer {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
+  static constexpr bool kCrowded = Config::kLines == 64;  // Short of registers.
   static constexpr int kSquadChunks = Config::kValueChunks / Arch::kSquads;
 
  public:
@@ -58,7 +59,7 @@ class Summer {
 
   __device__ __forceinline__ void free_message() {
     shared_.weight_ring.freed[position_.stage].arrive_for_warp();
-    position_.advance(kWeightStages);
+    position_.advance(Config::kWeightStages);
   }
 
   __device__ __forceinline__ void free_keys() {
@@ -133,10 +134,10 @@ class Summer {
             scales = *reinterpret_cast<const uint4*>(&tile.message.group_scales[group][seat_.lane % 4][keys / 4]);
           }
           load_quantized(values, tile.rows + keys * Row::kStride, chunk, scales);
-          Arch::template add_products<DType::kFloat16>(sums_[chunk], values, weights);
+          Arch::template add_products<DType::kFloat16, kCrowded>(sums_[chunk], values, weights);
         } else {
           load_plain(values, tile.rows + keys * Row::kStride, chunk);
-          Arch::template add_products<Row::kPlainType>(sums_[chunk], values, weights);
+          Arch::template add_products<Row::kPlainType, kCrowded>(sums_[chunk], values, weights);
         }
       }
     }
@@ -217,6 +218,8 @@ class Summer {
         const float2 pair = channel_pair(chunk, i / 2 * 4 + i % 2, factor);
         if (line < end) store(channels + pair_channel(chunk) + chunk * kChunkChannels, pair);
       }
+      // Keeps the next lines' work from being hoisted into registers that are not there.
+      if (kCrowded) __syncwarp();
     }
   }
 

@@ -16,6 +16,7 @@ struct AttentionArch {
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
+  static constexpr bool kSummersLag = true;
 
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
@@ -70,10 +71,10 @@ struct AttentionArch {
   }
 
   // Starts sums += rows x columns, and waits for earlier products so that the registers of their rows can be reused.
-  template <DType kType, int kSums>
+  // kOneAtATime keeps half as many in flight, for callers short of registers.
+  template <DType kType, bool kOneAtATime, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       uint64_t columns, bool overwrite = false) {
-    constexpr bool kOneAtATime = kSums == 32;
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       if (kOneAtATime || step == 0) fence_products();
