@@ -55,6 +55,7 @@ Status run_validate(const ValidateArgs& args, const Execution& execution) {
 
 nb::object call_validate(handle batch, handle cache, handle kpool, handle backend) {
   Call call("validate", backend, nb::none());
+  call.forbid_tracing();
   const ValidateArgs args{to_batch(call, ARG(batch)), to_cache(call, ARG(cache)), ARG(kpool).integer(1)};
   return call.run(run_validate, args);
 }

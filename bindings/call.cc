@@ -7,7 +7,10 @@ namespace {
 
 constexpr size_t kUsualReferences = 32;
 
+constexpr const char* kNotUnderJax = "is given, but must be None with JAX arrays, whose memory XLA manages";
+
 nb::handle workspace_measured;
+alignas(kVectorBytes) std::byte nowhere;
 
 Backend to_backend(const Argument& argument) {
   using enum Backend;
@@ -24,12 +27,9 @@ std::string attribute_text(const Argument& argument, const char* attribute) {
 }
 
 // Stands for an output while only its shape matters.
-Tensor placeholder(const Shape& shape, DType dtype, Device device) {
-  alignas(kVectorBytes) static std::byte nowhere;
-  Shape strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis > 1; --axis) strides[axis - 2] = strides[axis - 1] * shape[axis - 1];
-  View view{.tensor = {.data = &nowhere, .dtype = dtype, .device = device}};
-  view.set_layout(shape, strides);
+Tensor placeholder(void* address, const Shape& shape, DType dtype, Device device) {
+  View view{.tensor = {.data = address, .dtype = dtype, .device = device}};
+  view.set_layout(shape, packed_strides(shape));
   return view.tensor;
 }
 
@@ -59,13 +59,24 @@ Argument Call::member(const Argument& owner, nb::handle value, const char* name)
   return {value, operation_, name, owner.name};
 }
 
+void Call::adopt(const Framework& framework, const Argument& first) {
+  framework_ = &framework;
+  first_ = first;
+  if (!framework.is_traced() || !may_trace_) return;
+  if (!workspace_.is_none() && !only_measures()) arg(workspace_, "workspace").raise_type_error(kNotUnderJax);
+  device_ = trace_.emplace(framework, backend_).device();
+}
+
 View Call::view(const Argument& argument) {
   const Framework* framework = Framework::of(argument.value);
-  if (framework == nullptr) argument.raise_wrong_class("a PyTorch tensor or a NumPy array");
-  if (framework_ != nullptr && !framework->same_as(*framework_)) {
+  if (framework == nullptr) argument.raise_wrong_class("a PyTorch tensor, a NumPy array or a JAX array");
+  const bool is_first = framework_ == nullptr;
+  if (is_first) adopt(*framework, argument);
+  if (!framework->same_as(*framework_)) {
     argument.raise_type_error(std::string("is a ") + framework->kind() + ", but " + first_.name + " is a " +
                               framework_->kind());
   }
+  if (trace_) return trace_->add_operand(argument.value);
 
   View view;
   try {
@@ -79,12 +90,7 @@ View Call::view(const Argument& argument) {
     argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but must be on cpu or cuda");
   }
   if (view.tensor.data == nullptr && view.elements() > 0) argument.raise_value_error("has no storage");
-
-  if (framework_ == nullptr) {
-    framework_ = framework;
-    first_ = argument;
-    device_ = view.tensor.device;
-  }
+  if (is_first) device_ = view.tensor.device;
   return view;
 }
 
@@ -92,6 +98,7 @@ View Call::view_to_write(const Argument& argument) {
   const View found = view(argument);
   if (!found.writable) argument.raise_value_error("is read-only, but the call writes to it");
   if (found.repeats_elements()) argument.raise_value_error("has a stride of 0, but the call writes to it");
+  if (trace_) trace_->update_last_operand();
   return found;
 }
 
@@ -126,10 +133,20 @@ Tensor Call::optional_indices(const Argument& argument, bool contiguous) {
 
 Tensor Call::contiguous_as(const Argument& argument, const View& view, DType dtype) {
   if (view.type->dtype == dtype && suits(view, {.contiguous = true})) return view.tensor;
-  return keep(framework_->copy(argument.value, element_type(dtype)));
+  const Tensor copy = keep(framework_->copy(argument.value, element_type(dtype)));
+  if (!trace_) return copy;
+  Tensor same_shape = view.tensor;  // JAX gives an int64 as two halves, on one more axis.
+  same_shape.data = copy.data;
+  same_shape.dtype = dtype;
+  return same_shape;
 }
 
-Tensor Call::random_seed() { return keep(framework_->random_seed(first_.value)); }
+PerRow<uint64_t> Call::random_seed() {
+  if (trace_) arg(Py_None, "seed").raise_value_error("is None, but JAX has no generator: pass jax.random.bits(key)");
+  nb::object seed = framework_->random_seed(first_.value);
+  if (PyLong_Check(seed.ptr())) return {arg(seed, "seed").bits()};
+  return {.values = keep(std::move(seed))};
+}
 
 Tensor Call::updated(const Argument& argument, const Needs& needs) {
   const View found = view_to_write(argument);
@@ -142,6 +159,7 @@ Tensor Call::updated(const Argument& argument, const Needs& needs) {
 }
 
 void Call::expect_outputs(nb::handle out, int count, bool spare) {
+  if (trace_ && !out.is_none()) arg(out, "out").raise_type_error(kNotUnderJax);
   if (out.is_none() || count == 1) {
     results_.assign(count, nb::borrow(out));
     return;
@@ -160,8 +178,9 @@ void Call::expect_outputs(nb::handle out, int count, bool spare) {
 Tensor Call::output(const char* name, const Shape& shape, DType dtype, const Needs& needs) {
   nb::object& result = results_[next_result_++];
   if (!result.is_none()) return updated({result, operation_, name, results_.size() > 1 ? "out" : nullptr}, needs);
-  if (only_measures()) return placeholder(shape, dtype, device_);
-  result = framework_->empty(first_.value, shape, dtype);
+  if (trace_) return placeholder(trace_->add_result(shape, dtype), shape, dtype, device_);
+  if (only_measures()) return placeholder(&nowhere, shape, dtype, device_);
+  result = framework_->empty(first_.value, device_, shape, dtype);
   return view(arg(result, name)).tensor;
 }
 
@@ -179,8 +198,8 @@ Execution Call::prepare(size_t workspace_bytes) {
     execution.workspace = given.tensor.data;
     execution.workspace_bytes = given.elements();
   } else if (workspace_bytes > 0) {
-    scratch_ = framework_->scratch(first_.value, device_, workspace_bytes);
-    execution.workspace = scratch_.data;
+    const auto size = static_cast<int64_t>(workspace_bytes);
+    execution.workspace = keep(framework_->empty(first_.value, device_, {&size, 1}, DType::kUInt8)).data;
     execution.workspace_bytes = workspace_bytes;
   }
   return execution;
@@ -194,6 +213,12 @@ nb::object Call::finish() {
     case 2: return nb::make_tuple(results_[0], results_[1]);
     default: return nb::make_tuple(results_[0], results_[1], results_[2]);
   }
+}
+
+nb::object Call::finish_traced(nb::object arrays) {
+  if (results_.empty()) return arrays;
+  for (size_t index = 0; index < results_.size(); ++index) results_[index] = arrays[index];
+  return finish();
 }
 
 }  // namespace sparsemla::python

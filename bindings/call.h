@@ -1,17 +1,19 @@
 // One call of an operation from Python: turns its tensors into views that the C++ API accepts, keeps them alive,
-// supplies outputs and the workspace, and runs it.
+// supplies outputs and the workspace, and runs it. On JAX arrays it is checked alike, but then traced.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "argument.h"
 #include "framework.h"
 #include "sparsemla/sparsemla.h"
+#include "trace.h"
 
 namespace sparsemla::python {
 
@@ -40,6 +42,7 @@ class Call {
   Argument arg(nb::handle value, const char* name) const { return {value, operation_, name}; }
   Argument member(const Argument& owner, nb::handle value, const char* name);
   bool only_measures() const { return workspace_.is(Py_Ellipsis); }
+  void forbid_tracing() { may_trace_ = false; }  // For a call that needs its tensors' values at once.
 
   // The first tensor viewed decides the framework and the device.
   View view(const Argument& argument);
@@ -51,7 +54,7 @@ class Call {
   Tensor indices(const Argument& argument, bool contiguous = false);
   Tensor optional_indices(const Argument& argument, bool contiguous = false);
   Tensor contiguous_as(const Argument& argument, const View& view, DType dtype);
-  Tensor random_seed();
+  PerRow<uint64_t> random_seed();
 
   // A tensor that the call writes. If the C++ API cannot do so directly, a copy stands in and is written back.
   Tensor updated(const Argument& argument, const Needs& needs);
@@ -61,14 +64,19 @@ class Call {
   void expect_outputs(nb::handle out, int count, bool spare = false);
   Tensor output(const char* name, const Shape& shape, DType dtype, const Needs& needs);
 
-  // Returns None, the one result or a tuple of them.
-  template <class Args>
-  nb::object run(Status (*operation)(const Args&, const Execution&), const Args& args) {
+  // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
+  template <class Args, class GivenArgs>
+  nb::object run(Status (*operation)(const Args&, const Execution&), const GivenArgs& args) {
     size_t bytes = 0;
     if constexpr (requires { workspace_size(args, backend_, bytes); }) {
       if (workspace_.is_none() || only_measures()) raise_if_failed(workspace_size(args, backend_, bytes));
+    } else if (trace_) {
+      raise_if_failed(trace_->check(operation, args));
     }
     if (only_measures()) raise_measured(bytes);
+    if constexpr (xla::HasMembers<GivenArgs>) {
+      if (trace_) return finish_traced(trace_->emit(operation_, args, bytes));
+    }
 
     const Execution execution = prepare(bytes);
     Status status;
@@ -82,9 +90,11 @@ class Call {
 
  private:
   [[noreturn]] static void raise_measured(size_t bytes);
+  void adopt(const Framework& framework, const Argument& first);
   Tensor keep(nb::object tensor);
   Execution prepare(size_t workspace_bytes);
   nb::object finish();
+  nb::object finish_traced(nb::object arrays);
 
   const char* operation_;
   Backend backend_;
@@ -93,12 +103,13 @@ class Call {
   const Framework* framework_ = nullptr;
   Argument first_{};
   Device device_;
+  bool may_trace_ = true;
+  std::optional<Trace> trace_;
 
   std::vector<nb::object> alive_;  // Another thread may rebind a member of a Batch while the GIL is released.
   std::vector<std::pair<nb::handle, nb::handle>> write_backs_;
   std::vector<nb::object> results_;  // None until allocated.
   size_t next_result_ = 0;
-  Scratch scratch_;
 };
 
 // An exception carries the size past the Python wrappers, so that they need no branch for it.

@@ -10,6 +10,7 @@ void define_indexer_operations(nanobind::module_& module);
 void define_attention_operations(nanobind::module_& module);
 void define_ranking_operations(nanobind::module_& module);
 void define_device_memory(nanobind::module_& module);
+void define_xla_handlers(nanobind::module_& module);
 
 // Defines a function all of whose arguments may be None, which nanobind refuses by default.
 template <class... Handles>

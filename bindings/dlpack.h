@@ -19,13 +19,7 @@ struct Version {
   uint32_t minor;
 };
 
-struct ManagedTensor {
-  Version version;
-  void* context;
-  void (*release)(ManagedTensor*);
-  uint64_t flags;
-  Tensor tensor;
-};
+struct ManagedTensor;
 
 // Each function returns 0 on success.
 struct ExchangeTable {

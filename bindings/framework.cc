@@ -37,50 +37,7 @@ void set_type(View& view, const ElementType* type, int element_bytes) {
   if (type != nullptr) view.tensor.dtype = type->dtype.value_or(DType::kUInt8);
 }
 
-}  // namespace
-
-Framework::Framework(nb::handle type, nb::handle module)
-    : type_(type.inc_ref()), module_(module.inc_ref()), table_(find_table(type)) {}
-
-void Framework::set_finder(nb::handle finder) { framework_finder = finder.inc_ref(); }
-
-const Framework* Framework::of(nb::handle object) {
-  static std::list<Framework> known;  // Guarded by the GIL.
-  const nb::handle type = object.type();
-  for (const Framework& framework : known) {
-    if (framework.type_.is(type)) return &framework;
-  }
-  const nb::object module = framework_finder(type);
-  return module.is_none() ? nullptr : &known.emplace_back(Framework(type, module));
-}
-
-const char* Framework::kind() const { return nb::borrow<nb::str>(module_.attr("KIND")).c_str(); }
-
-View Framework::view(nb::handle tensor) const {
-  return table_ != nullptr ? view_from_table(tensor) : view_from_module(tensor);
-}
-
-View Framework::view_from_table(nb::handle tensor) const {
-  dlpack::Tensor source;
-  if (table_->view(tensor.ptr(), &source) != 0) throw nb::python_error();
-
-  View view;
-  view.tensor.data = address_of(source);
-  const int32_t device_type = source.device.device_type;
-  if (device_type == nb::device::cuda::value) {
-    view.tensor.device = {DeviceKind::kCuda, source.device.device_id};
-  } else {
-    view.on_known_device = device_type == nb::device::cpu::value || device_type == nb::device::cuda_host::value;
-  }
-  set_type(view, find_element_type(source.dtype), source.dtype.bits * source.dtype.lanes / 8);
-  const auto rank = static_cast<size_t>(source.ndim);
-  view.set_layout({source.shape, rank}, {source.strides, rank});
-  return view;
-}
-
-View Framework::view_from_module(nb::handle tensor) const {
-  const nb::object description = module_.attr("describe")(tensor);
-
+View view_from_description(nb::handle description) {
   View view;
   view.tensor.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(description.attr("address")));
   const auto device = nb::cast<std::string_view>(description.attr("device"));
@@ -103,6 +60,65 @@ View Framework::view_from_module(nb::handle tensor) const {
   return view;
 }
 
+}  // namespace
+
+Framework::Framework(nb::handle type, nb::handle module)
+    : type_(type.inc_ref()),
+      module_(module.inc_ref()),
+      traced_(nb::hasattr(module, "custom_call")),
+      table_(traced_ ? nullptr : find_table(type)) {
+  if (nb::hasattr(module, "direct_allocator")) find_direct_allocator();
+}
+
+void Framework::find_direct_allocator() {
+  const nb::object found = module_.attr("direct_allocator")(type_);
+  if (found.is_none()) return;
+  direct_.on_cpu = nb::getattr(found, "on_cpu").release();
+  direct_.on_current_gpu = nb::getattr(found, "on_current_gpu").release();
+  direct_.current_gpu = nb::getattr(found, "current_gpu").release();
+  for (size_t index = 0; index < direct_.dtypes.size(); ++index) {
+    direct_.dtypes[index] = found.attr("dtype")(element_type(static_cast<DType>(index)).name).release();
+  }
+}
+
+void Framework::set_finder(nb::handle finder) { framework_finder = finder.inc_ref(); }
+
+const Framework* Framework::of(nb::handle object) {
+  static std::list<Framework> known;  // Guarded by the GIL.
+  const nb::handle type = object.type();
+  for (const Framework& framework : known) {
+    if (framework.type_.is(type)) return &framework;
+  }
+  const nb::object module = framework_finder(type);
+  return module.is_none() ? nullptr : &known.emplace_back(Framework(type, module));
+}
+
+const char* Framework::kind() const { return nb::borrow<nb::str>(module_.attr("KIND")).c_str(); }
+
+View Framework::view(nb::handle tensor) const {
+  return table_ != nullptr ? view_from_table(tensor) : view_from_description(module_.attr("describe")(tensor));
+}
+
+View Framework::outline(nb::handle tensor) const { return view_from_description(module_.attr("outline")(tensor)); }
+
+View Framework::view_from_table(nb::handle tensor) const {
+  dlpack::Tensor source;
+  if (table_->view(tensor.ptr(), &source) != 0) throw nb::python_error();
+
+  View view;
+  view.tensor.data = address_of(source);
+  const int32_t device_type = source.device.device_type;
+  if (device_type == nb::device::cuda::value) {
+    view.tensor.device = {DeviceKind::kCuda, source.device.device_id};
+  } else {
+    view.on_known_device = device_type == nb::device::cpu::value || device_type == nb::device::cuda_host::value;
+  }
+  set_type(view, find_element_type(source.dtype), source.dtype.bits * source.dtype.lanes / 8);
+  const auto rank = static_cast<size_t>(source.ndim);
+  view.set_layout({source.shape, rank}, {source.strides, rank});
+  return view;
+}
+
 void* Framework::current_stream(Device device) const {
   if (device.kind == DeviceKind::kCpu) return nullptr;
   if (table_ == nullptr) {
@@ -113,32 +129,17 @@ void* Framework::current_stream(Device device) const {
   return stream;
 }
 
-// Results do not come from the table: PyTorch would wrap them as foreign memory, which record_stream ignores.
-nb::object Framework::empty(nb::handle like, std::span<const int64_t> shape, DType dtype) const {
-  return module_.attr("empty")(like, to_tuple(shape), element_type(dtype).name);
+nb::handle Framework::direct_allocator_for(Device device) const {
+  if (!direct_.on_cpu || device.kind == DeviceKind::kCpu) return direct_.on_cpu;
+  return nb::cast<int>(direct_.current_gpu()) == device.index ? direct_.on_current_gpu : nb::handle();
 }
 
-Scratch Framework::scratch(nb::handle like, Device device, size_t bytes) const {
-  auto size = static_cast<int64_t>(bytes);
-  Scratch scratch;
-  if (table_ != nullptr && device.kind == DeviceKind::kCuda) {
-    int64_t stride = 1;
-    dlpack::Tensor prototype{.device = {nb::device::cuda::value, device.index},
-                             .ndim = 1,
-                             .dtype = nb::dtype<uint8_t>(),
-                             .shape = &size,
-                             .strides = &stride};
-    dlpack::ManagedTensor* managed = nullptr;
-    // A failure is repeated below, where the framework raises its own kind of error.
-    if (table_->allocate(&prototype, &managed, nullptr, [](void*, const char*, const char*) {}) == 0) {
-      scratch.managed.reset(managed);
-      scratch.data = address_of(managed->tensor);
-      return scratch;
-    }
+// Results do not come from the table: PyTorch would wrap them as foreign memory, which record_stream ignores.
+nb::object Framework::empty(nb::handle like, Device device, std::span<const int64_t> shape, DType dtype) const {
+  if (const nb::handle allocate = direct_allocator_for(device)) {
+    return allocate(to_tuple(shape), to_tuple(packed_strides(shape)), direct_.dtypes[static_cast<size_t>(dtype)]);
   }
-  scratch.tensor = empty(like, {&size, 1}, DType::kUInt8);
-  scratch.data = view(scratch.tensor).tensor.data;
-  return scratch;
+  return module_.attr("empty")(like, to_tuple(shape), element_type(dtype).name);
 }
 
 nb::object Framework::random_seed(nb::handle like) const { return module_.attr("random_seed")(like); }

@@ -4,8 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <cstddef>
-#include <memory>
+#include <array>
 #include <span>
 
 #include "dlpack.h"
@@ -14,19 +13,6 @@
 namespace sparsemla::python {
 
 namespace nb = nanobind;
-
-// Memory from a framework's allocator, which is free again for later work on the stream once this is destroyed.
-struct Scratch {
-  struct Release {
-    void operator()(dlpack::ManagedTensor* tensor) const {
-      if (tensor->release != nullptr) tensor->release(tensor);
-    }
-  };
-
-  void* data = nullptr;
-  std::unique_ptr<dlpack::ManagedTensor, Release> managed;
-  nb::object tensor;
-};
 
 class Framework {
  public:
@@ -38,28 +24,41 @@ class Framework {
 
   bool same_as(const Framework& other) const { return module_.is(other.module_); }
   const char* kind() const;
+  nb::handle module() const { return module_; }
+  bool is_traced() const { return traced_; }
 
   View view(nb::handle tensor) const;
+  View outline(nb::handle tensor) const;  // Only the type and the shape of a tensor that is traced.
   void* current_stream(Device device) const;
 
-  // New tensors are contiguous, and on the device of `like`.
-  nb::object empty(nb::handle like, std::span<const int64_t> shape, DType dtype) const;
-  Scratch scratch(nb::handle like, Device device, size_t bytes) const;
-  nb::object random_seed(nb::handle like) const;
+  // New tensors are contiguous, and on the device of `like`, which is `device`.
+  nb::object empty(nb::handle like, Device device, std::span<const int64_t> shape, DType dtype) const;
+  nb::object random_seed(nb::handle like) const;  // An integer or a tensor.
   nb::object copy(nb::handle tensor, const ElementType& type) const;
   nb::object saturate_to_int32(nb::handle tensor) const;
   void assign(nb::handle destination, nb::handle source) const;
 
  private:
+  // A framework's quickest way to a new tensor, if it has one: see DirectAllocator in sparsemla._frameworks.
+  struct DirectAllocator {
+    nb::handle on_cpu;
+    nb::handle on_current_gpu;
+    nb::handle current_gpu;
+    std::array<nb::handle, static_cast<size_t>(DType::kInt64) + 1> dtypes;
+  };
+
   Framework(nb::handle type, nb::handle module);
 
+  void find_direct_allocator();
+  nb::handle direct_allocator_for(Device device) const;
   View view_from_table(nb::handle tensor) const;
-  View view_from_module(nb::handle tensor) const;
 
   // Never released, since a Framework outlives the interpreter.
   nb::handle type_;
   nb::handle module_;
+  bool traced_;
   const dlpack::ExchangeTable* table_;
+  DirectAllocator direct_;
 };
 
 }  // namespace sparsemla::python

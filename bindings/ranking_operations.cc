@@ -100,7 +100,7 @@ nb::object call_sample(handle logits, handle top_k, handle temperature, handle t
   if (!seed.is_none()) {
     args.seed = to_words(call, ARG(seed));
   } else if (!call.only_measures()) {
-    args.seed.values = call.random_seed();
+    args.seed = call.random_seed();
   }
   return call.run(sample, args);
 }

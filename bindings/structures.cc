@@ -33,29 +33,29 @@ Tensor cache_data(Call& call, const Argument& data, Format format, Access access
   return tensor;
 }
 
-Mask mask_part(Call& call, const Argument& mask, std::string_view kind) {
-  if (kind == "full") return masks::full();
-  if (kind == "causal") return masks::causal();
-  if (kind == "sliding_window") {
-    return masks::sliding_window(MEMBER(mask, "w").saturated_integer(), MEMBER(mask, "causal").flag());
-  }
-  if (kind == "chunked") return masks::chunked(MEMBER(mask, "w").saturated_integer());
-  if (kind == "padding") return masks::padding(call.indices(MEMBER(mask, "lengths")));
-  if (kind == "tree") return masks::tree(call.indices(MEMBER(mask, "parents")));
-  if (kind == "bias") return masks::bias(call.input(MEMBER(mask, "t"), kAnyFloat));
-  if (kind == "relative_bias") return masks::relative_bias(call.input(MEMBER(mask, "t"), kAnyFloat));
+MaskStep mask_step(Call& call, const Argument& mask) {
+  using enum MaskStep::Kind;
+  const std::string_view kind = MEMBER(mask, "_kind").text();
+  if (kind == "both") return {kBoth};
+  if (kind == "either") return {kEither};
+  if (kind == "full") return {kFull};
+  if (kind == "causal") return {kCausal};
+  if (kind == "sliding_window") return {kWindow, MEMBER(mask, "w").saturated_integer(), MEMBER(mask, "causal").flag()};
+  if (kind == "chunked") return {kChunked, MEMBER(mask, "w").saturated_integer()};
+  if (kind == "padding") return {.kind = kPadding, .tensor = call.indices(MEMBER(mask, "lengths"))};
+  if (kind == "tree") return {.kind = kTree, .tensor = call.indices(MEMBER(mask, "parents"))};
+  if (kind == "bias") return {.kind = kBias, .tensor = call.input(MEMBER(mask, "t"), kAnyFloat)};
+  if (kind == "relative_bias") return {.kind = kRelativeBias, .tensor = call.input(MEMBER(mask, "t"), kAnyFloat)};
   mask.raise_wrong_class("built from sparsemla.masks");
 }
 
-Mask combined_mask(Call& call, const Argument& mask, int depth) {
+void add_mask_steps(Call& call, const Argument& mask, int depth, MaskSteps& steps) {
   if (!nb::isinstance(mask.value, mask_class)) mask.raise_wrong_class("built from sparsemla.masks");
   if (depth >= Mask::kMaxParts) mask.raise_value_error("has more than " + std::to_string(Mask::kMaxParts) + " parts");
-  const std::string_view kind = MEMBER(mask, "_kind").text();
-  if (kind != "both" && kind != "either") return mask_part(call, mask, kind);
-
-  const Mask left = combined_mask(call, call.arg(MEMBER(mask, "left").value, mask.name), depth + 1);
-  const Mask right = combined_mask(call, call.arg(MEMBER(mask, "right").value, mask.name), depth + 1);
-  return kind == "both" ? left & right : left | right;
+  const MaskStep::Kind kind = steps.emplace_back(mask_step(call, mask)).kind;
+  if (kind != MaskStep::Kind::kBoth && kind != MaskStep::Kind::kEither) return;
+  add_mask_steps(call, call.arg(MEMBER(mask, "left").value, mask.name), depth + 1, steps);
+  add_mask_steps(call, call.arg(MEMBER(mask, "right").value, mask.name), depth + 1, steps);
 }
 
 }  // namespace
@@ -103,7 +103,11 @@ Keys to_keys(Call& call, const Argument& keys) {
           .physical = MEMBER(keys, "physical").flag()};
 }
 
-Mask to_mask(Call& call, const Argument& mask) { return combined_mask(call, mask, 0); }
+MaskSteps to_mask_steps(Call& call, const Argument& mask) {
+  MaskSteps steps;
+  add_mask_steps(call, mask, 0, steps);
+  return steps;
+}
 
 ScaleRule to_scale_rule(const Argument& rule) {
   return rule.choice<ScaleRule>({{"pow2", ScaleRule::kPow2}, {"amax", ScaleRule::kAmax}});

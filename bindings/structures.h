@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.h"
+#include "mask_steps.h"
 
 namespace sparsemla::python {
 
@@ -12,7 +13,7 @@ enum class Access { kRead, kWrite };
 Batch to_batch(Call& call, const Argument& batch);
 PagedCache to_cache(Call& call, const Argument& cache, Access access = Access::kRead);
 Keys to_keys(Call& call, const Argument& keys);
-Mask to_mask(Call& call, const Argument& mask);
+MaskSteps to_mask_steps(Call& call, const Argument& mask);
 ScaleRule to_scale_rule(const Argument& rule);
 
 }  // namespace sparsemla::python

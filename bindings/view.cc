@@ -50,6 +50,14 @@ const ElementType& element_type(DType dtype) {
   return *find_first([&](const ElementType& type) { return type.dtype == dtype; });
 }
 
+std::vector<int64_t> packed_strides(std::span<const int64_t> shape) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis > 1; --axis) {
+    strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(shape[axis - 1], 1);
+  }
+  return strides;
+}
+
 void View::set_layout(std::span<const int64_t> shape, std::span<const int64_t> strides) {
   const int folded = std::max(static_cast<int>(shape.size()) - Tensor::kMaxRank, 0);
   tensor.rank = static_cast<int>(shape.size()) - folded;

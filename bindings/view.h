@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "dlpack.h"
 #include "sparsemla/tensor.h"
@@ -22,6 +23,9 @@ struct ElementType {
 const ElementType* find_element_type(std::string_view name);
 const ElementType* find_element_type(nanobind::dlpack::dtype type);
 const ElementType& element_type(DType dtype);
+
+// The strides of a row-major tensor without gaps.
+std::vector<int64_t> packed_strides(std::span<const int64_t> shape);
 
 struct View {
   Tensor tensor;  // Its dtype means nothing unless `has_dtype()`.

@@ -1,7 +1,7 @@
 """Sparse multi-head latent attention, its indexer, exact top-k and sampling, on GPUs and CPUs.
 
-Tensors are PyTorch tensors or NumPy arrays, and results are of the same kind, on the same device. Every operation
-also takes:
+Tensors are PyTorch tensors, NumPy arrays or JAX arrays, and results are of the same kind, on the same device. Every
+operation also takes these, of which JAX has only `backend=`:
 
 - `out=`, if it returns tensors: where to write them, as a tuple if there are several.
 - `backend=`: "auto" or one of `backends()`.

@@ -1,6 +1,6 @@
 """Multi-head latent attention."""
 
-from sparsemla import _native
+from sparsemla._dispatch import operations
 from sparsemla._types import Batch, Keys, PagedCache, Tensor
 from sparsemla.masks import Mask
 
@@ -38,7 +38,7 @@ def attention(
     Returns:
         `out`, `[T, H, 512]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
     """
-    return _native.attention(
+    return operations().attention(
         q, keys, batch, scale, extra, mask, sinks, splits, batch_invariant, return_max_logits, out, backend, workspace
     )
 
@@ -56,4 +56,4 @@ def merge_attention(
 
     `outs` is `[parts, T, H, 512]` and `lses` is `[parts, T, H]`. A part whose `lse` is -inf is ignored.
     """
-    return _native.merge_attention(outs, lses, sinks, out, backend, workspace)
+    return operations().merge_attention(outs, lses, sinks, out, backend, workspace)

@@ -1,7 +1,15 @@
 """Operations that write, read and check caches."""
 
+from dataclasses import replace
+
 from sparsemla import _native
+from sparsemla._dispatch import operations
 from sparsemla._types import Batch, PagedCache, Tensor
+
+
+def _holding(cache: PagedCache, updated: list[Tensor]) -> PagedCache:
+    """The cache with the JAX arrays that have taken the place of its own."""
+    return replace(cache, data=updated[0], scales=None if cache.scales is None else updated[1])
 
 
 def append(
@@ -15,7 +23,7 @@ def append(
     backend: str = "auto",
     workspace: Tensor | None = None,
 ) -> PagedCache:
-    """Store rows in the cache's format, in place, and return the cache.
+    """Store rows in the cache's format, in place, and return the cache. With JAX arrays it is a new one.
 
     Args:
         rows: float32, bfloat16 or float16 `[T, width]`.
@@ -24,8 +32,8 @@ def append(
         scale_rule: "pow2" rounds each scale up to a power of two, and "amax" leaves it.
         hadamard: Apply the Walsh-Hadamard transform first. For index keys only.
     """
-    _native.append(cache, rows, batch, slots, scale_rule, hadamard, backend, workspace)
-    return cache
+    updated = operations().append(cache, rows, batch, slots, scale_rule, hadamard, backend, workspace)
+    return cache if updated is None else _holding(cache, updated)
 
 
 def gather(
@@ -37,7 +45,7 @@ def gather(
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Return the entries in `slots` (`[n]`) as float32 `[n, width]`, with zeros for an invalid slot."""
-    return _native.gather(cache, slots, out, backend, workspace)
+    return operations().gather(cache, slots, out, backend, workspace)
 
 
 def append_pooled(
@@ -57,6 +65,7 @@ def append_pooled(
     """Store one index key for each pool that the new tokens complete, and return `(cache, tail)`, updated in place.
 
     A pool's key is the mean of its tokens' keys under the softmax of `gates + ape`, channel by channel.
+    With JAX arrays both results are new objects.
 
     Args:
         keys: `[T, width]`.
@@ -68,8 +77,10 @@ def append_pooled(
         scale_rule: As for `append`.
         hadamard: As for `append`.
     """
-    _native.append_pooled(cache, keys, gates, ape, tail, batch, tail_slots, scale_rule, hadamard, backend, workspace)
-    return cache, tail
+    updated = operations().append_pooled(
+        cache, keys, gates, ape, tail, batch, tail_slots, scale_rule, hadamard, backend, workspace
+    )
+    return (cache, tail) if updated is None else (_holding(cache, updated), updated[-1])
 
 
 def validate(batch: Batch, cache: PagedCache, *, kpool: int = 1, backend: str = "auto") -> None:

@@ -1,6 +1,6 @@
 """The indexer, which chooses the keys that attention reads."""
 
-from sparsemla import _native
+from sparsemla._dispatch import operations
 from sparsemla._types import Batch, PagedCache, Selection, Tensor
 
 
@@ -18,7 +18,7 @@ def quantize_index_queries(
 
     `scale_rule` and `hadamard` are as for `append`, and `hadamard` must match whatever wrote the cache.
     """
-    return _native.quantize_index_queries(q, weights, scale_rule, hadamard, out, backend, workspace)
+    return operations().quantize_index_queries(q, weights, scale_rule, hadamard, out, backend, workspace)
 
 
 def index_scores(
@@ -48,7 +48,7 @@ def index_scores(
         starts: `[T]`, each row's first candidate.
         ends: `[T]`, where each row's candidates end.
     """
-    return _native.index_scores(q, weights, cache, batch, kpool, causal, starts, ends, out, backend, workspace)
+    return operations().index_scores(q, weights, cache, batch, kpool, causal, starts, ends, out, backend, workspace)
 
 
 def select(
@@ -82,7 +82,7 @@ def select(
         return_scores: Give the chosen scores too.
         out: `(indices, lengths)`, with `scores` if they are asked for. An earlier `Selection` will do.
     """
-    results = _native.select(
+    results = operations().select(
         q, weights, cache, batch, k, kpool, causal, expand, always_select_tail, starts, ends, slots_in, return_scores,
         out, backend, workspace,
     )  # fmt: skip
@@ -106,7 +106,7 @@ def expand_pools(
         always_select_tail: Add `kpool - 1` columns for the visible tokens after the last complete pool.
         packed: Move the valid entries of each row to its front.
     """
-    return _native.expand_pools(pool_ids, batch, kpool, always_select_tail, packed, out, backend, workspace)
+    return operations().expand_pools(pool_ids, batch, kpool, always_select_tail, packed, out, backend, workspace)
 
 
 def merge_top_k(
@@ -122,4 +122,4 @@ def merge_top_k(
 
     `scores` and `indices` are `[parts, T, n]`. The indices are global, and -1 is ignored.
     """
-    return Selection(*_native.merge_top_k(scores, indices, k, out, backend, workspace))
+    return Selection(*operations().merge_top_k(scores, indices, k, out, backend, workspace))

@@ -1,6 +1,6 @@
 """Top-k and sampling, which work on the last axis of a tensor of any rank."""
 
-from sparsemla import _native
+from sparsemla._dispatch import operations
 from sparsemla._types import Tensor
 
 
@@ -30,7 +30,7 @@ def top_k(
         largest: Whether the largest or the smallest values are the best.
         order: "value" puts the best first, and "index" sorts by column.
     """
-    return _native.top_k(x, k, row_k, starts, ends, largest, order, out, backend, workspace)
+    return operations().top_k(x, k, row_k, starts, ends, largest, order, out, backend, workspace)
 
 
 def sample(
@@ -60,7 +60,7 @@ def sample(
         rule: What `top_p` is a share of: the weight left after `min_p` ("min_p_first"), after `top_k`
             ("top_p_first"), or that of the whole vocabulary ("joint").
         seed: 64 bits. With one per row, a row's token does not depend on its place. None draws a seed from the
-            framework's generator, anew at each replay of a CUDA graph.
+            framework's generator, anew at each replay of a CUDA graph. JAX has no generator, so it needs a seed.
         offset: Picks another draw for the same seed.
     """
-    return _native.sample(logits, top_k, temperature, top_p, min_p, rule, seed, offset, out, backend, workspace)
+    return operations().sample(logits, top_k, temperature, top_p, min_p, rule, seed, offset, out, backend, workspace)

@@ -1,13 +1,24 @@
 """The structures that operations take and return. They hold references, which are read and checked at every call."""
 
+import sys
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
 
 
+class Structure:
+    """Becomes a pytree once JAX is in use. `jax.jit` must know that before any operation is called."""
+
+    __slots__ = ()
+
+    def __post_init__(self) -> None:
+        if sys.modules.get("jax") is not None and "sparsemla._frameworks.jax_trees" not in sys.modules:
+            import sparsemla._frameworks.jax_trees  # noqa: F401
+
+
 @dataclass(eq=False, slots=True)
-class Batch:
+class Batch(Structure):
     """Which rows of the per-token tensors belong to which request, and how long each request is.
 
     Attributes:
@@ -26,7 +37,7 @@ class Batch:
 
 
 @dataclass(eq=False, slots=True)
-class PagedCache:
+class PagedCache(Structure):
     """A paged cache of latent rows or index keys. Its data is never copied.
 
     Attributes:
@@ -46,7 +57,7 @@ class PagedCache:
 
 
 @dataclass(eq=False, slots=True)
-class Keys:
+class Keys(Structure):
     """The entries of a cache that each row attends to.
 
     Attributes:

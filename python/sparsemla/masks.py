@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from sparsemla._types import Tensor
+from sparsemla._types import Structure, Tensor
 
 __all__ = ["Bias", "Causal", "Chunked", "Full", "Mask", "Padding", "RelativeBias", "SlidingWindow", "Tree"]
 
 
-class Mask:
+class Mask(Structure):
     """The type of all masks. The kernels know each kind, so a new subclass cannot add one."""
 
     _kind: ClassVar[str] = ""
@@ -107,3 +107,6 @@ class _Either(Mask):
     _kind = "either"
     left: Mask
     right: Mask
+
+
+_BY_KIND: dict[str, Any] = {mask._kind: mask for mask in Mask.__subclasses__()}

@@ -37,7 +37,7 @@ def repeated(array):
 
 
 TYPE_ERRORS = {
-    "top_k: x is of type list, but must be a PyTorch tensor or a NumPy array": lambda: top_k([1.0], 1),
+    "top_k: x is of type list, but must be a PyTorch tensor, a NumPy array or a JAX array": lambda: top_k([1.0], 1),
     "top_k: x is None, but must be": lambda: top_k(None, 1),
     "top_k: x has type float64, but must be float32, bfloat16": lambda: top_k(np.zeros(3), 1),
     "top_k: x has type >f4": lambda: top_k(X.astype(">f4"), 1),
@@ -120,8 +120,8 @@ def test_tensors_without_dense_memory(torch):
 
 
 def test_a_tensor_of_another_framework():
-    array_class = type("ArrayImpl", (), {"__module__": "jaxlib", "__dlpack__": X.__dlpack__})
-    with pytest.raises(TypeError, match=r"x is of type jaxlib\.ArrayImpl, but must be a PyTorch tensor or a NumPy"):
+    array_class = type("ndarray", (), {"__module__": "cupy", "__dlpack__": X.__dlpack__})
+    with pytest.raises(TypeError, match=r"x is of type cupy\.ndarray, but must be a PyTorch tensor, a NumPy"):
         top_k(array_class(), 1)
 
 

@@ -7,7 +7,7 @@ import platform
 import sparsemla
 from sparsemla._cli.engine import BACKENDS, Engine, choose_engine, why_unusable
 
-_PACKAGES = ("numpy", "ml_dtypes", "torch", "transformers")
+_PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "transformers")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

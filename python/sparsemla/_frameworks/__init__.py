@@ -9,13 +9,17 @@ and a `dtype` is a name such as "bfloat16".
 - `copy(tensor, dtype)`.
 - `saturate_to_int32(tensor)`, from int64 or uint32. A value out of range becomes a limit of int32.
 - `assign(destination, source)`.
-- `random_seed(like)`, an int64 tensor of rank 0 from the framework's generator.
+- `random_seed(like)`, an integer or an int64 tensor of rank 0 from the framework's generator.
+- Optionally `direct_allocator(tensor_class)`, a `DirectAllocator` or None.
+
+A framework that traces has `outline`, `first_gpu` and `custom_call` in place of `empty`, `assign` and `random_seed`.
 """
 
 import importlib
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 INT32_MIN = -(2**31)
 INT32_MAX = 2**31 - 1
@@ -24,6 +28,8 @@ INT32_MAX = 2**31 - 1
 _ADAPTERS = [
     ("torch", "Tensor", "pytorch"),
     ("numpy", "ndarray", "numpy_arrays"),
+    ("jax", "Array", "jax_arrays"),
+    ("jax.core", "Tracer", "jax_arrays"),
     ("sparsemla._device", "DeviceArray", "device_arrays"),
 ]
 
@@ -39,6 +45,15 @@ class Description(NamedTuple):
     device: str = "cpu"
     device_index: int = 0
     writable: bool = True
+
+
+class DirectAllocator(NamedTuple):
+    """Makes tensors sooner than `empty` does. `on_cpu` and `on_current_gpu` take a shape, strides and a type."""
+
+    on_cpu: Callable[..., Any]
+    on_current_gpu: Callable[..., Any]
+    current_gpu: Callable[[], int]
+    dtype: Callable[[str], Any]
 
 
 def find(tensor_class: type) -> ModuleType | None:

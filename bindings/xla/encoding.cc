@@ -1,0 +1,73 @@
+#include "encoding.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace sparsemla::xla {
+namespace {
+
+constexpr uintptr_t kStandInStep = 256;
+
+void expect(bool condition) {
+  if (!condition) throw std::invalid_argument("the custom call was not made by this version of sparsemla");
+}
+
+}  // namespace
+
+// Operands have the even numbers and results the odd ones.
+void* stand_in(Role role, size_t index) {
+  const uintptr_t number = 2 * index + (role == Role::kResult ? 1 : 0);
+  return reinterpret_cast<void*>((number + 1) * kStandInStep);
+}
+
+void Encoder::write(Tensor& tensor) {
+  write(tensor.rank);
+  if (!tensor.given()) return;
+  words_.push_back(static_cast<int64_t>(reinterpret_cast<uintptr_t>(tensor.data) / kStandInStep) - 1);
+  write(tensor.dtype);
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) write(tensor.shape[axis]);
+}
+
+void Encoder::write(python::MaskSteps& steps) {
+  words_.push_back(std::ssize(steps));
+  for (python::MaskStep& step : steps) write(step);
+}
+
+Decoder::Decoder(const abi::Frame& frame, Device device) : frame_(frame), device_(device) {
+  expect(frame.attributes.count == 1 && frame.attributes.kinds[0] == abi::kArrayAttribute && frame.results.count > 0);
+  const auto& array = *static_cast<const abi::Array*>(frame.attributes.entries[0]);
+  expect(array.element_type == abi::kInt64);
+  words_ = {static_cast<const int64_t*>(array.data), array.count};
+}
+
+void Decoder::read(Tensor& tensor) {
+  read(tensor.rank);
+  if (!tensor.given()) return;
+  const int64_t number = next();
+  const abi::Buffers& buffers = number % 2 == 0 ? frame_.operands : frame_.results;
+  expect(tensor.rank <= Tensor::kMaxRank && number >= 0 && number / 2 < buffers.count);
+  tensor.data = buffers.entries[number / 2]->data;
+  tensor.device = device_;
+  read(tensor.dtype);
+  int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    read(tensor.shape[axis]);
+    tensor.strides[axis] = stride;
+    stride *= std::max<int64_t>(tensor.shape[axis], 1);
+  }
+}
+
+void Decoder::read(python::MaskSteps& steps) {
+  for (int64_t left = next(); left > 0; --left) read(steps.emplace_back());
+}
+
+void Decoder::expect_end() const { expect(words_.empty()); }
+
+int64_t Decoder::next() {
+  expect(!words_.empty());
+  const int64_t word = words_.front();
+  words_ = words_.subspan(1);
+  return word;
+}
+
+}  // namespace sparsemla::xla

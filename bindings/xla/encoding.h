@@ -1,0 +1,72 @@
+// Carries an operation's arguments from the time when JAX traces it to the time when XLA runs it, as a list of
+// integers that is an attribute of the custom call. A tensor becomes its type, its shape and the number of a buffer.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+#include "abi.h"
+#include "members.h"
+
+namespace sparsemla::xla {
+
+enum class Role { kOperand, kResult };
+
+// The address that stands for a buffer of the custom call during tracing. It passes every check of alignment.
+void* stand_in(Role role, size_t index);
+
+class Encoder {
+ public:
+  const std::vector<int64_t>& words() const { return words_; }
+
+  void write(Tensor& tensor);
+  void write(python::MaskSteps& steps);
+
+  template <class T>
+  void write(T& value) {
+    if constexpr (HasMembers<T>) {
+      std::apply([this](auto&... member) { (this->write(member), ...); }, members(value));
+    } else if constexpr (std::is_same_v<T, float>) {
+      words_.push_back(std::bit_cast<int32_t>(value));
+    } else {
+      words_.push_back(static_cast<int64_t>(value));
+    }
+  }
+
+ private:
+  std::vector<int64_t> words_;
+};
+
+// Throws std::invalid_argument if the words do not fit the frame.
+class Decoder {
+ public:
+  Decoder(const abi::Frame& frame, Device device);
+
+  void read(Tensor& tensor);
+  void read(python::MaskSteps& steps);
+  void expect_end() const;
+
+  template <class T>
+  void read(T& value) {
+    if constexpr (HasMembers<T>) {
+      std::apply([this](auto&... member) { (this->read(member), ...); }, members(value));
+    } else if constexpr (std::is_same_v<T, float>) {
+      value = std::bit_cast<float>(static_cast<int32_t>(next()));
+    } else {
+      value = static_cast<T>(next());
+    }
+  }
+
+ private:
+  int64_t next();
+
+  const abi::Frame& frame_;
+  Device device_;
+  std::span<const int64_t> words_;
+};
+
+}  // namespace sparsemla::xla

@@ -1,0 +1,225 @@
+"""The kinds of parameter that operations have, and how each is spread over the flat arguments of an operator.
+
+`flatten` runs while PyTorch traces, and `rebuild` each time that the operator runs.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparsemla import masks
+from sparsemla._types import Batch, Keys, PagedCache
+
+
+def expect(name: str, value: object, classes: Any, expected: str) -> None:
+    if not isinstance(value, classes):
+        raise TypeError(f"{name} is of type {type(value).__name__}, but must be {expected}")
+
+
+class Parameter:
+    """One argument, of a type that schemas know."""
+
+    def __init__(self, schema_type: str, classes: Any, expected: str) -> None:
+        self.schema_type, self.classes, self.expected = schema_type, classes, expected
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        return [f"{self.schema_type}{'?' if optional else ''} {name}"]
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        expect(name, value, self.classes, self.expected)
+        return [value]
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        return next(arguments)
+
+
+class Flag(Parameter):
+    def __init__(self) -> None:
+        super().__init__("bool", object, "anything")
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        return [bool(value)]
+
+
+class Integer(Parameter):
+    def __init__(self) -> None:
+        super().__init__("SymInt", (int, np.integer, torch.SymInt), "an integer")
+
+
+class Word(Integer):
+    """64 bits, which may come unsigned."""
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        (word,) = super().flatten(name, value)
+        return [word - 2**64 if 2**63 <= word < 2**64 else word]
+
+
+class Composite(Parameter):
+    """A parameter that takes several arguments."""
+
+    def __init__(self, members: dict[str, Parameter]) -> None:
+        self.members = members
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        return [entry for key, member in self.members.items() for entry in member.declare(f"{name}_{key}", optional)]
+
+    def rebuild_members(self, arguments: Iterator[Any]) -> dict[str, Any]:
+        return {key: member.rebuild(arguments) for key, member in self.members.items()}
+
+
+class Optional(Parameter):
+    """None stands in each of the arguments of a parameter that is left out."""
+
+    def __init__(self, given: Parameter) -> None:
+        self.given, self.count = given, len(given.declare(""))
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        return self.given.declare(name, optional=True)
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        return [None] * self.count if value is None else self.given.flatten(name, value)
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        own = [next(arguments) for _ in range(self.count)]
+        return None if all(argument is None for argument in own) else self.given.rebuild(iter(own))
+
+
+class Structure(Composite):
+    def __init__(self, structure: type, **members: Parameter) -> None:
+        super().__init__(members)
+        self.structure = structure
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        if self.structure is Keys and isinstance(value, PagedCache):
+            value = Keys(value)
+        expect(name, value, self.structure, f"a {self.structure.__name__}")
+        flat = []
+        for key, member in self.members.items():
+            flat += member.flatten(f"{name}.{key}", getattr(value, key))
+        return flat
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        return self.structure(**self.rebuild_members(arguments))
+
+
+def tensor(alias: str = "") -> Parameter:
+    """A tensor. One that the operator writes to has an alias, a letter of its own."""
+    return Parameter(f"Tensor({alias}!)" if alias else "Tensor", torch.Tensor, "a PyTorch tensor")
+
+
+TENSOR = tensor()
+OPTIONAL_TENSOR = Optional(TENSOR)
+FLAG = Flag()
+INTEGER = Integer()
+REAL = Parameter("float", (int, float, np.integer, np.floating, torch.SymInt, torch.SymFloat), "a number")
+TEXT = Parameter("str", str, "a string")
+
+
+class IndexQueries(Parameter):
+    """An e4m3 tensor. The operator also takes its bytes as uint8, because opcheck cannot compare e4m3 tensors."""
+
+    def __init__(self) -> None:
+        super().__init__("Tensor", torch.Tensor, "a PyTorch tensor")
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        flat = super().flatten(name, value)
+        if value.dtype != torch.float8_e4m3fn:
+            raise TypeError(f"{name} has type {value.dtype}, but must be float8_e4m3fn")
+        return flat
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        q = next(arguments)
+        return q.view(torch.float8_e4m3fn) if q.dtype == torch.uint8 else q
+
+
+class Queries(Composite):
+    """A tensor, or the pair `(q_latent, q_rope)`."""
+
+    def __init__(self) -> None:
+        super().__init__({"latent": TENSOR, "rope": OPTIONAL_TENSOR})
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        if not isinstance(value, (tuple, list)):
+            return [*TENSOR.flatten(name, value), None]
+        if len(value) != 2:
+            raise ValueError(f"{name} has {len(value)} entries, but must be a tensor or (q_latent, q_rope)")
+        return TENSOR.flatten(f"{name}.q_latent", value[0]) + TENSOR.flatten(f"{name}.q_rope", value[1])
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        latent, rope = next(arguments), next(arguments)
+        return latent if rope is None else (latent, rope)
+
+
+class PerRow(Composite):
+    """A number, or a tensor with one entry a row."""
+
+    def __init__(self, number: Parameter) -> None:
+        super().__init__({"number": Optional(number), "tensor": OPTIONAL_TENSOR})
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        if isinstance(value, torch.Tensor):
+            return [None, value]
+        return [*self.members["number"].flatten(name, value), None]
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        number, values = next(arguments), next(arguments)
+        return number if values is None else values
+
+
+class MaskSteps(Parameter):
+    """A mask, or None: the kinds of its parts in prefix order, then their integers, then their tensors."""
+
+    def __init__(self) -> None:
+        self.members = {kind: tuple(mask.__match_args__) for kind, mask in masks._BY_KIND.items()}
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        return [f"str {name}_kinds", f"SymInt[] {name}_integers", f"Tensor[] {name}_tensors"]
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        kinds, integers, tensors = [], [], []
+        waiting = [] if value is None else [value]
+        while waiting:
+            mask = waiting.pop()
+            if not isinstance(mask, masks.Mask) or mask._kind not in self.members:
+                raise TypeError(f"{name} is of type {type(mask).__name__}, but must be built from sparsemla.masks")
+            kinds.append(mask._kind)
+            for key in self.members[mask._kind]:
+                member = getattr(mask, key)
+                if key == "w":
+                    integers += INTEGER.flatten(f"{name}.w", member)
+                elif key == "causal":
+                    integers.append(1 if member else 0)
+                elif key not in ("left", "right"):
+                    tensors += TENSOR.flatten(f"{name}.{key}", member)
+            if isinstance(mask, (masks._Both, masks._Either)):
+                waiting += [mask.right, mask.left]
+        return [" ".join(kinds), integers, tensors]
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        kinds, integers, tensors = next(arguments).split(), iter(next(arguments)), iter(next(arguments))
+
+        def member(key: str) -> Any:
+            return part() if key in ("left", "right") else next(integers if key in ("w", "causal") else tensors)
+
+        def part() -> masks.Mask:
+            kind = kinds.pop(0)
+            return masks._BY_KIND[kind](*[member(key) for key in self.members[kind]])
+
+        return part() if kinds else None
+
+
+def _cache(data: Parameter, scales: Parameter) -> Structure:
+    return Structure(
+        PagedCache, data=data, format=TEXT, page_table=OPTIONAL_TENSOR, scale=REAL, scales=Optional(scales)
+    )
+
+
+CACHE = _cache(TENSOR, TENSOR)
+UPDATED_CACHE = _cache(tensor("a"), tensor("b"))
+UPDATED_TAIL = tensor("c")
+BATCH = Structure(
+    Batch, row_offsets=TENSOR, cache_lengths=TENSOR, lengths_include_new=FLAG, cache_starts=OPTIONAL_TENSOR
+)
+KEYS = Structure(Keys, cache=CACHE, indices=OPTIONAL_TENSOR, lengths=OPTIONAL_TENSOR, physical=FLAG)

@@ -1,0 +1,156 @@
+"""The registered operators, and the public functions under torch.compile and torch.export."""
+
+import io
+import re
+
+import numpy as np
+import pytest
+
+import sparsemla
+from conformance.harness import assert_same_bits
+
+from .kinds import TorchTensors
+from .option_examples import CALLS
+from .test_frameworks import ROW
+from .test_runtime import run_alone
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def tensors(request):
+    torch.compiler.reset()
+    return TorchTensors(request.param)
+
+
+class Recorder:
+    """A back end for torch.compile that runs each graph as it is, and notes the calls of operators."""
+
+    def __init__(self):
+        self.graphs, self.calls = 0, []
+
+    def __call__(self, graph, example_inputs):
+        self.graphs += 1
+        calls = self.calls
+
+        class Interpreter(torch.fx.Interpreter):
+            def call_function(self, target, arguments, keywords):
+                if str(target).startswith("sparsemla."):
+                    calls.append((target, arguments))
+                return super().call_function(target, arguments, keywords)
+
+        return Interpreter(graph).run
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_compiles_to_one_operator_that_passes_opcheck(tensors, rng, name):
+    call, recorder = CALLS[name](rng), Recorder()
+    results = compiled(getattr(sparsemla, call.op), recorder)(**tensors.place(call))
+    assert_same_bits(tensors.fetch(results), tensors.run(call))
+    ((operator, arguments),) = recorder.calls
+    assert operator is getattr(torch.ops.sparsemla, call.op)
+    if arguments[0].dtype == torch.float8_e4m3fn:  # The check of the schema needs arithmetic that e4m3 lacks.
+        torch.library.opcheck(operator, arguments, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
+        arguments = (arguments[0].view(torch.uint8), *arguments[1:])
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_one_graph_serves_every_size_and_step(tensors, rng):
+    def step(logits, k, offset):
+        return sparsemla.top_k(logits, k)[1], sparsemla.sample(logits, top_k=k, seed=1, offset=offset)[0]
+
+    recorder = Recorder()
+    dynamic = compiled(step, recorder, dynamic=True)
+    for rows, k in [(2, 5), (3, 7), (9, 4)]:
+        given = tensors.put(rng.standard_normal((rows, 40 + k)).astype(np.float32)), k, 100 + rows
+        assert_same_bits(tensors.fetch(dynamic(*given)), tensors.fetch(step(*given)))
+    assert recorder.graphs == 1
+
+
+def test_inductor_updates_a_cache_in_place_before_reading_it(tensors, rng):
+    from torch._inductor.utils import run_and_get_code
+
+    call = CALLS["append"](rng)
+    q = tensors.put(rng.standard_normal((8, 4, 576)).astype(np.float16))
+
+    def layer(cache, rows, batch):
+        sparsemla.append(cache, rows, batch)
+        return sparsemla.attention(q, cache, batch, scale=0.1, mask=sparsemla.masks.SlidingWindow(9))
+
+    def place():
+        placed = tensors.place(call)
+        placed["cache"].data = torch.cat([placed["cache"].data] * 2, dim=1)[:, :64]  # A gap after each page.
+        return placed
+
+    ours, eager = place(), place()
+    results, (code,) = run_and_get_code(compiled(layer, "inductor"), **ours)
+    assert_same_bits(tensors.fetch((*results, ours["cache"])), tensors.fetch((*layer(**eager), eager["cache"])))
+    assert not re.search(r"empty_strided_\w+\(.*uint8", code)
+
+
+def test_out_is_written_and_returned(tensors):
+    x = tensors.put(ROW)
+    out = (x.new_zeros(2), x.new_zeros(2, dtype=torch.int64))
+    results = compiled(sparsemla.top_k)(x, 2, out=out, workspace=x.new_zeros(0, dtype=torch.uint8))
+    assert [result is given for result, given in zip(results, out, strict=True)] == [True, True]
+    assert [tensor.tolist() for tensor in out] == [[3, 3], [1, 3]]
+
+
+def test_an_unseeded_draw_follows_the_generator(tensors):
+    logits = tensors.put(np.zeros((16, 1000), np.float32))
+    draw_twice = compiled(lambda: [sparsemla.sample(logits)[0] for _ in range(2)])
+    draws = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        draws.append([tokens.tolist() for tokens in draw_twice()])
+    assert draws[0] == draws[2] != draws[1] and draws[0][0] != draws[0][1]
+
+
+def test_results_have_no_gradient(tensors):
+    x = tensors.put(ROW).requires_grad_()
+    values, _ = compiled(lambda x: sparsemla.top_k(x * 2, 1))(x)
+    assert values.tolist() == [6] and not values.requires_grad
+
+
+ERRORS = {
+    "top_k: k is of type float": (TypeError, lambda x: sparsemla.top_k(x, 1.5)),
+    "top_k: row_k has shape [5]": (ValueError, lambda x: sparsemla.top_k(x, 1, row_k=x.int())),
+    "top_k: order is 'up'": (ValueError, lambda x: sparsemla.top_k(x, 1, order="up")),
+    "has shape [5], but the result has shape [1]": (ValueError, lambda x: sparsemla.top_k(x, 1, out=(x + 1, None))),
+    "gather: cache is of type": (TypeError, lambda x: sparsemla.gather(x, x.int())),
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_errors_are_those_of_an_eager_call(message):
+    error, function = ERRORS[message]
+    torch.compiler.reset()
+    with pytest.raises(error, match=re.escape(message)):
+        torch.compile(function, backend="aot_eager")(torch.from_numpy(ROW))
+
+
+def test_what_cannot_be_compiled_runs_between_graphs():
+    def mixed(x):
+        return sparsemla.workspace_size(sparsemla.top_k, x + 1, 2), sparsemla.top_k(ROW, 1)[1].tolist()
+
+    torch.compiler.reset()
+    assert torch.compile(mixed, backend="eager")(torch.ones(9)) == mixed(torch.ones(9))
+
+
+def test_an_exported_program_loads_in_another_process():
+    class Best(torch.nn.Module):
+        def forward(self, x):
+            return sparsemla.top_k(x, 2)[1]
+
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(Best(), (torch.zeros(5),)), saved)
+    run_alone(f"""
+        import io, warnings, torch, sparsemla.torch_ops
+        warnings.simplefilter("ignore")
+        program = torch.export.load(io.BytesIO({saved.getvalue()!r})).module()
+        assert program(torch.tensor({ROW.tolist()})).tolist() == [1, 3]
+    """)
