@@ -19,4 +19,8 @@ cmake --build "$scratch/example"
 "$scratch/venv/bin/pip" install --quiet . \
   --config-settings=cmake.define.SPARSEMLA_CUDA=OFF --config-settings=cmake.define.SPARSEMLA_QUICK=ON
 cd "$scratch"
-venv/bin/sparsemla run
+compgen -G 'venv/lib/python*/site-packages/sparsemla/py.typed' >/dev/null
+compgen -G 'venv/lib/python*/site-packages/sparsemla/_native.pyi' >/dev/null
+PATH="$scratch/venv/bin"  # So no compiler can be found.
+sparsemla info
+sparsemla run
