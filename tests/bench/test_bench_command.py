@@ -4,10 +4,12 @@ import argparse
 import importlib.util
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from sparsemla import _bench
-from sparsemla._bench.records import CHAINED, OURS, OURS_BF16, Measurement, Options, Results, load
+from sparsemla._bench.records import CHAINED, COPY, OURS, OURS_BF16, Measurement, Options, Results, load
 from sparsemla._bench.report import report
 from sparsemla._bench.rows import LogitsRow, Row, rows_named
 from sparsemla._bench.worker import Run
@@ -54,6 +56,35 @@ def test_a_wrong_result_has_no_ratio_and_withholds_the_mean():
     assert "failed" in line_with("| D3", results)
     assert "20.00x" not in report(results)
     assert "geometric mean" not in report(results)
+
+
+def test_a_cost_is_relative_to_the_baseline_or_to_the_faster_copy():
+    measurements = [timed("R1", OURS, 10), timed("R2", OURS, 11), timed("A1", OURS, 6)]
+    measurements += [timed("A1", COPY, 5, variant="memcpy"), timed("A1", COPY, 4, variant="kernel")]
+    assert "1.10x R1" in line_with("| R2", Results({}, measurements))
+    assert "1.50x copy" in line_with("| A1", Results({}, measurements))
+
+
+@needs_torch
+@pytest.mark.parametrize(
+    ("arguments", "change", "complaint"),
+    [
+        (["--rows", "C2"], {}, "there is no tensor 'logits'"),
+        (
+            ["--rows", "C1"],
+            {"index_keys": np.ones((9, 64))},
+            "'index_keys' has shape [9, 64], but must be [tokens, 128]",
+        ),
+        (["--rows", "C1"], {"index_weights": np.ones((3, 4))}, "'index_weights' has shape [3, 4]"),
+        (["--rows", "C1"], {"index_weights": np.full((2, 4), np.nan)}, "not finite"),
+        (["--scores", "constant"], {}, "--input excludes --scores"),
+    ],
+)
+def test_a_wrong_layer_file_is_refused(arguments, change, complaint, tmp_path, capsys):
+    tensors = {"index_q": np.ones((2, 4, 128)), "index_weights": np.ones((2, 4)), "index_keys": np.ones((9, 128))}
+    save_file(tensors | change, tmp_path / "layer")
+    assert bench(*arguments, "--input", tmp_path / "layer", "--output", tmp_path / "out") == 2
+    assert complaint in capsys.readouterr().err
 
 
 def test_a_later_file_replaces_whole_rows(tmp_path):

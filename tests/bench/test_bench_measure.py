@@ -6,10 +6,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from safetensors.torch import save_file  # noqa: E402
+
 from sparsemla._bench.contenders import contenders_for  # noqa: E402
 from sparsemla._bench.measure import measure_row  # noqa: E402
 from sparsemla._bench.records import LOGIT_SHAPES, OURS, SCORE_SHAPES, Options  # noqa: E402
-from sparsemla._bench.rows import STAGES, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
+from sparsemla._bench.rows import STAGES, AppendRow, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
 from sparsemla._bench.workloads import workload_for  # noqa: E402
 from sparsemla._bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
 
@@ -17,6 +19,9 @@ LAYER = LayerRow("layer", "cpu", STAGES, contexts=(256, 256), tokens=2, index_he
 TOP_K = LogitsRow("top_k", "cpu", rows=3, top_k=50, vocabulary=1000)
 NUCLEUS = replace(TOP_K, id="nucleus", top_k=None, top_p=0.5, temperature=0.8)
 WINDOW = WindowRow("window", "cpu", requests=2, window=64, extra=64, entries=128)
+RAGGED = replace(LAYER, id="ragged", stages=("select", "total"), contexts=(5, 300, 200), ragged=(5, 1, 1))
+APPEND = AppendRow("append", "cpu", tokens=256)
+POOLED = replace(APPEND, id="pooled", kpool=4, hadamard=True)
 SMALL_ROWS = [
     LAYER,
     replace(LAYER, id="prefill", contexts=(256,), tokens=16, prefill=True),
@@ -26,6 +31,14 @@ SMALL_ROWS = [
     replace(LAYER, id="host", host_time=True, stages=("total",)),
     WINDOW,
     DenseRow("dense", "cpu", requests=2, tokens=2, context=128),
+    DenseRow("dense prefill", "cpu", tokens=16, context=128, prefill=True),
+    DenseRow("sliding", "cpu", requests=2, tokens=2, context=1024, window=16),
+    RAGGED,
+    replace(RAGGED, id="apart", apart=True),
+    replace(APPEND, id="latent", format="deepseek_v32", scale_rule="amax"),
+    replace(APPEND, id="plain", format="bf16"),
+    replace(APPEND, id="rotated", hadamard=True),
+    POOLED,
     TOP_K,
     NUCLEUS,
     replace(TOP_K, id="both", top_p=0.9),
@@ -38,7 +51,7 @@ DEVICES = [
 
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
-    for module in ("layer", "attention", "logits"):
+    for module in ("layer", "attention", "logits", "append"):
         monkeypatch.setattr(f"sparsemla._bench.workloads.{module}.layer_count", lambda *_: 2)
 
 
@@ -57,8 +70,9 @@ def test_every_implementation_passes_the_check(row, device):
     assert_all_correct(replace(row, device=device))
 
 
-def test_slots_pass_the_check():
-    assert_all_correct(LAYER, slots=True)
+@pytest.mark.parametrize("row", [LAYER, replace(RAGGED, apart=True)], ids=lambda row: row.id)
+def test_slots_pass_the_check(row):
+    assert_all_correct(row, slots=True)
 
 
 @pytest.mark.parametrize("shape", SCORE_SHAPES)
@@ -70,6 +84,41 @@ def test_each_shape_of_scores_passes_the_check(shape):
 def test_each_shape_of_logits_passes_the_check(shape):
     assert_all_correct(TOP_K, logits=shape)
     assert_all_correct(NUCLEUS, logits=shape)
+
+
+@pytest.fixture
+def activations(tmp_path):
+    """The tensors of a layer file, with a batch axis, and its path."""
+    shapes = {"index_q": (6, 16, 128), "index_weights": (6, 16), "index_keys": (100, 128), "logits": (2, 300)}
+    torch.manual_seed(1)
+    tensors = {name: (3 * torch.randn(shape)).bfloat16().float() for name, shape in shapes.items()}
+    save_file({name: x.bfloat16()[None] for name, x in tensors.items()}, tmp_path / "layer.safetensors")
+    return tensors, str(tmp_path / "layer.safetensors")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("row", [LAYER, RAGGED, NUCLEUS], ids=lambda row: row.id)
+def test_a_layer_file_passes_the_check(row, device, activations):
+    assert_all_correct(replace(row, device=device), input=activations[1])
+
+
+def test_a_request_repeats_the_file_up_to_its_own_last_token(activations):
+    file, path = activations
+    work = workload_for(LAYER, Options(input=path))
+    keys = work.index.read(1, work.index.first_slots(1, 1, 256), torch.float32)
+    due = file["index_keys"].repeat(3, 1)[-257:-1]
+    assert 0.08 < (keys - due).norm() / due.norm() < 0.12
+    assert not torch.equal(keys[0], keys[100])
+    weighted = work.index_q.float() * work.weights[..., None]
+    due = (file["index_q"] * file["index_weights"][..., None])[[4, 5, 3, 4]].repeat(1, 2, 1)
+    assert (weighted - due).norm() / due.norm() < 0.2
+
+
+def test_wider_logits_keep_the_top_of_the_file(activations):
+    file, path = activations
+    logits = workload_for(TOP_K, Options(input=path)).logits[0]
+    assert logits.shape == (3, 1000)
+    assert torch.equal(logits.topk(150).values, file["logits"][[0, 1, 0]].topk(150).values)
 
 
 def correct_output(row, stage, **settings):
@@ -95,6 +144,9 @@ def test_ascending_scores_select_the_last_keys():
         (LAYER, "select", lambda o: o.indices[0, -1].fill_(255), "out of range"),
         (LAYER, "total", lambda o: o.attention[-1].mul_(1.01), "attention error"),
         (WINDOW, "total", lambda o: o.attention[0, 0].zero_(), "attention error"),
+        (RAGGED, "total", lambda o: o.attention[-1].mul_(1.01), "attention error"),
+        (APPEND, "total", lambda o: o.cache[0, 0].bitwise_xor_(1), "cache error"),
+        (POOLED, "total", lambda o: o.cache[0, :128].bitwise_xor_(1), "cache error"),
         (TOP_K, "total", lambda o: o.indices[0].copy_(o.indices[1]), "better column"),
         (NUCLEUS, "total", lambda o: o.tokens.add_(1), "outside the nucleus"),
         (NUCLEUS, "total", lambda o: o.poison(), "out of range"),

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from .activations import read_activations
 from .records import IMPLEMENTATIONS, LOGIT_SHAPES, SCORE_SHAPES, Options, Results, load
 from .report import report
 from .rows import GROUPS, ROWS, STAGES, Row, rows_named
@@ -67,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--slots", action="store_true", help="pass slots, not positions, from select to attention")
     add("--logits", choices=LOGIT_SHAPES, default=default.logits, help="for top-k and sampling")
     add("--scores", choices=SCORE_SHAPES, default=default.scores, help="the index scores' shape")
+    add("--input", default="", metavar="FILE", help="take the indexer's tensors and the logits from a layer file")
     add("--replays", type=_positive, default=default.replays, help="how many to take the median of")
     add("--timeout", type=_positive, default=600, help="seconds allowed for one measurement")
     add(
@@ -83,7 +85,12 @@ def _measure(args: argparse.Namespace) -> Results:
     if not importlib.util.find_spec("torch"):
         raise ValueError("PyTorch makes the inputs and is the baseline: pip install torch")
     options = Options(**{name: getattr(args, name) for name in vars(Options())})
-    run = Run(args.rows or list(ROWS.values()), options, args.timeout)
+    rows = args.rows or list(ROWS.values())
+    if options.input:
+        if (options.scores, options.logits) != (Options.scores, Options.logits):
+            raise ValueError("--input excludes --scores and --logits")
+        read_activations(options.input, rows)  # A wrong file is refused once, not in every row.
+    run = Run(rows, options, args.timeout)
     run.finish()
     if run.skipped:
         print(f"Skipped, as PyTorch sees no GPU: {' '.join(run.skipped)}", file=sys.stderr)

@@ -36,7 +36,7 @@ def environment(row: Row, options: Options) -> dict[str, str]:
     else:
         found["CPU"] = f"{_processor()}, {sparsemla.cpu_threads()} threads (PyTorch {torch.get_num_threads()})"
     settings, defaults = vars(options), vars(Options())
-    shown = ("backend", "slots", "logits", "scores", "replays")
+    shown = ("backend", "slots", "logits", "scores", "input", "replays")
     return found | {name: str(settings[name]) for name in shown if settings[name] != defaults[name]}
 
 

@@ -17,10 +17,11 @@ SGLANG = "SGLang"
 CHAINED = "peers chained"
 PYTORCH = "PyTorch"
 FLOOR = "floor"
+COPY = "copy"
 
 OUR_COLUMNS = (OURS, OURS_BF16)
 PEER_COLUMNS = (DEEPGEMM, FLASHINFER, SGLANG, FLASHMLA, CHAINED)
-COLUMNS = (*OUR_COLUMNS, *PEER_COLUMNS, PYTORCH, FLOOR)
+COLUMNS = (*OUR_COLUMNS, *PEER_COLUMNS, PYTORCH, FLOOR, COPY)
 
 IMPLEMENTATIONS = ("ours", "peers", "torch", "floor")
 LOGIT_SHAPES = ("normal", "flat", "peaked", "equal")
@@ -37,6 +38,7 @@ class Options:
     slots: bool = False
     logits: str = "normal"
     scores: str = "normal"
+    input: str = ""
     replays: int = 9
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 
-from .records import COLUMNS, OUR_COLUMNS, PEER_COLUMNS, PYTORCH, Results
+from .records import COLUMNS, COPY, OUR_COLUMNS, PEER_COLUMNS, PYTORCH, Results
 from .rows import GROUPS, STAGES, Row
 
 _TITLES = {
@@ -14,6 +14,9 @@ _TITLES = {
     "prefill": "Prefill: the last chunk of one request",
     "sampling": "Top-k and sampling",
     "variants": "Uneven lengths, pools and batch invariance",
+    "long": "Dense prefill, sliding windows and ten times the context",
+    "ragged": "Ragged and mixed batches, apart and in one call",
+    "append": "Appending, beside a copy that moves as many bytes",
     "host": "Host time of an eager call",
     "context": "Decode against context",
     "batch": "Decode against batch size",
@@ -59,8 +62,8 @@ def _time_line(results: Results, row: Row, stage: str) -> Line:
     for name, rivals in _RIVALS.items():
         line[name] = _ratio(results.speedup(row.id, stage, rivals))
     ours = results.best(row.id, stage, OUR_COLUMNS)
-    base = results.best(row.baseline, stage, OUR_COLUMNS) if row.baseline else None
-    line["cost"] = f"{_ratio(ours / base)} {row.baseline}" if ours and base else ""
+    base = results.best(row.baseline, stage, OUR_COLUMNS) if row.baseline else results.best(row.id, stage, (COPY,))
+    line["cost"] = f"{_ratio(ours / base)} {row.baseline or COPY}" if ours and base else ""
     return line
 
 
@@ -102,7 +105,7 @@ def _group(results: Results, group: str) -> list[str]:
         "Microseconds a layer:": _totals,
         "Each stage alone, microseconds:": _stages,
     }
-    if group == "prefill":
+    if group in ("prefill", "long"):
         tables["Peak memory of results and scratch, MiB:"] = _memory
     blocks = [
         f"{caption}\n\n{_markdown(lines)}"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
 
 K = 1024
 M = K * K
 PAGE_SIZE = 64
+INDEX_WIDTH = 128
 
 # "total" is a row's headline: the whole of its work. Only a sparse layer has the other stages.
 STAGES = ("scores", "top_k", "select", "attention", "total")
@@ -35,7 +37,11 @@ class Row:
 
 @dataclass(frozen=True)
 class LayerRow(Row):
-    """`select`, then `attention`. Each request has `tokens` new tokens, counted in its context."""
+    """`select`, then `attention`. Each request has `tokens` new tokens, counted in its context.
+
+    A `ragged` batch gives each request its own number instead. Run `apart`, neighbours share a call only if theirs
+    are equal.
+    """
 
     contexts: tuple[int, ...] = ()
     tokens: int = 1
@@ -47,8 +53,23 @@ class LayerRow(Row):
     capacity: int = 0
     prefill: bool = False
     batch_invariant: bool = False
+    ragged: tuple[int, ...] = ()
+    apart: bool = False
+
+    def parts(self) -> list[range]:
+        """The requests of each call when they are run apart."""
+        edges = [0, *accumulate(len(list(equal)) for _, equal in groupby(self.ragged))]
+        return [range(*pair) for pair in pairwise(edges)]
+
+    def _describe_ragged(self) -> str:
+        batch = f"{len(self.ragged)} x {min(self.ragged)} to {_count(max(self.ragged))}"
+        context = "whole prompts" if self.ragged == self.contexts else f"up to {_count(max(self.contexts))}"
+        calls = f"{len(self.parts())} calls" if self.apart else "one call"
+        return f"{batch}, {context}, {self.index_heads}/{self.heads} heads, {calls}"
 
     def describe(self) -> str:
+        if self.ragged:
+            return self._describe_ragged()
         counts = Counter(self.contexts)
         context = " + ".join(
             _count(length) if len(counts) == 1 else f"{n} of {_count(length)}" for length, n in counts.items()
@@ -82,16 +103,34 @@ class WindowRow(Row):
 
 @dataclass(frozen=True)
 class DenseRow(Row):
-    """Dense causal attention over a bf16 cache."""
+    """Dense causal attention over a bf16 cache, or over its last `window` tokens."""
 
     requests: int = 1
     tokens: int = 1
     context: int = 8 * K
     heads: int = 16
+    window: int = 0
+    prefill: bool = False
 
     def describe(self) -> str:
-        batch = f"{self.requests} x {self.tokens}"
-        return f"dense bf16, {batch}, {_count(self.context)}, {self.heads} heads"
+        keys = f"window of {self.window}" if self.window else "dense"
+        return f"{keys} bf16, {self.requests} x {self.tokens}, {_count(self.context)}, {self.heads} heads"
+
+
+@dataclass(frozen=True)
+class AppendRow(Row):
+    """`append` or, where `kpool` is above 1, `append_pooled`, of one request's bf16 rows."""
+
+    tokens: int = 8 * K
+    format: str = "index_fp8"
+    kpool: int = 1
+    hadamard: bool = False
+    scale_rule: str = "pow2"
+
+    def describe(self) -> str:
+        parts = [f"pools of {self.kpool}" if self.kpool > 1 else self.format]
+        parts += ["Hadamard"] * self.hadamard + ["amax"] * (self.scale_rule == "amax")
+        return ", ".join([*parts, f"{_count(self.tokens)} tokens"])
 
 
 @dataclass(frozen=True)
@@ -121,6 +160,23 @@ def _prefill(name: str, chunk: int, context: int, index_heads: int, heads: int) 
     return replace(_layer(name, 1, chunk, context, index_heads, heads), prefill=True)
 
 
+def _apart_and_together(first: int, tokens: tuple[int, ...], contexts: tuple[int, ...]) -> tuple[Row, Row]:
+    apart = LayerRow(f"R{first}", stages=("select", "total"), contexts=contexts, ragged=tokens, apart=True)
+    return apart, replace(apart, id=f"R{first + 1}", apart=False, baseline=apart.id)
+
+
+# At these sizes memory bounds the time. Each is also run at the size of a prefill chunk.
+_APPENDS = (
+    AppendRow("", tokens=256 * K, format="deepseek_v32"),
+    AppendRow("", tokens=256 * K, format="deepseek_v32", scale_rule="amax"),
+    AppendRow("", tokens=256 * K, format="bf16"),
+    AppendRow("", tokens=M),
+    AppendRow("", tokens=M, hadamard=True),
+    AppendRow("", tokens=M, kpool=4),
+    AppendRow("", tokens=M, kpool=4, hadamard=True),
+)
+# From 37 to 3,881 tokens, most of them short, in no order.
+_PROMPTS = tuple(37 + 4 * (13 * i % 32) ** 2 for i in range(32))
 _BATCHES = (1, 32, 256)
 _CALLS = ("select", "attention", "total")
 _INVARIANT = ("attention", "total")
@@ -175,6 +231,23 @@ GROUPS: dict[str, tuple[Row, ...]] = {
             batch_invariant=True,
             baseline="D6",
         ),
+    ),
+    "long": (
+        DenseRow("F1", tokens=4096, context=4 * K, prefill=True),
+        DenseRow("F2", tokens=4096, context=16 * K, prefill=True),
+        DenseRow("F3", tokens=1024, context=4 * K, heads=128, prefill=True),
+        DenseRow("W1", requests=32, context=K, window=128),
+        DenseRow("W2", requests=32, context=M, window=128, baseline="W1"),
+        replace(_prefill("X1", 4096, 160 * K, 64, 16), stages=("select", "total"), baseline="P1"),
+    ),
+    "ragged": (
+        *_apart_and_together(1, _PROMPTS, _PROMPTS),
+        *_apart_and_together(3, (2048,) + (1,) * 64, (32 * K,) * 65),
+        *_apart_and_together(5, (256,) + (1,) * 64, (8 * K,) + (64 * K,) * 64),
+    ),
+    "append": (
+        *(replace(row, id=f"A{i}", tokens=8 * K) for i, row in enumerate(_APPENDS, 1)),
+        *(replace(row, id=f"A{i}") for i, row in enumerate(_APPENDS, len(_APPENDS) + 1)),
     ),
     "host": (
         LayerRow("H1", stages=STAGES, contexts=(4 * K,), host_time=True),

@@ -1,4 +1,4 @@
-"""The floor: kernels that read the same cache bytes or logits and do nothing else."""
+"""The floor: kernels that read the same cache bytes or logits and do nothing else, or a plain copy."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..records import FLOOR, Options
+from ..records import COPY, FLOOR, Options
 from ..rows import PAGE_SIZE
+from ..workloads.append import Append
 from ..workloads.attention import Dense, Window
 from ..workloads.base import Output, Workload
 from ..workloads.layer import Layer
@@ -59,7 +60,7 @@ def _step(work: Workload, parts: list[Callable[[int], Read]]) -> Step:
 
 def _stages(work: Workload) -> dict[str, list[Callable[[int], Read]]]:
     # Prefill reads each byte thousands of times, so reading it once bounds nothing.
-    if isinstance(work, Layer) and not work.row.prefill:
+    if isinstance(work, Layer) and not (work.row.prefill or work.row.ragged):
         keys = partial(_whole, work.index.data)
         rows = partial(_rows, work.latent, work.slots)
         return {"scores": [keys], "attention": [rows], "total": [keys, rows]}
@@ -67,14 +68,32 @@ def _stages(work: Workload) -> dict[str, list[Callable[[int], Read]]]:
         # A second launch would cost more than the window's bytes do, so it is left out.
         extra_slots = [slots[1] for slots in work.slots]
         return {"total": [partial(_rows, work.caches[1], extra_slots)]}
-    if isinstance(work, Dense):
+    if isinstance(work, Dense) and not (work.row.prefill or work.row.window):
         return {"total": [partial(_whole, work.latent.data)]}
     if isinstance(work, Logits):
         return {"total": [partial(_whole, work.logits)]}
     return {}
 
 
+# The driver's copy is not always the faster one, least of all inside a graph.
+_COPIES: dict[str, Callable[[Tensor, Tensor], object]] = {
+    "memcpy": lambda source, target: target.copy_(source),
+    "kernel": lambda source, target: torch.bitwise_not(source, out=target),
+}
+
+
+def _copy(work: Append, copy: Callable[[Tensor, Tensor], object]) -> Step:
+    """It reads half of the bytes that the append moves, and writes as many."""
+    pairs = [
+        torch.randint(1 << 30, (2, work.moved // 8), dtype=torch.int32, device=work.row.device)
+        for _ in range(work.layers)
+    ]
+    return _step(work, [lambda layer: partial(copy, *pairs[layer])])
+
+
 def contenders(work: Workload, _: Options) -> list[Contender]:
+    if isinstance(work, Append):
+        return [Contender(COPY, "total", partial(_copy, work, copy), name, None) for name, copy in _COPIES.items()]
     needs_triton = work.row.device == "cuda"
     if work.row.host_time or (needs_triton and not importlib.util.find_spec("triton")):
         return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,8 +12,9 @@ import sparsemla
 
 from ..records import OURS, OURS_BF16, Options
 from ..rows import PAGE_SIZE
+from ..workloads.append import Append
 from ..workloads.attention import Dense, Window
-from ..workloads.base import SOFTMAX_SCALE, Output, Workload
+from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows, Tokens
@@ -107,7 +109,53 @@ class _LayerSteps:
         return step
 
 
+def _part_caches(rows: PagedRows, requests: slice) -> list[sparsemla.PagedCache]:
+    """With page tables no wider than these requests need."""
+    width = int(rows.used[requests].sum(1).max())
+    return [
+        sparsemla.PagedCache(rows.cache(layer), rows.format, table[requests, :width])
+        for layer, table in enumerate(rows.tables)
+    ]
+
+
+def _part(work: Layer, options: Options, part: range, whole: Output) -> Callable[[int], None]:
+    """The calls for some requests of a ragged batch, which write their rows of `whole`."""
+    tokens, requests = work.tokens, slice(part.start, part.stop)
+    rows = slice(tokens.offsets[part.start], tokens.offsets[part.stop])
+    batch = sparsemla.Batch(tokens.row_offsets[part.start : part.stop + 1] - rows.start, tokens.cache_lengths[requests])
+    index, latent = _part_caches(work.index, requests), _part_caches(work.latent, requests)
+    assert whole.indices is not None
+    chosen = whole.indices[rows], torch.empty_like(tokens.visible[rows])
+    select = partial(sparsemla.select, work.index_q[rows], work.weights[rows], out=chosen, backend=options.backend)
+    attend = partial(sparsemla.attention, work.q[rows], batch=batch, scale=SOFTMAX_SCALE, backend=options.backend)
+    lse = torch.empty(work.q[rows].shape[:2], device=work.row.device)
+
+    def run(layer: int) -> None:
+        select(index[layer], batch, work.row.k, slots_in=latent[layer] if whole.physical else None)
+        if whole.attention is not None:
+            attend(sparsemla.Keys(latent[layer], *chosen, physical=whole.physical), out=(whole.attention[rows], lse))
+
+    return run
+
+
+def _ragged(work: Layer, options: Options, stage: str) -> Step:
+    row, count = work.row, work.tokens.count
+    whole = Output(indices=work.tokens.visible.new_empty(count, row.k), physical=options.slots)
+    if stage == "total":
+        whole.attention = work.q.new_empty(count, row.heads, VALUE_WIDTH)
+    parts = [_part(work, options, part, whole) for part in (row.parts() if row.apart else [range(len(row.ragged))])]
+
+    def step(layer: int) -> Output:
+        for run in parts:
+            run(layer)
+        return whole
+
+    return step
+
+
 def _layer(work: Layer, options: Options) -> list[Contender]:
+    if work.row.ragged:
+        return [Contender(OURS, stage, partial(_ragged, work, options, stage)) for stage in work.row.stages]
     packed = _LayerSteps(work, options)
     found = [Contender(OURS, stage, getattr(packed, stage)) for stage in work.row.stages]
     if work.row.prefill:
@@ -131,8 +179,25 @@ def _window(work: Window, backend: str) -> Step:
 
 def _dense(work: Dense, backend: str) -> Step:
     batch, caches = _batch(work.tokens), _caches(work.latent)
-    call = partial(sparsemla.attention, scale=SOFTMAX_SCALE, backend=backend)
+    mask = sparsemla.masks.SlidingWindow(work.row.window) if work.row.window else None
+    call = partial(sparsemla.attention, scale=SOFTMAX_SCALE, mask=mask, backend=backend)
     return lambda layer: Output(attention=call(work.q, caches[layer], batch)[0])
+
+
+def _append(work: Append, backend: str) -> Step:
+    row, batch, caches = work.row, _batch(work.tokens), _caches(work.rows)
+    settings: dict[str, Any] = {"scale_rule": row.scale_rule, "hadamard": row.hadamard, "backend": backend}
+    tail = work.inputs.new_zeros(1, 2, row.kpool, work.rows.layout.width)
+
+    def step(layer: int) -> Output:
+        inputs = work.inputs[layer]
+        if row.kpool > 1:
+            sparsemla.append_pooled(caches[layer], inputs[0], inputs[1], work.ape, tail, batch, **settings)
+        else:
+            sparsemla.append(caches[layer], inputs[0], batch, **settings)
+        return Output(cache=work.rows.data[layer].view(torch.int8))
+
+    return step
 
 
 def _logits(work: Logits, backend: str) -> Step:
@@ -155,5 +220,5 @@ def _logits(work: Logits, backend: str) -> Step:
 def contenders(work: Workload, options: Options) -> list[Contender]:
     if isinstance(work, Layer):
         return _layer(work, options)
-    steps: dict[type, Any] = {Window: _window, Dense: _dense, Logits: _logits}
+    steps: dict[type, Any] = {Window: _window, Dense: _dense, Logits: _logits, Append: _append}
     return [Contender(OURS, "total", partial(steps[type(work)], work, options.backend))]

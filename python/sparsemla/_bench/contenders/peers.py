@@ -260,11 +260,11 @@ def _logits_variants(work: Logits) -> list[Contender]:
 def contenders(work: Workload, _: Options) -> list[Contender]:
     if work.row.device != "cuda" or work.row.host_time:
         return []
-    if isinstance(work, Layer) and not work.row.batch_invariant:
+    if isinstance(work, Layer) and not (work.row.batch_invariant or work.row.ragged):
         return _layer(work)
     if isinstance(work, Window) and _installed(FLASHMLA):
         return [Contender(FLASHMLA, "total", partial(_window, work))]
-    if isinstance(work, Dense) and _installed(FLASHMLA):
+    if isinstance(work, Dense) and not work.row.window and _installed(FLASHMLA):
         return [Contender(FLASHMLA, "total", partial(_dense, work))]
     if isinstance(work, Logits) and _installed(FLASHINFER):
         return _logits_variants(work)

@@ -116,7 +116,7 @@ def _logits(work: Logits) -> Step:
 def _is_plain(work: Layer) -> bool:
     """Whether the requests make one rectangle of single tokens."""
     row = work.row
-    return len(set(row.contexts)) == row.kpool == 1 and not (row.capacity or row.batch_invariant)
+    return len(set(row.contexts)) == row.kpool == 1 and not (row.capacity or row.batch_invariant or row.ragged)
 
 
 def contenders(work: Workload, _: Options) -> list[Contender]:
@@ -127,8 +127,8 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
         return [offer(partial(_layer, work), slow=work.row.prefill)]
     if isinstance(work, Window):
         return [offer(partial(_window, work))]
-    if isinstance(work, Dense):
-        return [offer(partial(_dense, work))]
+    if isinstance(work, Dense) and not work.row.window:
+        return [offer(partial(_dense, work), slow=work.row.prefill)]
     if isinstance(work, Logits):
         return [offer(partial(_logits, work))]
     return []

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import torch
+
+from ..activations import read_activations
 from ..records import Options
-from ..rows import DenseRow, LayerRow, LogitsRow, Row, WindowRow
+from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, Row, WindowRow
+from .append import Append
 from .attention import Dense, Window
 from .base import Workload
 from .layer import Layer
@@ -11,12 +15,16 @@ from .logits import Logits
 
 
 def workload_for(row: Row, options: Options) -> Workload:
+    arrays = read_activations(options.input, [row]) if options.input else {}
+    real = {name: torch.tensor(array, device=row.device) for name, array in arrays.items()}
     if isinstance(row, LayerRow):
-        return Layer(row, options.scores)
+        return Layer(row, options.scores, real)
     if isinstance(row, WindowRow):
         return Window(row)
     if isinstance(row, DenseRow):
         return Dense(row)
     if isinstance(row, LogitsRow):
-        return Logits(row, options.logits)
+        return Logits(row, options.logits, real.get("logits"))
+    if isinstance(row, AppendRow):
+        return Append(row)
     raise TypeError(f"no workload for {row!r}")

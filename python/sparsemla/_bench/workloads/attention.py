@@ -1,4 +1,4 @@
-"""Attention alone: DeepSeek-V4's window with extra keys, and dense decode."""
+"""Attention alone: DeepSeek-V4's window with extra keys, and dense keys."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..rows import DenseRow, WindowRow
-from .base import Bounds, Output, exact_attention, largest_error, layer_count, sample_rows
+from .base import FEWEST_LAYERS, Bounds, Output, exact_attention, largest_error, layer_count, sample_rows
 from .paged import LAYOUTS, PagedRows, Tokens, spread_choice
+
+_WINDOWS_HELD = 8
 
 
 def _check(output: Output, bounds: Bounds, rows: int, exact: Callable[[int], Tensor]) -> float:
@@ -60,15 +62,19 @@ class Window:
 class Dense:
     def __init__(self, row: DenseRow) -> None:
         self.row = row
-        contexts = [row.context] * row.requests
-        self.tokens = Tokens(contexts, row.tokens, row.device)
-        self.layers = layer_count(sum(contexts) * LAYOUTS["bf16"].row_bytes, row.device)
-        self.latent = PagedRows("bf16", self.layers, contexts, row.device)
+        self.tokens = Tokens([row.context] * row.requests, row.tokens, row.device)
+        # Under a window, a table names the same few pages over and over, so any context fits in memory.
+        held = min(row.context, _WINDOWS_HELD * row.window or row.context)
+        read = row.requests * held * LAYOUTS["bf16"].row_bytes
+        self.layers = FEWEST_LAYERS if row.prefill else layer_count(read, row.device)
+        self.latent = PagedRows("bf16", self.layers, [held] * row.requests, row.device)
+        if held < row.context:
+            self.latent.tables = self.latent.tables.repeat(1, 1, -(-row.context // held))
         self.q = self.tokens.queries(row.heads, self.latent.layout.width)
 
     def _exact(self, token: int) -> Tensor:
         visible = int(self.tokens.visible[token])
-        slots = self.latent.first_slots(0, token // self.row.tokens, visible)
+        slots = self.latent.first_slots(0, token // self.row.tokens, visible)[-self.row.window :]
         return exact_attention(self.q[token], self.latent.read(0, slots))
 
     def check(self, output: Output, bounds: Bounds) -> float:

@@ -14,6 +14,7 @@ from ..rows import Row
 VALUE_WIDTH = 512
 # Normal queries and keys of 576 channels then give logits of deviation 3.
 SOFTMAX_SCALE = 0.125
+FEWEST_LAYERS = 4
 
 
 class WrongResultError(Exception):
@@ -29,10 +30,11 @@ class Output:
     physical: bool = False
     attention: Tensor | None = None
     tokens: Tensor | None = None
+    cache: Tensor | None = None
 
     def poison(self) -> None:
         """Makes sure that a later check sees only what a replay wrote."""
-        for tensor in (self.scores, self.indices, self.attention, self.tokens):
+        for tensor in (self.scores, self.indices, self.attention, self.tokens, self.cache):
             if tensor is not None:
                 tensor.fill_(torch.nan if tensor.is_floating_point() else -2)
 
@@ -63,7 +65,7 @@ class Workload(Protocol):
 def layer_count(bytes_read: int, device: str) -> int:
     """Enough layers that one pass over them reads many times the last-level cache."""
     wanted = 1 << 30 if device == "cuda" else 1 << 26
-    return min(max(wanted // bytes_read, 4), 48)
+    return min(max(wanted // bytes_read, FEWEST_LAYERS), 48)
 
 
 def sample_rows(rows: int) -> list[int]:

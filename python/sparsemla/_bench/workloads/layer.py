@@ -19,6 +19,7 @@ from .base import (
     sample_rows,
 )
 from .paged import E4M3, E4M3_MAX, LAYOUTS, PagedRows, Tokens, spread_choice
+from .real import fill_indexer
 
 # Brings normal queries to the range that quantisation would give them.
 _QUERY_GAIN = 64.0
@@ -27,9 +28,9 @@ _SLACK_PER_ERROR = 10
 
 
 class Layer:
-    def __init__(self, row: LayerRow, score_shape: str = "normal") -> None:
+    def __init__(self, row: LayerRow, score_shape: str = "normal", real: dict[str, Tensor] | None = None) -> None:
         self.row = row
-        self.tokens = Tokens(list(row.contexts), row.tokens, row.device)
+        self.tokens = Tokens(list(row.contexts), row.ragged or row.tokens, row.device)
         self.candidates = self.tokens.visible // row.kpool
         pools = [context // row.kpool for context in row.contexts]
         read = sum(pools) * LAYOUTS["index_fp8"].row_bytes
@@ -42,11 +43,20 @@ class Layer:
         self.q = self.tokens.queries(row.heads, self.latent.layout.width)
         index_q = self.tokens.queries(row.index_heads, self.index.layout.width).float()
         self.weights = torch.randn(index_q.shape[:2], device=row.device) / _QUERY_GAIN
-        if score_shape == "clustered":
+        if real:
+            index_q = self._use_activations(real)
+        elif score_shape == "clustered":
             index_q = self._cluster(index_q)
         elif score_shape != "normal":
             self._make_keys_equal(ascending=score_shape == "ascending")
         self.index_q = (index_q * _QUERY_GAIN).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
+
+    def _use_activations(self, real: dict[str, Tensor]) -> Tensor:
+        """As in quantisation, each head fills the range of e4m3 and its weight carries the scale."""
+        index_q, weights = fill_indexer(real, self.tokens, self.index, self.row.index_heads)
+        scales = index_q.abs().amax(-1).clamp(torch.finfo(torch.float32).eps) / E4M3_MAX
+        self.weights = weights * scales
+        return index_q / (scales[..., None] * _QUERY_GAIN)
 
     def _cluster(self, index_q: Tensor) -> Tensor:
         """Keys with a common part score in a narrow band, and similar queries choose alike."""
@@ -87,7 +97,7 @@ class Layer:
         scores = {}
         for token in sample_rows(self.tokens.count):
             count = int(self.candidates[token])
-            pages = self.index.tables[0, token // self.row.tokens, : count // PAGE_SIZE + 1]
+            pages = self.index.tables[0, int(self.tokens.request[token]), : count // PAGE_SIZE + 1]
             keys = self.index.read_pages(0, pages, torch.float64)[:count]
             products = (keys @ self.index_q[token].double().T).relu_()
             scores[token] = products @ self.weights[token].double()
@@ -104,7 +114,7 @@ class Layer:
         return largest_error(pairs, bounds.attention, "attention")
 
     def _exact_attention(self, token: int, positions: Tensor) -> Tensor:
-        slots = self.latent.slots(0, token // self.row.tokens, positions)
+        slots = self.latent.slots(0, int(self.tokens.request[token]), positions)
         return exact_attention(self.q[token], self.latent.read(0, slots))
 
     def _checked_positions(self, token: int, output: Output, bounds: Bounds) -> Tensor:
@@ -114,7 +124,7 @@ class Layer:
         chosen = output.indices[token]
         chosen = chosen[chosen != -1]
         if output.physical:
-            slots = self.latent.first_slots(0, token // self.row.tokens, visible)
+            slots = self.latent.first_slots(0, int(self.tokens.request[token]), visible)
             due = len(chosen)
             chosen = torch.isin(slots, chosen).nonzero().flatten()
             require(len(chosen) == due, "a slot is repeated or not visible")
@@ -125,5 +135,5 @@ class Layer:
         require(torch.equal(chosen.long(), expanded), "the indices are not whole pools and the tail")
         scores = self._exact_scores[token]
         slack = _SLACK_PER_ERROR * bounds.scores * float(scores.square().mean().sqrt())
-        check_top(scores, pools, self.row.k, slack)
+        check_top(scores, pools, min(self.row.k, len(scores)), slack)
         return chosen

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..rows import LogitsRow
 from .base import Bounds, Output, check_top, layer_count, require, sample_rows
+from .real import extended_logits
 
 # Room for f32 sums of probabilities at the edge of the nucleus.
 _MASS_SLACK = 1e-3
@@ -23,11 +24,11 @@ def _random_logits(shape: tuple[int, int, int], kind: str, device: str) -> Tenso
 
 
 class Logits:
-    def __init__(self, row: LogitsRow, kind: str = "normal") -> None:
+    def __init__(self, row: LogitsRow, kind: str = "normal", real: Tensor | None = None) -> None:
         self.row = row
         self.layers = layer_count(4 * row.rows * row.vocabulary, row.device)
         shape = (self.layers, row.rows, row.vocabulary)
-        self.logits = list(_random_logits(shape, kind, row.device))
+        self.logits = list(_random_logits(shape, kind, row.device) if real is None else extended_logits(real, shape))
 
     def check(self, output: Output, bounds: Bounds) -> float:
         if output.tokens is not None:

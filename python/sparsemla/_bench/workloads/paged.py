@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..rows import PAGE_SIZE
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 _E8M0_BIAS = 127
+_LEAST_AMAX = 1e-4
 _PAGES_AT_ONCE = 1021
 
 
@@ -58,15 +60,16 @@ class Layout:
             scales = rows[..., self.quantized : self.quantized + self.scale_bytes]
         return rows[..., : self.quantized], scales, rows[..., self.row_stride - 2 * self.plain :]
 
-    def pack(self, rows: Tensor, pages: Tensor) -> None:
+    def pack(self, rows: Tensor, pages: Tensor, scale_rule: str = "pow2") -> None:
         values, scales, plain = self.segments(pages)
         if self.plain:
             plain.view(torch.bfloat16).copy_(rows[..., self.quantized :])
         if not self.quantized:
             return
         groups = rows[..., : self.quantized].unflatten(-1, (self.groups, -1))
-        exponents = (groups.abs().amax(-1) / E4M3_MAX).log2().ceil() + _E8M0_BIAS
-        factors = _from_e8m0(exponents)
+        least = groups.abs().amax(-1).clamp(_LEAST_AMAX) / E4M3_MAX
+        exponents = least.log2().ceil() + _E8M0_BIAS
+        factors = _from_e8m0(exponents) if scale_rule == "pow2" else least
         values.copy_((groups / factors[..., None]).flatten(-2).to(E4M3).view(torch.uint8))
         if self.e8m0:
             scales[..., : self.groups] = exponents.to(torch.uint8)
@@ -105,9 +108,10 @@ class PagedRows:
         self.layout = LAYOUTS[format_name]
         counts = [_page_count(length) for length in lengths]
         width = max(*counts, _page_count(capacity))
-        used = torch.arange(width, device=device) < torch.tensor(counts, device=device)[:, None]
+        self.lengths = torch.tensor(lengths, device=device)
+        self.used = torch.arange(width, device=device) < torch.tensor(counts, device=device)[:, None]
         self.tables = torch.zeros(layers, len(counts), width, dtype=torch.int32, device=device)
-        self.tables[:, used] = torch.rand(layers, sum(counts), device=device).argsort().int()
+        self.tables[:, self.used] = torch.rand(layers, sum(counts), device=device).argsort().int()
         shape = (layers, sum(counts), self.layout.page_stride)
         self.data = torch.empty(shape, dtype=torch.uint8, device=device)
         # Repeated index keys would tie. Repeated attention rows cost what fresh ones do.
@@ -154,21 +158,21 @@ def spread_choice(counts: Tensor, k: int) -> Tensor:
 
 
 class Tokens:
-    """The rows of a batch in which every request has `tokens` new ones at the end of its context."""
+    """The rows of a batch whose requests end in `tokens` new ones: one number for all, or one each."""
 
-    def __init__(self, contexts: list[int], tokens: int, device: str) -> None:
+    def __init__(self, contexts: list[int], tokens: int | tuple[int, ...], device: str) -> None:
         self.requests = len(contexts)
-        self.per_request = tokens
-        self.count = len(contexts) * tokens
+        self.offsets = [0, *accumulate((tokens,) * self.requests if isinstance(tokens, int) else tokens)]
+        self.count = self.offsets[-1]
         self.contexts = torch.tensor(contexts, dtype=torch.int32, device=device)
-        self.row_offsets = torch.arange(0, self.count + 1, tokens, dtype=torch.int32, device=device)
-        self.cache_lengths = self.contexts - tokens
+        self.row_offsets = torch.tensor(self.offsets, dtype=torch.int32, device=device)
+        self.cache_lengths = self.contexts - self.row_offsets.diff()
         rows = torch.arange(self.count, dtype=torch.int32, device=device)
-        self.request = rows // tokens
-        self.visible = self.cache_lengths[self.request] + rows % tokens + 1
+        self.request = torch.bucketize(rows, self.row_offsets[1:], right=True, out_int32=True)
+        self.visible = self.cache_lengths[self.request] + rows - self.row_offsets[self.request] + 1
 
     def by_request(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (self.requests, self.per_request))
+        return tensor.unflatten(0, (self.requests, -1))
 
     def queries(self, heads: int, width: int) -> Tensor:
         shape = (self.count, heads, width)
