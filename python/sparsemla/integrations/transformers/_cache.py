@@ -1,0 +1,148 @@
+"""Paged caches as the layers of Transformers' `DynamicCache`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
+
+from sparsemla import PagedCache
+from sparsemla.integrations.transformers._step import Step
+
+LATENT_WIDTH = 512
+PAGE_SIZE = 64
+# Pooling reads recent keys from a ring, whose length bounds how far a cache with pools can be cropped.
+MAX_POOLED_CROP = 1024
+# For each width of a cached row: the FP8 format and its bytes.
+FP8_FORMATS = {576: ("deepseek_v32", 656), 512: ("glm5_nope", 528)}
+
+
+class PagedLayer(CacheLayerMixin):
+    """One attention layer's cache.
+
+    Attributes:
+        mask: bool `[requests, columns]`. Transformers counts padding as cached, but it is not stored.
+        tensors: "latents", and "index" and "tail" if the indexer needs them. The first axis is the request.
+    """
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, cache_format: str) -> None:
+        super().__init__()
+        self.cache_format = cache_format
+        self.reset()
+
+    def reset(self) -> None:
+        self.mask = torch.ones(0, 0, dtype=torch.bool)
+        self.tensors: dict[str, Tensor] = {}
+        self._tables: dict[str, Tensor] = {}
+        self._longest = 0
+
+    def advance(self, step: Step) -> None:
+        """Count the step's tokens as cached."""
+        self.mask = step.mask
+        self._longest = max(self._longest, self.get_seq_length())
+
+    def latents(self, width: int) -> PagedCache:
+        if self.cache_format == "bf16":
+            return self._pages("latents", "bf16", self.get_seq_length(), width, torch.bfloat16)
+        name, row_bytes = FP8_FORMATS[width]
+        return self._pages("latents", name, self.get_seq_length(), row_bytes, torch.uint8)
+
+    def index_keys(self, width: int, kpool: int) -> PagedCache:
+        return self._pages("index", "index_fp8", -(-self.get_seq_length() // kpool), width + 4, torch.uint8)
+
+    def tail(self, keys: Tensor, kpool: int) -> Tensor:
+        if "tail" not in self.tensors:
+            self.tensors["tail"] = keys.new_empty(len(self.mask), 2, kpool + MAX_POOLED_CROP, keys.shape[1])
+        return self.tensors["tail"]
+
+    def _pages(self, name: str, format_name: str, entries: int, row: int, dtype: torch.dtype) -> PagedCache:
+        """Return a cache with room for `entries` in each request."""
+        data = self.tensors.get(name)
+        if data is None or data.shape[1] * PAGE_SIZE < entries:
+            # An eighth to spare makes the copying linear in the length.
+            pages = (entries + entries // 8) // PAGE_SIZE + 1
+            larger = self.mask.new_empty((len(self.mask), pages, PAGE_SIZE, row), dtype=dtype)
+            if data is not None:
+                larger[:, : data.shape[1]] = data
+            data = self.tensors[name] = larger
+        requests, pages = data.shape[:2]
+        if name not in self._tables or self._tables[name].shape != (requests, pages):
+            self._tables[name] = torch.arange(requests * pages, dtype=torch.int32, device=data.device).view(-1, pages)
+        return PagedCache(data.flatten(0, 1), format_name, self._tables[name])
+
+    def get_seq_length(self) -> int:
+        return self.mask.shape[1]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count, length = int(tokens_to_remove), self.get_seq_length()
+        # In Transformers 5.17 a positive number is the length to keep.
+        kept = min(count, length) if count > 0 else max(length + count, 0)
+        if kept == 0:
+            self.reset()
+        elif "tail" in self.tensors and self._longest - kept > MAX_POOLED_CROP:
+            raise ValueError(
+                f"a cache with pools can go back {MAX_POOLED_CROP} tokens from the longest it has been, "
+                f"which is {self._longest}, but not to {kept}"
+            )
+        self.mask = self.mask[:, :kept]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.get_seq_length() > 0:
+            indices = torch.as_tensor(indices, device=self.mask.device)
+            self.mask = self.mask[indices]
+            self.tensors = {name: tensor[indices] for name, tensor in self.tensors.items()}
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.mask)).repeat_interleave(repeats))
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("this cache holds sparsemla's pages, which only a model passed to enable() can use")
+
+    lazy_initialization = update
+
+
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    """Return the cache among a call's arguments. Later releases of Transformers renamed it."""
+    return kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
+
+
+def cached_mask(cache: Any, layer_indices: list[int], cache_format: str) -> Tensor | None:
+    """Check that attention can use `cache`, and return the mask of its tokens if it has any."""
+    if cache is None:
+        return None
+    if not isinstance(cache, DynamicCache) or cache.offloading:
+        found = "an offloaded one" if isinstance(cache, DynamicCache) else f"a {type(cache).__name__}"
+        raise ValueError(f"sparsemla needs the default DynamicCache, not {found}")
+    layers = [cache.layers[index] for index in layer_indices if index < len(cache.layers)]
+    for layer in layers:
+        if not isinstance(layer, PagedLayer):
+            if not isinstance(layer, DynamicLayer) or layer.get_seq_length() > 0:
+                raise ValueError("the cache was filled without sparsemla, or made for another model: start a new one")
+        elif layer.cache_format != cache_format:
+            raise ValueError(f"the cache's format is {layer.cache_format!r}, but the model's is {cache_format!r}")
+    return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
+
+
+def paged_layer(cache: DynamicCache | None, index: int, cache_format: str) -> PagedLayer:
+    """Return the cache's layer, putting a `PagedLayer` in place of an empty one. Without a cache it is a temporary."""
+    if cache is None:
+        return PagedLayer(cache_format)
+    cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), index + 1))
+    if not isinstance(cache.layers[index], PagedLayer):
+        cache.layers[index] = PagedLayer(cache_format)
+    return cache.layers[index]

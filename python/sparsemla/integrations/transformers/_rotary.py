@@ -1,0 +1,19 @@
+"""Rotary position embeddings of packed rows."""
+
+import torch
+from torch import Tensor
+
+from sparsemla.integrations.transformers._step import Step
+
+
+def rotations(position_embeddings: tuple[Tensor, Tensor], step: Step) -> Tensor:
+    """Return complex `[rows, 1, pairs]`. Transformers gives each cosine and sine twice."""
+    cos, sin = (part.chunk(2, dim=-1)[0].float() for part in position_embeddings)
+    return step.pack(torch.complex(cos, sin))[:, None]
+
+
+def rotate(x: Tensor, rotation: Tensor, *, interleaved: bool) -> Tensor:
+    """Rotate `[rows, heads, 2 * pairs]`. Results are always interleaved, which leaves their products unchanged."""
+    wide = x.float()
+    real, imaginary = wide.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else wide.chunk(2, dim=-1)
+    return torch.view_as_real(torch.complex(real, imaginary) * rotation).flatten(-2).to(x.dtype)

@@ -1,0 +1,26 @@
+"""The example in docs/transformers.md, and examples/transformers_long_context.py at a small size."""
+
+import re
+import runpy
+from pathlib import Path
+
+from hugging_face.tiny import FAMILIES
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_manual_prints_what_it_says(capsys):
+    manual = (ROOT / "docs" / "transformers.md").read_text(encoding="utf-8")
+    code = re.search(r"^```python\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)[1]
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == [re.search(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)[1]]
+
+
+def test_the_long_context_script_reports_each_variant(device, capsys, monkeypatch):
+    sizes = ["--context", "256", "--chunk", "64", "--steps", "1", "--heads", "2", "--hidden-size", "32"]
+    monkeypatch.setattr("sys.argv", ["script", "--device", device, *sizes, "--families", *FAMILIES])
+    runpy.run_path(str(ROOT / "examples" / "transformers_long_context.py"), run_name="__main__")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    cached = {(family, variant): float(size) for family, variant, _, _, size, _ in rows}
+    assert len(cached) == 3 * len(FAMILIES)
+    assert all(0 < cached[family, "fp8"] < cached[family, "bf16"] for family in FAMILIES)

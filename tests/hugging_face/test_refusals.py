@@ -1,0 +1,124 @@
+"""What the integration cannot do is an error that names the cause."""
+
+import copy
+
+import pytest
+
+from hugging_face.tiny import CACHE, feed, prompts, tiny_model, torch, transformers
+from sparsemla.integrations.transformers import enable
+
+IDS, MASK = prompts([12, 9])
+
+
+@pytest.fixture
+def model():
+    return enable(tiny_model("glm_moe_dsa"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kv_lora_rank": 256}, "kv_lora_rank is 256, but must be 512"),
+        ({"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32, but must be 0 or 64"),
+        ({"index_head_dim": 96}, "index_head_dim is 96, but must be 32 or 64 or 128"),
+        ({"index_n_heads": 129}, "index_n_heads is 129, but the limit is 128"),
+    ],
+)
+def test_other_sizes_are_refused_and_the_model_still_works(changes, message):
+    model = tiny_model("deepseek_v32", **changes)
+    expected = model(IDS).logits
+    with pytest.raises(ValueError, match=message):
+        enable(model)
+    assert torch.equal(model(IDS).logits, expected)
+
+
+def test_wrong_arguments(model):
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module, but is a str"):
+        enable("deepseek-ai/DeepSeek-V3.2")
+    with pytest.raises(ValueError, match="'bf16' or 'fp8', but is 'int4'"):
+        enable(model, cache_format="int4")
+    remote_code = type("DeepseekV3Model", (torch.nn.Module,), {})()
+    with pytest.raises(ValueError, match="DeepseekV3Model holds none of Transformers' own deepseek_v3, "):
+        enable(remote_code)
+
+
+def test_other_releases(model, monkeypatch):
+    monkeypatch.setattr("sparsemla.integrations.transformers._enable.transformers.__version__", "5.9.0")
+    with pytest.raises(ImportError, match=r"5\.17 or later is needed, but 5\.9\.0"):
+        enable(model)
+    monkeypatch.setattr("sparsemla.integrations.transformers._enable.transformers.__version__", "6.0.0.dev0")
+    with pytest.warns(UserWarning, match=r"but 6\.0\.0\.dev0 is installed"):
+        enable(model)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"output_attentions": True}, "keeps no attention weights"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"attention_mask": torch.ones(2, 1, 12, 12)}, r"= \[2, 12\], not \[2, 1, 12, 12\]"),
+        ({"attention_mask": MASK[:, 1:]}, r"= \[2, 12\], not \[2, 11\]"),
+        ({"attention_mask": {}}, "not a dict"),
+        ({"attention_mask": MASK * 0}, "all 24 new tokens as padding"),
+        ({"position_ids": torch.arange(12)[None] % 5}, "one sequence in each row"),
+        ({"cu_seq_lens_q": torch.tensor([0, 5, 12])}, "one sequence in each row"),
+    ],
+)
+def test_calls(model, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        model(IDS, **arguments)
+
+
+def test_other_kinds_of_cache(model):
+    with pytest.raises(ValueError, match="needs the default DynamicCache, not a StaticCache"):
+        model.generate(IDS, attention_mask=MASK, max_new_tokens=2, cache_implementation="static")
+    cache = transformers.DynamicCache()
+    cache.offloading = True  # The constructor's argument needs a GPU.
+    with pytest.raises(ValueError, match="not an offloaded one"):
+        model(IDS, **{CACHE: cache})
+
+
+def test_caches_do_not_pass_between_formats(model):
+    unchanged = tiny_model("glm_moe_dsa")
+    with pytest.raises(ValueError, match="filled without sparsemla"):
+        feed(model, IDS, MASK, [12], feed(unchanged, IDS, MASK, [8]))
+    cache = feed(model, IDS, MASK, [8])
+    with pytest.raises(ValueError, match="only a model passed to enable"):
+        feed(unchanged, IDS, MASK, [12], cache)
+    with pytest.raises(ValueError, match="the cache's format is 'bf16', but the model's is 'fp8'"):
+        feed(enable(model, cache_format="fp8"), IDS, MASK, [12], cache)
+
+
+def test_a_call_must_agree_with_its_cache_and_a_refusal_leaves_it_usable(model):
+    cache = feed(model, IDS, MASK, [8])
+    untouched = copy.deepcopy(cache)
+    with pytest.raises(ValueError, match="must mark the 8 cached tokens as it did"):
+        model(IDS[:, 8:], **{CACHE: cache})
+    with pytest.raises(ValueError, match="the cache holds 2 sequences, but the input has 1"):
+        model(IDS[:1, 8:], attention_mask=MASK[:1], **{CACHE: cache})
+    first, second = (model(IDS[:, 8:], attention_mask=MASK, **{CACHE: c}).logits for c in (cache, untouched))
+    assert torch.equal(first, second)
+
+
+def test_training(model):
+    loss = model(IDS, labels=IDS).loss
+    assert loss.isfinite()
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        loss.backward()
+    with pytest.raises(ValueError, match=r"no attention_dropout, which is 0\.1"):
+        enable(tiny_model("deepseek_v3", attention_dropout=0.1)).train()(IDS)
+
+
+def test_float64(model):
+    with pytest.raises(TypeError, match=r"not torch\.float64"):
+        model.double()(IDS)
+
+
+def test_a_layer_called_alone(model):
+    with pytest.raises(ValueError, match="within a call of the whole model"):
+        model.model.layers[0](torch.zeros(1, 3, model.config.hidden_size))
+
+
+def test_shared_indices_without_a_source():
+    with pytest.raises(ValueError, match="layer 0 shares its indices"):
+        enable(tiny_model("glm_moe_dsa", indexer_types=["shared", "full", "full"]))(IDS)
