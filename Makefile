@@ -27,7 +27,7 @@ configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DPython_EX
 ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
 cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
 
-.PHONY: run test bench build build-tests lint format tidy sanitize sanitize-gpu package clean
+.PHONY: run test test-newest-transformers bench build build-tests lint format tidy sanitize sanitize-gpu package clean
 .NOTPARALLEL:
 
 run: build
@@ -36,6 +36,10 @@ run: build
 test: build-tests $(call needs,test $(if $(filter 1,$(FRAMEWORKS)),frameworks))
 	$(ctest) $(BUILD)/main
 	OMP_WAIT_POLICY=passive $(python) -m pytest --numprocesses=auto --maxprocesses=8 $(ARGS)
+
+test-newest-transformers: build $(call needs,test frameworks)
+	$(python) -m pip install --quiet --no-compile --upgrade --target $(BUILD)/transformers --group newest-transformers
+	PYTHONPATH=$(abspath $(BUILD))/transformers:$$PYTHONPATH $(python) -m pytest tests/hugging_face $(ARGS)
 
 bench: build $(call needs,frameworks)
 	$(python) -m sparsemla bench $(ARGS)
