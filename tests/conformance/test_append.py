@@ -15,6 +15,7 @@ from .harness.caches import (
     uneven_rows,
 )
 from .harness.cases import (
+    E4M3_VALUES,
     FLOAT_TYPES,
     INT32_MAX,
     INT32_MIN,
@@ -51,6 +52,14 @@ def test_rounding_saturation_and_nan(lib, rng, layout, scale_rule):
         call["cache"].scale = 1.0
         call["rows"][14:17, 448:] = np.nan
     lib.check(call)
+
+
+def test_quotients_next_to_a_rounding_boundary(lib, rng):
+    """Multiplying by the scale's reciprocal would get some of these wrong."""
+    amax = rng.uniform(1, 2, (200, 1)).astype(np.float32)
+    midpoints = np.float32(E4M3_VALUES[:126] + E4M3_VALUES[1:127]) / 2
+    rows = np.hstack([amax, np.full_like(amax, -0.0), midpoints * (amax / np.float32(448))])
+    lib.check(append_call(rng, [(0, 200)], layout="index_128").but(rows=rows, scale_rule="amax"))
 
 
 @pytest.mark.parametrize("page_size", PAGE_SIZES)

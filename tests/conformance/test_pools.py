@@ -54,6 +54,27 @@ def test_strided_arguments(lib, rng):
     lib.check(call.but(**{name: with_gaps(call[name], 16, 8) for name in ("keys", "gates", "tail")}))
 
 
+@pytest.mark.parametrize("name", ["keys", "gates", "ape", "tail"])
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_alignment_does_not_change_the_bytes(lib, rng, dtype, name):
+    call = pooled_call(rng, [(3, 50), (6, 2)], dtype=FLOAT_TYPES[dtype]).but(scale_rule="amax")
+    assert_same_bits(lib.run(call.but(**{name: with_gaps(call[name])})), lib.run(call))
+
+
+def test_gates_are_rounded_to_the_keys_type(lib, rng):
+    call = pooled_call(rng, [(3, 50), (6, 2)], dtype=FLOAT_TYPES["bf16"])
+    gates = normal(rng, call["gates"].shape, np.float32)
+    rounded = call.but(gates=gates.astype(call["keys"].dtype))
+    assert_same_bits(lib.run(call.but(gates=gates)), lib.check(rounded))
+
+
+@pytest.mark.parametrize("kpool", [4, 6])
+def test_gates_of_minus_infinity_leave_members_out(lib, rng, kpool):
+    call = pooled_call(rng, [(0, 5 * kpool)], kpool=kpool)
+    call["gates"][np.arange(5 * kpool) % kpool < kpool - 2] = -np.inf
+    lib.check(call)
+
+
 def test_tail_slots(lib, rng):
     call = pooled_call(rng, [(3, 6)] * 7)
     lib.check(call.but(tail_slots=np.int32([4, -1, 0, 7, INT32_MAX, 6, INT32_MIN])))

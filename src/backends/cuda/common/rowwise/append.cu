@@ -30,10 +30,43 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   }
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    Chunk<kChannels> chunk = stored[pass].unpack();
-    if (kPasses == 1 && problem.hadamard) chunk = rotated<kType>(chunk, width);
-    store_in_cache(problem.cache, entry, channel_in(pass), chunk, problem.scale_rule);
+    store_in_cache(problem.cache, entry, channel_in(pass), stored[pass].unpack(), problem.scale_rule);
   }
+}
+
+// Instructions bound the rotation, not memory. So a thread takes a run from each half of a row, which halves the work
+// of finding the entry and keeps the last butterflies out of the shuffles.
+constexpr int kHalves = 2;
+
+template <DType kType>
+__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+    append_rotated_kernel(const __grid_constant__ AppendProblem problem, RowThreads threads) {
+  const int32_t row = threads.row();
+  const int32_t width = problem.cache.layout.quantized.channels;
+  const int32_t channel = threads.member() * kWideChunk;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  StoredChunk<kType, kHalves* kWideChunk> stored = {};
+  Entry entry;
+  if (row < problem.rows) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      const auto run =
+          StoredChunk<kType, kWideChunk>::load(problem.values.row(row), channel + half * (width / kHalves));
+      memcpy(stored.words + half * run.kWords, run.words, sizeof(run.words));
+    }
+    entry = problem.destination(row, guess_token(problem.batch, row, problem.rows));
+  }
+  store_index_key<kHalves>(problem.cache, entry, channel, rotated<kType, kHalves>(stored.unpack(), width),
+                           problem.scale_rule);
+}
+
+Status launch_rotated(const AppendProblem& problem, const Launch& launch) {
+  const RowThreads threads(problem.cache.layout.width() / (kHalves * kWideChunk));
+  return with_float_type(problem.values.dtype, [&](auto type) {
+    return launch_kernel<append_rotated_kernel<type()>>(launch, threads.grid(problem.rows), problem, threads);
+  });
 }
 
 template <int kChannels, int kWidest>
@@ -50,6 +83,7 @@ Status launch_append(const AppendProblem& problem, const Launch& launch) {
 
 Status append(const AppendProblem& problem, const Launch& launch) {
   const Layout& layout = problem.cache.layout;
+  if (problem.hadamard) return launch_rotated(problem, launch);
   // Each thread stores 16 bytes at a time, next to its neighbour's.
   if (layout.quantized.channels == 0) return launch_append<kWideChunk / 2, kMaxWidth>(problem, launch);
   if (layout.width() <= kValueChannels) return launch_append<kWideChunk, kValueChannels>(problem, launch);

@@ -14,6 +14,15 @@ namespace sparsemla::gpu::rowwise {
 template <int kChannels>
 struct Chunk {
   float values[kChannels];
+
+  // One of its runs of kRun channels.
+  template <int kRun>
+  __device__ __forceinline__ Chunk<kRun> run(int number) const {
+    Chunk<kRun> part;
+#pragma unroll
+    for (int index = 0; index < kRun; ++index) part.values[index] = values[number * kRun + index];
+    return part;
+  }
 };
 
 // The first value is in the low byte.
@@ -36,10 +45,12 @@ struct StoredChunk {
   uint32_t words[kWords];
 
   // The chunk at `channel` of a row. Any row aligned to its elements works, and a better aligned one is faster.
+  // With kAligned the caller vouches for 16 bytes.
+  template <bool kAligned = false>
   __device__ __forceinline__ static StoredChunk load(const void* row, int32_t channel) {
     const std::byte* address = static_cast<const std::byte*>(row) + channel * kElementBytes;
     StoredChunk stored;
-    if (is_aligned(address)) {
+    if (kAligned || is_aligned(address)) {
       const auto* vectors = reinterpret_cast<const Vector*>(address);
 #pragma unroll
       for (int index = 0; index < kWords / kVectorWords; ++index) {
@@ -56,9 +67,10 @@ struct StoredChunk {
     return stored;
   }
 
+  template <bool kAligned = false>
   __device__ __forceinline__ void store(void* row, int32_t channel) const {
     std::byte* address = static_cast<std::byte*>(row) + channel * kElementBytes;
-    if (is_aligned(address)) {
+    if (kAligned || is_aligned(address)) {
 #pragma unroll
       for (int index = 0; index < kWords / kVectorWords; ++index) {
         Vector vector;

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   if (problem.hadamard) chunk = rotated<kType>(chunk, problem.width);
   const float scale = scale_of_group(chunk, problem.width, problem.scale_rule);
   if (!live) return;
-  store_e4m3(problem.out_q.row(row, head), channel, chunk, scale);
+  store_as<DType::kFloat8E4M3>(problem.out_q.row(row, head), channel, divided(chunk, scale));
   if (channel == 0) problem.out_weights.row(row)[head] = weight * scale;
 }
 
