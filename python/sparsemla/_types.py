@@ -13,7 +13,7 @@ class Structure:
     __slots__ = ()
 
     def __post_init__(self) -> None:
-        if sys.modules.get("jax") is not None and "sparsemla._frameworks.jax_trees" not in sys.modules:
+        if sys.modules.get("jax") is not None:
             import sparsemla._frameworks.jax_trees  # noqa: F401
 
 

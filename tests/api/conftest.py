@@ -1,8 +1,12 @@
 """A test that takes `kind` runs once for each kind of tensor, and one that takes `strided` for those with views."""
 
+import os
+
 import pytest
 
 from .kinds import DeviceArrays, NumpyArrays, TorchTensors
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares the GPU with other tests.
 
 STRIDED_KINDS = {
     "numpy": NumpyArrays,

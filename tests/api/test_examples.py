@@ -1,13 +1,23 @@
-import os
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[2]
+
 
 @pytest.mark.parametrize(("framework", "script"), [("torch", "torch_compile.py"), ("jax", "jax_jit.py")])
 def test_each_decode_step_sees_the_tokens_before_it(capsys, framework, script):
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     pytest.importorskip(framework)
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / script), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     assert capsys.readouterr().out.splitlines() == [f"out [2, 16, 512] from {[keys] * 2} keys" for keys in (1, 2, 3, 3)]
+
+
+@pytest.mark.parametrize(("framework", "place"), [("torch", 0), ("jax", 1)])
+def test_the_code_in_the_manual_prints_what_it_says(capsys, tmp_path, framework, place):
+    pytest.importorskip(framework)
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(encoding="utf-8"), re.S)[place]
+    (tmp_path / "manual.py").write_text(code)
+    runpy.run_path(str(tmp_path / "manual.py"), run_name="__main__")
+    assert capsys.readouterr().out == code.rpartition("  # ")[2]

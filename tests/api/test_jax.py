@@ -1,7 +1,6 @@
 """The public functions on JAX arrays, eagerly and under JAX's transformations."""
 
 import dataclasses
-import os
 import re
 
 import numpy as np
@@ -16,7 +15,6 @@ from .option_examples import CALLS
 from .test_frameworks import ROW
 from .test_runtime import run_alone
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Other tests share the GPU.
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 
@@ -102,9 +100,10 @@ def test_an_update_reuses_donated_memory_and_spares_any_other(arrays, rng, name)
     assert_same_bits([arrays.get(leaf) for leaf in updated], [arrays.get(leaf) for leaf in expected])
 
 
-def test_a_cache_is_carried_through_a_scan(arrays):
+def test_a_cache_is_carried_through_a_scan_without_a_copy(arrays):
+    data = np.zeros((1024, 4, 512), np.float16)
     rows = np.arange(5, dtype=np.float32)[:, None, None] + np.ones((1, 512), np.float32)
-    cache = sparsemla.PagedCache(arrays.put(np.zeros((2, 4, 512), np.float16)), "fp16", arrays.put(np.int32([[1, 0]])))
+    cache = sparsemla.PagedCache(arrays.put(data), "fp16", arrays.put(np.int32([[1, 0]])))
 
     def step(carry, row):
         cache, lengths = carry
@@ -113,7 +112,10 @@ def test_a_cache_is_carried_through_a_scan(arrays):
         out, _ = sparsemla.attention(jnp.zeros((1, 1, 512), np.float16), cache, batch, scale=1.0)
         return (cache, lengths + 1), out[0, 0, 0]
 
-    _, means = jax.lax.scan(step, (cache, arrays.put(np.int32([0]))), arrays.put(rows))
+    given = (cache, arrays.put(np.int32([0]))), arrays.put(rows)
+    program = jax.jit(lambda carry, rows: jax.lax.scan(step, carry, rows), donate_argnums=0).lower(*given).compile()
+    assert program.memory_analysis().temp_size_in_bytes < data.nbytes / 2
+    _, means = program(*given)
     assert arrays.get(means).tolist() == [1, 1.5, 2, 2.5, 3]
 
 

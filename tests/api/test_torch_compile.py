@@ -2,6 +2,7 @@
 
 import io
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -92,6 +93,17 @@ def test_inductor_updates_a_cache_in_place_before_reading_it(tensors, rng):
     assert not re.search(r"empty_strided_\w+\(.*uint8", code)
 
 
+def test_reduce_overhead_replays_a_cuda_graph(rng):
+    tensors = TorchTensors("cuda")
+    torch.compiler.reset()
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    select = torch.compile(sparsemla.select, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        call = CALLS["select"](rng)
+        assert_same_bits(tensors.fetch(select(**tensors.place(call))), tensors.run(call))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
 def test_out_is_written_and_returned(tensors):
     x = tensors.put(ROW)
     out = (x.new_zeros(2), x.new_zeros(2, dtype=torch.int64))
@@ -118,6 +130,7 @@ def test_results_have_no_gradient(tensors):
 
 ERRORS = {
     "top_k: k is of type float": (TypeError, lambda x: sparsemla.top_k(x, 1.5)),
+    "top_k: k is -1": (ValueError, lambda x: sparsemla.top_k(x, -1)),
     "top_k: row_k has shape [5]": (ValueError, lambda x: sparsemla.top_k(x, 1, row_k=x.int())),
     "top_k: order is 'up'": (ValueError, lambda x: sparsemla.top_k(x, 1, order="up")),
     "has shape [5], but the result has shape [1]": (ValueError, lambda x: sparsemla.top_k(x, 1, out=(x + 1, None))),
@@ -139,6 +152,28 @@ def test_what_cannot_be_compiled_runs_between_graphs():
 
     torch.compiler.reset()
     assert torch.compile(mixed, backend="eager")(torch.ones(9)) == mixed(torch.ones(9))
+
+
+def test_another_thread_stays_eager_during_a_compilation():
+    def backend(graph, example_inputs):
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(sparsemla.top_k, ROW, 1).result()[1].tolist() == [1]
+        return graph
+
+    assert compiled(lambda x: x + 1, backend)(torch.zeros(())) == 1
+
+
+def test_the_first_use_may_be_inside_a_trace_with_jax_imported():
+    pytest.importorskip("jax")
+    run_alone("""
+        import jax, torch, sparsemla
+
+        @torch.compile(backend="eager", fullgraph=True)
+        def tail(ids, lengths):
+            return sparsemla.expand_pools(ids, sparsemla.Batch(torch.arange(2), lengths), 2, always_select_tail=True)
+
+        assert tail(torch.tensor([[1]]), torch.tensor([4])).tolist() == [[2, 3, 4]]
+    """)
 
 
 def test_an_exported_program_loads_in_another_process():

@@ -65,6 +65,11 @@ PARAMETERS: dict[str, dict[str, Parameter]] = {
 _library = torch.library.Library("sparsemla", "DEF")
 
 
+def _without_negatives(shape: tuple[Any, ...]) -> list[Any]:
+    """A wrong `k` must get through tracing, for the kernel to name it."""
+    return [0 if isinstance(size, int) and size < 0 else size for size in shape]
+
+
 def _register(name: str, parameters: dict[str, Parameter]) -> None:
     kernel = getattr(_native, name)
     shapes = getattr(torch_shapes, name, None)  # None for an operation that only updates its arguments.
@@ -83,7 +88,7 @@ def _register(name: str, parameters: dict[str, Parameter]) -> None:
         if shapes is None:
             return None
         results = shapes(**dict(zip(parameters, rebuild(flat), strict=True)))
-        return [flat[0].new_empty(shape, dtype=dtype) for shape, dtype in results]
+        return [flat[0].new_empty(_without_negatives(shape), dtype=dtype) for shape, dtype in results]
 
     declared = ", ".join(entry for key, parameter in parameters.items() for entry in parameter.declare(key))
     schema = f"{name}({declared}, str backend) -> {'()' if shapes is None else 'Tensor[]'}"

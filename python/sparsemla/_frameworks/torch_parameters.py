@@ -3,6 +3,7 @@
 `flatten` runs while PyTorch traces, and `rebuild` each time that the operator runs.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 
 from sparsemla import masks
 from sparsemla._types import Batch, Keys, PagedCache
+
+_SIDES = ("left", "right")
+_NUMBERS = ("w", "causal")
 
 
 def expect(name: str, value: object, classes: Any, expected: str) -> None:
@@ -65,9 +69,6 @@ class Composite(Parameter):
     def declare(self, name: str, optional: bool = False) -> list[str]:
         return [entry for key, member in self.members.items() for entry in member.declare(f"{name}_{key}", optional)]
 
-    def rebuild_members(self, arguments: Iterator[Any]) -> dict[str, Any]:
-        return {key: member.rebuild(arguments) for key, member in self.members.items()}
-
 
 class Optional(Parameter):
     """None stands in each of the arguments of a parameter that is left out."""
@@ -82,8 +83,10 @@ class Optional(Parameter):
         return [None] * self.count if value is None else self.given.flatten(name, value)
 
     def rebuild(self, arguments: Iterator[Any]) -> Any:
-        own = [next(arguments) for _ in range(self.count)]
-        return None if all(argument is None for argument in own) else self.given.rebuild(iter(own))
+        if self.count == 1:
+            return next(arguments)
+        own = tuple(itertools.islice(arguments, self.count))
+        return None if own[0] is None else self.given.rebuild(iter(own))  # A structure's first member is required.
 
 
 class Structure(Composite):
@@ -101,7 +104,7 @@ class Structure(Composite):
         return flat
 
     def rebuild(self, arguments: Iterator[Any]) -> Any:
-        return self.structure(**self.rebuild_members(arguments))
+        return self.structure(**{key: member.rebuild(arguments) for key, member in self.members.items()})
 
 
 def tensor(alias: str = "") -> Parameter:
@@ -191,7 +194,7 @@ class MaskSteps(Parameter):
                     integers += INTEGER.flatten(f"{name}.w", member)
                 elif key == "causal":
                     integers.append(1 if member else 0)
-                elif key not in ("left", "right"):
+                elif key not in _SIDES:
                     tensors += TENSOR.flatten(f"{name}.{key}", member)
             if isinstance(mask, (masks._Both, masks._Either)):
                 waiting += [mask.right, mask.left]
@@ -199,15 +202,17 @@ class MaskSteps(Parameter):
 
     def rebuild(self, arguments: Iterator[Any]) -> Any:
         kinds, integers, tensors = next(arguments).split(), iter(next(arguments)), iter(next(arguments))
+        return self._next_part(kinds, integers, tensors) if kinds else None
 
-        def member(key: str) -> Any:
-            return part() if key in ("left", "right") else next(integers if key in ("w", "causal") else tensors)
-
-        def part() -> masks.Mask:
-            kind = kinds.pop(0)
-            return masks._BY_KIND[kind](*[member(key) for key in self.members[kind]])
-
-        return part() if kinds else None
+    def _next_part(self, kinds: list[str], integers: Iterator[int], tensors: Iterator[torch.Tensor]) -> masks.Mask:
+        kind = kinds.pop(0)
+        members = [
+            self._next_part(kinds, integers, tensors)
+            if key in _SIDES
+            else next(integers if key in _NUMBERS else tensors)
+            for key in self.members[kind]
+        ]
+        return masks._BY_KIND[kind](*members)
 
 
 def _cache(data: Parameter, scales: Parameter) -> Structure:
