@@ -1,0 +1,66 @@
+"""Describes the engines' tensors to the library. Nothing here copies a cache or waits for the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsemla import Batch, PagedCache, index_scores, select, top_k
+
+Query = Tensor | tuple[Tensor, Tensor]
+
+_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_LATENT_WIDTH = 512
+# By the width of a query and the bytes of a cached row.
+_PACKED_FORMATS = {(576, 656): "deepseek_v32", (512, 656): "glm5_nope", (512, 528): "glm5_nope"}
+
+
+class IndexRows(NamedTuple):
+    """Rows for the indexer. They are causal, unless `ends` gives each row's number of candidates."""
+
+    q: Tensor
+    weights: Tensor
+    cache: PagedCache
+    batch: Batch
+    ends: Tensor | None = None
+
+    def scores(self) -> Tensor:
+        return index_scores(self.q, self.weights, self.cache, self.batch, causal=self.ends is None, ends=self.ends)
+
+    def select_into(self, indices: Tensor, *, as_slots: bool = False) -> None:
+        select(
+            self.q, self.weights, self.cache, self.batch, indices.shape[1], causal=self.ends is None, ends=self.ends,
+            slots_in=self.cache if as_slots else None, out=(indices, indices.new_empty(len(indices))),
+        )  # fmt: skip
+
+
+def batch_of_rows(request_of_row: Tensor, lengths: Tensor) -> Batch:
+    """A batch for some of a step's rows, in request order. It knows each row's request, but not its position."""
+    requests = torch.arange(len(lengths) + 1, dtype=request_of_row.dtype, device=lengths.device)
+    return Batch(torch.searchsorted(request_of_row, requests, out_int32=True), lengths, lengths_include_new=True)
+
+
+def top_k_into(indices: Tensor, scores: Tensor, starts: Tensor | None, ends: Tensor) -> None:
+    """Write each row's best columns, counted from its start, and then -1."""
+    values = scores.new_empty(indices.shape)
+    top_k(scores, indices.shape[1], starts=starts, ends=ends, order="index", out=(values, indices))
+    if starts is not None:
+        indices.sub_(starts[:, None]).clamp_(min=-1)
+
+
+def first_part(q: Query) -> Tensor:
+    return q[0] if isinstance(q, tuple) else q
+
+
+def without_empty_rope(q: Query) -> Query:
+    return q[0] if isinstance(q, tuple) and q[1].shape[-1] == 0 else q
+
+
+def latent_format(q: Query, cache: Tensor) -> str | None:
+    """The format of a latent cache, or None if the library cannot attend to it with these queries."""
+    width = sum(part.shape[-1] for part in q) if isinstance(q, tuple) else q.shape[-1]
+    if first_part(q).dtype not in _PLAIN_FORMATS or width not in (_LATENT_WIDTH, _LATENT_WIDTH + 64):
+        return None
+    if cache.element_size() == 1:
+        return _PACKED_FORMATS.get((width, cache.shape[-1]))
+    return _PLAIN_FORMATS.get(cache.dtype) if cache.shape[-1] == width else None

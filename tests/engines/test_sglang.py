@@ -1,0 +1,203 @@
+"""The SGLang plugin, loaded by SGLang and called from SGLang's own code."""
+
+# ruff: noqa: E402
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from .installed import assert_patched_on_import, require_engine
+from .step import DECODE, DRAFTS, PREFILL, STAGE_SETS, K, Step
+
+require_engine("sglang")
+
+import torch
+from sglang.srt import plugins
+from sglang.srt.layers.attention.dsa import dsa_indexer
+
+from .kernels import get, put
+from .sglang_layer import Layer, replace_gpu_parts, settings
+
+STEPS = {"DECODE": DECODE, "TARGET_VERIFY": DRAFTS, "DRAFT_EXTEND_V2": DRAFTS, "EXTEND": PREFILL}
+
+
+@pytest.fixture
+def start(opt_in, monkeypatch):
+    """Has SGLang load its plugins, and returns the set of stages for which SGLang's own kernels then run."""
+    with contextlib.ExitStack() as stack:
+
+        def start(stages, backend="flashmla_kv"):
+            opt_in(stages)
+            monkeypatch.setattr(plugins, "_plugins_loaded", False)
+            plugins.load_plugins()
+            stack.enter_context(settings(backend, drafts=DRAFTS[0][1]))
+            return replace_gpu_parts(monkeypatch).stages_run
+
+        yield start
+
+
+@pytest.mark.parametrize("stages", STAGE_SETS)
+@pytest.mark.parametrize("mode", STEPS)
+def test_a_stage_is_routed_only_if_named(start, rng, mode, stages):
+    left_to_sglang = start(stages)
+    Layer(Step(rng, STEPS[mode]), mode).check()
+    assert left_to_sglang == {"scores", "top_k", "attention"} - set(stages.split(","))
+
+
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+@pytest.mark.parametrize(
+    ("backend", "layout", "heads"),
+    [
+        ("flashmla_kv", "deepseek_v32", 64),
+        ("flashmla_kv", "glm5_528", 8),
+        ("flashmla_kv", "bf16_576", 8),
+        ("flashmla_sparse", "bf16_576", 12),
+        ("fa3", "bf16_576", 16),
+        ("fa3", "bf16_512", 8),
+    ],
+)
+def test_back_ends_and_cache_formats(start, rng, plugin_log, backend, layout, heads, mode):
+    left_to_sglang = start("all", backend)
+    Layer(Step(rng, STEPS[mode], layout, heads), mode).check()
+    assert not left_to_sglang
+    assert plugin_log() == ["sparsemla runs scores and top_k as one call", "sparsemla runs attention"]
+
+
+@pytest.mark.parametrize("stages", ["", "top_k", "all"])
+@pytest.mark.parametrize("mode", ["DECODE", "TARGET_VERIFY", "DRAFT_EXTEND_V2"])
+def test_the_metadata_of_a_cuda_graph(start, rng, mode, stages):
+    start(stages, "fa3")
+    layer = Layer(Step(rng, STEPS[mode], "bf16_576"), mode)
+    layer.plan_as_for_a_graph()
+    layer.check()
+
+
+@pytest.mark.parametrize("stages", ["", "top_k", "all"])
+def test_a_prefill_over_concatenated_requests(start, rng, stages):
+    start(stages, "flashmla_sparse")
+    layer = Layer(Step(rng, PREFILL), "EXTEND")
+    assert layer.backend.forward_metadata.topk_indices_offset is not None
+    layer.check()
+
+
+@pytest.mark.parametrize("stages", ["", "top_k", "all"])
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_positions_where_sglang_finds_the_slots_itself(start, rng, monkeypatch, mode, stages):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
+    start(stages)
+    layer = Layer(Step(rng, STEPS[mode]), mode)
+    layer.step.check_selection(get(layer.select()))
+
+
+@pytest.mark.parametrize("mode", STEPS)
+def test_rows_that_pad_a_step_get_nothing(start, rng, mode):
+    start("all")
+    Layer(Step(rng, STEPS[mode], padding=2), mode).check()
+
+
+def test_a_step_without_requests(start, rng):
+    start("all")
+    layer = Layer(Step(rng, DECODE), "DECODE")
+    metadata = layer.backend.forward_metadata
+    metadata.dsa_extend_seq_lens_list.clear()
+    indices = layer.select()
+    assert (indices == -1).all()
+    assert not layer.attend(indices).any()
+
+
+@pytest.mark.parametrize("backend", ["flashmla_kv", "flashmla_sparse"])
+def test_top_k_in_a_prefill_cut_into_chunks(start, rng, monkeypatch, backend):
+    start("top_k", backend)
+    monkeypatch.setattr(dsa_indexer, "mqa_logits_should_chunk", lambda num_cols, **_: (True, 4 * 4 * num_cols))
+    Layer(Step(rng, PREFILL), "EXTEND").check()
+
+
+@pytest.mark.parametrize("stages", ["", "all"])
+@pytest.mark.parametrize("backend", ["flashmla_kv", "flashmla_sparse"])
+def test_a_prefill_shared_between_tensor_parallel_ranks(start, rng, backend, stages):
+    start(stages, backend)
+    layer, bounds, shares = Layer(Step(rng, PREFILL), "EXTEND"), [0, 11, 22], []
+
+    def all_gatherv(share, sizes, output):
+        shares.append(share.clone())
+        assert [len(share) for share in shares] == sizes[: len(shares)]
+        if len(shares) == len(sizes):
+            torch.cat(shares, out=output)
+
+    for first, end in itertools.pairwise(bounds):
+        split = dsa_indexer._IndexerTpSplit(SimpleNamespace(all_gatherv=all_gatherv), first, end, [11, 11])
+        layer.indexer._indexer_tp_split = lambda split=split, **_: split
+        indices = layer.select()
+    layer.step.check_selection(layer.positions(indices))
+
+
+@pytest.mark.parametrize("stages", ["", "attention"])
+def test_sinks(start, rng, stages):
+    start(stages, "flashmla_sparse")
+    layer, sinks = Layer(Step(rng, DECODE, "bf16_576"), "DECODE"), rng.uniform(3, 7, 8).astype(np.float32)
+    indices = layer.select()
+    layer.step.check(layer.positions(indices), layer.attend(indices, attn_sink=put(sinks)), sinks=sinks)
+
+
+def test_top_k_of_the_zeros_that_stand_for_the_scores_of_a_short_prompt(start, rng):
+    left_to_sglang = start("top_k")
+    layer = Layer(Step(rng, ((0, 5), (K - 3, 3))), "EXTEND")
+    indices = layer.backend.get_indexer_metadata(0, layer.batch).topk_transform(torch.zeros(layer.step.rows, K), K)
+    layer.step.check_selection(layer.positions(indices))
+    assert not left_to_sglang
+
+
+def test_flash_attention_gets_only_valid_slots_for_a_row_of_nan(start, rng):
+    start("scores,top_k", "fa3")
+    layer = Layer(Step(rng, DECODE, "bf16_576"), "DECODE")
+    layer.step.weights[1] = np.nan
+    indices = layer.select()
+    assert (indices[1] == -1).all()
+    assert np.isfinite(layer.attend(indices)).all()
+
+
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_tokens_that_are_always_chosen_keep_scores_and_top_k_apart(start, rng, plugin_log, mode):
+    left_to_sglang = start("scores,top_k")
+    layer = Layer(Step(rng, STEPS[mode]), mode)
+    layer.indexer.num_init_tokens = layer.indexer.num_local_tokens = 1
+    positions = layer.positions(layer.select())
+    assert all({0, token.position} <= set(positions[token.row]) for token in layer.step.tokens)
+    assert not left_to_sglang
+    assert plugin_log() == [
+        "sparsemla does not run scores and top_k as one call: the call uses tokens that are always chosen",
+        "sparsemla runs scores",
+        "sparsemla runs top_k",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout"), [("flashmla_kv", "deepseek_v32"), ("flashmla_sparse", "bf16_576"), ("fa3", "bf16_576")]
+)
+def test_context_parallelism_keeps_sglang_s_attention(start, rng, plugin_log, backend, layout):
+    left_to_sglang = start("attention", backend)
+    layer = Layer(Step(rng, DECODE, layout), "DECODE")
+    layer.backend.attn_dcp_size = 2
+    layer.check()
+    assert "attention" in left_to_sglang
+    assert plugin_log() == ["sparsemla does not run attention: the call uses decode context parallelism"]
+
+
+def test_another_version_stops_sglang(start, pretend_version):
+    pretend_version("sglang", "0.5.23")
+    with pytest.raises(SystemExit, match=r"sglang 0\.5\.23 is installed, but .* sglang 1\.0\.1"):
+        start("top_k")
+
+
+def test_a_fresh_process_is_patched_as_sglang_imports_its_modules():
+    load = "import sglang.srt.plugins; sglang.srt.plugins.load_plugins()"
+    assert_patched_on_import(
+        load,
+        {
+            "sglang.srt.layers.attention.dsa_backend": "DeepseekSparseAttnBackend._forward_flashmla_kv",
+            "sglang.srt.layers.attention.dsa.dsa_indexer": "Indexer._get_topk_paged",
+            "sglang.srt.layers.attention.dsa.dsa_topk_backend": "DSATopKBackend.topk_transform",
+        },
+    )

@@ -1,0 +1,156 @@
+"""The plugins' tensor work on metadata made here, so that it runs on a GPU that has no engine."""
+
+# ruff: noqa: E402
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from api.kinds import TorchTensors
+from conformance.harness.cases import SOFTMAX_SCALE
+
+from .step import DECODE, DRAFTS, MAX_LENGTH, PAGE, PREFILL, K, Step
+
+torch = pytest.importorskip("torch")
+
+from sparsemla import PagedCache
+from sparsemla.integrations._engines import routing, tensors
+from sparsemla.integrations.sglang import _attention as sglang_attention
+from sparsemla.integrations.sglang import _indexer as sglang_indexer
+from sparsemla.integrations.sglang import _top_k as sglang_top_k
+from sparsemla.integrations.vllm import _attention as vllm_attention
+from sparsemla.integrations.vllm import _indexer as vllm_indexer
+
+
+class Selector:
+    """Stands for vLLM's choice among its top-k kernels."""
+
+    def __call__(self, scores, lengths, next_n, out, k, max_length):
+        tensors.top_k_into(out, scores, None, lengths.view(-1))
+
+    def forward_prefill(self, scores, starts, ends, out, k):
+        tensors.top_k_into(out, scores, starts, ends)
+
+
+def tensors_of(kind, step):
+    requests = np.int32([token.request for token in step.tokens])
+    arrays = {
+        "index_q": step.index_q, "weights": step.weights, "index_data": step.index_cache.data, "q": step.q,
+        "data": step.cache.data, "table": step.page_table, "offsets": step.batch.row_offsets, "lengths": step.lengths,
+        "requests": requests, "visible": np.int32([token.visible for token in step.tokens]),
+    }  # fmt: skip
+    return SimpleNamespace(**{name: kind.put(array) for name, array in arrays.items()})
+
+
+def query(t):
+    return t.q[..., :512], t.q[..., 512:]
+
+
+def vllm_layer(t, cache_format, is_prefill, is_fused):
+    count, rows = len(t.lengths), len(t.q)
+    key_offsets = torch.nn.functional.pad(t.lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    starts = key_offsets[t.requests]
+    chunk = SimpleNamespace(
+        token_start=0, token_end=rows, cu_seq_lens=key_offsets, cu_seqlen_ks=starts, cu_seqlen_ke=starts + t.visible,
+        max_seqlen_k=MAX_LENGTH - PAGE, block_table=t.table,
+    )  # fmt: skip
+    metadata = SimpleNamespace(
+        num_reqs=count, num_decodes=count, num_decode_tokens=0 if is_prefill else rows, num_actual_tokens=rows,
+        seq_lens=t.lengths, block_table=t.table, query_start_loc=t.offsets, max_seq_len=MAX_LENGTH, topk_start=0,
+        req_id_per_token=t.requests,
+        decode=SimpleNamespace(query_start_loc=t.offsets, seq_lens=t.visible, requires_padding=True),
+        prefill=SimpleNamespace(chunks=[chunk], shardq_gather_indices=None) if is_prefill else None,
+    )  # fmt: skip
+    metadata.num_actual_tokens += is_prefill  # As if another rank had one more row.
+    positions = t.table.new_empty((rows, K))
+    choose = vllm_indexer.select_step if is_fused else functools.partial(vllm_indexer.score_step, selector=Selector())
+    choose(t.index_q, t.weights, t.index_data, metadata, positions)
+    cache = PagedCache(t.data, cache_format, t.table)
+    return positions, vllm_attention.attend(query(t), cache, positions, metadata, SOFTMAX_SCALE, False)
+
+
+def sglang_layer(t, cache_format, is_prefill, is_fused):
+    rows, indexer_inputs = len(t.q), (t.index_q, t.weights, t.index_data)
+    metadata = SimpleNamespace(
+        dsa_extend_seq_lens_list=[1] * rows, cache_seqlens_int32=t.lengths, dsa_seqlens_expanded=t.visible,
+        dsa_cu_seqlens_q=torch.arange(rows + 1, dtype=torch.int32, device=t.q.device), token_to_batch_idx=t.requests,
+        real_page_table=t.table if is_prefill else t.table[t.requests],
+    )  # fmt: skip
+    if is_prefill:
+        index_rows = sglang_indexer.prefill_rows(*indexer_inputs, metadata, slice(0, rows))
+    else:
+        index_rows = sglang_indexer.decode_rows(*indexer_inputs, metadata, rows > len(t.lengths))
+    slots = t.table.new_empty((rows, K))
+    if is_fused:
+        index_rows.select_into(slots, as_slots=True)
+    else:
+        tensors.top_k_into(slots, index_rows.scores(), torch.zeros_like(t.visible), t.visible)
+        slots = sglang_top_k.slots_of(slots, metadata.real_page_table, t.requests if is_prefill else None, PAGE)
+    backend, data = SimpleNamespace(num_splits=int(is_fused)), t.data.flatten(0, 1)[:, None]
+    return slots, sglang_attention.attend(backend, query(t), data, slots, SOFTMAX_SCALE, t.visible.clamp(max=K))
+
+
+def check(kind, step, layer, results):
+    indices, out = map(kind.get, results)
+    step.check(indices if layer is vllm_layer else step.positions_of(indices), out)
+
+
+every_case = pytest.mark.parametrize(
+    ("requests", "layout"),
+    [(DECODE, "deepseek_v32"), (DRAFTS, "glm5_656"), (PREFILL, "bf16_576")],
+    ids=["decode", "drafts", "prefill"],
+)
+both_engines = pytest.mark.parametrize("layer", [vllm_layer, sglang_layer])
+fused_or_not = pytest.mark.parametrize("is_fused", [True, False], ids=["fused", "apart"])
+
+
+@every_case
+@both_engines
+@fused_or_not
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_layer_matches_the_oracle(rng, device, layer, requests, layout, is_fused):
+    kind, step = TorchTensors(device), Step(rng, requests, layout)
+    check(kind, step, layer, layer(tensors_of(kind, step), step.cache.format, requests is PREFILL, is_fused))
+
+
+@every_case
+@both_engines
+@fused_or_not
+def test_a_cuda_graph_of_a_layer_replays_with_other_lengths_pages_and_data(rng, layer, requests, layout, is_fused):
+    kind, step = TorchTensors("cuda"), Step(rng, requests, layout)
+    captured = tensors_of(kind, Step(rng, [(1, new) for _, new in requests], layout))
+    arguments = (captured, step.cache.format, requests is PREFILL, is_fused)
+    layer(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = layer(*arguments)
+    for name, tensor in vars(tensors_of(kind, step)).items():
+        getattr(captured, name).copy_(tensor)
+    graph.replay()
+    check(kind, step, layer, results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "row", "row_dtype"),
+    [
+        (torch.float8_e4m3fn, 576, 656, torch.uint8),
+        (torch.bfloat16, 576, 576, torch.float8_e4m3fn),
+        (torch.bfloat16, 576, 352, torch.uint8),
+        (torch.bfloat16, 512, 576, torch.bfloat16),
+        (torch.bfloat16, 320, 320, torch.bfloat16),
+    ],
+)
+def test_other_queries_and_caches_have_no_format(dtype, width, row, row_dtype):
+    q, cache = torch.empty(1, 8, width, dtype=dtype), torch.empty(1, 64, row, dtype=row_dtype)
+    assert tensors.latent_format(q, cache) is None
+
+
+@pytest.mark.parametrize(("capability", "hip", "accepted"), [(9, None, True), (10, None, False), (9, "7.0", False)])
+def test_of_the_gpus_only_hopper_is_taken_over(monkeypatch, plugin_log, capability, hip, accepted):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(routing, "_device_obstacle", routing._device_obstacle.__wrapped__)
+    assert [routing.accepts("sglang", "top_k", torch.device("cuda", 0)) for _ in range(2)] == [accepted] * 2
+    refusal = "sparsemla does not run top_k: the call uses a device other than a Hopper GPU"
+    assert plugin_log() == ["sparsemla runs top_k" if accepted else refusal]
