@@ -27,7 +27,7 @@ configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DPython_EX
 ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
 cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
 
-.PHONY: run test test-newest-transformers bench build build-tests lint format tidy sanitize sanitize-gpu package clean
+.PHONY: run test test-newest-transformers test-engines bench build build-tests lint format tidy sanitize sanitize-gpu package clean
 .NOTPARALLEL:
 
 run: build
@@ -40,6 +40,15 @@ test: build-tests $(call needs,test $(if $(filter 1,$(FRAMEWORKS)),frameworks))
 test-newest-transformers: build $(call needs,test frameworks)
 	$(python) -m pip install --quiet --no-compile --upgrade --target $(BUILD)/transformers --group newest-transformers
 	PYTHONPATH=$(abspath $(BUILD))/transformers:$$PYTHONPATH $(python) -m pytest tests/hugging_face $(ARGS)
+
+# The engines run on the CPU even where there is a GPU, and report no usage.
+test-engines: export CUDA_VISIBLE_DEVICES :=
+test-engines: export TRITON_INTERPRET := 1
+test-engines: export VLLM_NO_USAGE_STATS := 1
+test-engines: export HF_HUB_OFFLINE := 1
+test-engines: build $(BUILD)/engines/vllm/installed $(BUILD)/engines/sglang/installed
+	$(BUILD)/engines/vllm/bin/python -m pytest tests/engines/test_vllm.py $(ARGS)
+	$(BUILD)/engines/sglang/bin/python -m pytest tests/engines/test_sglang.py $(ARGS)
 
 bench: build $(call needs,frameworks)
 	$(python) -m sparsemla bench $(ARGS)
@@ -91,4 +100,13 @@ $(VENV)/installed-build: pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/installed-build
 	$(python) -m pip install --quiet --no-compile --group $*
+	touch $@
+
+# An engine's environment also sees the main one's packages, which saves a PyTorch for each.
+site_packages = $$($1 -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+$(BUILD)/engines/%/installed: pyproject.toml $(call needs,test frameworks)
+	$(python) -m venv --clear --without-pip $(@D)
+	echo "$(call site_packages,$(python))" > "$(call site_packages,$(@D)/bin/python)/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --group $*-imports
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --group $*
 	touch $@
