@@ -78,6 +78,17 @@ def test_long_prompts_go_in_pieces_that_cut_requests(family, device, monkeypatch
     compare(tiny_model(family, device), padded_chunks_and_steps)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_chunk_of_nothing_but_padding(family, device):
+    model, (ids, mask) = enable(tiny_model(family, device, index_topk=128)), prompts([70, 50], device)
+    cache = feed(model, ids[1:], mask[1:], [15, 69])
+    logits = model(
+        ids[1:, -1:], attention_mask=mask[1:], position_ids=mask[1:].sum(1)[None] - 1, **{CACHE: cache}
+    ).logits
+    expected = tiny_model(family, device, index_topk=128)(ids[1:, -50:]).logits[:, -1:]
+    assert relative_errors(logits, expected).max() <= F32_ERROR
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
 def test_padding_on_the_right_and_between_turns(family, device):
     ids, mask = prompts([80, 80], device)

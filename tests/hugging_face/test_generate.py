@@ -5,7 +5,9 @@ import itertools
 import pytest
 
 from hugging_face.replay import compare
-from hugging_face.tiny import CACHE, FAMILIES, prompts, tiny_model, torch, transformers
+from hugging_face.tiny import CACHE, FAMILIES, VOCABULARY, prompts, tiny_model, torch, transformers
+
+tokenizers = pytest.importorskip("tokenizers")
 
 NEW_TOKENS = 10
 
@@ -29,6 +31,20 @@ def test_left_padded_batch(family, options, device):
     ids, mask = prompts([60, 43], device)
     sequences = compare(tiny_model(family, device), lambda model: generate(model, ids, mask, **options))
     assert sequences.shape == (2 * options.get("num_return_sequences", 1), 60 + NEW_TOKENS)
+
+
+def test_a_pipeline(device):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+    texts = [" ".join(f"w{n}" for n in range(1, end)) for end in (60, 40)]
+
+    def scenario(model):
+        writer = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device=device)
+        return writer(texts, batch_size=2, max_new_tokens=NEW_TOKENS, return_tensors=True)
+
+    results = compare(tiny_model("deepseek_v32", device), scenario)
+    assert [len(result["generated_token_ids"]) for [result] in results] == [59 + NEW_TOKENS] * 2
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -59,7 +59,6 @@ def test_other_releases(model, monkeypatch):
         ({"attention_mask": torch.ones(2, 1, 12, 12)}, r"= \[2, 12\], not \[2, 1, 12, 12\]"),
         ({"attention_mask": MASK[:, 1:]}, r"= \[2, 12\], not \[2, 11\]"),
         ({"attention_mask": {}}, "not a dict"),
-        ({"attention_mask": MASK * 0}, "all 24 new tokens as padding"),
         ({"position_ids": torch.arange(12)[None] % 5}, "one sequence in each row"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 12])}, "one sequence in each row"),
     ],
@@ -98,6 +97,17 @@ def test_a_call_must_agree_with_its_cache_and_a_refusal_leaves_it_usable(model):
         model(IDS[:1, 8:], attention_mask=MASK[:1], **{CACHE: cache})
     first, second = (model(IDS[:, 8:], attention_mask=MASK, **{CACHE: c}).logits for c in (cache, untouched))
     assert torch.equal(first, second)
+
+
+def test_a_cache_left_by_an_interrupted_pass(model):
+    def interrupt(module, args):
+        raise MemoryError
+
+    cache = feed(model, IDS, MASK, [4])
+    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(MemoryError):
+        feed(model, IDS, MASK, [8], cache)
+    with pytest.raises(ValueError, match="layers hold 8 and 4 tokens"):
+        feed(model, IDS, MASK, [12], cache)
 
 
 def test_training(model):

@@ -74,3 +74,14 @@ def test_an_adapter_on_the_absorbed_projection():
         adapter = peft.LoraConfig(target_modules=["kv_b_proj", "q_b_proj", "wk"], init_lora_weights=False)
         peft.inject_adapter_in_model(adapter, target)
     compare(model, chunks_and_a_step, enabled=enabled)
+
+
+def test_a_linear_layer_quantised_in_place():
+    model = tiny_model("deepseek_v3", num_hidden_layers=1)
+    enabled = enable(copy.deepcopy(model))
+    projection = enabled.model.layers[0].self_attn.kv_b_proj
+    projection.scale = torch.nn.Buffer(projection.weight.abs().amax(1, keepdim=True) / 448)
+    projection.weight.data = (projection.weight / projection.scale).to(torch.float8_e4m3fn)
+    projection.forward = lambda x: x @ (projection.weight.float() * projection.scale).T
+    model.model.layers[0].self_attn.kv_b_proj.weight.copy_(projection.weight.float() * projection.scale)
+    compare(model, chunks_and_a_step, enabled=enabled)

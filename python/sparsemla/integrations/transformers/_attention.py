@@ -38,8 +38,10 @@ class LatentAttention:
         layer = paged_layer(cache_in(kwargs), self.module.layer_idx, step.cache_format)
         layer.advance(step)
         with torch.no_grad():
-            rotation = None if position_embeddings is None else rotations(position_embeddings, step)
-            rows, selection = self._attend(step.pack(hidden_states.detach()), rotation, step, layer, prev_topk_indices)
+            rows, selection = step.pack(hidden_states.detach()), None
+            if len(rows) > 0:  # A chunk of a prompt can be all padding.
+                rotation = None if position_embeddings is None else rotations(position_embeddings, step)
+                rows, selection = self._attend(rows, rotation, step, layer, prev_topk_indices)
             output = step.unpack(rows)
         if torch.is_grad_enabled():
             output = _WithoutGradient.apply(output, hidden_states, *self.module.parameters())
@@ -82,8 +84,7 @@ class LatentAttention:
     def _up_projections(self, like: Tensor) -> tuple[Tensor, ...]:
         """Return `kv_b_proj` as `[heads, key width, 512]` and `[heads, value width, 512]`."""
         module, projection = self.module, self.module.kv_b_proj
-        is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter
-        if is_plain and projection.weight.device == like.device:
+        if _is_its_weight(projection) and projection.weight.device == like.device:
             matrix = projection.weight
         else:
             # Quantised, offloaded, sharded or with an adapter: any linear map shows its matrix on the identity.
@@ -109,6 +110,12 @@ def _check_input(hidden_states: Tensor) -> None:
         raise TypeError(f"sparsemla needs a model in float32, bfloat16 or float16, not {hidden_states.dtype}")
     if hidden_states.device.type not in ("cpu", "cuda"):
         raise ValueError(f"sparsemla needs a model on the CPU or a CUDA device, not on {hidden_states.device}")
+
+
+def _is_its_weight(projection: Module) -> bool:
+    """Quantisers and wrappers change the module's class or the weight's, or add a scale."""
+    kinds = [type(tensor) for tensor in (*projection.parameters(), *projection.buffers())]
+    return type(projection) is nn.Linear and kinds == [nn.Parameter]
 
 
 def _per_head_product(x: Tensor, matrices: Tensor) -> Tensor:

@@ -44,6 +44,12 @@ class PagedLayer(CacheLayerMixin):
 
     def advance(self, step: Step) -> None:
         """Count the step's tokens as cached."""
+        expected = step.mask.shape[1] - step.new
+        if self.get_seq_length() != expected:
+            raise ValueError(
+                f"the cache's layers hold {expected} and {self.get_seq_length()} tokens, "
+                "as after a forward pass that stopped half-way: start a new cache"
+            )
         self.mask = step.mask
         self._longest = max(self._longest, self.get_seq_length())
 

@@ -89,6 +89,4 @@ def _full_mask(given: Any, cached: Tensor | None, tokens: Tensor) -> tuple[Tenso
             f"attention_mask must mark the {length} cached tokens as it did when they were stored, "
             "because sparsemla stores no padding"
         )
-    if not is_full and not mask[:, length:].any():
-        raise ValueError(f"attention_mask marks all {requests * new} new tokens as padding")
     return mask, not is_full
