@@ -4,9 +4,12 @@
 import contextlib
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+
+import sparsemla
 
 from .installed import assert_patched_on_import, require_engine
 from .step import DECODE, DRAFTS, PREFILL, STAGE_SETS, K, Step
@@ -16,6 +19,7 @@ require_engine("sglang")
 import torch
 from sglang.srt import plugins
 from sglang.srt.layers.attention.dsa import dsa_indexer
+from sglang.srt.runtime_context import get_exec
 
 from .kernels import get, put
 from .sglang_layer import Layer, replace_gpu_parts, settings
@@ -183,6 +187,27 @@ def test_context_parallelism_keeps_sglang_s_attention(start, rng, plugin_log, ba
     layer.check()
     assert "attention" in left_to_sglang
     assert plugin_log() == ["sparsemla does not run attention: the call uses decode context parallelism"]
+
+
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_batch_invariance_follows_sglang_s_switch(start, rng, is_deterministic):
+    start("all")
+    with get_exec().deterministic.override(enable_deterministic_inference=is_deterministic):
+        layer = Layer(Step(rng, DECODE), "DECODE")
+    with mock.patch("sparsemla.integrations.sglang._attention.attention", wraps=sparsemla.attention) as attention:
+        layer.check()
+    assert attention.call_args.kwargs["batch_invariant"] == is_deterministic
+    assert attention.call_args.args[1].cache.data.is_set_to(layer.backend.token_to_kv_pool.get_key_buffer(0))
+
+
+@pytest.mark.parametrize("stage", ["scores", "top_k"])
+def test_sglang_s_fused_prefill_kernel_does_not_pass_by_a_stage(start, rng, plugin_log, stage):
+    start(stage)
+    layer = Layer(Step(rng, PREFILL), "EXTEND")
+    layer.indexer.sampled_prefill_topk = dsa_indexer.SampledPrefillTopk.HALOPS
+    with mock.patch.object(dsa_indexer, "halops_prefill_topk_pays_off", return_value=True):
+        layer.check()
+    assert plugin_log() == [f"sparsemla runs {stage}"]
 
 
 def test_another_version_stops_sglang(start, pretend_version):

@@ -2,9 +2,12 @@
 
 # ruff: noqa: E402
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+
+import sparsemla
 
 from .installed import assert_patched_on_import, require_engine
 from .step import DECODE, DRAFTS, PREFILL, STAGE_SETS, K, Step, assert_attention_matches
@@ -152,6 +155,17 @@ def test_top_k_counts_from_the_start_of_a_row(start, rng):
     starts, ends = put(np.int32([0, 70, 390])), put(np.int32([300, 400, 395]))
     get_indexer_topk("auto").forward_prefill(scores, starts, ends, out, K)
     assert torch.equal(out.sort().values, kernels.top_k(scores, starts, ends, K).sort().values)
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_batch_invariance_follows_vllm_s_switch(start, rng, monkeypatch, is_invariant):
+    start("all")
+    layer = Layer(Step(rng, DECODE))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(is_invariant)))
+    with mock.patch("sparsemla.integrations.vllm._attention.attention", wraps=sparsemla.attention) as attention:
+        check(layer)
+    assert attention.call_args.kwargs["batch_invariant"] == is_invariant
+    assert attention.call_args.args[1].cache.data is layer.kv_cache
 
 
 def test_a_model_s_own_variant_of_a_back_end_keeps_its_kernels(start, rng, plugin_log):
