@@ -90,11 +90,12 @@ struct RingBarriers {
   __device__ __forceinline__ void await_filled(RingPosition at) const { filled[at.stage].wait(at.lap_parity); }
 };
 
-// A hardware barrier for some of a block's warps. Id 0 is __syncthreads; ids go up to 15.
+// A hardware barrier for some of a block's warps. Id 0 is __syncthreads; ids go up to 15. Sets of warps that
+// run the same code tell their barriers apart by `set`, which is added to the id.
 template <int kId, int kThreads>
 struct NamedBarrier {
-  __device__ __forceinline__ static void sync() {
-    asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+  __device__ __forceinline__ static void sync(int set = 0) {
+    asm volatile("bar.sync %0, %1;" ::"r"(kId + set), "n"(kThreads) : "memory");
   }
 
   __device__ __forceinline__ static void arrive() {
@@ -102,11 +103,11 @@ struct NamedBarrier {
   }
 
   // Synchronises, and tells every thread whether any of them passed true.
-  __device__ __forceinline__ static bool sync_any(bool condition) {
+  __device__ __forceinline__ static bool sync_any(bool condition, int set = 0) {
     uint32_t any = 0;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
                  : "=r"(any)
-                 : "r"(static_cast<uint32_t>(condition)), "n"(kId), "n"(kThreads)
+                 : "r"(static_cast<uint32_t>(condition)), "r"(kId + set), "n"(kThreads)
                  : "memory");
     return any != 0;
   }

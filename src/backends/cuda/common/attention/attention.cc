@@ -43,7 +43,8 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
   const KeysView& keys = params.problem.keys;
   params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
-  params.usual_part_keys = round_up(ceil_div(keys.columns, pass.parts), pass.variant.tile_keys);
+  params.usual_part_keys =
+      round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.parts), pass.variant.tile_keys);
   params.usual_part_pages = keys.cache.table_width / pass.parts;
   return params;
 }

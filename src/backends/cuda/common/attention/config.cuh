@@ -12,7 +12,9 @@ inline constexpr int kWarpKeys = 16;
 // A warp's 16 rows of a product's left side, for two steps of 16 along the sum.
 using Fragments = uint32_t[2][4];
 
-enum class Role { kLoader, kScorer, kSummer };
+inline constexpr int kSquads = 2;
+
+enum class Role { kLoader, kSquad };
 
 // How the rows of one layout lie in shared memory: as in the cache, with any separate scales behind them.
 template <int kLayoutIndex>
@@ -58,16 +60,13 @@ struct Config {
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
 
-  // A third stage lets the summers lag, where there is room for it.
-  static constexpr bool kSummersLag = Arch::kSummersLag;
-  static constexpr int kWeightStages = kSummersLag && !(kLines == 64 && kPlainValues) ? 3 : 2;
+  static constexpr bool kCrowded = kLines == 64 && kPlainValues;  // Short of registers.
 
-  // In the order of their warps: the squads of summers, the scorers and the loaders.
-  static constexpr int kSquadWarps = 4;
-  static constexpr int kSummerWarps = Arch::kSquads * kSquadWarps;
-  static constexpr int kScorerWarps = kTileKeys / kWarpKeys;
+  // The squads' warps come before the loaders.
+  static constexpr int kSquadWarps = kTileKeys / kWarpKeys;
+  static constexpr int kBothSquadsWarps = kSquads * kSquadWarps;
   static constexpr int kLoaderWarps = kTileKeys / kWarpKeys;
-  static constexpr int kThreads = (kSummerWarps + kScorerWarps + kLoaderWarps) * kWarpSize;
+  static constexpr int kThreads = (kBothSquadsWarps + kLoaderWarps) * kWarpSize;
 
   static constexpr int kStageBytes = kTileKeys * Row::kStride;
   static constexpr int kOperandBytes = kLines * 128;

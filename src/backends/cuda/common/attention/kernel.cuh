@@ -1,9 +1,8 @@
-// The attention kernel: loaders, scorers and summers, each a tile ahead of the next. See docs/kernels/attention.md.
+// The attention kernel: loaders, and two squads that compute. See docs/kernels/attention.md.
 #pragma once
 
 #include "backends/cuda/common/attention/loader.cuh"
-#include "backends/cuda/common/attention/scorer.cuh"
-#include "backends/cuda/common/attention/summer.cuh"
+#include "backends/cuda/common/attention/squad.cuh"
 #include "backends/cuda/common/attention/variant.h"
 
 namespace sparsemla::gpu::attention {
@@ -16,19 +15,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
   let_next_kernel_start();
-  wait_for_earlier_kernels();
 
-  const int warp = uniform_warp_index();
-  const auto seat_from = [&](int first_warp) { return take_seat<Config>(params, warp - first_warp); };
-  if (warp < Config::kSummerWarps) {
-    Arch::template take_registers<Config::kLines, Role::kSummer>();
-    Summer<Config>(params, shared, seat_from(0)).run();
-  } else if (warp < Config::kSummerWarps + Config::kScorerWarps) {
-    Arch::template take_registers<Config::kLines, Role::kScorer>();
-    Scorer<Config>(params, shared, seat_from(Config::kSummerWarps)).run();
+  // Each role waits for earlier kernels itself, after its prefetches.
+  if (take_seat<Config>(params).squad < kSquads) {
+    Arch::template take_registers<Config::kLines, Role::kSquad>();
+    Squad<Config>(params, shared).run();
   } else {
     Arch::template take_registers<Config::kLines, Role::kLoader>();
-    Loader<Config, Storage<Config>>(params, shared, seat_from(Config::kSummerWarps + Config::kScorerWarps)).run();
+    Loader<Config, Storage<Config>>(params, shared).run();
   }
 }
 

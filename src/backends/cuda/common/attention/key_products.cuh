@@ -14,7 +14,6 @@ template <class Config>
 class KeyProducts {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
-  static constexpr bool kCrowded = Config::kLines == 64 && Config::kPlainValues;  // Short of registers.
   using Sums = float[Config::kSums];
 
  public:
@@ -27,12 +26,12 @@ class KeyProducts {
   // A key's sums are its products divided by 2 to this power.
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
 
-  // Also leaves the groups' scales in `message`.
-  __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, Message<Config>& message,
+  // Also leaves the groups' scales in `group_scales`.
+  __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, GroupScales<Config>& group_scales,
                                            bool split_queries) const {
     // The plain chunks need no conversion, so they give the tensor cores work at once.
     add_plain(sums, shared_address(shared.queries) + Row::kQuantizedChunks * Config::kOperandBytes, true);
-    if constexpr (Row::kQuantizedChunks > 0) add_quantized(sums, shared_address(shared.queries), message);
+    if constexpr (Row::kQuantizedChunks > 0) add_quantized(sums, shared_address(shared.queries), group_scales);
     Arch::finish_products(sums);
     if (Row::kPlainType == DType::kBFloat16 && split_queries) {
       add_plain(sums, shared_address(shared.second_terms()), false);
@@ -53,12 +52,12 @@ class KeyProducts {
       load_blocks(keys[0], lane_row_ + Row::kPlainOffset + half * 64);
       load_blocks(keys[1], lane_row_ + Row::kPlainOffset + half * 64 + 32);
       if constexpr (Row::kGroupScales) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
-      Arch::template add_products<Row::kPlainType, kCrowded>(sums, keys, query_columns(queries, half),
-                                                             first && half == 0);
+      Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, half), first && half == 0);
     }
   }
 
-  __device__ __forceinline__ void add_quantized(Sums& sums, SharedAddress queries, Message<Config>& message) const {
+  __device__ __forceinline__ void add_quantized(Sums& sums, SharedAddress queries,
+                                                GroupScales<Config>& group_scales) const {
     constexpr int kHalves = 2 * Row::kQuantizedChunks;
     constexpr int kGroupHalves = 2 * Row::kGroupChunks;
     uint32_t bytes[4];
@@ -73,11 +72,11 @@ class KeyProducts {
       if constexpr (Row::kGroupScales) {
         const uint32_t upper = scales_[0].remainder(half / kGroupHalves);
         const uint32_t lower = scales_[1].remainder(half / kGroupHalves);
-        if (half % kGroupHalves == 0) share_scales(message, half / kGroupHalves, upper, lower);
+        if (half % kGroupHalves == 0) share_scales(group_scales, half / kGroupHalves, upper, lower);
         scale<DType::kFloat16>(keys, upper, lower);
       }
-      Arch::template add_products<DType::kFloat16, kCrowded>(sums, keys, query_columns(queries, half),
-                                                             Row::kPlainChunks == 0 && half == 0);
+      Arch::template add_products<DType::kFloat16>(sums, keys, query_columns(queries, half),
+                                                   Row::kPlainChunks == 0 && half == 0);
     }
   }
 
@@ -92,9 +91,9 @@ class KeyProducts {
   }
 
   // Four lanes hold the same two keys, and the first two write one each.
-  __device__ __forceinline__ void share_scales(Message<Config>& message, int group, uint32_t upper,
+  __device__ __forceinline__ void share_scales(GroupScales<Config>& group_scales, int group, uint32_t upper,
                                                uint32_t lower) const {
-    uint16_t* pairs = message.group_scales[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
+    uint16_t* pairs = group_scales.halves[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
     if (seat_.lane % 4 < 2) pairs[seat_.lane % 4 * 2] = static_cast<uint16_t>(seat_.lane % 4 == 0 ? upper : lower);
   }
 

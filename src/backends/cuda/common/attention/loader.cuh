@@ -17,12 +17,15 @@ class Loader {
   using Header = TileHeader<Config::kTileKeys>;
 
  public:
-  __device__ __forceinline__ Loader(const Params& params, Shared& shared, const Seat& seat)
-      : params_(params), problem_(params.problem), shared_(shared), seat_(seat) {}
+  __device__ __forceinline__ Loader(const Params& params, Shared& shared)
+      : params_(params), problem_(params.problem), shared_(shared), seat_(take_seat<Config>(params)) {}
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
+    if (!partition.balanced()) prefetch_start(partition.first_item(seat_.team));
+    wait_for_earlier_kernels();
     for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
+      seat_ = take_seat<Config>(params_);
       const Token first = start_item(item);
       const GroupKeys group(problem_, first, item.tokens);
       load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
@@ -44,34 +47,49 @@ class Loader {
     uint32_t seen_by = 0;  // If 0, the key is not read and its row is filled with zeros.
   };
 
+  __device__ __forceinline__ int thread() const { return seat_.warp * kWarpSize + seat_.lane; }
   __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
   __device__ __forceinline__ const KeysView& source(bool extra) const { return extra ? problem_.extra : problem_.keys; }
 
   // Four loads lie between an item and its first keys: its request, its length, its indices and their pages. Guessing
   // that requests are alike and lists full lets them overlap.
+  __device__ __forceinline__ int32_t guess_request(const WorkItem& item) const {
+    return min(static_cast<int32_t>((static_cast<float>(item.first_row) + 0.5F) * params_.requests_per_row),
+               problem_.batch.requests - 1);
+  }
+
+  template <class Prefetch>
+  __device__ __forceinline__ void prefetch_list(const WorkItem& item, const Prefetch& prefetch) const {
+    const int32_t place = item.share.begin * params_.usual_part_keys + thread() % (2 * Config::kTileKeys);
+    const bool extra = place >= problem_.keys.columns && problem_.keys.sparse;
+    const KeysView& keys = source(extra);
+    const int32_t column = extra ? place - problem_.keys.columns : place;
+    if (keys.lengths != nullptr) prefetch(keys.lengths + item.first_row);
+    if (keys.sparse && column < keys.columns) prefetch(keys.indices.row(item.first_row) + column);
+  }
+
+  // While earlier kernels still run.
+  __device__ __forceinline__ void prefetch_start(const WorkItem& item) const {
+    prefetch_list(item, [](const void* address) { prefetch_to_l2(address); });
+    if (!problem_.batch.given() || problem_.batch.requests == 0) return;
+    const int32_t request = guess_request(item);
+    prefetch_to_l2((thread() == 0 ? problem_.batch.row_offsets : problem_.batch.cache_lengths) + request);
+    const CacheView& cache = problem_.keys.cache;
+    const int32_t column = item.share.begin * params_.usual_part_pages + thread() * 8;
+    if (column < cache.table_width && thread() * 8 < params_.usual_part_pages + 8) {
+      prefetch_to_l2(cache.page_table + request * cache.table_stride + column);
+    }
+  }
+
   __device__ __forceinline__ Token start_item(const WorkItem& item) const {
-    const KeysView& keys = problem_.keys;
-    const int thread = seat_.warp * kWarpSize + seat_.lane;
-    if (keys.lengths != nullptr) prefetch_to_l1(keys.lengths + item.first_row);
-    const int32_t place = item.share.begin * params_.usual_part_keys + thread % (2 * Config::kTileKeys);
-    if (keys.sparse && !params_.partition.balanced() && place < keys.columns)
-      prefetch_to_l1(keys.indices.row(item.first_row) + place);
+    if (!params_.partition.balanced()) prefetch_list(item, [](const void* address) { prefetch_to_l1(address); });
     if (!problem_.batch.given()) return problem_.token(item.first_row);
     if (problem_.batch.requests == 0) return {};
-
-    const int32_t guess =
-        min(static_cast<int32_t>((static_cast<float>(item.first_row) + 0.5F) * params_.requests_per_row),
-            problem_.batch.requests - 1);
-    const CacheView& cache = keys.cache;
-    const int32_t column = item.share.begin * params_.usual_part_pages + thread * 32;
-    if (!params_.partition.balanced() && column < cache.table_width && thread * 32 < params_.usual_part_pages + 32) {
-      prefetch_to_l2(cache.page_table + guess * cache.table_stride + column);
-    }
-    const Token guessed = BatchView::token_in(problem_.batch.request(guess), item.first_row);
+    const Token guessed = BatchView::token_in(problem_.batch.request(guess_request(item)), item.first_row);
     return guessed.request.valid() ? guessed : find_token(problem_.batch, item.first_row);
   }
 
-  // An item without tiles still sends one, empty, to tell the scorers that it is over.
+  // An item without tiles still sends one, empty, to tell the squads that it is over.
   __device__ __forceinline__ void load_tiles(const GroupKeys& group, Range tiles) {
     int32_t tile = tiles.begin;
     Candidate upcoming = read_list(group, tile, tiles.end);
@@ -153,9 +171,9 @@ class Loader {
         if (key_in_tile() == 0) header.first_position = group.token(0).position();
       }
       if (seat_.lane % kWarpKeys == 0) {
-        header.warp_flags[seat_.warp] = (wanted != 0 ? Header::kSomeKeySeen : 0) |
-                                        (hidden ? Header::kSomeKeyHidden : 0) | (biased ? Header::kBiased : 0) |
-                                        (last ? Header::kLastOfItem : 0);
+        header.warp_flags[seat_.warp] =
+            static_cast<uint8_t>((wanted != 0 ? Header::kSomeKeySeen : 0) | (hidden ? Header::kSomeKeyHidden : 0) |
+                                 (biased ? Header::kBiased : 0) | (last ? Header::kLastOfItem : 0));
       }
     }
     if (!reported || Row::kSeparateScaleBytes > 0) filled.hold_for_copies();
@@ -216,7 +234,7 @@ class Loader {
   const Params& params_;
   const AttentionProblem& problem_;
   Shared& shared_;
-  const Seat seat_;
+  Seat seat_;
   RingPosition position_;
 };
 

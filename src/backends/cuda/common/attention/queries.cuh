@@ -10,13 +10,14 @@
 
 namespace sparsemla::gpu::attention {
 
-// By all scorers. Staging takes several trips to memory, which are short if they end in L2.
+// By both squads. Staging's trips to memory are short if they end in L2.
 template <class Config>
 __device__ __forceinline__ void prefetch_queries(const Params& params, const WorkItem& item, const Seat& seat) {
   const int lines = min(item.tokens * params.problem.heads - seat.first_line, Config::kLines);
   const int chunk = seat.lane % 8;
 #pragma unroll 1
-  for (int line = seat.warp * 4 + seat.lane / 8; line < lines; line += Config::kScorerWarps * 4) {
+  for (int line = warp_among_squads<Config>(seat) * 4 + seat.lane / 8; line < lines;
+       line += Config::kBothSquadsWarps * 4) {
     const int32_t row = item.first_row + params.heads.quotient(seat.first_line + line);
     const int32_t head = params.heads.remainder(seat.first_line + line);
     prefetch_to_l2(params.problem.q_latent.row(row, head) + chunk * kChunkChannels);
@@ -34,11 +35,12 @@ class QueryStager {
   __device__ __forceinline__ QueryStager(const Params& params, Storage<Config>& shared, const Seat& seat)
       : params_(params), shared_(shared), seat_(seat) {}
 
-  // By all scorers, once none of them reads the last item's queries.
+  // By both squads, once neither reads the last item's queries.
   __device__ __forceinline__ void stage(const WorkItem& item) const {
-    constexpr int kInFlight = 4;
+    constexpr int kInFlight = min_of(Config::kLines / Config::kBothSquadsWarps, 4);
 #pragma unroll 1
-    for (int first = seat_.warp * kInFlight; first < Config::kLines; first += Config::kScorerWarps * kInFlight) {
+    for (int first = warp_among_squads<Config>(seat_) * kInFlight; first < Config::kLines;
+         first += Config::kBothSquadsWarps * kInFlight) {
       Share shares[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) shares[i] = load(item, first + i);
@@ -51,7 +53,7 @@ class QueryStager {
       }
     }
     Config::Arch::publish_operands();
-    ScorerBarrier<Config>::sync();
+    BothSquadsBarrier<Config>::sync();
   }
 
  private:
@@ -117,7 +119,7 @@ class QueryStager {
     return first_term({pair.x - first.x, pair.y - first.y});
   }
 
-  // A scorer widens four consecutive e4m3 channels into two pairs that lie 8 apart in the product, so the even pairs of
+  // A thread widens four consecutive e4m3 channels into two pairs that lie 8 apart in the product, so the even pairs of
   // every 16 channels come first here.
   __device__ __forceinline__ void store_latent(const float2* pairs, int line, bool split) const {
     const int chunk = seat_.lane / 4;

@@ -13,17 +13,24 @@
 
 namespace sparsemla::gpu::attention {
 
+// A thread's base-2 logits of one tile, each plus its key's exponent. For line block b, values 4b and 4b + 1 are its
+// two lines for its first key; the next two, for its second.
+template <class Config>
+struct TileLogits {
+  float values[Config::kSums];
+  int exponents[2];
+};
+
+// The squads share the references, and may weigh only in turn. Each keeps the mass of the tiles that it weighed.
 template <class Config>
 class Softmax {
   static constexpr int kLineBlocks = Config::kLines / 8;
-  using Barrier = ScorerBarrier<Config>;
+  using Barrier = SquadBarrier<Config>;
+  using Logits = TileLogits<Config>;
   using Row = typename Config::Row;
 
  public:
-  // For line block b, entries 4b and 4b + 1 are a thread's two lines for its first key; the next two, for its second.
-  using Logits = float[Config::kSums];
-
-  // The scorers synchronise between this and the first tile.
+  // The squads synchronise between this and the first tile.
   __device__ __forceinline__ Softmax(Storage<Config>& shared, const Seat& seat) : shared_(shared), seat_(seat) {
     if (own_line() < Config::kLines) {
       shared_.references[own_line()] = kNoReference;
@@ -33,18 +40,18 @@ class Softmax {
   }
 
   // Each of the first threads looks after one line.
-  __device__ __forceinline__ int own_line() const { return seat_.warp * kWarpSize + seat_.lane; }
+  __device__ __forceinline__ int own_line() const { return own_warp() * kWarpSize + seat_.lane; }
 
-  __device__ __forceinline__ void track_peaks(const Logits& logits, const int (&exponents)[2]) const {
-    const auto upper = static_cast<float>(exponents[0]);
-    const auto lower = static_cast<float>(exponents[1]);
+  __device__ __forceinline__ void track_peaks(const Logits& logits) const {
+    const auto upper = static_cast<float>(logits.exponents[0]);
+    const auto lower = static_cast<float>(logits.exponents[1]);
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
-      const float* four = logits + 4 * block;
+      const float* four = logits.values + 4 * block;
       const float2 peak = {warp_max(fmaxf(four[0] - upper, four[2] - lower)),
                            warp_max(fmaxf(four[1] - upper, four[3] - lower))};
       if (seat_.row() == 0) {
-        float2& kept = line_pair(shared_.warp_peaks[seat_.warp], seat_, block);
+        float2& kept = line_pair(shared_.warp_peaks[own_warp()], seat_, block);
         kept = {fmaxf(kept.x, peak.x), fmaxf(kept.y, peak.y)};
       }
     }
@@ -56,22 +63,21 @@ class Softmax {
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
       const float2 reference = line_pair(shared_.references, seat_, block);
-      const float* four = logits + 4 * block;
+      const float* four = logits.values + 4 * block;
       excess = fmaxf(excess, fmaxf(fmaxf(four[0], four[2]) - reference.x, fmaxf(four[1], four[3]) - reference.y));
     }
-    if (!Barrier::sync_any(excess > kLargestWeightLog)) return false;
+    if (!Barrier::sync_any(excess > kLargestWeightLog, seat_.squad)) return false;
     move_references(logits, factors);
     return true;
   }
 
-  __device__ __forceinline__ void store_weights(const Logits& logits, const int (&exponents)[2],
-                                                Operand<Config::kLines>* weights) {
-    const float upper = power_of_two(-exponents[0]);
-    const float lower = power_of_two(-exponents[1]);
+  __device__ __forceinline__ void store_weights(const Logits& logits, Operand<Config::kLines>* weights) {
+    const float upper = power_of_two(-logits.exponents[0]);
+    const float lower = power_of_two(-logits.exponents[1]);
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
       const float2 reference = line_pair(shared_.references, seat_, block);
-      const float* four = logits + 4 * block;
+      const float* four = logits.values + 4 * block;
       const float2 first = {fast_exp2(four[0] - reference.x), fast_exp2(four[1] - reference.y)};
       const float2 second = {fast_exp2(four[2] - reference.x), fast_exp2(four[3] - reference.y)};
       float2& mass = masses_[block];
@@ -84,18 +90,26 @@ class Softmax {
     }
   }
 
-  // The totals of `own_line`, where there is one.
+  __device__ __forceinline__ void rescale(float* factors) {
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block) {
+      const float2 factor = line_pair(factors, seat_, block);
+      masses_[block] = {masses_[block].x * factor.x, masses_[block].y * factor.y};
+    }
+  }
+
+  // By both squads. Returns the totals of `own_line`, where there is one.
   __device__ __forceinline__ SoftmaxTotals finish() const {
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
       const float2 mass = {warp_sum(masses_[block].x), warp_sum(masses_[block].y)};
-      if (seat_.row() == 0) line_pair(shared_.warp_values[seat_.warp], seat_, block) = mass;
+      if (seat_.row() == 0) line_pair(shared_.warp_values[own_warp()], seat_, block) = mass;
     }
-    Barrier::sync();
+    BothSquadsBarrier<Config>::sync();
     if (own_line() >= Config::kLines) return {};
     SoftmaxTotals totals{shared_.references[own_line()], 0.0F, -kInfinity};
 #pragma unroll
-    for (int warp = 0; warp < Config::kScorerWarps; ++warp) {
+    for (int warp = 0; warp < Config::kBothSquadsWarps; ++warp) {
       totals.mass += shared_.warp_values[warp][own_line()];
       totals.peak = fmaxf(totals.peak, shared_.warp_peaks[warp][own_line()]);
     }
@@ -103,6 +117,8 @@ class Softmax {
   }
 
  private:
+  __device__ __forceinline__ int own_warp() const { return warp_among_squads<Config>(seat_); }
+
   // Over the 8 lanes that hold the same lines.
   __device__ __forceinline__ static float warp_max(float value) {
 #pragma unroll
@@ -120,25 +136,24 @@ class Softmax {
   __device__ __forceinline__ void move_references(const Logits& logits, float* factors) {
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block) {
-      const float* four = logits + 4 * block;
+      const float* four = logits.values + 4 * block;
       const float2 largest = {warp_max(fmaxf(four[0], four[2])), warp_max(fmaxf(four[1], four[3]))};
-      if (seat_.row() == 0) line_pair(shared_.warp_values[seat_.warp], seat_, block) = largest;
+      if (seat_.row() == 0) line_pair(shared_.warp_values[own_warp()], seat_, block) = largest;
     }
-    Barrier::sync();
-    if (own_line() < Config::kLines) {
-      const float before = shared_.references[own_line()];
+    Barrier::sync(seat_.squad);
+    const int line = seat_.warp * kWarpSize + seat_.lane;
+    if (line < Config::kLines) {
+      const float before = shared_.references[line];
       float after = before;
 #pragma unroll
-      for (const auto& largest : shared_.warp_values) after = fmaxf(after, largest[own_line()] - kFreshWeightLog);
-      shared_.references[own_line()] = after;
-      factors[own_line()] = fast_exp2(before - after);
+      for (int warp = 0; warp < Config::kSquadWarps; ++warp) {
+        after = fmaxf(after, shared_.warp_values[seat_.squad * Config::kSquadWarps + warp][line] - kFreshWeightLog);
+      }
+      shared_.references[line] = after;
+      factors[line] = fast_exp2(before - after);
     }
-    Barrier::sync();
-#pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 factor = line_pair(factors, seat_, block);
-      masses_[block] = {masses_[block].x * factor.x, masses_[block].y * factor.y};
-    }
+    Barrier::sync(seat_.squad);
+    rescale(factors);
   }
 
   // Transposed, so that each line's weights are contiguous.
@@ -150,7 +165,7 @@ class Softmax {
   }
 
   Storage<Config>& shared_;
-  const Seat seat_;
+  const Seat& seat_;
   float2 masses_[kLineBlocks] = {};
 };
 

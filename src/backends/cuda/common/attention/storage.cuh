@@ -17,10 +17,16 @@ struct alignas(1024) Operand {
   __device__ __forceinline__ uint4& piece(int line, int index) { return pieces[line][index ^ (line % 8)]; }
 };
 
-// What the loaders tell the scorers about a tile of keys.
+// What the loaders tell the squads about a tile of keys.
 template <int kTileKeys>
 struct TileHeader {
-  enum Flag : uint32_t { kSomeKeySeen = 1, kSomeKeyHidden = 2, kBiased = 4, kLastOfItem = 8 };
+  // Each loader writes a byte of its own, so a flag is one bit of every byte.
+  enum Flag : uint32_t {
+    kSomeKeySeen = 0x01010101,
+    kSomeKeyHidden = 2 * kSomeKeySeen,
+    kBiased = 4 * kSomeKeySeen,
+    kLastOfItem = 8 * kSomeKeySeen
+  };
 
   alignas(4) uint8_t warp_flags[kTileKeys / kWarpKeys];
   uint8_t seen_by[kTileKeys];
@@ -29,24 +35,28 @@ struct TileHeader {
 
   __device__ __forceinline__ uint32_t flags() const {
     uint32_t all = 0;
-#pragma unroll
-    for (int warp = 0; warp < kTileKeys / kWarpKeys; ++warp) all |= warp_flags[warp];
+    memcpy(&all, __builtin_assume_aligned(warp_flags, 4), sizeof(warp_flags));
     return all;
   }
 };
 
-// What the scorers tell the summers to do next. Only kRescale combines with another, kAddTile, and it comes first.
-enum Step : uint32_t { kSkipTile = 0, kAddTile = 1, kRescale = 2, kStoreResult = 4, kStop = 8 };
-
+// What comes with a tile's weights.
 template <class Config>
 struct Message {
-  uint32_t steps;
-  int32_t first_row;  // These three go with kStoreResult.
-  int32_t lines[2];   // The first of this block's, and the end of the group's.
-  int32_t slot;
-  alignas(16) float factors[Config::kLines];  // For kRescale and kStoreResult.
-  // Each group's f16 scale relative to its key's, in the order that a summer's lane (mod 4) meets the keys.
-  alignas(16) uint16_t group_scales[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
+  alignas(16) float factors[Config::kLines];  // If the references moved: what the sums so far must be multiplied by.
+  uint32_t references_moved;
+};
+
+// Each group's f16 scale relative to its key's, in the order that a lane (mod 4) meets the keys as values.
+template <class Config>
+struct alignas(16) GroupScales {
+  uint16_t halves[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
+};
+
+// Where a line's sums go, and what they are multiplied by on the way.
+struct alignas(16) Destination {
+  std::byte* channels;  // Null past the group's last head.
+  float factor;
 };
 
 template <class Config>
@@ -54,24 +64,25 @@ struct Storage {
   using Row = typename Config::Row;
   using Lines = Operand<Config::kLines>;
 
-  // The scorers alone write and read these.
   Lines queries[Row::kChunks];
 
-  // The scorers fill a stage of `weight_ring`; the summers await and free it. Quantised and plain values each have
-  // weights of their own type, in that order.
-  Lines weights[Config::kWeightStages][int{Config::kQuantizedValues} + int{Config::kPlainValues}];
-  Message<Config> messages[Config::kWeightStages];
-  RingBarriers<Config::kWeightStages> weight_ring;
+  // A squad fills its own of these and arrives on `posted`, which both await. Nothing frees them: the other squad posts
+  // only once it is done with them. Quantised and plain values each have weights of their own type, in that order.
+  Lines weights[kSquads][int{Config::kQuantizedValues} + int{Config::kPlainValues}];
+  Message<Config> messages[kSquads];
+  PhaseBarrier posted[kSquads];
 
-  // The loaders fill a stage of `key_ring` and the scorers await it. The summers free it after each tile's message.
+  // The loaders fill a stage of `key_ring`; both squads await and free it. The one that scores it adds the scales.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
+  GroupScales<Config> group_scales[kMaxKeyStages];
   RingBarriers<kMaxKeyStages> key_ring;
 
-  // The scorers' state for each line, and their room to combine the warps' values.
+  // Each line's state, and room to combine the warps' values.
   alignas(16) float logit_factors[Config::kLines];
   alignas(16) float references[Config::kLines];
-  alignas(16) float warp_values[Config::kScorerWarps][Config::kLines];
-  alignas(16) float warp_peaks[Config::kScorerWarps][Config::kLines];
+  Destination destinations[Config::kLines];
+  alignas(16) float warp_values[Config::kBothSquadsWarps][Config::kLines];
+  alignas(16) float warp_peaks[Config::kBothSquadsWarps][Config::kLines];
 
   // Behind this struct come the second terms of split queries, if any, and then the key stages.
   static constexpr int kSecondTermBytes = Row::kPlainChunks * Config::kOperandBytes;
@@ -84,15 +95,16 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    key_ring.init(Config::kLoaderWarps, Config::kSummerWarps);
-    weight_ring.init(Config::kScorerWarps, Config::kSummerWarps);
+    key_ring.init(Config::kLoaderWarps, Config::kBothSquadsWarps);
+    for (PhaseBarrier& barrier : posted) barrier.init(Config::kSquadWarps);
   }
 };
 
 // A thread's place in its block's work.
 struct Seat {
   int lane;
-  int warp;  // Within its role.
+  int warp;  // Within its squad, or among the loaders.
+  int squad;
   int team;
   int first_line;  // Of this block, among those of a group.
 
@@ -101,21 +113,32 @@ struct Seat {
   __device__ __forceinline__ int column() const { return lane % 4 * 2; }
 };
 
-// The shuffle tells the compiler that a warp stays together.
-__device__ __forceinline__ int uniform_warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+// Each role has as many warps as a tile has sets of 16 keys. The compiler cannot tell that two seats are equal, so
+// taking one again frees the registers of all that was derived from the last.
+template <class Config>
+__device__ __forceinline__ Seat take_seat(const Params& params) {
+  constexpr int kRoleWarps = Config::kTileKeys / kWarpKeys;
+  uint32_t thread = 0;
+  int32_t block = 0;
+  asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%ctaid.x;" : "=r"(thread), "=r"(block));
+  // The shuffle tells the compiler that a warp stays together.
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(thread / kWarpSize), 0);
+  __builtin_assume(warp >= 0 && warp < Config::kThreads / kWarpSize);
+  return {static_cast<int>(thread % kWarpSize), warp % kRoleWarps, warp / kRoleWarps,
+          params.team_blocks.quotient(block), params.team_blocks.remainder(block) * Config::kLines};
 }
 
 template <class Config>
-__device__ __forceinline__ Seat take_seat(const Params& params, int warp_in_role) {
-  __builtin_assume(warp_in_role >= 0 && warp_in_role < Config::kThreads / kWarpSize);
-  const auto block = static_cast<int32_t>(blockIdx.x);
-  return {static_cast<int>(threadIdx.x % kWarpSize), warp_in_role, params.team_blocks.quotient(block),
-          params.team_blocks.remainder(block) * Config::kLines};
+__device__ __forceinline__ int warp_among_squads(const Seat& seat) {
+  return seat.squad * Config::kSquadWarps + seat.warp;
 }
 
 template <class Config>
-using ScorerBarrier = NamedBarrier<1, Config::kScorerWarps * kWarpSize>;
+using BothSquadsBarrier = NamedBarrier<1, Config::kBothSquadsWarps * kWarpSize>;
+
+// Its calls take the squad's number.
+template <class Config>
+using SquadBarrier = NamedBarrier<2, Config::kSquadWarps * kWarpSize>;
 
 // The two values of a per-line array that belong to a thread's columns in one block of 8 lines.
 __device__ __forceinline__ float2& line_pair(float* values, const Seat& seat, int block) {

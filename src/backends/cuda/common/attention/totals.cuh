@@ -1,6 +1,7 @@
 // The end of a softmax, whether one block saw all the keys or parts were merged.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "backends/cuda/common/attention/params.h"
@@ -39,6 +40,17 @@ __device__ __forceinline__ void store_totals(const AttentionProblem& problem, in
                                              const SoftmaxTotals& totals) {
   problem.lse.row(row)[head] = (totals.reference + log2f(totals.mass)) * kLn2;
   if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = totals.peak * kLn2;
+}
+
+// Where one line of an item goes: its slot, in f32, or else the output. Null past the group's last head.
+__device__ __forceinline__ std::byte* line_channels(const Params& params, const WorkItem& item, int32_t line) {
+  if (line >= item.tokens * params.problem.heads) return nullptr;
+  if (item.slot != kNoSlot) {
+    return reinterpret_cast<std::byte*>(params.partials.values +
+                                        params.partials.line(item.slot, line) * kValueChannels);
+  }
+  return reinterpret_cast<std::byte*>(
+      params.problem.out.row(item.first_row + params.heads.quotient(line), params.heads.remainder(line)));
 }
 
 // Stores the totals of one line of an item, and returns what its weighted sum must be multiplied by.

@@ -11,11 +11,9 @@ namespace sparsemla::sm80 {
 
 struct AttentionArch {
   static constexpr int kTileKeys = 32;
-  static constexpr int kSquads = 1;
   static constexpr int kSharedBytes = 99 * 1024;
   static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
   static constexpr bool kBulkCopies = false;
-  static constexpr bool kSummersLag = false;
 
   static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
@@ -51,7 +49,7 @@ struct AttentionArch {
     return columns;
   }
 
-  template <DType kType, bool kOneAtATime, int kSums>
+  template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       const Columns<2 * kSums>& columns, bool overwrite = false) {
 #pragma unroll

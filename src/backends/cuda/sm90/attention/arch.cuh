@@ -12,24 +12,21 @@ namespace sparsemla::sm90 {
 
 struct AttentionArch {
   static constexpr int kTileKeys = 64;
-  static constexpr int kSquads = 2;
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
-  static constexpr bool kSummersLag = true;
 
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
   static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.7F : lines == 32 ? 2.1F : 1.6F; }
 
-  // All warps start with 128 registers, which is too few only for the summers of 64 lines.
+  // All warps start with 168 registers, which is too few only for squads with 64 lines.
   template <int kLines, gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {
     using enum gpu::attention::Role;
-    if constexpr (kLines == 64 && kRole == kSummer) grow_registers<176>();
-    if constexpr (kLines == 64 && kRole == kScorer) shrink_registers<120>();
-    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<40>();
+    if constexpr (kLines == 64 && kRole == kSquad) grow_registers<224>();
+    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
   }
 
   // For a whole warp: copies the 16 rows whose addresses the lanes from `first_lane` on hold. One lane starts them all,
@@ -71,19 +68,14 @@ struct AttentionArch {
   }
 
   // Starts sums += rows x columns, and waits for earlier products so that the registers of their rows can be reused.
-  // kOneAtATime keeps half as many in flight, for callers short of registers.
-  template <DType kType, bool kOneAtATime, int kSums>
+  template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       uint64_t columns, bool overwrite = false) {
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      if (kOneAtATime || step == 0) fence_products();
-      wgmma_from_registers<kType>(sums, rows[step], advance_descriptor(columns, step * 32), overwrite && step == 0);
-      if (kOneAtATime || step == 1) {
-        commit_products();
-        wait_for_products<1>();
-      }
-    }
+    fence_products();
+    wgmma_from_registers<kType>(sums, rows[0], columns, overwrite);
+    wgmma_from_registers<kType>(sums, rows[1], advance_descriptor(columns, 32), false);
+    commit_products();
+    wait_for_products<1>();
   }
 
   template <int kSums>

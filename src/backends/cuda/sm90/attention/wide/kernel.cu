@@ -15,19 +15,19 @@ __global__ void __launch_bounds__(Config::kThreads, 1) wide_attention_kernel(con
   if (threadIdx.x == 0) shared.init_barriers();
   __syncthreads();
   let_next_kernel_start();
-  wait_for_earlier_kernels();
 
-  const int warp = uniform_warp_index();
-  const Seat seat = take_seat<Config>(params, warp % Config::kGroupWarps);
-  if (warp < Config::kGroupWarps) {
+  const Seat seat = take_seat<Config>(params);
+  if (seat.squad == 0) {
     grow_registers<232>();
+    wait_for_earlier_kernels();
     Leader<Config>(params, shared, seat).run();
-  } else if (warp < 2 * Config::kGroupWarps) {
+  } else if (seat.squad == 1) {
     grow_registers<192>();
+    wait_for_earlier_kernels();
     Follower<Config>(params, shared, seat).run();
   } else {
     shrink_registers<80>();
-    Loader<Config, WideStorage<Config>>(params, shared, seat).run();
+    Loader<Config, WideStorage<Config>>(params, shared).run();
   }
 }
 

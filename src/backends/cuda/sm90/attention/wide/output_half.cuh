@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/pairs.cuh"
 #include "backends/cuda/sm90/attention/wide/storage.cuh"
 
@@ -40,22 +41,20 @@ class OutputHalf {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const int line = seat.first_line + 16 * seat.warp + 8 * side + seat.row();
-      const bool live = line < item.tokens * params.problem.heads;
+      std::byte* destination = line_channels(params, item, line);
+      const bool live = destination != nullptr;
       const float factor = side == 0 ? factors.x : factors.y;
       const auto pair = [&](int block) {
         return float2{sums_[4 * block + 2 * side] * factor, sums_[4 * block + 2 * side + 1] * factor};
       };
       if (item.slot != kNoSlot) {
-        float* channels =
-            params.partials.values + params.partials.line(item.slot, line) * kValueChannels + first_channel_;
+        float* channels = reinterpret_cast<float*>(destination) + first_channel_;
 #pragma unroll
         for (int block = 0; block < kChannels / 8; ++block) {
           if (live) *reinterpret_cast<float2*>(channels + 8 * block + seat.column()) = pair(block);
         }
       } else {
-        uint16_t* channels =
-            params.problem.out.row(item.first_row + params.heads.quotient(line), params.heads.remainder(line)) +
-            first_channel_;
+        uint16_t* channels = reinterpret_cast<uint16_t*>(destination) + first_channel_;
 #pragma unroll
         for (int block = 0; block < kChannels / 8; block += 2)
           store_blocks(channels + 8 * block, pair(block), pair(block + 1), seat, live);

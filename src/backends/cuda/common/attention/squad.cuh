@@ -1,0 +1,177 @@
+// Two squads take turns to weigh a tile, and both add every tile's values, each to its own half of the channels. While
+// one computes weights, the other multiplies the next tile's keys.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/common/attention/key_products.cuh"
+#include "backends/cuda/common/attention/masking.cuh"
+#include "backends/cuda/common/attention/queries.cuh"
+#include "backends/cuda/common/attention/softmax.cuh"
+#include "backends/cuda/common/attention/value_sums.cuh"
+
+namespace sparsemla::gpu::attention {
+
+template <class Config>
+class Squad {
+  using Header = TileHeader<Config::kTileKeys>;
+
+ public:
+  __device__ __forceinline__ Squad(const Params& params, Storage<Config>& shared)
+      : params_(params), problem_(params.problem), shared_(shared), seat_(take_seat<Config>(params)) {}
+
+  __device__ __forceinline__ void run() {
+    const WorkPartition& partition = params_.partition;
+    if (!partition.balanced()) prefetch_queries<Config>(params_, partition.first_item(seat_.team), seat_);
+    wait_for_earlier_kernels();
+    for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
+      seat_ = take_seat<Config>(params_);
+      Softmax<Config> softmax(shared_, seat_);
+      QueryStager<Config>(params_, shared_, seat_).stage(item);
+      prefetch_queries<Config>(params_, partition.next_item(seat_.team, item), seat_);
+      ValueSums<Config> sums(seat_);
+      attend(item, softmax, sums);
+      seat_ = take_seat<Config>(params_);
+      finish(item, softmax, sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void attend(const WorkItem& item, Softmax<Config>& softmax, ValueSums<Config>& sums) {
+    TileLogits<Config> logits;
+    bool scored = false;
+    int weigher = 0;  // Each item starts with the same squad, so that its bits do not depend on the items before it.
+    uint32_t flags = 0;
+    do {
+      if constexpr (Config::kCrowded) seat_ = take_seat<Config>(params_);
+      shared_.key_ring.await_filled(position_);
+      flags = flags_at(position_);
+      if ((flags & Header::kSomeKeySeen) == 0) {
+        free_keys();
+        continue;
+      }
+      const bool own = weigher == seat_.squad;
+      RingPosition own_position = position_;
+      if (!own) own_position.advance(params_.key_stages);
+      if (own ? !scored : (flags & Header::kLastOfItem) == 0 && comes_before_weights(own_position, weigher)) {
+        score(logits, item, own_position, softmax);
+        scored = true;
+      }
+      if (own) {
+        weigh(logits, softmax);
+        scored = false;
+      }
+      add_values(weigher, softmax, sums);
+      weigher ^= 1;
+    } while ((flags & Header::kLastOfItem) == 0);
+  }
+
+  // The shuffle tells the compiler that a warp stays together.
+  __device__ __forceinline__ uint32_t flags_at(RingPosition at) const {
+    return __shfl_sync(kAllLanes, shared_.headers[at.stage].flags(), 0);
+  }
+
+  __device__ __forceinline__ uint32_t post_parity(int weigher) const { return (post_parities_ >> weigher) & 1; }
+
+  // Waits for the tile at `next` or for the current one's weights, and tells whether a tile to score came first.
+  // Waiting for the tile alone would keep the current stage from the loaders.
+  __device__ __forceinline__ bool comes_before_weights(RingPosition next, int weigher) const {
+    bool ready = false;
+    while (!shared_.posted[weigher].is_over(post_parity(weigher))) {
+      if (shared_.key_ring.filled[next.stage].is_over(next.lap_parity)) {
+        ready = (shared_.headers[next.stage].flags() & Header::kSomeKeySeen) != 0;
+        break;
+      }
+    }
+    return !SquadBarrier<Config>::sync_any(!ready, seat_.squad);
+  }
+
+  __device__ __forceinline__ void score(TileLogits<Config>& logits, const WorkItem& item, RingPosition at,
+                                        const Softmax<Config>& softmax) const {
+    const KeyProducts<Config> products(shared_.key_stage(params_, at.stage), seat_);
+    products.multiply(logits.values, shared_, shared_.group_scales[at.stage], params_.split_queries);
+    logits.exponents[0] = products.exponent(0);
+    logits.exponents[1] = products.exponent(1);
+    scale_sums(logits);
+    const uint32_t flags = flags_at(at);
+    if ((flags & (Header::kBiased | Header::kSomeKeyHidden)) != 0) {
+      const Seat seat = take_seat<Config>(params_);
+      apply_mask(logits.values, params_, item, shared_.headers[at.stage], flags, [&](int i) {
+        return LogitPlace{seat.warp * kWarpKeys + seat.row() + i / 2 % 2 * 8,
+                          seat.first_line + i / 4 * 8 + seat.column() + i % 2};
+      });
+    }
+    if (problem_.max_logits.data != nullptr) softmax.track_peaks(logits);
+  }
+
+  __device__ __forceinline__ void scale_sums(TileLogits<Config>& logits) const {
+#pragma unroll
+    for (int i = 0; i < Config::kSums; ++i) {
+      const float2 factors = line_pair(shared_.logit_factors, seat_, i / 4);
+      const float factor = i % 2 == 0 ? factors.x : factors.y;
+      float& value = logits.values[i];
+      if constexpr (Config::Row::kGroupScales) {
+        const int exponent = logits.exponents[i / 2 % 2];
+        value = fmaf(value * power_of_two(exponent), factor, static_cast<float>(exponent));
+      } else {
+        value *= factor * shared_key_factor<Config>(problem_.keys.cache);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void weigh(const TileLogits<Config>& logits, Softmax<Config>& softmax) const {
+    Message<Config>& message = shared_.messages[seat_.squad];
+    const bool moved = softmax.make_room(logits, message.factors);
+    if (seat_.warp == 0 && seat_.lane == 0) message.references_moved = moved ? 1 : 0;
+    softmax.store_weights(logits, shared_.weights[seat_.squad]);
+    Config::Arch::publish_operands();
+    shared_.posted[seat_.squad].arrive_for_warp();
+  }
+
+  __device__ __forceinline__ void add_values(int weigher, Softmax<Config>& softmax, ValueSums<Config>& sums) {
+    shared_.posted[weigher].wait(post_parity(weigher));
+    post_parities_ ^= 1U << weigher;
+    Message<Config>& message = shared_.messages[weigher];
+    if (__shfl_sync(kAllLanes, message.references_moved, 0) != 0) {
+      sums.rescale(message.factors);
+      if (weigher != seat_.squad) softmax.rescale(message.factors);
+    }
+    sums.add({shared_address(shared_.key_stage(params_, position_.stage)), shared_address(shared_.weights[weigher]),
+              shared_.group_scales[position_.stage]});
+    // The values are in registers by now, so their stage need not wait for the last products.
+    free_keys();
+    sums.finish_adding();
+  }
+
+  __device__ __forceinline__ void free_keys() {
+    shared_.key_ring.freed[position_.stage].arrive_for_warp();
+    position_.advance(params_.key_stages);
+  }
+
+  __device__ __forceinline__ void finish(const WorkItem& item, const Softmax<Config>& softmax,
+                                         const ValueSums<Config>& sums) const {
+    const SoftmaxTotals totals = softmax.finish();
+    if (softmax.own_line() < Config::kLines) {
+      const int32_t line = seat_.first_line + softmax.own_line();
+      const float factor = finish_line(params_, item, line, totals) * shared_key_factor<Config>(problem_.keys.cache);
+      shared_.destinations[softmax.own_line()] = {line_channels(params_, item, line), factor};
+    }
+    BothSquadsBarrier<Config>::sync();
+    if (item.slot != kNoSlot) {
+      sums.template store<DType::kFloat32>(shared_.destinations);
+    } else if (problem_.dtype == DType::kBFloat16) {
+      sums.template store<DType::kBFloat16>(shared_.destinations);
+    } else {
+      sums.template store<DType::kFloat16>(shared_.destinations);
+    }
+  }
+
+  const Params& params_;
+  const AttentionProblem& problem_;
+  Storage<Config>& shared_;
+  Seat seat_;
+  RingPosition position_;
+  uint32_t post_parities_ = 0;  // A bit for each squad.
+};
+
+}  // namespace sparsemla::gpu::attention
