@@ -109,10 +109,12 @@ class ValueSums {
     };
     read(0);
     uint4 scales{};
+    auto weights = Arch::template columns_at<Config::kLines>(tile.weights, 0);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int keys = step / kCount * 32;
       const int slab = kBegin + step % kCount;
+      if (slab == kBegin && keys > 0) weights = Arch::template columns_at<Config::kLines>(tile.weights, 2 * keys);
       if (Row::kGroupScales && (slab == kBegin || slab % kGroupSlabs == 0)) {
         const int group = seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
         scales = *reinterpret_cast<const uint4*>(&tile.scales.halves[group][seat_.lane % 4][keys / 4]);
@@ -127,8 +129,7 @@ class ValueSums {
       }
       if (step + 1 < kSteps) read(step + 1);
       if constexpr (Row::kGroupScales) scale(values, scales);
-      Arch::template add_products<DType::kFloat16>(sums_[slab], values,
-                                                   Arch::template columns_at<Config::kLines>(tile.weights, 2 * keys));
+      Arch::template add_products<DType::kFloat16>(sums_[slab], values, weights);
     }
   }
 
