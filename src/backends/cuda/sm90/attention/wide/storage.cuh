@@ -30,6 +30,9 @@ struct Shape {
   }
 };
 
+// What a leader tells its follower to do next.
+enum Step : uint32_t { kSkipTile, kAddTile, kStoreResult };
+
 template <class Config>
 struct alignas(1024) WideStorage {
   // The leaders alone write and read these.
