@@ -153,6 +153,19 @@ def test_repeating_and_selecting_requests(family, device):
 
 
 @pytest.mark.parametrize("family", SPARSE_FAMILIES)
+def test_reordering_moves_index_keys_too(family, device):
+    """Beams differ in too few tokens to show that in their selections."""
+    ids, mask = prompts([80, 63], device)
+
+    def scenario(model):
+        cache = feed(model, ids, mask, [50])
+        cache.reorder_cache(torch.tensor([1, 0], device=device))
+        feed(model, ids.flip(0), mask.flip(0), [80], cache)
+
+    compare(tiny_model(family, device), scenario)
+
+
+@pytest.mark.parametrize("family", SPARSE_FAMILIES)
 def test_a_copied_cache_is_independent_and_a_reset_one_is_empty(family, device):
     model, (ids, mask) = enable(croppable_model(family, device)), prompts([60, 60], device)
     cache = feed(model, ids, mask, [50])
