@@ -40,6 +40,21 @@ def test_logits_when_every_token_is_selected(family, device):
     assert 0 < relative_errors(model(ids).logits, expected).max() <= F32_ERROR
 
 
+@pytest.mark.parametrize("family", SPARSE_FAMILIES)
+def test_logits_when_each_model_selects_for_itself(family, device):
+    """A random indexer ranks keys without regard to their attention weight, so every swap at the cut shows."""
+    model, (ids, _) = tiny_model(family, device, index_topk=128), prompts([512], device)
+    variants = {
+        "enabled": enable(copy.deepcopy(model)),
+        "unchanged in bf16": copy.deepcopy(model).bfloat16(),
+        "dense": tiny_model(family, device, index_topk=512),
+    }
+    expected = model(ids).logits
+    errors = {name: relative_errors(m(ids).logits, expected)[0, 128:].median().item() for name, m in variants.items()}
+    print("median errors", errors)
+    assert errors["enabled"] < errors["dense"] / 3
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_without_a_cache_or_a_mask(family, device):
     ids, _ = prompts([70, 70], device)
