@@ -49,6 +49,15 @@ def test_the_mean_is_geometric_and_the_faster_cache_counts():
     assert "4.00x" in line_with("geometric mean", Results({}, measurements))
 
 
+@pytest.mark.parametrize("column", ["SGLang", "vLLM", "FA3"])
+def test_other_peers_are_shown_outside_the_ratio(column):
+    measurements = [timed(row, name, time) for row in ("N1", "N2") for name, time in ((OURS, 10), (CHAINED, 20))]
+    results = Results({}, [*measurements, timed("N1", column, 7.5), timed("N2", column, None, failure="x")])
+    assert "7.5" in line_with("| N1", results)
+    assert "failed" in line_with("| N2", results)
+    assert all("2.00x" in line_with(text, results) for text in ("| N1", "| N2", "geometric mean"))
+
+
 def test_a_wrong_result_has_no_ratio_and_withholds_the_mean():
     measurements = [timed(row, CHAINED, 20) for row in ("D1", "D2", "D3")]
     measurements += [timed("D1", OURS, 10), timed("D2", OURS, 10), timed("D3", OURS, 1, failure="x")]

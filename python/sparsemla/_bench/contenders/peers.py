@@ -1,4 +1,4 @@
-"""DeepGEMM, FlashInfer and FlashMLA, alone and chained, and SGLang's top-k, where they are installed.
+"""DeepGEMM, FlashInfer and FlashMLA, alone and chained, SGLang's and vLLM's top-k, and FA3, where installed.
 
 Left out of their times: scheduling metadata, padding to 64 heads, masking of the scores past a
 row's end and, in prefill, the gathering of paged rows into contiguous tensors.
@@ -16,18 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..records import CHAINED, DEEPGEMM, FLASHINFER, FLASHMLA, SGLANG, Options
+from ..records import CHAINED, DEEPGEMM, FA3, FLASHINFER, FLASHMLA, SGLANG, VLLM, Options
 from ..rows import PAGE_SIZE
 from ..workloads.attention import Dense, Window
 from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import E4M3
+from . import vllm_kernels
 from .base import Contender, Step
 
-_MODULES = {DEEPGEMM: "deep_gemm", FLASHINFER: "flashinfer", FLASHMLA: "flash_mla", SGLANG: "sgl_kernel"}
+_MODULES = {DEEPGEMM: "deep_gemm", FLASHINFER: "flashinfer", FLASHMLA: "flash_mla", SGLANG: "sgl_kernel", VLLM: "vllm"}
 _FLASHMLA_HEADS = 64
-_SGLANG_K = 2048
+_ENGINE_K = 2048
 
 
 def _load(peer: str) -> Any:
@@ -121,6 +122,9 @@ class _Decode:
         scores, choose = self._score_call()(0), _load(SGLANG).fast_topk_v2
         return lambda _: Output(indices=choose(scores, self.work.candidates, self.work.row.k))
 
+    def vllm_top_k(self) -> Step:
+        return vllm_kernels.top_k(self.work, self._score_call()(0))
+
     def select(self) -> Step:
         score, choose = self._score_call(), self._top_k_call()
         return lambda layer: Output(indices=choose(layer, score(layer)), physical=self.physical)
@@ -176,6 +180,11 @@ class _Prefill(_Decode):
         return attend
 
 
+def _fa3_variants(stage: str, prepare: Callable[..., Step]) -> list[Contender]:
+    variants = {"planned": True, "not planned": False} if _installed(VLLM) else {}
+    return [Contender(FA3, stage, partial(prepare, planned=planned), name) for name, planned in variants.items()]
+
+
 def _layer(work: Layer) -> list[Contender]:
     steps = (_Prefill if work.row.prefill else _Decode)(work)
     offers = [
@@ -185,8 +194,11 @@ def _layer(work: Layer) -> list[Contender]:
         (Contender(FLASHMLA, "attention", steps.attention), [FLASHMLA]),
         (Contender(CHAINED, "total", steps.total), [DEEPGEMM, FLASHINFER, FLASHMLA]),
     ]
-    if work.row.k == _SGLANG_K:
+    if work.row.k == _ENGINE_K:
         offers.append((Contender(SGLANG, "top_k", steps.sglang_top_k), [DEEPGEMM, SGLANG]))
+        offers.append((Contender(VLLM, "top_k", steps.vllm_top_k), [DEEPGEMM, VLLM]))
+    if not work.row.prefill:
+        offers += [(variant, []) for variant in _fa3_variants("attention", partial(vllm_kernels.sparse_fa3, work))]
     if work.row.kpool > 1:
         # No peer expands pools.
         offers = offers[:1]
@@ -264,8 +276,9 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
         return _layer(work)
     if isinstance(work, Window) and _installed(FLASHMLA):
         return [Contender(FLASHMLA, "total", partial(_window, work))]
-    if isinstance(work, Dense) and not work.row.window and _installed(FLASHMLA):
-        return [Contender(FLASHMLA, "total", partial(_dense, work))]
+    if isinstance(work, Dense) and not work.row.window:
+        flashmla = [Contender(FLASHMLA, "total", partial(_dense, work))] if _installed(FLASHMLA) else []
+        return flashmla + _fa3_variants("total", partial(vllm_kernels.dense_fa3, work))
     if isinstance(work, Logits) and _installed(FLASHINFER):
         return _logits_variants(work)
     return []
