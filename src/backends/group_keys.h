@@ -36,14 +36,14 @@ class GroupKeys {
     return ceil_div(places_.size(), tile_keys) + ceil_div(extra_places_, tile_keys);
   }
 
-  // Empty past the last tile.
+  // Empty past the last tile. Unsigned places have room for the few tiles that a look-ahead may ask for there.
   SPARSEMLA_PORTABLE KeyTile tile(int32_t index, int32_t tile_keys) const {
     const int32_t main_tiles = ceil_div(places_.size(), tile_keys);
     const bool extra = index >= main_tiles;
-    const Range list = extra ? Range{0, extra_places_} : places_;
-    const int64_t begin = list.begin + int64_t{extra ? index - main_tiles : index} * tile_keys;
-    if (begin >= list.end) return {extra, {}};
-    return {extra, {static_cast<int32_t>(begin), static_cast<int32_t>(min_of<int64_t>(begin + tile_keys, list.end))}};
+    const uint32_t end = extra ? extra_places_ : places_.end;
+    const uint32_t begin =
+        (extra ? 0 : places_.begin) + static_cast<uint32_t>(extra ? index - main_tiles : index) * tile_keys;
+    return {extra, {static_cast<int32_t>(min_of(begin, end)), static_cast<int32_t>(min_of(begin + tile_keys, end))}};
   }
 
   // Whether the mask hides a whole tile of dense keys from every token.

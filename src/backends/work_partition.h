@@ -83,10 +83,12 @@ struct WorkPartition {
   // The item's share of its group's tiles.
   SPARSEMLA_PORTABLE Range tiles_of(const WorkItem& item, int32_t group_tiles) const {
     if (balanced()) return item.share;
-    const int32_t used_parts = min_of(parts.value(), ceil_div(group_tiles, least_part_tiles));
+    // Divisions by anything but `parts` are slow on a GPU, and rarely needed.
+    const bool uses_all = group_tiles > (int64_t{parts.value()} - 1) * least_part_tiles;
+    const int32_t used_parts = uses_all ? parts.value() : ceil_div(group_tiles, least_part_tiles);
     const int32_t part = item.share.begin;
     if (part >= used_parts) return {};
-    const int32_t each = group_tiles / used_parts;
+    const int32_t each = uses_all ? parts.quotient(group_tiles) : group_tiles / used_parts;
     const int32_t longer_parts = group_tiles - each * used_parts;
     const int32_t begin = part * each + min_of(part, longer_parts);
     return {begin, begin + each + (part < longer_parts ? 1 : 0)};

@@ -36,10 +36,14 @@ struct CacheView {
   SPARSEMLA_PORTABLE int32_t capacity() const { return table_width * page_size.value(); }
   SPARSEMLA_PORTABLE int32_t slots() const { return pages * page_size.value(); }
 
+  SPARSEMLA_PORTABLE bool has_page(int32_t page) const {
+    return static_cast<uint32_t>(page) < static_cast<uint32_t>(pages);
+  }
+
   // The page in a column of the table, or -1.
   SPARSEMLA_PORTABLE int32_t page_at(int32_t request, int32_t column) const {
     const int32_t page = page_table[request * table_stride + column];
-    return page >= 0 && page < pages ? page : -1;
+    return has_page(page) ? page : -1;
   }
 
   SPARSEMLA_PORTABLE Entry logical_entry(int32_t request, int32_t index) const {

@@ -62,6 +62,10 @@ struct MaskView {
 
   // Biases aside. For intervals joined by & the two ranges are equal.
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
+    // The usual masks skip the loops, which take a GPU thread half a microsecond.
+    if (term_count == 1 && terms[0] == 0) return {{0, kNoEnd}, {0, kNoEnd}};
+    if (term_count == 1 && terms[0] == 1 && rules[0].kind == RuleKind::kCausal)
+      return {causal_keys(query), causal_keys(query)};
     VisibleKeys keys;
     SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {

@@ -30,9 +30,13 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Only after wait_for_earlier_kernels: L1 would keep stale bytes.
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+// A load under a predicate, where the compiler would put the address's arithmetic under a branch.
+__device__ __forceinline__ int32_t load_or(bool wanted, const int32_t* from, int32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(uint32_t{wanted}), "l"(from)
+               : "memory");
+  return otherwise;
 }
 
 }  // namespace sparsemla::gpu

@@ -45,16 +45,6 @@ class PhaseBarrier {
 #undef SPARSEMLA_MBARRIER_POLL
   }
 
-  // Whether `wait` would return at once.
-  __device__ __forceinline__ bool is_over(uint32_t parity) const {
-    uint32_t over = 0;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(over)
-                 : "r"(address()), "r"(parity)
-                 : "memory");
-    return over != 0;
-  }
-
  private:
   uint64_t state_;
 };

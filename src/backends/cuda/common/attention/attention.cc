@@ -10,6 +10,9 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
+// Without a batch, more rows than this are taken for a prefill, whose rows share keys.
+constexpr int32_t kMostDecodeRows = 512;
+
 template <class T>
 T* in_workspace(const Launch& launch, size_t offset) {
   return reinterpret_cast<T*>(launch.workspace + offset);
@@ -41,6 +44,10 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.key_stages = pass.key_stages;
   params.split_queries = pass.split_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
+  params.reads_keys_once =
+      problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
+  // Waiting for the next tile holds a second stage, which leaves none of two to load into.
+  params.scores_ahead = pass.key_stages > 2;
   const KeysView& keys = params.problem.keys;
   params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
   params.usual_part_keys =

@@ -9,8 +9,14 @@ namespace sparsemla::gpu::attention {
 inline constexpr int kChunkChannels = 64;
 inline constexpr int kWarpKeys = 16;
 
-// A warp's 16 rows of a product's left side, for two steps of 16 along the sum.
-using Fragments = uint32_t[2][4];
+// A warp's 16 rows of a product's left side, for 32 terms of the sum: as 16-bit values, and as e4m3.
+struct Fragments {
+  uint32_t blocks[2][4];
+};
+
+struct ByteBlocks {
+  uint32_t blocks[4];
+};
 
 inline constexpr int kSquads = 2;
 
@@ -60,6 +66,7 @@ struct Config {
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
 
+  static constexpr int kBatchSteps = Arch::batch_steps(kLines);
   static constexpr bool kCrowded = kLines == 64 && kPlainValues;  // Short of registers.
 
   // The squads' warps come before the loaders.

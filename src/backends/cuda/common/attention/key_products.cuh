@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/key_scales.cuh"
+#include "backends/cuda/common/attention/product_stream.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/mma.cuh"
 
@@ -16,6 +17,11 @@ class KeyProducts {
   using Row = typename Config::Row;
   using Sums = float[Config::kSums];
 
+  // Scaling each group's sums takes fewer instructions than scaling the keys, but needs registers for all of them.
+  static constexpr bool kScalesSums = Row::kGroupScales && Row::kGroups * Config::kSums <= Arch::kSpareRegisters;
+  static constexpr bool kScalesKeys = Row::kGroupScales && !kScalesSums;
+  using GroupSums = Sums[max_of(Row::kGroups, 1)];
+
  public:
   __device__ __forceinline__ KeyProducts(const std::byte* tile, const Seat& seat)
       : seat_(seat),
@@ -26,75 +32,110 @@ class KeyProducts {
   // A key's sums are its products divided by 2 to this power.
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
 
-  // Also leaves the groups' scales in `group_scales`.
+  // Also fills `group_scales`.
   __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, GroupScales<Config>& group_scales,
                                            bool split_queries) const {
+    const SharedAddress queries = shared_address(shared.queries);
+    GroupSums group_sums;
     // The plain chunks need no conversion, so they give the tensor cores work at once.
-    add_plain(sums, shared_address(shared.queries) + Row::kQuantizedChunks * Config::kOperandBytes, true);
-    if constexpr (Row::kQuantizedChunks > 0) add_quantized(sums, shared_address(shared.queries), group_scales);
+    add_plain(sums, queries + Row::kQuantizedChunks * Config::kOperandBytes, true);
+    add_quantized(sums, group_sums, queries, group_scales);
+    if constexpr (kScalesSums) {
+#pragma unroll
+      for (int group = 0; group < Row::kGroups; ++group) share_scales(group_scales, group);
+#pragma unroll
+      for (Sums& group : group_sums) Arch::finish_products(group);
+    }
     Arch::finish_products(sums);
     if (Row::kPlainType == DType::kBFloat16 && split_queries) {
       add_plain(sums, shared_address(shared.second_terms()), false);
       Arch::finish_products(sums);
     }
+    if constexpr (kScalesSums) add_groups(sums, group_sums);
   }
 
  private:
-  // The queries for one half of a chunk.
-  __device__ __forceinline__ static auto query_columns(SharedAddress queries, int half) {
-    return Arch::template columns_at<Config::kLines>(queries, half / 2 * Config::kOperandBytes + half % 2 * 64);
+  __device__ __forceinline__ static auto query_columns(SharedAddress queries, int step) {
+    return Arch::template columns_at<Config::kLines>(queries, step / 2 * Config::kOperandBytes + step % 2 * 64);
   }
 
   __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
-#pragma unroll
-    for (int half = 0; half < 2 * Row::kPlainChunks; ++half) {
-      Fragments keys;
-      load_blocks(keys[0], lane_row_ + Row::kPlainOffset + half * 64);
-      load_blocks(keys[1], lane_row_ + Row::kPlainOffset + half * 64 + 32);
-      if constexpr (Row::kGroupScales) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
-      Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, half), first && half == 0);
+    if constexpr (Row::kPlainChunks > 0) {
+      stream_products<Config, 2 * Row::kPlainChunks, Config::kBatchSteps>(
+          [&](int step) {
+            Fragments keys;
+            load_blocks(keys.blocks[0], lane_row_ + Row::kPlainOffset + step * 64);
+            load_blocks(keys.blocks[1], lane_row_ + Row::kPlainOffset + step * 64 + 32);
+            return keys;
+          },
+          [&](int /*step*/, Fragments keys) {
+            if constexpr (kScalesKeys) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
+            return keys;
+          },
+          [&](int step, const Fragments& keys) {
+            Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, step), first && step == 0);
+          });
     }
   }
 
-  __device__ __forceinline__ void add_quantized(Sums& sums, SharedAddress queries,
+  __device__ __forceinline__ void add_quantized(Sums& sums, GroupSums& group_sums, SharedAddress queries,
                                                 GroupScales<Config>& group_scales) const {
-    constexpr int kHalves = 2 * Row::kQuantizedChunks;
-    constexpr int kGroupHalves = 2 * Row::kGroupChunks;
-    uint32_t bytes[4];
-    load_blocks(bytes, lane_row_ + Row::kQuantizedOffset);
+    constexpr int kGroupSteps = 2 * Row::kGroupChunks;
+    if constexpr (Row::kQuantizedChunks > 0) {
+      stream_products<Config, 2 * Row::kQuantizedChunks, Config::kBatchSteps>(
+          [&](int step) {
+            ByteBlocks bytes;
+            load_blocks(bytes.blocks, lane_row_ + Row::kQuantizedOffset + step * 32);
+            return bytes;
+          },
+          [&](int step, const ByteBlocks& bytes) {
+            Fragments keys;
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      Fragments keys;
-#pragma unroll
-      for (int block = 0; block < 4; ++block)
-        Arch::widen(bytes[block], keys[block / 2][block % 2], keys[block / 2][block % 2 + 2]);
-      if (half + 1 < kHalves) load_blocks(bytes, lane_row_ + Row::kQuantizedOffset + (half + 1) * 32);
-      if constexpr (Row::kGroupScales) {
-        const uint32_t upper = scales_[0].remainder(half / kGroupHalves);
-        const uint32_t lower = scales_[1].remainder(half / kGroupHalves);
-        if (half % kGroupHalves == 0) share_scales(group_scales, half / kGroupHalves, upper, lower);
-        scale<DType::kFloat16>(keys, upper, lower);
-      }
-      Arch::template add_products<DType::kFloat16>(sums, keys, query_columns(queries, half),
-                                                   Row::kPlainChunks == 0 && half == 0);
+            for (int block = 0; block < 4; ++block) {
+              Arch::widen(bytes.blocks[block], keys.blocks[block / 2][block % 2],
+                          keys.blocks[block / 2][block % 2 + 2]);
+            }
+            if constexpr (kScalesKeys) {
+              const int group = step / kGroupSteps;
+              if (step % kGroupSteps == 0) share_scales(group_scales, group);
+              scale<DType::kFloat16>(keys, scales_[0].remainder_pair(group), scales_[1].remainder_pair(group));
+            }
+            return keys;
+          },
+          [&](int step, const Fragments& keys) {
+            const bool first = kScalesSums ? step % kGroupSteps == 0 : Row::kPlainChunks == 0 && step == 0;
+            Arch::template add_products<DType::kFloat16>(kScalesSums ? group_sums[step / kGroupSteps] : sums, keys,
+                                                         query_columns(queries, step), first);
+          });
     }
   }
 
   template <DType kType>
   __device__ __forceinline__ static void scale(Fragments& keys, uint32_t upper, uint32_t lower) {
 #pragma unroll
-    for (auto& step : keys) {
+    for (auto& blocks : keys.blocks) {
 #pragma unroll
       for (int block = 0; block < 4; ++block)
-        step[block] = multiply_pairs<kType>(step[block], block % 2 == 0 ? upper : lower);
+        blocks[block] = multiply_pairs<kType>(blocks[block], block % 2 == 0 ? upper : lower);
+    }
+  }
+
+  __device__ __forceinline__ void add_groups(Sums& sums, const GroupSums& group_sums) const {
+#pragma unroll
+    for (int i = 0; i < Config::kSums; ++i) {
+      const KeyScales<Config>& key = scales_[i / 2 % 2];
+      sums[i] = Row::kPlainChunks > 0 ? sums[i] * power_of_two(-key.exponent()) : 0.0F;
+#pragma unroll
+      for (int group = 0; group < Row::kGroups; ++group)
+        sums[i] = fmaf(group_sums[group][i], key.remainder(group), sums[i]);
     }
   }
 
   // Four lanes hold the same two keys, and the first two write one each.
-  __device__ __forceinline__ void share_scales(GroupScales<Config>& group_scales, int group, uint32_t upper,
-                                               uint32_t lower) const {
-    uint16_t* pairs = group_scales.halves[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
-    if (seat_.lane % 4 < 2) pairs[seat_.lane % 4 * 2] = static_cast<uint16_t>(seat_.lane % 4 == 0 ? upper : lower);
+  __device__ __forceinline__ void share_scales(GroupScales<Config>& group_scales, int group) const {
+    const uint32_t pair = seat_.lane % 4 == 0 ? scales_[0].remainder_pair(group) : scales_[1].remainder_pair(group);
+    uint16_t* halves = group_scales.halves[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
+    if (seat_.lane % 4 < 2) halves[seat_.lane % 4 * 2] = static_cast<uint16_t>(pair);
   }
 
   const Seat seat_;

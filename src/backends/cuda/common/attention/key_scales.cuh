@@ -31,10 +31,13 @@ class KeyScales {
 
   __device__ __forceinline__ int exponent() const { return exponent_; }
 
-  // Twice in f16. It also undoes what widening e4m3 divides by.
-  __device__ __forceinline__ uint32_t remainder(int group) const {
-    const float value = scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
-    return pack_pair<DType::kFloat16>(value, value);
+  // It also undoes what widening e4m3 divides by.
+  __device__ __forceinline__ float remainder(int group) const {
+    return scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
+  }
+
+  __device__ __forceinline__ uint32_t remainder_pair(int group) const {
+    return pack_pair<DType::kFloat16>(remainder(group), remainder(group));
   }
 
   // Twice in bf16: what puts the plain channels on the same footing.

@@ -6,37 +6,17 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
-constexpr int kWarps = 8;
 constexpr int kLineVectors = kValueChannels / 4;
 constexpr int kSlabs = kLineVectors / kWarpSize;  // A slab is the channels that a warp reads at once.
 
-// The parts of one head of one row.
-struct Parts {
-  const SoftmaxTotals* totals;
-  const float4* values;
-  int32_t stride;  // In lines.
-  int32_t count;
-
-  // By a whole warp.
-  __device__ SoftmaxTotals combine_totals() const {
-    SoftmaxTotals all{kNoReference, 0.0F, -kInfinity};
-    for (int part = lane_index(); part < count; part += kWarpSize) all = combine(all, totals[int64_t{part} * stride]);
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      all = combine(
-          all, {__shfl_xor_sync(kAllLanes, all.reference, distance), __shfl_xor_sync(kAllLanes, all.mass, distance),
-                __shfl_xor_sync(kAllLanes, all.peak, distance)});
-    }
-    return all;
-  }
-
-  // Symmetric to the bit, so all lanes agree.
-  __device__ static SoftmaxTotals combine(const SoftmaxTotals& a, const SoftmaxTotals& b) {
-    const float reference = fmaxf(a.reference, b.reference);
-    const float mass = __fadd_rn(__fmul_rn(a.mass, fast_exp2(a.reference - reference)),
-                                 __fmul_rn(b.mass, fast_exp2(b.reference - reference)));
-    return {reference, mass, fmaxf(a.peak, b.peak)};
-  }
+// A warp has kWarpSlabs slabs of a line and kInFlight parts of them at a time, and kWays warps share the parts.
+template <int kWayCount, int kSlabCount, int kPartCount>
+struct Shape {
+  static constexpr int kWays = kWayCount;
+  static constexpr int kWarpSlabs = kSlabCount;
+  static constexpr int kInFlight = kPartCount;
+  static constexpr int kWarps = max_of(kWays, 4);
+  static constexpr int kLineTasks = kSlabs / kWarpSlabs;
 };
 
 __device__ void add_scaled(float4& sum, const float4& value, float weight) {
@@ -44,88 +24,134 @@ __device__ void add_scaled(float4& sum, const float4& value, float weight) {
          fmaf(value.w, weight, sum.w)};
 }
 
-// A warp has kWarpSlabs slabs of a line and kInFlight parts of them at a time, and kWays warps share the parts.
-template <int kWays, int kWarpSlabs, int kInFlight>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 2) merge_kernel(const __grid_constant__ Params params) {
-  constexpr int kLineTasks = kSlabs / kWarpSlabs;
-  const AttentionProblem& problem = params.problem;
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
-
-  const auto task = static_cast<int32_t>((blockIdx.x * kWarps + warp_index()) / kWays);
-  const int32_t line = task / kLineTasks;
-  const int first_vector = task % kLineTasks * kWarpSize + lane_index();
-  const int way = warp_index() % kWays;
-  if (params.heads.quotient(line) >= params.partition.merged_rows()) return;
-  const RowSlots slots = params.partition.merged_row(params.heads.quotient(line));
-  if (slots.count == 0) return;
-  const int32_t head = params.heads.remainder(line);
-  const int64_t first_line = params.partials.line(slots.first, slots.member * problem.heads + head);
-  const Parts parts{params.partials.totals + first_line,
-                    reinterpret_cast<const float4*>(params.partials.values) + first_line * kLineVectors + first_vector,
-                    params.partials.slot_lines, slots.count};
-
-  SoftmaxTotals all;
-  float factor = 0.0F;
-  float4 sums[kWarpSlabs] = {};
-  for (int first = way; first == way || first < parts.count; first += kWays * kInFlight) {
-    // Lane i weighs part i of this round.
-    const int64_t own_part = first + lane_index() % kInFlight * kWays;
-    const SoftmaxTotals own = own_part < parts.count ? parts.totals[own_part * parts.stride] : SoftmaxTotals{};
-    float4 values[kInFlight][kWarpSlabs] = {};
+__device__ float largest_in_warp(float value) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int part = first + i * kWays;
+  for (int distance = 1; distance < kWarpSize; distance *= 2)
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+// The parts of one head of one row that a warp merges.
+struct Parts {
+  const SoftmaxTotals* totals;
+  const float4* values;
+  int64_t stride;  // In lines.
+  int32_t count;
+
+  // Leaves the mass at 0.
+  __device__ SoftmaxTotals largest_totals() const {
+    SoftmaxTotals all{kNoReference, 0.0F, -kInfinity};
+#pragma unroll 1
+    for (int part = lane_index(); part < count; part += kWarpSize) {
+      const SoftmaxTotals own = totals[part * stride];
+      all = {fmaxf(all.reference, own.reference), 0.0F, fmaxf(all.peak, own.peak)};
+    }
+    return {largest_in_warp(all.reference), 0.0F, largest_in_warp(all.peak)};
+  }
+
+  // Adds in order, so empty parts change no bit wherever they stand.
+  template <int kInFlight, int kWarpSlabs>
+  __device__ SoftmaxTotals add_to(float4 (&sums)[kWarpSlabs]) const {
+    SoftmaxTotals all;
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < count; first += kInFlight) {
+      const int own_part = first + lane_index() % kInFlight;
+      const SoftmaxTotals own = own_part < count ? totals[own_part * stride] : SoftmaxTotals{kNoReference};
+      float4 loaded[kInFlight][kWarpSlabs] = {};
 #pragma unroll
-      for (int slab = 0; slab < kWarpSlabs; ++slab) {
-        if (part < parts.count) values[i][slab] = parts.values[part * parts.stride * kLineVectors + slab * kWarpSize];
+      for (int i = 0; i < kInFlight * kWarpSlabs; ++i) {
+        const int part = first + i / kWarpSlabs;
+        if (part < count)
+          loaded[i / kWarpSlabs][i % kWarpSlabs] = values[part * stride * kLineVectors + i % kWarpSlabs * kWarpSize];
+      }
+      // Comes after the first loads so as to wait for memory along with them.
+      if (first == 0) all = largest_totals();
+      const float own_weight = own.mass * fast_exp2(own.reference - all.reference);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const float weight = __shfl_sync(kAllLanes, own_weight, i);
+        all.mass += weight;
+#pragma unroll
+        for (int slab = 0; slab < kWarpSlabs; ++slab) add_scaled(sums[slab], loaded[i][slab], weight);
       }
     }
-    // Comes after the first loads so as to wait for memory along with them.
-    if (first == way) {
-      all = parts.combine_totals();
-      factor = output_factor(problem, head, all);
-    }
-    const float own_weight = own.mass == 0.0F ? 0.0F : own.mass * fast_exp2(own.reference - all.reference) * factor;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float weight = __shfl_sync(kAllLanes, own_weight, i);
-#pragma unroll
-      for (int slab = 0; slab < kWarpSlabs; ++slab) add_scaled(sums[slab], values[i][slab], weight);
-    }
+    return all;
   }
+};
 
-  if constexpr (kWays > 1) {
-    __shared__ float4 way_sums[kWays][kWarpSize];
-    way_sums[way][lane_index()] = sums[0];
-    __syncthreads();
-    if (way > 0) return;
+// By the whole block. Only the first warp gets the result.
+template <int kWays>
+__device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
+  __shared__ float4 sums[kWays][kWarpSize];
+  __shared__ SoftmaxTotals totals[kWays];
+  sums[warp_index()][lane_index()] = sum;
+  if (lane_index() == 0) totals[warp_index()] = all;
+  __syncthreads();
+  if (warp_index() > 0) return;
 #pragma unroll
-    for (int other = 1; other < kWays; ++other) add_scaled(sums[0], way_sums[other][lane_index()], 1.0F);
+  for (const SoftmaxTotals& way : totals) all = {fmaxf(all.reference, way.reference), 0.0F, fmaxf(all.peak, way.peak)};
+  sum = {};
+#pragma unroll
+  for (int way = 0; way < kWays; ++way) {
+    const float factor = fast_exp2(totals[way].reference - all.reference);
+    all.mass = fmaf(totals[way].mass, factor, all.mass);
+    add_scaled(sum, sums[way][lane_index()], factor);
   }
+}
+
+template <class Shape>
+__global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(const __grid_constant__ Params params) {
+  const AttentionProblem& problem = params.problem;
+  let_next_kernel_start();
+  const auto task = static_cast<int32_t>((blockIdx.x * Shape::kWarps + warp_index()) / Shape::kWays);
+  const int32_t line = task / Shape::kLineTasks;
+  const int32_t head = params.heads.remainder(line);
+  const int first_vector = task % Shape::kLineTasks * kWarpSize + lane_index();
+  const int way = warp_index() % Shape::kWays;
+  const bool live = params.heads.quotient(line) < params.partition.merged_rows();
+
+  // Only a plan lies in memory. Otherwise the addresses are ready before the parts are.
+  if (params.partition.balanced()) wait_for_earlier_kernels();
+  const RowSlots slots = live ? params.partition.merged_row(params.heads.quotient(line)) : RowSlots{};
+  const int64_t first_line = params.partials.line(slots.first + way, slots.member * problem.heads + head);
+  const Parts parts{params.partials.totals + first_line,
+                    reinterpret_cast<const float4*>(params.partials.values) + first_line * kLineVectors + first_vector,
+                    int64_t{params.partials.slot_lines} * Shape::kWays,
+                    (slots.count - way + Shape::kWays - 1) / Shape::kWays};
   auto* out = reinterpret_cast<uint2*>(problem.out.row(slots.row, head)) + first_vector;
+  wait_for_earlier_kernels();
+  if (slots.count == 0) return;
+
+  const float sink = head_sink(problem, head);
+  float4 sums[Shape::kWarpSlabs] = {};
+  SoftmaxTotals all = parts.add_to<Shape::kInFlight>(sums);
+  if constexpr (Shape::kWays > 1) merge_ways<Shape::kWays>(sums[0], all);
+  if (way > 0) return;
+  const float factor = output_factor(sink, all);
 #pragma unroll
-  for (int slab = 0; slab < kWarpSlabs; ++slab) {
+  for (int slab = 0; slab < Shape::kWarpSlabs; ++slab) {
     const float4& sum = sums[slab];
-    out[slab * kWarpSize] = {pack_pair(problem.dtype, sum.x, sum.y), pack_pair(problem.dtype, sum.z, sum.w)};
+    out[slab * kWarpSize] = {pack_pair(problem.dtype, sum.x * factor, sum.y * factor),
+                             pack_pair(problem.dtype, sum.z * factor, sum.w * factor)};
   }
   if (first_vector == 0) store_totals(problem, slots.row, head, all);
 }
 
-template <int kWays, int kWarpSlabs, int kInFlight>
+template <class Shape>
 Status launch_merge(const Launch& launch, const Params& params) {
-  const int warps = params.partition.merged_rows() * params.problem.heads * (kSlabs / kWarpSlabs) * kWays;
-  return launch_kernel<merge_kernel<kWays, kWarpSlabs, kInFlight>>(
-      launch, {.blocks = ceil_div(warps, kWarps), .threads = kWarps * kWarpSize}, params);
+  const int warps = params.partition.merged_rows() * params.problem.heads * Shape::kLineTasks * Shape::kWays;
+  return launch_kernel<merge_kernel<Shape>>(
+      launch, {.blocks = ceil_div(warps, Shape::kWarps), .threads = Shape::kWarps * kWarpSize}, params);
 }
 
 }  // namespace
 
-// The aim is one trip to memory with as few warps as that allows.
+// The aim is one trip to memory, with little code and warps that all run at once.
 Status merge_parts(const Launch& launch, const Params& params, int usual_parts) {
-  if (usual_parts <= 4) return launch_merge<1, kSlabs, 4>(launch, params);
-  if (usual_parts <= 16 || params.problem.batch_invariant) return launch_merge<1, 1, 16>(launch, params);
-  return usual_parts <= 32 ? launch_merge<kWarps, 1, 4>(launch, params) : launch_merge<kWarps, 1, 16>(launch, params);
+  if (usual_parts <= 2) return launch_merge<Shape<1, kSlabs, 2>>(launch, params);
+  if (usual_parts <= 8 || params.problem.batch_invariant) return launch_merge<Shape<1, 1, 8>>(launch, params);
+  if (usual_parts <= 32) return launch_merge<Shape<4, 1, 8>>(launch, params);
+  return launch_merge<Shape<16, 1, 8>>(launch, params);
 }
 
 }  // namespace sparsemla::gpu::attention

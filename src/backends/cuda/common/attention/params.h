@@ -36,6 +36,8 @@ struct Params {
   int32_t key_stages = 0;
   bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
+  bool reads_keys_once = false;  // Then they are the first to leave L2.
+  bool scores_ahead = false;     // Whether a squad waits for the next tile's keys before it adds this one's values.
 
   // For guesses that only speed loads up.
   float requests_per_row = 0.0F;

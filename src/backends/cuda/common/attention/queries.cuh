@@ -30,38 +30,54 @@ template <class Config>
 class QueryStager {
   using Row = typename Config::Row;
   static constexpr bool kHasRope = Row::kChunks > Config::kValueChunks;
+  static constexpr int kPairs = kHasRope ? 9 : 8;
+  static constexpr int kWarpLines = Config::kLines / Config::kBothSquadsWarps;
+  static constexpr int kLinesAtOnce = min_of(kWarpLines, 4);
+
+  struct Share {
+    uint32_t pairs[kPairs] = {};
+  };
 
  public:
+  struct Lines {
+    Share shares[kLinesAtOnce];
+  };
+
   __device__ __forceinline__ QueryStager(const Params& params, Storage<Config>& shared, const Seat& seat)
       : params_(params), shared_(shared), seat_(seat) {}
 
+  // The first of this warp's lines, which may be on their way while the last item's result is stored.
+  __device__ __forceinline__ Lines load_first(const WorkItem& item) const { return load_lines(item, first_line()); }
+
   // By both squads, once neither reads the last item's queries.
-  __device__ __forceinline__ void stage(const WorkItem& item) const {
-    constexpr int kInFlight = min_of(Config::kLines / Config::kBothSquadsWarps, 4);
+  __device__ __forceinline__ void stage(const WorkItem& item, Lines lines) const {
 #pragma unroll 1
-    for (int first = warp_among_squads<Config>(seat_) * kInFlight; first < Config::kLines;
-         first += Config::kBothSquadsWarps * kInFlight) {
-      Share shares[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) shares[i] = load(item, first + i);
+    for (int done = 0; done < kWarpLines; done += kLinesAtOnce) {
+      const int first = first_line() + done;
+      Lines next;
+      if (done + kLinesAtOnce < kWarpLines) next = load_lines(item, first + kLinesAtOnce);
       if (params_.problem.dtype == DType::kBFloat16) {
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) store<DType::kBFloat16>(shares[i], first + i);
+        for (int i = 0; i < kLinesAtOnce; ++i) store<DType::kBFloat16>(lines.shares[i], first + i);
       } else {
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) store<DType::kFloat16>(shares[i], first + i);
+        for (int i = 0; i < kLinesAtOnce; ++i) store<DType::kFloat16>(lines.shares[i], first + i);
       }
+      lines = next;
     }
     Config::Arch::publish_operands();
     BothSquadsBarrier<Config>::sync();
   }
 
  private:
-  static constexpr int kPairs = kHasRope ? 9 : 8;
+  __device__ __forceinline__ int first_line() const { return warp_among_squads<Config>(seat_) * kWarpLines; }
 
-  struct Share {
-    uint32_t pairs[kPairs] = {};
-  };
+  __device__ __forceinline__ Lines load_lines(const WorkItem& item, int first) const {
+    Lines lines;
+#pragma unroll
+    for (int i = 0; i < kLinesAtOnce; ++i) lines.shares[i] = load(item, first + i);
+    return lines;
+  }
 
   // Lines past the group's last head are zeros.
   __device__ __forceinline__ Share load(const WorkItem& item, int line) const {

@@ -57,37 +57,17 @@ class Softmax {
     }
   }
 
-  // Returns whether the references moved; `factors` then holds what the sums so far must be multiplied by.
-  __device__ __forceinline__ bool make_room(const Logits& logits, float* factors) {
-    float excess = -kInfinity;
-#pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 reference = line_pair(shared_.references, seat_, block);
-      const float* four = logits.values + 4 * block;
-      excess = fmaxf(excess, fmaxf(fmaxf(four[0], four[2]) - reference.x, fmaxf(four[1], four[3]) - reference.y));
+  // Stores a tile's weights, and returns whether the references moved. `factors` then holds what the sums so far must
+  // be multiplied by.
+  __device__ __forceinline__ bool weigh(const Logits& logits, float* factors, Operand<Config::kLines>* weights) {
+    References references = load_references();
+    const bool moves = Barrier::sync_any(largest_excess(logits, references) > kLargestWeightLog, seat_.squad);
+    if (__builtin_expect(moves, 0)) {
+      move_references(logits, factors);
+      references = load_references();
     }
-    if (!Barrier::sync_any(excess > kLargestWeightLog, seat_.squad)) return false;
-    move_references(logits, factors);
-    return true;
-  }
-
-  __device__ __forceinline__ void store_weights(const Logits& logits, Operand<Config::kLines>* weights) {
-    const float upper = power_of_two(-logits.exponents[0]);
-    const float lower = power_of_two(-logits.exponents[1]);
-#pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 reference = line_pair(shared_.references, seat_, block);
-      const float* four = logits.values + 4 * block;
-      const float2 first = {fast_exp2(four[0] - reference.x), fast_exp2(four[1] - reference.y)};
-      const float2 second = {fast_exp2(four[2] - reference.x), fast_exp2(four[3] - reference.y)};
-      float2& mass = masses_[block];
-      mass = {fmaf(second.x, lower, fmaf(first.x, upper, mass.x)), fmaf(second.y, lower, fmaf(first.y, upper, mass.y))};
-      if constexpr (Config::kQuantizedValues) store_block<DType::kFloat16>(weights[0], block, first, second);
-      if constexpr (Config::kPlainValues) {
-        store_block<Row::kPlainType>(weights[Config::kQuantizedValues ? 1 : 0], block,
-                                     {first.x * upper, first.y * upper}, {second.x * lower, second.y * lower});
-      }
-    }
+    store_weights(logits, references, weights);
+    return moves;
   }
 
   __device__ __forceinline__ void rescale(float* factors) {
@@ -118,6 +98,51 @@ class Softmax {
 
  private:
   __device__ __forceinline__ int own_warp() const { return warp_among_squads<Config>(seat_); }
+
+  // All at once: no load can pass the stores of the weights.
+  struct References {
+    float2 pairs[kLineBlocks];
+  };
+
+  __device__ __forceinline__ References load_references() const {
+    References references;
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block)
+      references.pairs[block] = line_pair(shared_.references, seat_, block);
+    return references;
+  }
+
+  __device__ __forceinline__ static float largest_excess(const Logits& logits, const References& references) {
+    float2 excess{-kInfinity, -kInfinity};
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block) {
+      const float2 reference = references.pairs[block];
+      const float* four = logits.values + 4 * block;
+      excess = {fmaxf(excess.x, fmaxf(four[0], four[2]) - reference.x),
+                fmaxf(excess.y, fmaxf(four[1], four[3]) - reference.y)};
+    }
+    return fmaxf(excess.x, excess.y);
+  }
+
+  __device__ __forceinline__ void store_weights(const Logits& logits, const References& references,
+                                                Operand<Config::kLines>* weights) {
+    const float upper = power_of_two(-logits.exponents[0]);
+    const float lower = power_of_two(-logits.exponents[1]);
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block) {
+      const float2 reference = references.pairs[block];
+      const float* four = logits.values + 4 * block;
+      const float2 first = {fast_exp2(four[0] - reference.x), fast_exp2(four[1] - reference.y)};
+      const float2 second = {fast_exp2(four[2] - reference.x), fast_exp2(four[3] - reference.y)};
+      float2& mass = masses_[block];
+      mass = {fmaf(second.x, lower, fmaf(first.x, upper, mass.x)), fmaf(second.y, lower, fmaf(first.y, upper, mass.y))};
+      if constexpr (Config::kQuantizedValues) store_block<DType::kFloat16>(weights[0], block, first, second);
+      if constexpr (Config::kPlainValues) {
+        store_block<Row::kPlainType>(weights[Config::kQuantizedValues ? 1 : 0], block,
+                                     {first.x * upper, first.y * upper}, {second.x * lower, second.y * lower});
+      }
+    }
+  }
 
   // Over the 8 lanes that hold the same lines.
   __device__ __forceinline__ static float warp_max(float value) {

@@ -22,86 +22,83 @@ class Squad {
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
-    if (!partition.balanced()) prefetch_queries<Config>(params_, partition.first_item(seat_.team), seat_);
+    if (partition.balanced()) wait_for_earlier_kernels();
+    WorkItem item = partition.first_item(seat_.team);
+    prefetch_queries<Config>(params_, item, seat_);
     wait_for_earlier_kernels();
-    for (WorkItem item = partition.first_item(seat_.team); item; item = partition.next_item(seat_.team, item)) {
+    auto first_queries = QueryStager<Config>(params_, shared_, seat_).load_first(item);
+    while (item) {
       seat_ = take_seat<Config>(params_);
       Softmax<Config> softmax(shared_, seat_);
-      QueryStager<Config>(params_, shared_, seat_).stage(item);
+      QueryStager<Config>(params_, shared_, seat_).stage(item, first_queries);
       prefetch_queries<Config>(params_, partition.next_item(seat_.team, item), seat_);
+      prepare_destination(item, softmax.own_line());
       ValueSums<Config> sums(seat_);
       attend(item, softmax, sums);
+
       seat_ = take_seat<Config>(params_);
-      finish(item, softmax, sums);
+      const SoftmaxTotals totals = finish_softmax(softmax);
+      const WorkItem next = partition.next_item(seat_.team, item);
+      first_queries = QueryStager<Config>(params_, shared_, seat_).load_first(next);
+      store(item, sums);
+      if (softmax.own_line() < Config::kLines)
+        store_line_totals(params_, item, seat_.first_line + softmax.own_line(), totals);
+      item = next;
     }
   }
 
  private:
+  __device__ __forceinline__ static bool shows_keys(uint32_t flags) { return (flags & Header::kSomeKeySeen) != 0; }
+
   __device__ __forceinline__ void attend(const WorkItem& item, Softmax<Config>& softmax, ValueSums<Config>& sums) {
     TileLogits<Config> logits;
-    bool scored = false;
     int weigher = 0;  // Each item starts with the same squad, so that its bits do not depend on the items before it.
+    uint32_t scored_flags = 0;  // Those of the tile whose logits this squad holds.
     uint32_t flags = 0;
     do {
       if constexpr (Config::kCrowded) seat_ = take_seat<Config>(params_);
-      shared_.key_ring.await_filled(position_);
-      flags = flags_at(position_);
-      if ((flags & Header::kSomeKeySeen) == 0) {
+      const bool scored = shows_keys(scored_flags);
+      flags = scored ? scored_flags : await_tile(position_);
+      scored_flags = 0;
+      if (!shows_keys(flags)) {
         free_keys();
         continue;
       }
       const bool own = weigher == seat_.squad;
       RingPosition own_position = position_;
-      if (!own) own_position.advance(params_.key_stages);
-      if (own ? !scored : (flags & Header::kLastOfItem) == 0 && comes_before_weights(own_position, weigher)) {
-        score(logits, item, own_position, softmax);
-        scored = true;
+      if (!own && params_.scores_ahead && (flags & Header::kLastOfItem) == 0) {
+        own_position.advance(params_.key_stages);
+        scored_flags = await_tile(own_position);
       }
-      if (own) {
-        weigh(logits, softmax);
-        scored = false;
-      }
+      if (own ? !scored : shows_keys(scored_flags))
+        score(logits, item, own_position, own ? flags : scored_flags, softmax);
+      if (own) weigh(logits, softmax);
       add_values(weigher, softmax, sums);
       weigher ^= 1;
     } while ((flags & Header::kLastOfItem) == 0);
   }
 
-  // The shuffle tells the compiler that a warp stays together.
-  __device__ __forceinline__ uint32_t flags_at(RingPosition at) const {
+  // Returns its flags. The shuffle tells the compiler that a warp stays together.
+  __device__ __forceinline__ uint32_t await_tile(RingPosition at) const {
+    shared_.key_ring.await_filled(at);
     return __shfl_sync(kAllLanes, shared_.headers[at.stage].flags(), 0);
   }
 
-  __device__ __forceinline__ uint32_t post_parity(int weigher) const { return (post_parities_ >> weigher) & 1; }
-
-  // Waits for the tile at `next` or for the current one's weights, and tells whether a tile to score came first.
-  // Waiting for the tile alone would keep the current stage from the loaders.
-  __device__ __forceinline__ bool comes_before_weights(RingPosition next, int weigher) const {
-    bool ready = false;
-    while (!shared_.posted[weigher].is_over(post_parity(weigher))) {
-      if (shared_.key_ring.filled[next.stage].is_over(next.lap_parity)) {
-        ready = (shared_.headers[next.stage].flags() & Header::kSomeKeySeen) != 0;
-        break;
-      }
-    }
-    return !SquadBarrier<Config>::sync_any(!ready, seat_.squad);
-  }
-
   __device__ __forceinline__ void score(TileLogits<Config>& logits, const WorkItem& item, RingPosition at,
-                                        const Softmax<Config>& softmax) const {
+                                        uint32_t flags, const Softmax<Config>& softmax) const {
     const KeyProducts<Config> products(shared_.key_stage(params_, at.stage), seat_);
     products.multiply(logits.values, shared_, shared_.group_scales[at.stage], params_.split_queries);
     logits.exponents[0] = products.exponent(0);
     logits.exponents[1] = products.exponent(1);
     scale_sums(logits);
-    const uint32_t flags = flags_at(at);
-    if ((flags & (Header::kBiased | Header::kSomeKeyHidden)) != 0) {
-      const Seat seat = take_seat<Config>(params_);
-      apply_mask(logits.values, params_, item, shared_.headers[at.stage], flags, [&](int i) {
-        return LogitPlace{seat.warp * kWarpKeys + seat.row() + i / 2 % 2 * 8,
-                          seat.first_line + i / 4 * 8 + seat.column() + i % 2};
-      });
-    }
-    if (problem_.max_logits.data != nullptr) softmax.track_peaks(logits);
+    const bool wants_peaks = problem_.max_logits.data != nullptr;
+    if (__builtin_expect((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0 && !wants_peaks, 1)) return;
+    const Seat seat = take_seat<Config>(params_);
+    apply_mask(logits.values, params_, item, shared_.headers[at.stage], flags, [&](int i) {
+      return LogitPlace{seat.warp * kWarpKeys + seat.row() + i / 2 % 2 * 8,
+                        seat.first_line + i / 4 * 8 + seat.column() + i % 2};
+    });
+    if (wants_peaks) softmax.track_peaks(logits);
   }
 
   __device__ __forceinline__ void scale_sums(TileLogits<Config>& logits) const {
@@ -121,18 +118,16 @@ class Squad {
 
   __device__ __forceinline__ void weigh(const TileLogits<Config>& logits, Softmax<Config>& softmax) const {
     Message<Config>& message = shared_.messages[seat_.squad];
-    const bool moved = softmax.make_room(logits, message.factors);
-    if (seat_.warp == 0 && seat_.lane == 0) message.references_moved = moved ? 1 : 0;
-    softmax.store_weights(logits, shared_.weights[seat_.squad]);
+    message.references_moved[seat_.warp] = softmax.weigh(logits, message.factors, shared_.weights[seat_.squad]);
     Config::Arch::publish_operands();
     shared_.posted[seat_.squad].arrive_for_warp();
   }
 
   __device__ __forceinline__ void add_values(int weigher, Softmax<Config>& softmax, ValueSums<Config>& sums) {
-    shared_.posted[weigher].wait(post_parity(weigher));
+    shared_.posted[weigher].wait((post_parities_ >> weigher) & 1);
     post_parities_ ^= 1U << weigher;
     Message<Config>& message = shared_.messages[weigher];
-    if (__shfl_sync(kAllLanes, message.references_moved, 0) != 0) {
+    if (__builtin_expect(__shfl_sync(kAllLanes, message.references_moved[0], 0) != 0, 0)) {
       sums.rescale(message.factors);
       if (weigher != seat_.squad) softmax.rescale(message.factors);
     }
@@ -148,15 +143,24 @@ class Squad {
     position_.advance(params_.key_stages);
   }
 
-  __device__ __forceinline__ void finish(const WorkItem& item, const Softmax<Config>& softmax,
-                                         const ValueSums<Config>& sums) const {
+  // All that can be known before the last tile. Until then a line's factor holds its sink.
+  __device__ __forceinline__ void prepare_destination(const WorkItem& item, int own_line) const {
+    if (own_line >= Config::kLines) return;
+    const int32_t line = seat_.first_line + own_line;
+    shared_.destinations[own_line] = {line_channels(params_, item, line), line_sink(params_, item, line)};
+  }
+
+  __device__ __forceinline__ SoftmaxTotals finish_softmax(const Softmax<Config>& softmax) const {
     const SoftmaxTotals totals = softmax.finish();
     if (softmax.own_line() < Config::kLines) {
-      const int32_t line = seat_.first_line + softmax.own_line();
-      const float factor = finish_line(params_, item, line, totals) * shared_key_factor<Config>(problem_.keys.cache);
-      shared_.destinations[softmax.own_line()] = {line_channels(params_, item, line), factor};
+      float& factor = shared_.destinations[softmax.own_line()].factor;
+      factor = output_factor(factor, totals) * shared_key_factor<Config>(problem_.keys.cache);
     }
     BothSquadsBarrier<Config>::sync();
+    return totals;
+  }
+
+  __device__ __forceinline__ void store(const WorkItem& item, const ValueSums<Config>& sums) const {
     if (item.slot != kNoSlot) {
       sums.template store<DType::kFloat32>(shared_.destinations);
     } else if (problem_.dtype == DType::kBFloat16) {

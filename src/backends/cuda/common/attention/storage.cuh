@@ -30,7 +30,7 @@ struct TileHeader {
 
   alignas(4) uint8_t warp_flags[kTileKeys / kWarpKeys];
   uint8_t seen_by[kTileKeys];
-  int32_t indices[kTileKeys];  // Only where biased, as is the position.
+  int32_t indices[kTileKeys];  // For biases, as is the position.
   int32_t first_position;
 
   __device__ __forceinline__ uint32_t flags() const {
@@ -44,7 +44,7 @@ struct TileHeader {
 template <class Config>
 struct Message {
   alignas(16) float factors[Config::kLines];  // If the references moved: what the sums so far must be multiplied by.
-  uint32_t references_moved;
+  uint32_t references_moved[Config::kSquadWarps];
 };
 
 // Each group's f16 scale relative to its key's, in the order that a lane (mod 4) meets the keys as values.
@@ -76,6 +76,7 @@ struct Storage {
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   GroupScales<Config> group_scales[kMaxKeyStages];
   RingBarriers<kMaxKeyStages> key_ring;
+  uint32_t spare[kWarpSize];
 
   // Each line's state, and room to combine the warps' values.
   alignas(16) float logit_factors[Config::kLines];

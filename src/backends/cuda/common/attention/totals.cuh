@@ -28,12 +28,14 @@ __device__ __forceinline__ float fast_exp2(float x) {
 // An exact division would be a function call, across which the tensor cores' work cannot stay in flight.
 __device__ __forceinline__ float reciprocal_or_zero(float x) { return x == 0.0F ? 0.0F : __fdividef(1.0F, x); }
 
+__device__ __forceinline__ float head_sink(const AttentionProblem& problem, int32_t head) {
+  return problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
+}
+
 // What turns a head's weighted sum into its output.
-__device__ __forceinline__ float output_factor(const AttentionProblem& problem, int32_t head,
-                                               const SoftmaxTotals& totals) {
-  if (totals.mass == 0.0F) return 0.0F;
-  const float sink = problem.sinks != nullptr ? fast_exp2(fmaf(problem.sinks[head], kLog2E, -totals.reference)) : 0.0F;
-  return reciprocal_or_zero(totals.mass + sink);
+__device__ __forceinline__ float output_factor(float sink, const SoftmaxTotals& totals) {
+  return totals.mass == 0.0F ? 0.0F
+                             : reciprocal_or_zero(totals.mass + fast_exp2(fmaf(sink, kLog2E, -totals.reference)));
 }
 
 __device__ __forceinline__ void store_totals(const AttentionProblem& problem, int32_t row, int32_t head,
@@ -53,17 +55,19 @@ __device__ __forceinline__ std::byte* line_channels(const Params& params, const 
       params.problem.out.row(item.first_row + params.heads.quotient(line), params.heads.remainder(line)));
 }
 
-// Stores the totals of one line of an item, and returns what its weighted sum must be multiplied by.
-__device__ __forceinline__ float finish_line(const Params& params, const WorkItem& item, int32_t line,
-                                             const SoftmaxTotals& totals) {
-  if (line >= item.tokens * params.problem.heads) return 0.0F;
+// A partial result leaves the sink to the merge.
+__device__ __forceinline__ float line_sink(const Params& params, const WorkItem& item, int32_t line) {
+  return item.slot != kNoSlot ? -kInfinity : head_sink(params.problem, params.heads.remainder(line));
+}
+
+__device__ __forceinline__ void store_line_totals(const Params& params, const WorkItem& item, int32_t line,
+                                                  const SoftmaxTotals& totals) {
+  if (line >= item.tokens * params.problem.heads) return;
   if (item.slot != kNoSlot) {
     params.partials.totals[params.partials.line(item.slot, line)] = totals;
-    return reciprocal_or_zero(totals.mass);
+  } else {
+    store_totals(params.problem, item.first_row + params.heads.quotient(line), params.heads.remainder(line), totals);
   }
-  const int32_t head = params.heads.remainder(line);
-  store_totals(params.problem, item.first_row + params.heads.quotient(line), head, totals);
-  return output_factor(params.problem, head, totals);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/product_stream.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/mma.cuh"
 #include "backends/cuda/common/pairs.cuh"
@@ -96,69 +97,79 @@ class ValueSums {
     return seat_.squad * kSlabs * kSlabChannels + seat_.warp * 16;
   }
 
-  // A step is 32 keys of one slab. Each step's bytes are read while the one before it is widened.
+  // A step is 32 keys of one of slabs kBegin to kEnd. The slabs of the same keys follow each other.
   template <int kBegin, int kEnd>
-  __device__ __forceinline__ void add_quantized(const Tile& tile) {
-    constexpr int kCount = kEnd - kBegin;
-    constexpr int kSteps = kCount * Config::kTileKeys / 32;
-    const SharedAddress lane_row = tile.rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
-    uint32_t bytes[4];
-    const auto read = [&](int step) {
-      load_blocks_transposed(bytes,
-                             lane_row + step / kCount * 32 * Row::kStride + (kBegin + step % kCount) * kSlabChannels);
-    };
-    read(0);
-    uint4 scales{};
-    auto weights = Arch::template columns_at<Config::kLines>(tile.weights, 0);
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int keys = step / kCount * 32;
-      const int slab = kBegin + step % kCount;
-      if (slab == kBegin && keys > 0) weights = Arch::template columns_at<Config::kLines>(tile.weights, 2 * keys);
-      if (Row::kGroupScales && (slab == kBegin || slab % kGroupSlabs == 0)) {
-        const int group = seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
-        scales = *reinterpret_cast<const uint4*>(&tile.scales.halves[group][seat_.lane % 4][keys / 4]);
-      }
-      // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and
-      // r + 8.
-      Fragments values;
-#pragma unroll
-      for (int block = 0; block < 4; ++block) {
-        uint32_t* pair = &values[block / 2][block % 2 * 2];
-        Arch::widen_interleaved(bytes[block], pair[0], pair[1]);
-      }
-      if (step + 1 < kSteps) read(step + 1);
-      if constexpr (Row::kGroupScales) scale(values, scales);
-      Arch::template add_products<DType::kFloat16>(sums_[slab], values, weights);
-    }
+  struct Steps {
+    static constexpr int kCount = (kEnd - kBegin) * Config::kTileKeys / 32;
+    __device__ static constexpr int first_key(int step) { return step / (kEnd - kBegin) * 32; }
+    __device__ static constexpr int slab(int step) { return kBegin + step % (kEnd - kBegin); }
+  };
+
+  template <int kBegin, int kEnd, DType kType, int kAhead, class Read, class Prepare>
+  __device__ __forceinline__ void add_slabs(SharedAddress weights, const Read& read, const Prepare& prepare) {
+    using Order = Steps<kBegin, kEnd>;
+    decltype(Arch::template columns_at<Config::kLines>(weights, 0)) columns;
+    stream_products<Config, Order::kCount, kAhead>(
+        [&](int step) { return read(Order::first_key(step), Order::slab(step)); },
+        [&](int /*step*/, const auto& loaded) { return prepare(loaded); },
+        [&](int step, const Fragments& values) {
+          if (Order::slab(step) == kBegin)
+            columns = Arch::template columns_at<Config::kLines>(weights, 2 * Order::first_key(step));
+          Arch::template add_products<kType>(sums_[Order::slab(step)], values, columns);
+        });
   }
 
-  __device__ __forceinline__ static void scale(Fragments& values, uint4 scales) {
-    const uint32_t block_scales[4] = {scales.x, scales.y, scales.z, scales.w};
+  struct ScaledBytes {
+    ByteBlocks bytes;
+    uint32_t scales[4];  // For each block.
+  };
+
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void add_quantized(const Tile& tile) {
+    const SharedAddress lane_row = tile.rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
+    ScaledBytes latest{};
+    const auto read = [&](int first_key, int slab) {
+      load_blocks_transposed(latest.bytes.blocks, lane_row + first_key * Row::kStride + slab * kSlabChannels);
+      if (Row::kGroupScales && (slab == kBegin || slab % kGroupSlabs == 0)) {
+        const int group = seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
+        const auto words = *reinterpret_cast<const uint4*>(&tile.scales.halves[group][seat_.lane % 4][first_key / 4]);
+        memcpy(latest.scales, &words, sizeof(words));
+      }
+      return latest;
+    };
+    add_slabs<kBegin, kEnd, DType::kFloat16, 2>(tile.weights, read,
+                                                [](const ScaledBytes& loaded) { return widen(loaded); });
+  }
+
+  // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
+  __device__ __forceinline__ static Fragments widen(const ScaledBytes& loaded) {
+    Fragments values;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      uint32_t& pair = values[i / 4][i % 4];
-      pair = multiply_pairs<DType::kFloat16>(pair, block_scales[i / 2]);
+    for (int block = 0; block < 4; ++block) {
+      uint32_t* pair = &values.blocks[block / 2][block % 2 * 2];
+      Arch::widen_interleaved(loaded.bytes.blocks[block], pair[0], pair[1]);
+      if constexpr (Row::kGroupScales) {
+        pair[0] = multiply_pairs<DType::kFloat16>(pair[0], loaded.scales[block]);
+        pair[1] = multiply_pairs<DType::kFloat16>(pair[1], loaded.scales[block]);
+      }
     }
+    return values;
   }
 
   template <int kBegin, int kEnd>
   __device__ __forceinline__ void add_plain(const Tile& tile) {
-    constexpr int kOperand = Config::kQuantizedValues ? Config::kOperandBytes : 0;
     const int channel = first_channel() - kQuantizedSlabs * kSlabChannels + seat_.lane / 8 % 2 * 8;
     const SharedAddress lane_row =
         tile.rows + (seat_.lane / 16 * 8 + seat_.lane % 8) * Row::kStride + Row::kPlainOffset + channel * 2;
-#pragma unroll
-    for (int keys = 0; keys < Config::kTileKeys; keys += 32) {
-      const auto weights = Arch::template columns_at<Config::kLines>(tile.weights, kOperand + 2 * keys);
-#pragma unroll
-      for (int slab = kBegin; slab < kEnd; ++slab) {
-        Fragments values;
-        load_blocks_transposed(values[0], lane_row + keys * Row::kStride + slab * kSlabChannels * 2);
-        load_blocks_transposed(values[1], lane_row + (keys + 16) * Row::kStride + slab * kSlabChannels * 2);
-        Arch::template add_products<Row::kPlainType>(sums_[slab], values, weights);
-      }
-    }
+    const auto read = [&](int first_key, int slab) {
+      Fragments values;
+      load_blocks_transposed(values.blocks[0], lane_row + first_key * Row::kStride + slab * kSlabChannels * 2);
+      load_blocks_transposed(values.blocks[1], lane_row + (first_key + 16) * Row::kStride + slab * kSlabChannels * 2);
+      return values;
+    };
+    const SharedAddress weights = tile.weights + (Config::kQuantizedValues ? Config::kOperandBytes : 0);
+    add_slabs<kBegin, kEnd, Row::kPlainType, Config::kBatchSteps>(weights, read,
+                                                                  [](const Fragments& values) { return values; });
   }
 
   // Two adjacent channels of one line, from the channel that `pair_channel` gives. `entry` is that of the upper row.

@@ -14,9 +14,11 @@ struct AttentionArch {
   static constexpr int kSharedBytes = 99 * 1024;
   static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
   static constexpr bool kBulkCopies = false;
+  static constexpr int kSpareRegisters = 0;
 
   static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
+  static constexpr int batch_steps(int /*lines*/) { return 1; }
   static constexpr float tile_microseconds(int lines) { return lines == 32 ? 1.3F : 1.4F; }
 
   template <int kLines, gpu::attention::Role kRole>
@@ -49,6 +51,9 @@ struct AttentionArch {
     return columns;
   }
 
+  __device__ __forceinline__ static void begin_products() {}
+  __device__ __forceinline__ static void end_products() {}
+
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       const Columns<2 * kSums>& columns, bool overwrite = false) {
@@ -56,8 +61,8 @@ struct AttentionArch {
     for (float& sum : sums) sum = overwrite ? 0.0F : sum;
 #pragma unroll
     for (int block = 0; block < kSums / 4; ++block) {
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[0], columns.blocks[block][0], columns.blocks[block][1]);
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows[1], columns.blocks[block][2], columns.blocks[block][3]);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows.blocks[0], columns.blocks[block][0], columns.blocks[block][1]);
+      gpu::mma_16x8x16<kType>(sums + 4 * block, rows.blocks[1], columns.blocks[block][2], columns.blocks[block][3]);
     }
   }
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/row_copies.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
-#include "backends/cuda/common/warp.cuh"
 #include "backends/cuda/sm90/ptx/bulk_copy.cuh"
 #include "backends/cuda/sm90/ptx/wgmma_16bit.cuh"
 
@@ -15,10 +15,13 @@ struct AttentionArch {
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
+  static constexpr int kSpareRegisters = 32;
 
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
+  // Each batch of products costs a fence and a wait, and its rows' registers.
+  static constexpr int batch_steps(int lines) { return lines == 64 ? 1 : 2; }
   static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.7F : lines == 32 ? 2.1F : 1.6F; }
 
   // All warps start with 168 registers, which is too few only for squads with 64 lines.
@@ -29,22 +32,24 @@ struct AttentionArch {
     if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
   }
 
-  // For a whole warp: copies the 16 rows whose addresses the lanes from `first_lane` on hold. One lane starts them all,
-  // since copies from several lanes compile to a loop that waits for each.
+  // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
   template <class Row>
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const std::byte* own_row, int first_lane,
-                                                   gpu::PhaseBarrier& filled) {
+  __device__ __forceinline__ static void copy_rows(const gpu::attention::WarpRows& rows, gpu::PhaseBarrier& filled,
+                                                   bool read_once) {
     constexpr int kAtOnce = 4;
-    if (elect_lane()) expect_bytes(filled, Row::kCopiedBytes * gpu::attention::kWarpKeys);
-#pragma unroll 2
-    for (int first = 0; first < gpu::attention::kWarpKeys; first += kAtOnce) {
+    constexpr int kRows = gpu::attention::kWarpKeys;
+    const uint64_t policy = l2_policy(!read_once);
+    const std::byte* own = gpu::pointer_of_lane(rows.own, rows.first_lane + gpu::lane_index());
+    if (elect_lane()) expect_bytes(filled, Row::kCopiedBytes * kRows);
+#pragma unroll
+    for (int first = 0; first < kRows; first += kAtOnce) {
       const std::byte* from[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) from[i] = gpu::pointer_of_lane(own_row, first_lane + first + i);
+      for (int i = 0; i < kAtOnce; ++i) from[i] = gpu::pointer_of_lane(own, first + i);
       if (elect_lane()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          bulk_copy(to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled);
+          bulk_copy(rows.to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled, policy);
       }
     }
   }
@@ -67,13 +72,18 @@ struct AttentionArch {
     return advance_descriptor(swizzled_descriptor(operands), offset);
   }
 
-  // Starts sums += rows x columns, and waits for earlier products so that the registers of their rows can be reused.
+  __device__ __forceinline__ static void begin_products() { fence_products(); }
+
+  // Starts sums += rows x columns.
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       uint64_t columns, bool overwrite = false) {
-    fence_products();
-    wgmma_from_registers<kType>(sums, rows[0], columns, overwrite);
-    wgmma_from_registers<kType>(sums, rows[1], advance_descriptor(columns, 32), false);
+    wgmma_from_registers<kType>(sums, rows.blocks[0], columns, overwrite);
+    wgmma_from_registers<kType>(sums, rows.blocks[1], advance_descriptor(columns, 32), false);
+  }
+
+  // Waits for the batch before this one, so that the registers of its rows can be reused.
+  __device__ __forceinline__ static void end_products() {
     commit_products();
     wait_for_products<1>();
   }

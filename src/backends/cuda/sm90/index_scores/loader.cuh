@@ -53,7 +53,7 @@ class Loader {
           arrive_expecting(filled, entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
           if (!entry.valid()) return;
           copy_box(keys, params_.key_map, entry.row, entry.page, filled, policy);
-          bulk_copy(gpu::shared_address(note.scales), scales, sizeof(note.scales), filled);
+          bulk_copy(gpu::shared_address(note.scales), scales, sizeof(note.scales), filled, policy);
         });
       }
     }

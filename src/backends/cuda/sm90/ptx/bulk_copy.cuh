@@ -29,12 +29,25 @@ __device__ __forceinline__ void expect_bytes(gpu::PhaseBarrier& barrier, uint32_
                : "memory");
 }
 
+// How long L2 should keep what a copy reads.
+__device__ __forceinline__ uint64_t l2_policy(bool read_again) {
+  uint64_t policy = 0;
+  if (read_again) {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void bulk_copy(gpu::SharedAddress to, const void* from, uint32_t bytes,
-                                          gpu::PhaseBarrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(barrier.address())
-               : "memory");
+                                          gpu::PhaseBarrier& barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
 }
 
 }  // namespace sparsemla::sm90

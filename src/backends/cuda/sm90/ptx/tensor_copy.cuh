@@ -9,17 +9,6 @@
 
 namespace sparsemla::sm90 {
 
-// How long L2 should keep what a copy reads.
-__device__ __forceinline__ uint64_t l2_policy(bool read_again) {
-  uint64_t policy = 0;
-  if (read_again) {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 // `map` is a kernel parameter, so this may come before wait_for_earlier_kernels.
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -36,9 +36,7 @@ class Leader {
       const WorkItem next = params_.partition.next_item(seat_.team, item);
       Barrier::sync();
       if (next) load_queries(next);
-      // A quad's four lanes store the same totals.
-      const float2 factors = {finish_line(params_, item, line(0), softmax[0].finish()),
-                              finish_line(params_, item, line(1), softmax[1].finish())};
+      const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
       await_follower();
       hand_over(kStoreResult, factors);
       output.store(params_, item, seat_, factors);
@@ -49,6 +47,13 @@ class Leader {
  private:
   __device__ __forceinline__ int line(int side) const {
     return seat_.first_line + 16 * seat_.warp + 8 * side + seat_.row();
+  }
+
+  // Returns what the line's sums must be multiplied by. A quad's four lanes store the same totals.
+  __device__ __forceinline__ float finish_line(const WorkItem& item, int side, LineSoftmax& softmax) const {
+    const SoftmaxTotals totals = softmax.finish();
+    store_line_totals(params_, item, line(side), totals);
+    return output_factor(line_sink(params_, item, line(side)), totals);
   }
 
   // Lines past the group's last head are zeros.

@@ -47,6 +47,7 @@ struct alignas(1024) WideStorage {
   // The loaders fill a stage and the leaders await it. Leaders and followers free it.
   TileHeader<Config::kTileKeys> headers[2];
   RingBarriers<2> key_ring;
+  uint32_t spare[kWarpSize];
 
   __device__ __forceinline__ const std::byte* key_stage(const Params& /*params*/, uint32_t stage) const {
     return reinterpret_cast<const std::byte*>(this + 1) + stage * Config::kStageBytes;
