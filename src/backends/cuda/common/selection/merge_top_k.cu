@@ -80,8 +80,7 @@ __global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_c
   const MergeTopKProblem& problem = params.problem;
   const int32_t row = Team::of_cluster().index();
   Selector<MergeItems::Key> selector(params.plan);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  await_input();
 
   const int32_t candidates = problem.parts * problem.candidates;
   const MergeOutput output(problem.out, row);

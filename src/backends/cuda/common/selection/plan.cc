@@ -18,6 +18,9 @@ int team_size_for(int32_t rows, Target target, int device) {
 Plan plan_selection(const Workload& workload, Target target, int device) {
   Plan plan{.team_size = workload.columns <= kMaxItemsAlone ? 1 : team_size_for(workload.rows, target, device)};
   while (plan.team_size > 1 && workload.columns <= plan.team_size * (kMaxItemsAlone / 4)) plan.team_size /= 2;
+  // Blocks that follow another kernel fill a multiprocessor two at a time, so whole rows would leave some idle.
+  const bool all_fit_in_pairs = target == Target::kHopper && workload.rows <= device_info(device).multiprocessors;
+  if (plan.team_size == 1 && all_fit_in_pairs && workload.columns > 2 * kMaxItemsAlone) plan.team_size = 2;
   plan.by_groups = workload.has_maxima && searches_by_groups(workload.columns, workload.k, plan.team_size);
 
   const int32_t listed = round_up(ceil_div(workload.k, plan.team_size), kShareUnit / kGroupColumns);

@@ -9,23 +9,24 @@
 
 namespace sparsemla::gpu::selection {
 
-// A key above a number that breaks ties, so that no two entries are equal. 0 stands for no entry.
+// A key above a 31-bit number that breaks ties, so that no two entries are equal. 0 stands for no entry. The top bit
+// stays clear, so the sign of a difference compares two entries.
 template <class Key>
 using EntryOf = std::conditional_t<sizeof(Key) == 4, uint64_t, __uint128_t>;
 
 template <class Key>
 __device__ __forceinline__ EntryOf<Key> make_entry(Key key, int32_t number) {
-  return EntryOf<Key>{key} << 32 | ~static_cast<uint32_t>(number);
+  return EntryOf<Key>{key} << 31 | static_cast<uint32_t>(INT32_MAX - number);
 }
 
 template <class Entry>
 __device__ __forceinline__ int32_t number_of(Entry entry) {
-  return static_cast<int32_t>(~entry);
+  return static_cast<int32_t>(~entry & INT32_MAX);
 }
 
 // The least entry that competes.
 template <class Order>
-inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestCompeting} << 32 | 1;
+inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestCompeting} << 31 | 1;
 
 // Four neighbouring threads share an entry.
 inline constexpr int kEntryThreads = 4;
@@ -47,7 +48,7 @@ __device__ void rank_entries(const Entry* entries, uint32_t count, const Take& t
     int32_t larger = 0;
 #pragma unroll 4
     for (uint32_t other = threadIdx.x % kEntryThreads; other < count; other += kEntryThreads) {
-      if (entries[other] > mine) ++larger;
+      larger += static_cast<int32_t>((mine - entries[other]) >> (8 * sizeof(Entry) - 1));
     }
     const int32_t rank = sum_over_entry_threads(larger);
     if (threadIdx.x % kEntryThreads == 0 && place < count) take(rank, mine);

@@ -40,6 +40,11 @@ struct SearchStorage {
   }
 };
 
+__device__ __forceinline__ void await_input() {
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+}
+
 // All threads of the team call everything. A team barrier separates two searches.
 template <class Items>
 class Search {
@@ -50,6 +55,7 @@ class Search {
   __device__ Search(const CodeTile<Items>& tile, SearchStorage<Key>& shared) : tile_(tile), shared_(shared) {}
 
   __device__ Cut keep_all() {
+    await_input();
     linear_ = LinearCoder::of_everything();
     coded_ = false;
     lifted_ = 0;
@@ -98,10 +104,13 @@ class Search {
 
   __device__ void count_by_guess(float kept) {
     const bool guesses = tallies_ == 0;
-    Element sampled{};
-    if (guesses) sampled = tile_.items().sample(Sample::fraction());
     shared_.tally.clear();
     if (threadIdx.x == 0) shared_.counts = {};
+    Element sampled{};
+    if (guesses) {
+      await_input();
+      sampled = tile_.items().sample(Sample::fraction());
+    }
     by_keys_ = false;
     coded_ = tile_.holds_all();
     lifted_ = 0;

@@ -88,12 +88,8 @@ __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_consta
   const Row<float> scores{params.scored.scores.row(scored_row), scoring.candidates(token)};
   const SelectionWriter writer(params, row, token);
   Selector<uint32_t> selector(params.plan);
-  const auto await_scores = [] {
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
-  };
   const float* maxima = params.scored.maxima.row(scored_row);
-  const int32_t chosen = selector.select(scores, maxima, Order<float>(true), params.problem.k, await_scores, writer);
+  const int32_t chosen = selector.select(scores, maxima, Order<float>(true), params.problem.k, writer);
   if (selector.finishes_row()) writer.finish(chosen);
 }
 

@@ -15,7 +15,8 @@ inline Grid grid_for(const Plan& plan, int32_t rows) {
 }
 
 // All threads of a cluster construct one and call one of its `select`s. Short rows are left to rank 0, and the other
-// blocks retire. A sink is called by all threads of a block as `sink(items, Kept)`.
+// blocks retire. It awaits earlier kernels itself, as late as it can.
+// A sink is called by all threads of a block as `sink(items, Kept)`.
 template <class Key>
 class Selector {
  public:
@@ -51,10 +52,9 @@ class Selector {
     return compact(tile, search, cut, shared_.scan, [&](const Kept& kept) { sink(items, kept); });
   }
 
-  // `maxima` is optional and holds the best value of each group. `await_row` is called before either is read.
-  template <class T, class Await, class Sink>
-  __device__ int32_t select(const Row<T>& row, const T* maxima, Order<T> order, int32_t wanted, const Await& await_row,
-                            const Sink& sink) {
+  // `maxima` is optional and holds the best value of each group.
+  template <class T, class Sink>
+  __device__ int32_t select(const Row<T>& row, const T* maxima, Order<T> order, int32_t wanted, const Sink& sink) {
     const int32_t columns = row.columns.size();
     bool by_groups = maxima != nullptr && searches_by_groups(columns, wanted, team_.size);
     const Row<T> searched = by_groups ? Row<T>{maxima, row.groups()} : row;
@@ -62,8 +62,10 @@ class Selector {
     RowItems<T> items = RowItems<T>::of_columns(searched, order, team_, group_list());
     const CodeTile tile(items, shared_at(kTileOffset));
     Search search(tile, shared_.search);
-    await_row();
-    if (retired() || wanted == 0) return 0;
+    if (retired() || wanted == 0) {
+      await_input();
+      return 0;
+    }
 
     // Both rounds run the same instructions, which the second then finds in the cache.
     for (;; by_groups = false) {

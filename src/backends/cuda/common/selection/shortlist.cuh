@@ -16,8 +16,10 @@ class Shortlist {
  public:
   // Of `entry_of(0)` to `entry_of(count - 1)`, writes the `wanted` largest that reach `lowest` to `best` and returns
   // how many there are. `entry_of` must give 0 from `count` on. Each thread keeps kHeld entries in registers.
+  // `lowest_is_bar` says that few are likely to reach `lowest`, which is then tried first.
   template <int kHeld, class EntryAt>
-  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, const EntryAt& entry_of, Entry* best) {
+  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, bool lowest_is_bar, const EntryAt& entry_of,
+                          Entry* best) {
     // Neighbours go to different hands, so that a sorted or clustered row sets a high bar too.
     const auto first = static_cast<int32_t>(threadIdx.x % kEntryThreads * kHands + threadIdx.x / kEntryThreads);
     Entry held[kHeld];
@@ -32,12 +34,16 @@ class Shortlist {
       }
     };
 
-    Entry leader = 0;
-    for_each_entry([&](Entry entry) { leader = max(leader, entry); });
-    list_leaders(leader, lowest);
-    // If too many reach the bar, the k-th best of those that fitted is a higher one.
-    for (uint32_t listed = kHands;; listed = kMaxRanked) {
-      raise_bar(listed, wanted);
+    if (lowest_is_bar) start(lowest);
+    // If too many reach a bar, the k-th best of those that fitted is a higher one.
+    for (int attempt = lowest_is_bar ? 0 : 1;; ++attempt) {
+      if (attempt == 1) {
+        Entry leader = 0;
+        for_each_entry([&](Entry entry) { leader = max(leader, entry); });
+        list_leader(leader);
+        start(lowest);
+      }
+      if (attempt > 0) raise_bar(attempt == 1 ? kHands : kMaxRanked, wanted);
       const Entry bar = bar_;
       for_each_entry([&](Entry entry) {
         if (entry < bar) return;
@@ -60,11 +66,17 @@ class Shortlist {
   static constexpr uint32_t kHands = kEntriesAtOnce;
   static_assert(kMaxSmallK < kHands);
 
-  __device__ void list_leaders(Entry leader, Entry lowest) {
+  __device__ void list_leader(Entry leader) {
     leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 1));
     leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 2));
     if (threadIdx.x % kEntryThreads == 0) list_[threadIdx.x / kEntryThreads] = leader;
-    if (threadIdx.x == 0) bar_ = lowest;
+  }
+
+  __device__ void start(Entry bar) {
+    if (threadIdx.x == 0) {
+      bar_ = bar;
+      reached_ = 0;
+    }
     __syncthreads();
   }
 

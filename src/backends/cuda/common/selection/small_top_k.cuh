@@ -13,6 +13,7 @@ namespace sparsemla::gpu::selection {
 
 // The row's two ends may cover only parts of spans. Those are always searched.
 inline constexpr int kEdgeSpans = 2;
+inline constexpr int32_t kNoSpan = 2 * kMaxSpans;
 
 // The spans' keys follow it.
 struct SmallTopKStorage {
@@ -75,14 +76,14 @@ template <class T>
 __device__ int32_t pick_spans(const Row<T>& row, Range whole, int32_t wanted, SmallTopKStorage& shared) {
   if (threadIdx.x < kEdgeSpans) {
     const int32_t edge = threadIdx.x == 0 ? row.columns.begin : row.columns.end;
-    shared.spans[threadIdx.x] = make_entry(0U, edge % kSpanColumns != 0 ? edge / kSpanColumns : -1);
+    shared.spans[threadIdx.x] = make_entry(0U, edge % kSpanColumns != 0 ? edge / kSpanColumns : kNoSpan);
   }
   const auto entry_of = [&](int32_t span) {
     const uint32_t key = shared.span_keys()[min(span, whole.size() - 1)];
     return span < whole.size() ? make_entry(key, whole.begin + span) : 0;
   };
-  return kEdgeSpans +
-         shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, entry_of, shared.spans + kEdgeSpans);
+  return kEdgeSpans + shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, false, entry_of,
+                                               shared.spans + kEdgeSpans);
 }
 
 // Searches the listed spans, or the whole row if there are none.
@@ -98,7 +99,13 @@ __device__ int32_t pick_columns(const Row<T>& row, Order<T> order, int32_t spans
     const uint32_t key = order.key(row.data[present ? column : row.columns.begin]);
     return make_entry(key, column) & (present ? ~Entry{0} : 0);
   };
-  return shared.shortlist.pick<8>(count, wanted, kLowestEntry<Order<T>>, entry_of, shared.results);
+  // Each of k listed spans has a column that is as good as the last span's key at that span's last column.
+  Entry lowest = kLowestEntry<Order<T>>;
+  if (spans == kEdgeSpans + wanted) {
+    const Entry last = shared.spans[spans - 1];
+    lowest = make_entry(static_cast<uint32_t>(last >> 31), (number_of(last) + 1) * kSpanColumns - 1);
+  }
+  return shared.shortlist.pick<8>(count, wanted, lowest, spans > 0, entry_of, shared.results);
 }
 
 template <class T>
@@ -125,7 +132,6 @@ __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_c
   const int32_t row = team.index();
   team.sync_shared();  // The first block has started, so the others may write to it.
   wait_for_earlier_kernels();
-  let_next_kernel_start();
 
   const Order<T> order(problem.largest);
   const ShiftedRow<T> input(problem, row);
@@ -138,6 +144,7 @@ __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_c
     reduce_spans(data, whole.size(), order, team, team.shared_of(0, shared.span_keys()));
     team.sync();
   }
+  let_next_kernel_start();  // Not sooner: its blocks would crowd into the few multiprocessors that have room.
   if (team.rank != 0) return;
 
   const int32_t spans = by_spans ? pick_spans(input.row, whole, wanted, shared) : 0;

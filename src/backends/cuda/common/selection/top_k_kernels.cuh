@@ -78,8 +78,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
   const TopKProblem& problem = params.problem;
   const int32_t row = params.first_row + Team::of_cluster().index();
   Selector<typename Order<T>::Key> selector(params.plan);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  await_input();
 
   const Order<T> order(problem.largest);
   const ShiftedRow<T> input(problem, row);
@@ -93,8 +92,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
       sorter.add(selector.team(), kept.first + index, {items.row.data[column], column - input.shift});
     }
   };
-  const int32_t count = selector.select(
-      input.row, params.maxima.row(Team::of_cluster().index()), order, problem.wanted(row), [] {}, write);
+  const int32_t count =
+      selector.select(input.row, params.maxima.row(Team::of_cluster().index()), order, problem.wanted(row), write);
   if (selector.retired()) return;
 
   const TopKOutput<T> output(problem, row);
