@@ -102,6 +102,10 @@ View Call::view_to_write(const Argument& argument) {
   return found;
 }
 
+Allocator& Call::allocator() {
+  return allocator_ ? *allocator_ : allocator_.emplace(*framework_, first_.value, device_);
+}
+
 Tensor Call::keep(nb::object tensor) {
   alive_.push_back(std::move(tensor));
   return view(arg(alive_.back(), "a copy")).tensor;
@@ -119,7 +123,7 @@ Tensor Call::optional_input(const Argument& argument, const Needs& needs) {
 
 Tensor Call::indices(const Argument& argument, bool contiguous) {
   const View found = view(argument);
-  if (found.is("int32")) {
+  if (found.type != nullptr && found.type->dtype == DType::kInt32) {
     if (suits(found, {.contiguous = contiguous})) return found.tensor;
     return keep(framework_->copy(argument.value, *found.type));
   }
@@ -180,7 +184,7 @@ Tensor Call::output(const char* name, const Shape& shape, DType dtype, const Nee
   if (!result.is_none()) return updated({result, operation_, name, results_.size() > 1 ? "out" : nullptr}, needs);
   if (trace_) return placeholder(trace_->add_result(shape, dtype), shape, dtype, device_);
   if (only_measures()) return placeholder(&nowhere, shape, dtype, device_);
-  result = framework_->empty(first_.value, device_, shape, dtype);
+  result = allocator().empty(shape, dtype);
   return view(arg(result, name)).tensor;
 }
 
@@ -198,8 +202,7 @@ Execution Call::prepare(size_t workspace_bytes) {
     execution.workspace = given.tensor.data;
     execution.workspace_bytes = given.elements();
   } else if (workspace_bytes > 0) {
-    const auto size = static_cast<int64_t>(workspace_bytes);
-    execution.workspace = keep(framework_->empty(first_.value, device_, {&size, 1}, DType::kUInt8)).data;
+    execution.workspace = allocator().scratch(workspace_bytes, execution.stream);
     execution.workspace_bytes = workspace_bytes;
   }
   return execution;

@@ -10,10 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "allocator.h"
 #include "argument.h"
 #include "framework.h"
 #include "sparsemla/sparsemla.h"
 #include "trace.h"
+#include "workspace_sizes.h"
 
 namespace sparsemla::python {
 
@@ -66,15 +68,19 @@ class Call {
 
   // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
   template <class Args, class GivenArgs>
-  nb::object run(Status (*operation)(const Args&, const Execution&), const GivenArgs& args) {
+  nb::object run(Status (*operation)(const Args&, const Execution&), GivenArgs& args) {
     size_t bytes = 0;
     if constexpr (requires { workspace_size(args, backend_, bytes); }) {
-      if (workspace_.is_none() || only_measures()) raise_if_failed(workspace_size(args, backend_, bytes));
+      if (trace_ || only_measures()) {
+        raise_if_failed(workspace_size(args, backend_, bytes));
+      } else if (workspace_.is_none()) {
+        raise_if_failed(recall_workspace_size(args, backend_, bytes));
+      }
     } else if (trace_) {
       raise_if_failed(trace_->check(operation, args));
     }
     if (only_measures()) raise_measured(bytes);
-    if constexpr (xla::HasMembers<GivenArgs>) {
+    if constexpr (HasMembers<std::remove_const_t<GivenArgs>>) {
       if (trace_) return finish_traced(trace_->emit(operation_, args, bytes));
     }
 
@@ -91,6 +97,7 @@ class Call {
  private:
   [[noreturn]] static void raise_measured(size_t bytes);
   void adopt(const Framework& framework, const Argument& first);
+  Allocator& allocator();
   Tensor keep(nb::object tensor);
   Execution prepare(size_t workspace_bytes);
   nb::object finish();
@@ -105,6 +112,7 @@ class Call {
   Device device_;
   bool may_trace_ = true;
   std::optional<Trace> trace_;
+  std::optional<Allocator> allocator_;
 
   std::vector<nb::object> alive_;  // Another thread may rebind a member of a Batch while the GIL is released.
   std::vector<std::pair<nb::handle, nb::handle>> write_backs_;

@@ -20,15 +20,6 @@ const dlpack::ExchangeTable* find_table(nb::handle type) {
   return table != nullptr && table->view != nullptr ? table : nullptr;
 }
 
-nb::object to_tuple(std::span<const int64_t> values) {
-  nb::object tuple = nb::steal(PyTuple_New(std::ssize(values)));
-  if (!tuple) throw nb::python_error();
-  for (Py_ssize_t i = 0; i < std::ssize(values); ++i) {
-    PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
-  }
-  return tuple;
-}
-
 void* address_of(const dlpack::Tensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
 
 void set_type(View& view, const ElementType* type, int element_bytes) {
@@ -76,6 +67,8 @@ void Framework::find_direct_allocator() {
   direct_.on_cpu = nb::getattr(found, "on_cpu").release();
   direct_.on_current_gpu = nb::getattr(found, "on_current_gpu").release();
   direct_.current_gpu = nb::getattr(found, "current_gpu").release();
+  direct_.reserve_on_gpu = nb::getattr(found, "reserve_on_gpu").release();
+  direct_.release_on_gpu = nb::getattr(found, "release_on_gpu").release();
   for (size_t index = 0; index < direct_.dtypes.size(); ++index) {
     direct_.dtypes[index] = found.attr("dtype")(element_type(static_cast<DType>(index)).name).release();
   }
@@ -127,19 +120,6 @@ void* Framework::current_stream(Device device) const {
   void* stream = nullptr;
   if (table_->current_stream(nb::device::cuda::value, device.index, &stream) != 0) throw nb::python_error();
   return stream;
-}
-
-nb::handle Framework::direct_allocator_for(Device device) const {
-  if (!direct_.on_cpu || device.kind == DeviceKind::kCpu) return direct_.on_cpu;
-  return nb::cast<int>(direct_.current_gpu()) == device.index ? direct_.on_current_gpu : nb::handle();
-}
-
-// Results do not come from the table: PyTorch would wrap them as foreign memory, which record_stream ignores.
-nb::object Framework::empty(nb::handle like, Device device, std::span<const int64_t> shape, DType dtype) const {
-  if (const nb::handle allocate = direct_allocator_for(device)) {
-    return allocate(to_tuple(shape), to_tuple(packed_strides(shape)), direct_.dtypes[static_cast<size_t>(dtype)]);
-  }
-  return module_.attr("empty")(like, to_tuple(shape), element_type(dtype).name);
 }
 
 nb::object Framework::random_seed(nb::handle like) const { return module_.attr("random_seed")(like); }

@@ -1,11 +1,10 @@
-// Reads, allocates and converts the tensors of one Python type. DLPack's C exchange table does what it can, and a
+// Reads and converts the tensors of one Python type. DLPack's C exchange table does what it can, and a
 // module of sparsemla._frameworks does the rest.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <array>
-#include <span>
 
 #include "dlpack.h"
 #include "view.h"
@@ -13,6 +12,16 @@
 namespace sparsemla::python {
 
 namespace nb = nanobind;
+
+// The functions of its namesake in sparsemla._frameworks.
+struct DirectAllocator {
+  nb::handle on_cpu;
+  nb::handle on_current_gpu;
+  nb::handle current_gpu;
+  nb::handle reserve_on_gpu;
+  nb::handle release_on_gpu;
+  std::array<nb::handle, static_cast<size_t>(DType::kInt64) + 1> dtypes;
+};
 
 class Framework {
  public:
@@ -25,32 +34,23 @@ class Framework {
   bool same_as(const Framework& other) const { return module_.is(other.module_); }
   const char* kind() const;
   nb::handle module() const { return module_; }
+  const DirectAllocator* direct_allocator() const { return direct_.on_cpu ? &direct_ : nullptr; }
   bool is_traced() const { return traced_; }
 
   View view(nb::handle tensor) const;
   View outline(nb::handle tensor) const;  // Only the type and the shape of a tensor that is traced.
   void* current_stream(Device device) const;
 
-  // New tensors are contiguous, and on the device of `like`, which is `device`.
-  nb::object empty(nb::handle like, Device device, std::span<const int64_t> shape, DType dtype) const;
+  // New tensors are contiguous, and on the device of their source.
   nb::object random_seed(nb::handle like) const;  // An integer or a tensor.
   nb::object copy(nb::handle tensor, const ElementType& type) const;
   nb::object saturate_to_int32(nb::handle tensor) const;
   void assign(nb::handle destination, nb::handle source) const;
 
  private:
-  // A framework's quickest way to a new tensor, if it has one: see DirectAllocator in sparsemla._frameworks.
-  struct DirectAllocator {
-    nb::handle on_cpu;
-    nb::handle on_current_gpu;
-    nb::handle current_gpu;
-    std::array<nb::handle, static_cast<size_t>(DType::kInt64) + 1> dtypes;
-  };
-
   Framework(nb::handle type, nb::handle module);
 
   void find_direct_allocator();
-  nb::handle direct_allocator_for(Device device) const;
   View view_from_table(nb::handle tensor) const;
 
   // Never released, since a Framework outlives the interpreter.

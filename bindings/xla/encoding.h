@@ -9,8 +9,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "../members.h"
 #include "abi.h"
-#include "members.h"
 
 namespace sparsemla::xla {
 
@@ -28,8 +28,8 @@ class Encoder {
 
   template <class T>
   void write(T& value) {
-    if constexpr (HasMembers<T>) {
-      std::apply([this](auto&... member) { (this->write(member), ...); }, members(value));
+    if constexpr (python::HasMembers<T>) {
+      std::apply([this](auto&... member) { (this->write(member), ...); }, python::members(value));
     } else if constexpr (std::is_same_v<T, float>) {
       words_.push_back(std::bit_cast<int32_t>(value));
     } else {
@@ -52,8 +52,8 @@ class Decoder {
 
   template <class T>
   void read(T& value) {
-    if constexpr (HasMembers<T>) {
-      std::apply([this](auto&... member) { (this->read(member), ...); }, members(value));
+    if constexpr (python::HasMembers<T>) {
+      std::apply([this](auto&... member) { (this->read(member), ...); }, python::members(value));
     } else if constexpr (std::is_same_v<T, float>) {
       value = std::bit_cast<float>(static_cast<int32_t>(next()));
     } else {

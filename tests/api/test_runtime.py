@@ -12,6 +12,7 @@ import pytest
 import sparsemla
 from conformance.harness import assert_same_bits
 from conformance.harness.examples import EXAMPLES
+from sparsemla._frameworks import numpy_arrays
 
 from .kinds import NumpyArrays, except_caches
 from .test_conversions import with_gaps
@@ -104,6 +105,23 @@ def test_out_and_workspace_leave_the_framework_nothing_to_do(monkeypatch, rng, n
         monkeypatch.delattr(f"sparsemla._frameworks.numpy_arrays.{function}")
     workspace = np.empty(sparsemla.workspace_size(operation, **arguments), np.uint8)
     assert_same_bits(arrays.fetch(operation(**arguments, out=out, workspace=workspace)), expected)
+
+
+def test_a_remembered_workspace_size_is_that_of_the_call(monkeypatch):
+    sizes, empty = [], numpy_arrays.empty
+
+    def noting_workspaces(like, shape, dtype):
+        sizes.extend(shape if dtype == "uint8" else ())
+        return empty(like, shape, dtype)
+
+    monkeypatch.setattr(numpy_arrays, "empty", noting_workspaces)
+    calls = [(np.zeros((2, columns), np.float32), k) for columns in range(100, 5000, 350) for k in range(1, 99, 12)]
+    expected = []
+    for x, k in calls * 2:
+        for backend in ("auto", "reference", "reference"):
+            sparsemla.top_k(x, k, backend=backend)
+            expected.append(sparsemla.workspace_size(sparsemla.top_k, x, k, backend=backend))
+    assert sizes == [size for size in expected if size] and len(set(sizes)) > 8
 
 
 def test_calls_leak_nothing():

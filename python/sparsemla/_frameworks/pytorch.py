@@ -37,6 +37,10 @@ def empty(like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> torch.Tenso
     return like.new_empty(size=shape, dtype=getattr(torch, dtype))  # PyTorch parses the keyword sooner.
 
 
+def _reserve(size: int, stream: int) -> int:
+    return torch.cuda.caching_allocator_alloc(size, stream=stream)
+
+
 def direct_allocator(tensor_class: type) -> DirectAllocator | None:
     """The functions that compiled code allocates with, which skip the dispatcher. They are private, so may be gone."""
     if tensor_class not in (torch.Tensor, torch.nn.Parameter):
@@ -47,7 +51,9 @@ def direct_allocator(tensor_class: type) -> DirectAllocator | None:
     except AttributeError:
         return None
     current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-    return DirectAllocator(on_cpu, on_gpu, current_gpu, functools.partial(getattr, torch))
+    reserve = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", _reserve)
+    release = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
+    return DirectAllocator(on_cpu, on_gpu, current_gpu, reserve, release, functools.partial(getattr, torch))
 
 
 def copy(tensor: torch.Tensor, dtype: str) -> torch.Tensor:

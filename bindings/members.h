@@ -1,12 +1,12 @@
-// The members of each struct of arguments, in the one order in which they are encoded and decoded.
+// The members of each struct of arguments, for code that treats them all alike.
 #pragma once
 
 #include <tuple>
 
-#include "../mask_steps.h"
+#include "mask_steps.h"
 #include "sparsemla/sparsemla.h"
 
-namespace sparsemla::xla {
+namespace sparsemla::python {
 
 inline auto members(Batch& x) {
   return std::tie(x.row_offsets, x.cache_lengths, x.lengths_include_new, x.cache_starts);
@@ -16,7 +16,7 @@ inline auto members(PagedCache& x) { return std::tie(x.data, x.format, x.page_ta
 
 inline auto members(Keys& x) { return std::tie(x.cache, x.indices, x.lengths, x.physical); }
 
-inline auto members(python::MaskStep& x) { return std::tie(x.kind, x.size, x.causal, x.tensor); }
+inline auto members(MaskStep& x) { return std::tie(x.kind, x.size, x.causal, x.tensor); }
 
 inline auto members(Selection& x) { return std::tie(x.indices, x.lengths, x.scores); }
 
@@ -51,7 +51,7 @@ inline auto members(ExpandPoolsArgs& x) {
 
 inline auto members(MergeTopKArgs& x) { return std::tie(x.scores, x.indices, x.k, x.out); }
 
-inline auto members(python::MaskedAttentionArgs& x) {
+inline auto members(MaskedAttentionArgs& x) {
   return std::tie(x.q, x.q_rope, x.keys, x.batch, x.scale, x.extra, x.mask_steps, x.sinks, x.splits, x.batch_invariant,
                   x.out, x.lse, x.max_logits);
 }
@@ -72,4 +72,4 @@ concept HasMembers = requires(T& value) {
   members(value);
 };
 
-}  // namespace sparsemla::xla
+}  // namespace sparsemla::python
