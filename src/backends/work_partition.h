@@ -15,14 +15,18 @@ namespace sparsemla {
 
 inline constexpr int32_t kNoSlot = -1;
 
+// An even partition may have this team too. It *rehearses* one tile of the first item, and its result is dropped.
+inline constexpr int32_t kRehearsingTeam = -1;
+
 struct WorkItem {
-  int32_t number = 0;  // Its place in the partition's order.
+  int32_t number = 0;  // Its place in the partition's order; negative for a rehearsal.
   int32_t first_row = 0;
   int32_t tokens = 0;  // 0 once the team has no more work.
   int32_t slot = kNoSlot;
   Range share;  // Even: its part's number. Balanced: its tiles.
 
   SPARSEMLA_PORTABLE explicit operator bool() const { return tokens > 0; }
+  SPARSEMLA_PORTABLE bool is_rehearsal() const { return number < 0; }
 };
 
 // Where the partial results of one row lie. With no slots the row was written directly.
@@ -77,12 +81,14 @@ struct WorkPartition {
   }
 
   SPARSEMLA_PORTABLE WorkItem next_item(int32_t team, const WorkItem& item) const {
+    if (item.is_rehearsal()) return {};
     return balanced() ? planned_item(team, item.number + item.tokens) : even_item(item.number + teams);
   }
 
   // The item's share of its group's tiles.
   SPARSEMLA_PORTABLE Range tiles_of(const WorkItem& item, int32_t group_tiles) const {
     if (balanced()) return item.share;
+    if (item.is_rehearsal()) return {0, min_of(group_tiles, 1)};
     // Divisions by anything but `parts` are slow on a GPU, and rarely needed.
     const bool uses_all = group_tiles > (int64_t{parts.value()} - 1) * least_part_tiles;
     const int32_t used_parts = uses_all ? parts.value() : ceil_div(group_tiles, least_part_tiles);
@@ -173,9 +179,9 @@ struct WorkPartition {
   }
 
   SPARSEMLA_PORTABLE WorkItem even_item(int32_t number) const {
-    const int32_t row = parts.quotient(number);
+    const int32_t row = parts.quotient(max_of(number, 0));
     if (row >= rows.size()) return {};
-    const int32_t part = parts.remainder(number);
+    const int32_t part = parts.remainder(max_of(number, 0));
     const int32_t slot = row_slots > 0 ? row * row_slots + first_slot + part : kNoSlot;
     return {number, rows.begin + row, 1, slot, {part, part + 1}};
   }

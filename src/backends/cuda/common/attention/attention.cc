@@ -18,14 +18,21 @@ T* in_workspace(const Launch& launch, size_t offset) {
   return reinterpret_cast<T*>(launch.workspace + offset);
 }
 
+// Over a few rounds, no more teams than keep the number of rounds; that often leaves room for a rehearsal.
+int32_t even_teams(const Pass& pass, Range rows) {
+  constexpr int64_t kFewRounds = 8;
+  const int64_t items = int64_t{rows.size()} * pass.parts;
+  const int64_t rounds = ceil_div(items, pass.teams);
+  return rounds <= kFewRounds ? static_cast<int32_t>(ceil_div(items, rounds)) : pass.teams;
+}
+
 Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
                   Range rows) {
   const Pass& pass = schedule.passes[pass_index];
   Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
-  const int64_t items = int64_t{rows.size()} * pass.parts;
   params.partition = {
       .rows = rows,
-      .teams = schedule.balanced ? pass.teams : static_cast<int32_t>(std::min<int64_t>(pass.teams, items)),
+      .teams = schedule.balanced ? pass.teams : even_teams(pass, rows),
       .tile_keys = pass.variant.tile_keys,
       .group_tokens = pass.group_tokens,
       .parts = Divisor(pass.parts),
@@ -41,6 +48,8 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
                      pass.group_tokens * problem.heads};
   params.heads = Divisor(problem.heads);
   params.team_blocks = Divisor(pass.team_blocks);
+  const bool has_idle_place = params.partition.teams < pass.teams;
+  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? 1 : 0;
   params.key_stages = pass.key_stages;
   params.split_queries = pass.split_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
@@ -78,7 +87,8 @@ Status run_wave(const AttentionProblem& problem, const Launch& launch, const Sch
     Params params = params_for(problem, launch, schedule, index, rows);
     if (schedule.balanced) SPARSEMLA_TRY(plan_work(launch, params));
     if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
-    SPARSEMLA_TRY(pass.variant.launch(launch, params.partition.teams * pass.team_blocks, pass.shared_bytes, params));
+    const int blocks = params.rehearsing_blocks + params.partition.teams * pass.team_blocks;
+    SPARSEMLA_TRY(pass.variant.launch(launch, blocks, pass.shared_bytes, params));
     if (index + 1 == schedule.pass_count && params.partition.merged_rows() > 0) {
       SPARSEMLA_TRY(merge_parts(launch, params, schedule.usual_parts));
     }

@@ -67,6 +67,8 @@ struct Config {
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
 
   static constexpr int kBatchSteps = Arch::batch_steps(kLines);
+  static constexpr int kStepsAhead = Arch::steps_ahead(kLines);
+  static constexpr int kPlainStepsAhead = max_of(kStepsAhead / 2, kBatchSteps);
   static constexpr bool kCrowded = kLines == 64 && kPlainValues;  // Short of registers.
 
   // The squads' warps come before the loaders.

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/common/attention/params.h"
 #include "backends/cuda/common/batch_search.cuh"
 
@@ -49,14 +48,6 @@ __device__ __forceinline__ const int32_t* guess_first_load(const Params& params,
   const CacheView& cache = problem.keys.cache;
   const int32_t column = item.share.begin * params.usual_part_pages + (lane - kFirstTableLane - 2) * kSectorWords;
   return column >= 0 && column < cache.table_width ? cache.page_table + request * cache.table_stride + column : nullptr;
-}
-
-// Brings the guessed words to L2 while earlier kernels still run, waits for those, and then brings the words to L1.
-// Only a copy does that without a wait for its result, so each lane needs a `spare` word of shared memory.
-__device__ __forceinline__ void await_first_loads(const int32_t* guess, uint32_t& spare) {
-  if (guess != nullptr) prefetch_to_l2(guess);
-  wait_for_earlier_kernels();
-  if (guess != nullptr) copy_async<4>(shared_address(&spare), guess);
 }
 
 }  // namespace sparsemla::gpu::attention

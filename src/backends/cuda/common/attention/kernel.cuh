@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
 
   // Each role waits for earlier kernels itself, after its prefetches.
   if (take_seat<Config>(params).squad < kSquads) {
-    Arch::template take_registers<Config::kLines, Role::kSquad>();
+    Arch::template take_registers<Role::kSquad>();
     Squad<Config>(params, shared).run();
   } else {
-    Arch::template take_registers<Config::kLines, Role::kLoader>();
+    Arch::template take_registers<Role::kLoader>();
     Loader<Config, Storage<Config>>(params, shared).run();
   }
 }
@@ -37,6 +37,7 @@ Variant make_variant() {
             .tile_keys = Shape::kTileKeys,
             .resident_blocks = Arch::resident_blocks(kLines),
             .shared_limit = Arch::kSharedBytes,
+            .starts_early = Arch::kStartsEarly,
             .fixed_bytes = sizeof(Storage<Shape>),
             .second_term_bytes = Storage<Shape>::kSecondTermBytes,
             .stage_bytes = Shape::kStageBytes,

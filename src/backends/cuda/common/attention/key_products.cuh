@@ -61,7 +61,7 @@ class KeyProducts {
 
   __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
     if constexpr (Row::kPlainChunks > 0) {
-      stream_products<Config, 2 * Row::kPlainChunks, Config::kBatchSteps>(
+      stream_products<Config, 2 * Row::kPlainChunks, Config::kPlainStepsAhead>(
           [&](int step) {
             Fragments keys;
             load_blocks(keys.blocks[0], lane_row_ + Row::kPlainOffset + step * 64);
@@ -82,7 +82,7 @@ class KeyProducts {
                                                 GroupScales<Config>& group_scales) const {
     constexpr int kGroupSteps = 2 * Row::kGroupChunks;
     if constexpr (Row::kQuantizedChunks > 0) {
-      stream_products<Config, 2 * Row::kQuantizedChunks, Config::kBatchSteps>(
+      stream_products<Config, 2 * Row::kQuantizedChunks, Config::kStepsAhead>(
           [&](int step) {
             ByteBlocks bytes;
             load_blocks(bytes.blocks, lane_row_ + Row::kQuantizedOffset + step * 32);

@@ -24,8 +24,7 @@ class Loader {
     const WorkPartition& partition = params_.partition;
     if (partition.balanced()) wait_for_earlier_kernels();
     WorkItem item = partition.first_item(seat_.team);
-    const bool guesses = !partition.balanced() && item && seat_.warp == 0;
-    await_first_loads(guesses ? guess_first_load(params_, item, seat_.lane) : nullptr, shared_.spare[seat_.lane]);
+    await_first_loads(item);
     for (; item; item = partition.next_item(seat_.team, item)) {
       const GroupKeys group(problem_, first_token(params_, item), item.tokens);
       load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
@@ -57,6 +56,16 @@ class Loader {
 
   __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
   __device__ __forceinline__ const KeysView& source(bool extra) const { return extra ? problem_.extra : problem_.keys; }
+
+  // Brings the guessed words to L2 while earlier kernels still run, waits for those, and then brings the words to L1.
+  // Only a copy does that without a wait for its result.
+  __device__ __forceinline__ void await_first_loads(const WorkItem& item) const {
+    const bool guesses = !params_.partition.balanced() && item && seat_.warp == 0;
+    const int32_t* guess = guesses ? guess_first_load(params_, item, seat_.lane) : nullptr;
+    if (guess != nullptr) prefetch_to_l2(guess);
+    wait_unless_rehearsing(seat_);
+    if (guess != nullptr) copy_async<4>(shared_address(&shared_.spare[seat_.lane]), guess);
+  }
 
   // An item without tiles still sends one, empty, to tell the squads that it is over.
   __device__ __forceinline__ void load_tiles(const GroupKeys& group, Range tiles) {
@@ -122,7 +131,8 @@ class Loader {
     const uint32_t wanted = __ballot_sync(kAllLanes, key.seen_by != 0);
     const uint32_t hidden = __ballot_sync(kAllLanes, key.seen_by != group.all_tokens());
     const bool biased = problem_.mask.has_bias() & !key.extra;
-    const uint32_t flags = (((wanted >> own_first_lane) & kAllKeys) != 0 ? Header::kSomeKeySeen : 0) |
+    const bool shown = (((wanted >> own_first_lane) & kAllKeys) != 0) | (seat_.team == kRehearsingTeam);
+    const uint32_t flags = (shown ? Header::kSomeKeySeen : 0) |
                            (((hidden >> own_first_lane) & kAllKeys) != 0 ? Header::kSomeKeyHidden : 0) |
                            (biased ? Header::kBiased : 0) |
                            (last & (own_first_lane == (tiles - 1) * kWarpKeys) ? Header::kLastOfItem : 0);

@@ -33,6 +33,7 @@ struct Params {
   Partials partials;
   Divisor heads;
   Divisor team_blocks;
+  int32_t rehearsing_blocks = 0;  // 0 or 1. It comes before the teams.
   int32_t key_stages = 0;
   bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;

@@ -14,6 +14,7 @@ constexpr int kInvariantPartKeys = 512;
 // Dense lists up to this long are too alike for a plan to pay.
 constexpr int32_t kShortList = 2048;
 constexpr int32_t kMostPlannedRows = 1 << 20;
+constexpr int kLeastBalancedParts = 8;
 
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
@@ -211,8 +212,11 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
   }
   if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
 
-  schedule.usual_parts =
-      schedule.balanced ? schedule.passes[0].teams / std::max(problem.batch.requests, 1) : schedule.row_slots;
+  // Balanced rows are usually cut in two at most, but one long row among short ones has a part from every team.
+  const Pass& first = schedule.passes[0];
+  schedule.usual_parts = schedule.balanced
+                             ? std::max(first.teams / ceil_div(problem.rows, first.group_tokens), kLeastBalancedParts)
+                             : schedule.row_slots;
   size_waves(problem, schedule);
   return schedule;
 }

@@ -25,7 +25,7 @@ class Squad {
     if (partition.balanced()) wait_for_earlier_kernels();
     WorkItem item = partition.first_item(seat_.team);
     prefetch_queries<Config>(params_, item, seat_);
-    wait_for_earlier_kernels();
+    wait_unless_rehearsing(seat_);
     auto first_queries = QueryStager<Config>(params_, shared_, seat_).load_first(item);
     while (item) {
       seat_ = take_seat<Config>(params_);
@@ -39,7 +39,8 @@ class Squad {
       seat_ = take_seat<Config>(params_);
       const SoftmaxTotals totals = finish_softmax(softmax);
       const WorkItem next = partition.next_item(seat_.team, item);
-      first_queries = QueryStager<Config>(params_, shared_, seat_).load_first(next);
+      first_queries = {};
+      if (next) first_queries = QueryStager<Config>(params_, shared_, seat_).load_first(next);
       store(item, sums);
       if (softmax.own_line() < Config::kLines)
         store_line_totals(params_, item, seat_.first_line + softmax.own_line(), totals);

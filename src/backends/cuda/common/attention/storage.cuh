@@ -55,7 +55,7 @@ struct alignas(16) GroupScales {
 
 // Where a line's sums go, and what they are multiplied by on the way.
 struct alignas(16) Destination {
-  std::byte* channels;  // Null past the group's last head.
+  std::byte* channels;  // Null if nowhere.
   float factor;
 };
 
@@ -125,8 +125,16 @@ __device__ __forceinline__ Seat take_seat(const Params& params) {
   // The shuffle tells the compiler that a warp stays together.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(thread / kWarpSize), 0);
   __builtin_assume(warp >= 0 && warp < Config::kThreads / kWarpSize);
+  const int32_t worker = max(block - params.rehearsing_blocks, 0);
   return {static_cast<int>(thread % kWarpSize), warp % kRoleWarps, warp / kRoleWarps,
-          params.team_blocks.quotient(block), params.team_blocks.remainder(block) * Config::kLines};
+          block < params.rehearsing_blocks ? kRehearsingTeam : params.team_blocks.quotient(worker),
+          params.team_blocks.remainder(worker) * Config::kLines};
+}
+
+// Code that runs for the first time must come from memory, and would queue there behind the keys for microseconds. So
+// one block rehearses it while earlier kernels still run. What it reads may be stale, which is safe as any value is.
+__device__ __forceinline__ void wait_unless_rehearsing(const Seat& seat) {
+  if (seat.team != kRehearsingTeam) wait_for_earlier_kernels();
 }
 
 template <class Config>

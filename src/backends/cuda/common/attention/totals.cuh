@@ -44,9 +44,13 @@ __device__ __forceinline__ void store_totals(const AttentionProblem& problem, in
   if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = totals.peak * kLn2;
 }
 
-// Where one line of an item goes: its slot, in f32, or else the output. Null past the group's last head.
+__device__ __forceinline__ bool is_stored(const Params& params, const WorkItem& item, int32_t line) {
+  return line < item.tokens * params.problem.heads && !item.is_rehearsal();
+}
+
+// Where one line of an item goes: its slot, in f32, or else the output. Null if nowhere.
 __device__ __forceinline__ std::byte* line_channels(const Params& params, const WorkItem& item, int32_t line) {
-  if (line >= item.tokens * params.problem.heads) return nullptr;
+  if (!is_stored(params, item, line)) return nullptr;
   if (item.slot != kNoSlot) {
     return reinterpret_cast<std::byte*>(params.partials.values +
                                         params.partials.line(item.slot, line) * kValueChannels);
@@ -62,7 +66,7 @@ __device__ __forceinline__ float line_sink(const Params& params, const WorkItem&
 
 __device__ __forceinline__ void store_line_totals(const Params& params, const WorkItem& item, int32_t line,
                                                   const SoftmaxTotals& totals) {
-  if (line >= item.tokens * params.problem.heads) return;
+  if (!is_stored(params, item, line)) return;
   if (item.slot != kNoSlot) {
     params.partials.totals[params.partials.line(item.slot, line)] = totals;
   } else {

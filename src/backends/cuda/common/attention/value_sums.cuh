@@ -75,10 +75,11 @@ class ValueSums {
         const float2 pair = channel_pair(slab, i / 2 * 4 + i % 2, line.factor);
         std::byte* to = line.channels + (first_channel() + pair_channel(slab)) * kBytes + slab * kSlabChannels * kBytes;
         if (line.channels == nullptr) continue;
+        __builtin_assume(__isGlobal(to));
         if constexpr (kType == DType::kFloat32) {
-          __stwb(reinterpret_cast<float2*>(to), pair);
+          *reinterpret_cast<float2*>(to) = pair;
         } else {
-          __stwb(reinterpret_cast<uint32_t*>(to), pack_pair<kType>(pair.x, pair.y));
+          *reinterpret_cast<uint32_t*>(to) = pack_pair<kType>(pair.x, pair.y);
         }
       }
     }
@@ -137,17 +138,18 @@ class ValueSums {
       }
       return latest;
     };
-    add_slabs<kBegin, kEnd, DType::kFloat16, 2>(tile.weights, read,
-                                                [](const ScaledBytes& loaded) { return widen(loaded); });
+    Fragments values{};
+    add_slabs<kBegin, kEnd, DType::kFloat16, max_of(Config::kStepsAhead, 2)>(
+        tile.weights, read, [&](const ScaledBytes& loaded) { return values = widen(loaded, values.blocks[0][0]); });
   }
 
   // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
-  __device__ __forceinline__ static Fragments widen(const ScaledBytes& loaded) {
+  __device__ __forceinline__ static Fragments widen(const ScaledBytes& loaded, uint32_t earlier) {
     Fragments values;
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       uint32_t* pair = &values.blocks[block / 2][block % 2 * 2];
-      Arch::widen_interleaved(loaded.bytes.blocks[block], pair[0], pair[1]);
+      Arch::widen_interleaved(loaded.bytes.blocks[block], earlier, pair[0], pair[1]);
       if constexpr (Row::kGroupScales) {
         pair[0] = multiply_pairs<DType::kFloat16>(pair[0], loaded.scales[block]);
         pair[1] = multiply_pairs<DType::kFloat16>(pair[1], loaded.scales[block]);
@@ -168,8 +170,8 @@ class ValueSums {
       return values;
     };
     const SharedAddress weights = tile.weights + (Config::kQuantizedValues ? Config::kOperandBytes : 0);
-    add_slabs<kBegin, kEnd, Row::kPlainType, Config::kBatchSteps>(weights, read,
-                                                                  [](const Fragments& values) { return values; });
+    add_slabs<kBegin, kEnd, Row::kPlainType, Config::kPlainStepsAhead>(weights, read,
+                                                                       [](const Fragments& values) { return values; });
   }
 
   // Two adjacent channels of one line, from the channel that `pair_channel` gives. `entry` is that of the upper row.

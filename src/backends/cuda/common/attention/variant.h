@@ -16,6 +16,7 @@ struct Variant {
   int resident_blocks = 0;  // On one multiprocessor, shared memory permitting.
   int shared_limit = 0;
   bool converts_queries = true;  // If not, they must have the keys' type.
+  bool starts_early = false;     // While the kernel before it still runs.
   int fixed_bytes = 0;
   int second_term_bytes = 0;
   int stage_bytes = 0;

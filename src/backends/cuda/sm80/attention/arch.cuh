@@ -14,14 +14,16 @@ struct AttentionArch {
   static constexpr int kSharedBytes = 99 * 1024;
   static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
   static constexpr bool kBulkCopies = false;
+  static constexpr bool kStartsEarly = false;
   static constexpr int kSpareRegisters = 0;
 
   static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
   static constexpr int batch_steps(int /*lines*/) { return 1; }
+  static constexpr int steps_ahead(int /*lines*/) { return 1; }
   static constexpr float tile_microseconds(int lines) { return lines == 32 ? 1.3F : 1.4F; }
 
-  template <int kLines, gpu::attention::Role kRole>
+  template <gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {}
 
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
@@ -29,7 +31,8 @@ struct AttentionArch {
     second = widen_pair<0xB3A2>(bytes);
   }
 
-  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t& first, uint32_t& second) {
+  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t /*earlier*/, uint32_t& first,
+                                                           uint32_t& second) {
     first = widen_pair<0xA280>(bytes);
     second = widen_pair<0xB391>(bytes);
   }

@@ -15,21 +15,20 @@ struct AttentionArch {
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
-  static constexpr int kSpareRegisters = 32;
+  static constexpr bool kStartsEarly = true;
+  static constexpr int kSpareRegisters = 56;
 
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
   // Each batch of products costs a fence and a wait, and its rows' registers.
   static constexpr int batch_steps(int lines) { return lines == 64 ? 1 : 2; }
-  static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.7F : lines == 32 ? 2.1F : 1.6F; }
+  static constexpr int steps_ahead(int lines) { return lines == 64 ? 1 : lines == 32 ? 4 : 8; }
+  static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.2F : lines == 32 ? 1.75F : 1.4F; }
 
-  // All warps start with 168 registers, which is too few only for squads with 64 lines.
-  template <int kLines, gpu::attention::Role kRole>
+  template <gpu::attention::Role kRole>
   __device__ __forceinline__ static void take_registers() {
-    using enum gpu::attention::Role;
-    if constexpr (kLines == 64 && kRole == kSquad) grow_registers<224>();
-    if constexpr (kLines == 64 && kRole == kLoader) shrink_registers<56>();
+    kRole == gpu::attention::Role::kSquad ? grow_registers<224>() : shrink_registers<56>();
   }
 
   // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
@@ -61,9 +60,12 @@ struct AttentionArch {
         : "r"(bytes));
   }
 
-  // Bytes 0 and 2, then bytes 1 and 3.
-  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t& first, uint32_t& second) {
-    widen(__byte_perm(bytes, 0, 0x3120), first, second);
+  // Bytes 0 and 2, then bytes 1 and 3. It names a value made `earlier` only so as to run after it: ptxas would move the
+  // shuffle right behind the load of the bytes, and wait there.
+  __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t earlier, uint32_t& first,
+                                                           uint32_t& second) {
+    asm("prmt.b32 %0, %0, %1, 0x3120;" : "+r"(bytes) : "r"(earlier));
+    widen(bytes, first, second);
   }
 
   // The right side of a product: 32 values of each line, from `offset` bytes past `operands`.

@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1) wide_attention_kernel(con
   const Seat seat = take_seat<Config>(params);
   if (seat.squad == 0) {
     grow_registers<232>();
-    wait_for_earlier_kernels();
+    wait_unless_rehearsing(seat);
     Leader<Config>(params, shared, seat).run();
   } else if (seat.squad == 1) {
     grow_registers<192>();
-    wait_for_earlier_kernels();
+    wait_unless_rehearsing(seat);
     Follower<Config>(params, shared, seat).run();
   } else {
     shrink_registers<80>();
@@ -44,9 +44,10 @@ Variant find_variant(int layout_index) {
                 .resident_blocks = 1,
                 .shared_limit = AttentionArch::kSharedBytes,
                 .converts_queries = false,
+                .starts_early = true,
                 .fixed_bytes = sizeof(WideStorage<Config>),
                 .stage_bytes = Config::kStageBytes,
-                .tile_microseconds = 1.6F,
+                .tile_microseconds = 1.9F,
                 .launch = [](const Launch& launch, int blocks, int shared_bytes, const Params& params) {
                   return launch_kernel<wide_attention_kernel<Config>>(launch, {blocks, Config::kThreads, shared_bytes},
                                                                       params);
