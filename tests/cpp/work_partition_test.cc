@@ -209,6 +209,18 @@ TEST(WorkPartition, ABalancedOneCoversEachKeyOnceAndSharesTheTilesEqually) {
   }
 }
 
+TEST(WorkPartition, ARehearsalIsOneTileOfTheFirstItem) {
+  const WorkPartition partition{.rows = {5, 9}, .teams = 2, .tile_keys = 64, .parts = Divisor(3), .row_slots = 3};
+  const WorkItem item = partition.first_item(kRehearsingTeam);
+  EXPECT_TRUE(item.is_rehearsal());
+  EXPECT_FALSE(partition.first_item(0).is_rehearsal());
+  EXPECT_EQ(item.first_row, 5);
+  EXPECT_EQ(item.slot, partition.first_item(0).slot);
+  EXPECT_EQ(partition.tiles_of(item, 30).size(), 1);
+  EXPECT_TRUE(partition.tiles_of(item, 0).empty());
+  EXPECT_FALSE(partition.next_item(kRehearsingTeam, item));
+}
+
 TEST(WorkPartition, AWindowHasAsFewTilesInALongContextAsInAShortOne) {
   for (const int32_t context : {1000, 1 << 20}) {
     const int32_t offsets[] = {0, 1};

@@ -28,6 +28,7 @@ def _attention_paths(rng):
     requests = [(130, 1), (0, 0), (70, 3)]
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
+    yield attention_call(rng, requests[:1], k=130, heads=2).but(splits=33)
     yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
     yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
