@@ -20,7 +20,8 @@ def _attention_kernels(rng):
     """One thread block takes five tiles, which is more than any kernel has stages."""
     for layout in LATENT_LAYOUTS:
         for heads in (16, 32, 64):
-            call = attention_call(rng, [(290, 1)], heads=heads, layout=layout)
+            dtype = np.float16 if layout.startswith("fp16") else FLOAT_TYPES["bf16"]
+            call = attention_call(rng, [(290, 1)], heads=heads, layout=layout, dtype=dtype)
             yield call.but(splits=1, batch_invariant=True)  # The kernel then follows from the heads alone.
 
 
@@ -74,7 +75,9 @@ def _rowwise(rng):
     for dtype in FLOAT_TYPES.values():
         for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576", "index_128"):
             yield append_call(rng, layout=layout, dtype=dtype)
+        yield append_call(rng, layout="index_128", dtype=dtype).but(hadamard=True)
         yield pooled_call(rng, dtype=dtype)
+        yield pooled_call(rng, dtype=dtype, kpool=3)
         yield merge_attention_call(rng, 3, dtype=dtype)
         yield Call("quantize_index_queries", q=normal(rng, (3, 5, 128), dtype), weights=normal(rng, (3, 5)))
 

@@ -1,13 +1,13 @@
 """Describes the engines' tensors to the library. Nothing here copies a cache or waits for the device."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from sparsemla import Batch, PagedCache, index_scores, select, top_k
 
-Query = Tensor | tuple[Tensor, Tensor]
+Query: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 _PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LATENT_WIDTH = 512

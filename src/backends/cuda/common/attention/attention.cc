@@ -58,6 +58,7 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   // Waiting for the next tile holds a second stage, which leaves none of two to load into.
   params.scores_ahead = pass.key_stages > 2;
   const KeysView& keys = params.problem.keys;
+  params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
   params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
   params.usual_part_keys =
       round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.parts), pass.variant.tile_keys);

@@ -60,7 +60,7 @@ class Loader {
   // Brings the guessed words to L2 while earlier kernels still run, waits for those, and then brings the words to L1.
   // Only a copy does that without a wait for its result.
   __device__ __forceinline__ void await_first_loads(const WorkItem& item) const {
-    const bool guesses = !params_.partition.balanced() && item && seat_.warp == 0;
+    const bool guesses = params_.guesses_first_loads && item && seat_.warp == 0;
     const int32_t* guess = guesses ? guess_first_load(params_, item, seat_.lane) : nullptr;
     if (guess != nullptr) prefetch_to_l2(guess);
     wait_unless_rehearsing(seat_);

@@ -41,6 +41,7 @@ struct Params {
   bool scores_ahead = false;     // Whether a squad waits for the next tile's keys before it adds this one's values.
 
   // For guesses that only speed loads up.
+  bool guesses_first_loads = false;
   float requests_per_row = 0.0F;
   int32_t usual_part_keys = 0;
   int32_t usual_part_pages = 0;
