@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import sparsemla
+
 from .harness import Call, assert_same_bits
 from .harness.caches import normal
 from .harness.cases import append_call, attention_call, indexer_call, make_batch, pooled_call
@@ -77,23 +79,45 @@ def test_calls_from_several_threads_and_streams(lib, rng):
         assert_same_bits(list(pool.map(run_on_own_stream, calls * 2)), expected * 2)
 
 
-@pytest.mark.gpu
-@every_example
-def test_graph_replay_with_other_lengths_tables_and_data(lib, rng, name):
-    torch = lib.memory.torch
-    staged = lib.stage(EXAMPLES[name](rng))
-    graph = torch.cuda.CUDAGraph()
+def captured(lib, *launches):
+    graph = lib.memory.torch.cuda.CUDAGraph()
     with lib.memory.own_stream():
         graph.capture_begin()
         try:
-            staged.launch()
+            for launch in launches:
+                launch()
         finally:
             graph.capture_end()
+    return graph
+
+
+@pytest.mark.gpu
+@every_example
+def test_graph_replay_with_other_lengths_tables_and_data(lib, rng, name):
+    staged = lib.stage(EXAMPLES[name](rng))
+    graph = captured(lib, staged.launch)
     for _ in range(3):
         call = EXAMPLES[name](rng)
         staged.load(call)
         graph.replay()
         lib.compare(call, staged.results())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BATCH_EXAMPLES)
+def test_lengths_that_the_kernel_just_before_writes(lib, rng, name):
+    """Kernels read the lengths early, to plan or prefetch. top_k lets them start long before it stores its result."""
+    torch = lib.memory.torch
+    call = BATCH_EXAMPLES[name](rng)
+    staged = lib.stage(call)
+    lengths = staged.arguments["batch"].cache_lengths[:, None]
+    haystack = torch.full((len(lengths), 200_000), -9, dtype=torch.int32, device="cuda")
+    haystack[:, :1] = lengths
+    columns = torch.empty_like(lengths)
+    graph = captured(lib, lambda: sparsemla.top_k(haystack, 1, out=(lengths, columns)), staged.launch)
+    lengths.fill_(1)
+    graph.replay()
+    lib.compare(call, staged.results())
 
 
 @pytest.mark.gpu

@@ -83,18 +83,25 @@ struct Parts {
 template <int kWays>
 __device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
   __shared__ float4 sums[kWays][kWarpSize];
-  __shared__ SoftmaxTotals totals[kWays];
+  __shared__ float references[kWays];
+  __shared__ float masses[kWays];
+  __shared__ float peaks[kWays];
   sums[warp_index()][lane_index()] = sum;
-  if (lane_index() == 0) totals[warp_index()] = all;
+  if (lane_index() == 0) {
+    references[warp_index()] = all.reference;
+    masses[warp_index()] = all.mass;
+    peaks[warp_index()] = all.peak;
+  }
   __syncthreads();
   if (warp_index() > 0) return;
 #pragma unroll
-  for (const SoftmaxTotals& way : totals) all = {fmaxf(all.reference, way.reference), 0.0F, fmaxf(all.peak, way.peak)};
+  for (int way = 0; way < kWays; ++way)
+    all = {fmaxf(all.reference, references[way]), 0.0F, fmaxf(all.peak, peaks[way])};
   sum = {};
 #pragma unroll
   for (int way = 0; way < kWays; ++way) {
-    const float factor = fast_exp2(totals[way].reference - all.reference);
-    all.mass = fmaf(totals[way].mass, factor, all.mass);
+    const float factor = fast_exp2(references[way] - all.reference);
+    all.mass = fmaf(masses[way], factor, all.mass);
     add_scaled(sum, sums[way][lane_index()], factor);
   }
 }
