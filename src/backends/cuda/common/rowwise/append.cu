@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "backends/cuda/common/batch_search.cuh"
-#include "backends/cuda/common/rowwise/head_start.cuh"
 #include "backends/cuda/common/rowwise/kernels.h"
 #include "backends/cuda/common/rowwise/quantize.cuh"
 #include "backends/cuda/common/rowwise/row_threads.cuh"
@@ -10,27 +9,12 @@
 namespace sparsemla::gpu::rowwise {
 namespace {
 
-__device__ __forceinline__ void prefetch_row(const AppendProblem& problem, const RowThreads& threads) {
-  constexpr int kStep = 64;
-  const int32_t row = threads.row();
-  if (!takes_head_start() || row >= problem.rows) return;
-  const int bytes = problem.cache.layout.width() * size_of(problem.values.dtype);
-#pragma unroll 1
-  for (int offset = threads.member() * kStep; offset < bytes; offset += threads.count() * kStep) {
-    prefetch_to_l2(problem.values.row(row) + offset);
-  }
-  if (problem.slots != nullptr) return prefetch_to_l2(problem.slots + row);
-  const Token token = guess_token(problem.batch, row, problem.rows);
-  if (!token.is_padding()) prefetch_page_id(problem.cache, token.request.index, token.position());
-}
-
 template <DType kType, int kChannels, int kPasses>
 __global__ void __launch_bounds__(RowThreads::kBlockThreads)
     append_kernel(const __grid_constant__ AppendProblem problem, RowThreads threads) {
   const int32_t row = threads.row();
   const int32_t width = problem.cache.layout.width();
   const auto channel_in = [&](int pass) { return (pass * kWarpSize + threads.member()) * kChannels; };
-  prefetch_row(problem, threads);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
@@ -60,7 +44,6 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   const int32_t row = threads.row();
   const int32_t width = problem.cache.layout.quantized.channels;
   const int32_t channel = threads.member() * kWideChunk;
-  prefetch_row(problem, threads);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 

@@ -6,7 +6,6 @@
 #include <cfloat>
 #include <numbers>
 
-#include "backends/cuda/common/rowwise/head_start.cuh"
 #include "backends/cuda/common/rowwise/kernels.h"
 #include "backends/cuda/common/rowwise/pool_shares.h"
 #include "backends/cuda/common/rowwise/quantize.cuh"
@@ -101,18 +100,6 @@ struct ShareChannels {
     const Request& request = share.request.request;
     const auto row = static_cast<uint32_t>(request.first_row + (position - request.cached));
     return {problem.keys.row(row), problem.gates.row(row)};
-  }
-
-  __device__ __forceinline__ void prefetch() const {
-    if (share.members == 0) return;
-    prefetch_page_id(problem.cache, share.request.request.index, share.pool);
-#pragma unroll 1
-    for (int32_t position = max(share.first, share.request.fresh.begin); position < share.first + share.members;
-         ++position) {
-      const Rows rows = new_rows(position);
-      prefetch_to_l2(rows.key + channel * size_of(kType));
-      prefetch_to_l2(rows.gate + channel * size_of(problem.gates.dtype));
-    }
   }
 
   __device__ __forceinline__ Member load_member(int32_t position) const {
@@ -231,14 +218,11 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads, /*minBlocksPerMulti
     append_pooled_kernel(const __grid_constant__ AppendPooledProblem problem, PoolShares shares, Divisor ring,
                          RowThreads threads) {
   constexpr int kChannels = kChannelsOf<kType>;
-  const auto find_own = [&] {
-    return ShareChannels<kType, kUsual>{problem, ring, shares.at(problem, threads.row()), threads.member() * kChannels};
-  };
-  if (takes_head_start()) find_own().prefetch();
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  const auto own = find_own();
+  const ShareChannels<kType, kUsual> own{problem, ring, shares.at(problem, threads.row()),
+                                         threads.member() * kChannels};
   Chunk<kChannels> pooled{};
   const Entry entry = own.share.members > 0 ? own.run(pooled) : Entry{};
   if (!__any_sync(kAllLanes, entry.valid())) return;
