@@ -20,7 +20,7 @@ class PhaseBarrier {
     asm volatile("{ .reg .b64 token; mbarrier.arrive.shared.b64 token, [%0]; }" ::"r"(address()) : "memory");
   }
 
-  // One arrival for a whole warp, after all that its lanes have read and written.
+  // One arrival for a whole warp, after all that its lanes have read and written. racecheck sees only lane 0's.
   __device__ __forceinline__ void arrive_for_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();

@@ -153,7 +153,7 @@ class Loader {
                              : copy_unaligned_rows<Config>(rows, seat_.lane);
         filled.hold_for_copies();
       }
-      filled.arrive_for_warp();
+      filled.arrive();
       position_.advance(params_.key_stages);
     }
   }

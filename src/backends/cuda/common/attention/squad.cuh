@@ -121,7 +121,7 @@ class Squad {
     Message<Config>& message = shared_.messages[seat_.squad];
     message.references_moved[seat_.warp] = softmax.weigh(logits, message.factors, shared_.weights[seat_.squad]);
     Config::Arch::publish_operands();
-    shared_.posted[seat_.squad].arrive_for_warp();
+    shared_.posted[seat_.squad].arrive();
   }
 
   __device__ __forceinline__ void add_values(int weigher, Softmax<Config>& softmax, ValueSums<Config>& sums) {
@@ -140,7 +140,7 @@ class Squad {
   }
 
   __device__ __forceinline__ void free_keys() {
-    shared_.key_ring.freed[position_.stage].arrive_for_warp();
+    shared_.key_ring.freed[position_.stage].arrive();
     position_.advance(params_.key_stages);
   }
 

@@ -96,8 +96,8 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    key_ring.init(Config::kLoaderWarps, Config::kBothSquadsWarps);
-    for (PhaseBarrier& barrier : posted) barrier.init(Config::kSquadWarps);
+    key_ring.init(Config::kLoaderWarps * kWarpSize, Config::kBothSquadsWarps * kWarpSize);
+    for (PhaseBarrier& barrier : posted) barrier.init(Config::kSquadWarps * kWarpSize);
   }
 };
 

@@ -53,13 +53,13 @@ class Follower {
   // The last thing read of a handover.
   __device__ __forceinline__ float2 take_factors() {
     const float2 factors = shared_.factors[seat_.warp][seat_.row()];
-    shared_.handovers[seat_.warp].freed[0].arrive_for_warp();
+    shared_.handovers[seat_.warp].freed[0].arrive();
     handover_.advance(1);
     return factors;
   }
 
   __device__ __forceinline__ void free_keys() {
-    shared_.key_ring.freed[key_position_.stage].arrive_for_warp();
+    shared_.key_ring.freed[key_position_.stage].arrive();
     key_position_.advance(params_.key_stages);
   }
 

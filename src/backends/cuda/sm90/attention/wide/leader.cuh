@@ -152,12 +152,12 @@ class Leader {
   __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
     if (seat_.column() == 0) shared_.factors[seat_.warp][seat_.row()] = factors;
     if (seat_.lane == 0) shared_.steps[seat_.warp] = step;
-    shared_.handovers[seat_.warp].filled[0].arrive_for_warp();
+    shared_.handovers[seat_.warp].filled[0].arrive();
     handover_.advance(1);
   }
 
   __device__ __forceinline__ void free_keys() {
-    shared_.key_ring.freed[key_position_.stage].arrive_for_warp();
+    shared_.key_ring.freed[key_position_.stage].arrive();
     key_position_.advance(params_.key_stages);
   }
 

@@ -54,8 +54,8 @@ struct alignas(1024) WideStorage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    key_ring.init(Config::kGroupWarps, 2 * Config::kGroupWarps);
-    for (auto& handover : handovers) handover.init(1, 1);
+    key_ring.init(kWarpgroupThreads, 2 * kWarpgroupThreads);
+    for (auto& handover : handovers) handover.init(kWarpSize, kWarpSize);
   }
 };
 
