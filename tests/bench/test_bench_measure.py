@@ -42,6 +42,8 @@ SMALL_ROWS = [
     TOP_K,
     NUCLEUS,
     replace(TOP_K, id="both", top_p=0.9),
+    replace(TOP_K, id="short", dtype="bfloat16"),
+    replace(NUCLEUS, id="mixed", rows=4, mixed=True, dtype="bfloat16"),
 ]
 DEVICES = [
     "cpu",

@@ -13,6 +13,7 @@ _TITLES = {
     "attention": "Attention alone",
     "prefill": "Prefill: the last chunk of one request",
     "sampling": "Top-k and sampling",
+    "shapes": "Other sizes and types of top-k and sampling",
     "variants": "Uneven lengths, pools and batch invariance",
     "long": "Dense prefill, sliding windows and ten times the context",
     "ragged": "Ragged and mixed batches, apart and in one call",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import product
 from itertools import accumulate, groupby, pairwise
 
 K = 1024
@@ -135,16 +136,20 @@ class AppendRow(Row):
 
 @dataclass(frozen=True)
 class LogitsRow(Row):
-    """`top_k` or, where `top_p` is given, `sample`."""
+    """`top_k` or, where `top_p` is given, `sample`. If `mixed`, three of four rows add greed, a top-k or a min-p."""
 
     rows: int = 1
     top_k: int | None = None
     top_p: float | None = None
     temperature: float = 1.0
     vocabulary: int = 129_280
+    dtype: str = "float32"
+    mixed: bool = False
 
     def describe(self) -> str:
-        batch = f"{self.rows} x {self.vocabulary:,}"
+        batch = f"{self.rows} x {self.vocabulary:,}" + ("" if self.dtype == "float32" else f" {self.dtype}")
+        if self.mixed:
+            return f"sample, four kinds of row, {batch}"
         if self.top_p is None:
             return f"top_k {self.top_k}, {batch}"
         first = f"top_k {self.top_k}" if self.top_k else f"temperature {self.temperature}"
@@ -178,6 +183,7 @@ _APPENDS = (
 # From 37 to 3,881 tokens, most of them short, in no order.
 _PROMPTS = tuple(37 + 4 * (13 * i % 32) ** 2 for i in range(32))
 _BATCHES = (1, 32, 256)
+_TOP_K_SHAPES = ((K, 50), (128 * K, 1), (128 * K, 512), (128 * K, 4096), (M, 50), (M, 4096))
 _CALLS = ("select", "attention", "total")
 _INVARIANT = ("attention", "total")
 
@@ -211,6 +217,14 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         *(LogitsRow(f"K{i}", rows=n, top_k=50) for i, n in enumerate(_BATCHES, 1)),
         *(LogitsRow(f"S{i}", rows=n, top_k=50, top_p=0.9) for i, n in enumerate(_BATCHES, 1)),
         *(LogitsRow(f"S{i}", rows=n, top_p=0.95, temperature=0.8) for i, n in enumerate(_BATCHES, 4)),
+    ),
+    "shapes": (
+        *(
+            LogitsRow(f"U{i}", rows=32, top_k=k, vocabulary=n, dtype=dtype)
+            for i, (dtype, (n, k)) in enumerate(product(("float32", "bfloat16"), _TOP_K_SHAPES), 1)
+        ),
+        LogitsRow("U13", rows=32, top_p=0.95, temperature=0.8, dtype="bfloat16"),
+        LogitsRow("U14", rows=32, top_p=0.95, temperature=0.8, mixed=True, baseline="S5"),
     ),
     "variants": (
         LayerRow("L1", stages=_CALLS, contexts=(4 * K,) * 16),

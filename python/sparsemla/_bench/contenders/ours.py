@@ -214,6 +214,10 @@ def _logits(work: Logits, backend: str) -> Step:
         seed=0,
         backend=backend,
     )
+    if row.mixed:
+        kinds = torch.arange(row.rows, device=row.device) % 4
+        top_ks = torch.tensor([0, 1, 50, 0], dtype=torch.int32, device=row.device)
+        sample = partial(sample, top_k=top_ks[kinds], min_p=0.05 * (kinds == 3))
     return lambda layer: Output(tokens=sample(work.logits[layer], offset=layer)[0])
 
 

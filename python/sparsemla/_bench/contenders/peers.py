@@ -279,6 +279,6 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
     if isinstance(work, Dense) and not work.row.window:
         flashmla = [Contender(FLASHMLA, "total", partial(_dense, work))] if _installed(FLASHMLA) else []
         return flashmla + _fa3_variants("total", partial(vllm_kernels.dense_fa3, work))
-    if isinstance(work, Logits) and _installed(FLASHINFER):
+    if isinstance(work, Logits) and not work.row.mixed and _installed(FLASHINFER):
         return _logits_variants(work)
     return []

@@ -106,7 +106,7 @@ def _logits(work: Logits) -> Step:
         values, columns = logits.topk(row.top_k) if row.top_k else logits.sort(descending=True)
         if row.top_p is None:
             return Output(indices=columns)
-        mass = (values / row.temperature).softmax(-1).cumsum(-1)
+        mass = (values.float() / row.temperature).softmax(-1).cumsum(-1)
         kept = mass.gather(1, (mass < row.top_p).sum(-1, keepdim=True))
         return Output(tokens=columns.gather(1, torch.searchsorted(mass, kept * torch.rand_like(kept))))
 
@@ -129,6 +129,6 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
         return [offer(partial(_window, work))]
     if isinstance(work, Dense) and not work.row.window:
         return [offer(partial(_dense, work), slow=work.row.prefill)]
-    if isinstance(work, Logits):
+    if isinstance(work, Logits) and not work.row.mixed:
         return [offer(partial(_logits, work))]
     return []

@@ -26,9 +26,11 @@ def _random_logits(shape: tuple[int, int, int], kind: str, device: str) -> Tenso
 class Logits:
     def __init__(self, row: LogitsRow, kind: str = "normal", real: Tensor | None = None) -> None:
         self.row = row
-        self.layers = layer_count(4 * row.rows * row.vocabulary, row.device)
+        dtype = getattr(torch, row.dtype)
+        self.layers = layer_count(dtype.itemsize * row.rows * row.vocabulary, row.device)
         shape = (self.layers, row.rows, row.vocabulary)
-        self.logits = list(_random_logits(shape, kind, row.device) if real is None else extended_logits(real, shape))
+        logits = _random_logits(shape, kind, row.device) if real is None else extended_logits(real, shape)
+        self.logits = list(logits.to(dtype))
 
     def check(self, output: Output, bounds: Bounds) -> float:
         if output.tokens is not None:
