@@ -14,7 +14,7 @@ namespace sparsemla::gpu {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-// Every kernel calls this before it touches global memory, and before any of its blocks exits.
+// Every kernel calls this before it writes global memory or trusts what it reads there, and before it ends.
 // Code built for older GPUs is launched in plain stream order.
 __device__ __forceinline__ void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

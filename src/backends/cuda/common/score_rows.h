@@ -18,7 +18,7 @@ struct ScoreTarget {
   Matrix<float> maxima;  // Optional: each block's largest score that is not NaN, or -inf. A zero has either sign.
 };
 
-// The kernel waits for earlier kernels before it touches memory, and lets the next one start early.
+// The kernel waits for earlier kernels before it writes memory, and lets the next one start early.
 using ScoreRows = Status (*)(const ScoringView&, const ScoreTarget&, const Launch&);
 
 }  // namespace sparsemla::gpu
