@@ -3,6 +3,7 @@
 
 #include "backends/cuda/common/attention/loader.cuh"
 #include "backends/cuda/common/attention/squad.cuh"
+#include "backends/cuda/common/attention/stage_sender.cuh"
 #include "backends/cuda/common/attention/variant.h"
 
 namespace sparsemla::gpu::attention {
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
     Squad<Config>(params, shared).run();
   } else {
     Arch::template take_registers<Role::kLoader>();
-    Loader<Config, Storage<Config>>(params, shared).run();
+    Loader<Config, StageSender<Config>>(params, {params, shared}).run();
   }
 }
 

@@ -11,14 +11,13 @@
 
 namespace sparsemla::gpu::attention {
 
-template <class Config, class Shared>
+template <class Config, class Sender>
 class Loader {
-  using Row = typename Config::Row;
   using Header = TileHeader<Config::kTileKeys>;
 
  public:
-  __device__ __forceinline__ Loader(const Params& params, Shared& shared)
-      : params_(params), problem_(params.problem), shared_(shared), seat_(take_seat<Config>(params)) {}
+  __device__ __forceinline__ Loader(const Params& params, const Sender& sender)
+      : params_(params), problem_(params.problem), sender_(sender), seat_(take_seat<Config>(params)) {}
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
@@ -49,8 +48,7 @@ class Loader {
   };
 
   struct Key : Listed {
-    const std::byte* row;
-    const std::byte* scales;
+    RowPlace place;
     uint32_t seen_by;  // If 0, the key is not read and its row is filled with zeros.
   };
 
@@ -64,7 +62,7 @@ class Loader {
     const int32_t* guess = guesses ? guess_first_load(params_, item, seat_.lane) : nullptr;
     if (guess != nullptr) prefetch_to_l2(guess);
     wait_unless_rehearsing(seat_);
-    if (guess != nullptr) copy_async<4>(shared_address(&shared_.spare[seat_.lane]), guess);
+    if (guess != nullptr) copy_async<4>(shared_address(sender_.spare_words() + seat_.lane), guess);
   }
 
   // An item without tiles still sends one, empty, to tell the squads that it is over.
@@ -77,7 +75,7 @@ class Loader {
       listed = read_list(group, skip_hidden(group, listed.tile + 2, tiles.end), tiles.end);
       if (key.tile == kNoTile) continue;
       const bool last = paged.tile >= tiles.end;
-      send_pair(group, key, key.tile + 1 < tiles.end ? 2 : 1, last);
+      send_pair(group, key, paged, key.tile + 1 < tiles.end ? 2 : 1, last);
       if (last) return;
     } while (true);
   }
@@ -117,56 +115,47 @@ class Loader {
             {load_or(inside & !keys.physical, page_id, inside ? column : -1), cache.page_size.remainder(index)}};
   }
 
-  __device__ __forceinline__ Key check(const GroupKeys& group, const Paged& paged) const {
-    const CacheView& cache = source(paged.extra).cache;
-    const bool valid = cache.has_page(paged.unchecked.page);
-    const Entry entry{valid ? paged.unchecked.page : 0, paged.unchecked.row};
-    const uint32_t seen_by = valid & !paged.extra ? group.seen_by(problem_, paged.index) : valid;
-    return {paged, cache.row(entry), cache.row_scales(entry), seen_by};
+  __device__ __forceinline__ bool exists(const Paged& paged) const {
+    return source(paged.extra).cache.has_page(paged.unchecked.page);
   }
 
-  __device__ __forceinline__ void send_pair(const GroupKeys& group, const Key& key, int tiles, bool last) {
-    constexpr uint32_t kAllKeys = (1U << kWarpKeys) - 1;
+  __device__ __forceinline__ RowPlace locate(const Paged& paged) const {
+    const CacheView& cache = source(paged.extra).cache;
+    const Entry entry{exists(paged) ? paged.unchecked.page : 0, paged.unchecked.row};
+    return {entry, paged.extra, cache.row(entry), cache.row_scales(entry)};
+  }
+
+  __device__ __forceinline__ Key check(const GroupKeys& group, const Paged& paged) const {
+    const bool valid = exists(paged);
+    return {paged, locate(paged), valid & !paged.extra ? group.seen_by(problem_, paged.index) : valid};
+  }
+
+  __device__ __forceinline__ void send_pair(const GroupKeys& group, const Key& key, const Paged& next, int tiles,
+                                            bool last) {
     const int own_first_lane = seat_.lane & kWarpKeys;
     const uint32_t wanted = __ballot_sync(kAllLanes, key.seen_by != 0);
     const uint32_t hidden = __ballot_sync(kAllLanes, key.seen_by != group.all_tokens());
     const bool biased = problem_.mask.has_bias() & !key.extra;
-    const bool shown = (((wanted >> own_first_lane) & kAllKeys) != 0) | (seat_.team == kRehearsingTeam);
+    const bool shown = (((wanted >> own_first_lane) & kAllWarpKeys) != 0) | (seat_.team == kRehearsingTeam);
     const uint32_t flags = (shown ? Header::kSomeKeySeen : 0) |
-                           (((hidden >> own_first_lane) & kAllKeys) != 0 ? Header::kSomeKeyHidden : 0) |
+                           (((hidden >> own_first_lane) & kAllWarpKeys) != 0 ? Header::kSomeKeyHidden : 0) |
                            (biased ? Header::kBiased : 0) |
                            (last & (own_first_lane == (tiles - 1) * kWarpKeys) ? Header::kLastOfItem : 0);
 #pragma unroll 1
     for (int first_lane = 0; first_lane < tiles * kWarpKeys; first_lane += kWarpKeys) {
-      const SharedAddress stage = shared_address(shared_.key_stage(params_, position_.stage));
-      const WarpRows rows{stage + Config::tile_offset(seat_.warp * kWarpKeys, 0), key.row, first_lane,
-                          (wanted >> first_lane) & kAllKeys};
-      PhaseBarrier& filled = shared_.key_ring.filled[position_.stage];
-      shared_.key_ring.await_free(position_);
-      if (own_first_lane == first_lane) describe(group, key, flags, stage);
-      // The copy engine cannot write the zeros of a key that nobody sees.
-      if (Config::kBulkCopies && params_.rows_aligned && rows.wanted == kAllKeys) {
-        if constexpr (Config::kBulkCopies) Config::Arch::template copy_rows<Row>(rows, filled, params_.reads_keys_once);
-        if constexpr (Row::kSeparateScaleBytes > 0) filled.hold_for_copies();
-      } else {
-        params_.rows_aligned ? copy_aligned_rows<Config>(rows, seat_.lane)
-                             : copy_unaligned_rows<Config>(rows, seat_.lane);
-        filled.hold_for_copies();
+      sender_.send(seat_, {key.place, first_lane, (wanted >> first_lane) & kAllWarpKeys},
+                   [&](Header& header, uint32_t more_flags) { describe(header, group, key, flags | more_flags); });
+      if constexpr (Sender::kPrefetches) {
+        sender_.prefetch(seat_, first_lane == 0
+                                    ? WarpRows{key.place, kWarpKeys, wanted >> kWarpKeys}
+                                    : WarpRows{locate(next), 0, __ballot_sync(kAllLanes, exists(next)) & kAllWarpKeys});
       }
-      filled.arrive();
-      position_.advance(params_.key_stages);
     }
   }
 
   // By the 16 lanes whose keys are in the tile.
-  __device__ __forceinline__ void describe(const GroupKeys& group, const Key& key, uint32_t flags,
-                                           SharedAddress stage) const {
-#pragma unroll
-    for (int offset = 0; offset < Row::kSeparateScaleBytes; offset += 4) {
-      copy_async<4>(stage + Config::tile_offset(key_in_tile(), Row::kScaleOffset + offset), key.scales + offset,
-                    key.seen_by != 0);
-    }
-    Header& header = shared_.headers[position_.stage];
+  __device__ __forceinline__ void describe(Header& header, const GroupKeys& group, const Key& key,
+                                           uint32_t flags) const {
     header.seen_by[key_in_tile()] = key.seen_by;
     header.indices[key_in_tile()] = key.index;
     if (seat_.lane % kWarpKeys == 0) header.warp_flags[seat_.warp] = static_cast<uint8_t>(flags);
@@ -175,9 +164,8 @@ class Loader {
 
   const Params& params_;
   const AttentionProblem& problem_;
-  Shared& shared_;
+  Sender sender_;
   const Seat seat_;
-  RingPosition position_;
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -25,7 +25,8 @@ struct TileHeader {
     kSomeKeySeen = 0x01010101,
     kSomeKeyHidden = 2 * kSomeKeySeen,
     kBiased = 4 * kSomeKeySeen,
-    kLastOfItem = 8 * kSomeKeySeen
+    kLastOfItem = 8 * kSomeKeySeen,
+    kWrittenByThreads = 16 * kSomeKeySeen  // The tensor cores may read it only after a proxy fence.
   };
 
   alignas(4) uint8_t warp_flags[kTileKeys / kWarpKeys];

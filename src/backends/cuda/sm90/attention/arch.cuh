@@ -33,12 +33,12 @@ struct AttentionArch {
 
   // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
   template <class Row>
-  __device__ __forceinline__ static void copy_rows(const gpu::attention::WarpRows& rows, gpu::PhaseBarrier& filled,
-                                                   bool read_once) {
+  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const gpu::attention::WarpRows& rows,
+                                                   gpu::PhaseBarrier& filled, bool read_once) {
     constexpr int kAtOnce = 4;
     constexpr int kRows = gpu::attention::kWarpKeys;
     const uint64_t policy = l2_policy(!read_once);
-    const std::byte* own = gpu::pointer_of_lane(rows.own, rows.first_lane + gpu::lane_index());
+    const std::byte* own = rows.values(gpu::lane_index());
     if (elect_lane()) expect_bytes(filled, Row::kCopiedBytes * kRows);
 #pragma unroll
     for (int first = 0; first < kRows; first += kAtOnce) {
@@ -48,7 +48,7 @@ struct AttentionArch {
       if (elect_lane()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          bulk_copy(rows.to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled, policy);
+          bulk_copy(to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled, policy);
       }
     }
   }

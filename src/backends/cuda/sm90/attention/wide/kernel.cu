@@ -1,6 +1,7 @@
 // Attention for many heads over 16-bit keys. The lines are the products' rows, so the tensor cores read the keys in
 // shared memory directly. See docs/kernels/attention.md.
 #include "backends/cuda/common/attention/loader.cuh"
+#include "backends/cuda/common/attention/stage_sender.cuh"
 #include "backends/cuda/sm90/attention/variants.h"
 #include "backends/cuda/sm90/attention/wide/follower.cuh"
 #include "backends/cuda/sm90/attention/wide/leader.cuh"
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) wide_attention_kernel(con
     Follower<Config>(params, shared, seat).run();
   } else {
     shrink_registers<80>();
-    Loader<Config, WideStorage<Config>>(params, shared).run();
+    Loader<Config, StageSender<Config, WideStorage<Config>>>(params, {params, shared}).run();
   }
 }
 
