@@ -5,6 +5,7 @@ import sys
 import textwrap
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -165,6 +166,15 @@ def test_a_graph_holds_conversions_results_and_the_workspace(cuda, rng, name):
     graph, results = captured(cuda.torch, lambda: getattr(sparsemla, call.op)(**arguments))
     graph.replay()
     assert_same_bits(cuda.fetch(results), cuda.run(call))
+
+
+def test_a_thread_whose_first_use_of_the_gpu_is_a_call(cuda, rng):
+    """The kernel is loaded already, but the thread has no context yet."""
+    call = EXAMPLES["append"](rng)
+    expected, arguments = cuda.run(call), cuda.place(call)
+    with ThreadPoolExecutor(1) as pool:
+        updated = pool.submit(sparsemla.append, **arguments).result()
+    assert_same_bits(cuda.fetch(updated), expected)
 
 
 def test_replays_of_an_unseeded_draw_differ(cuda):
