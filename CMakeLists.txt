@@ -23,6 +23,7 @@ sparsemla_sources(sources src/core src/formats src/masks src/ops src/backends/re
 add_library(sparsemla ${sources})
 add_library(sparsemla::sparsemla ALIAS sparsemla)
 sparsemla_configure(sparsemla)
+sparsemla_avoid_string_instructions(sparsemla)
 target_compile_features(sparsemla INTERFACE cxx_std_20)
 target_include_directories(sparsemla INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

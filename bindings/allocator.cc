@@ -2,6 +2,15 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#ifdef SPARSEMLA_WITH_CUDA
+#include "backends/cuda/common/device.h"
+#endif
+
 namespace sparsemla::python {
 namespace {
 
@@ -14,6 +23,36 @@ nb::object to_tuple(std::span<const int64_t> values) {
   return tuple;
 }
 
+// The shape, strides and type that a direct allocator takes. Recent ones are kept, as a model repeats its few shapes.
+nb::object allocation_arguments(std::span<const int64_t> shape, nb::handle dtype) {
+  struct Entry {
+    std::vector<int64_t> shape;
+    nb::handle dtype;
+    nb::handle arguments;  // Owned, but not released at exit, when the interpreter is gone.
+  };
+  static std::array<Entry, 64> recent;  // Guarded by the GIL.
+
+  auto hash = reinterpret_cast<uintptr_t>(dtype.ptr());
+  for (const int64_t size : shape) hash = (hash + size) * 0x9E3779B97F4A7C15;
+  Entry& entry = recent[(hash >> 32) % recent.size()];
+  if (!entry.dtype.is(dtype) || !std::ranges::equal(entry.shape, shape)) {
+    nb::tuple arguments = nb::make_tuple(to_tuple(shape), to_tuple(packed_strides(shape)), dtype);
+    entry.shape.assign(shape.begin(), shape.end());
+    entry.dtype = dtype;
+    std::exchange(entry.arguments, arguments.release()).dec_ref();
+  }
+  return nb::borrow(entry.arguments);
+}
+
+// Asking takes as long as viewing two tensors, and one GPU is always current.
+bool is_current(const DirectAllocator& allocator, int gpu) {
+#ifdef SPARSEMLA_WITH_CUDA
+  static const bool only_one = gpu::check_device(0).ok() && !gpu::check_device(1).ok();
+  if (only_one) return true;
+#endif
+  return nb::cast<int>(allocator.current_gpu()) == gpu;
+}
+
 }  // namespace
 
 Allocator::Allocator(const Framework& framework, nb::handle like, Device device)
@@ -21,7 +60,7 @@ Allocator::Allocator(const Framework& framework, nb::handle like, Device device)
       like_(like),
       on_gpu_(device.kind == DeviceKind::kCuda),
       direct_(framework.direct_allocator()) {
-  if (direct_ != nullptr && on_gpu_ && nb::cast<int>(direct_->current_gpu()) != device.index) direct_ = nullptr;
+  if (direct_ != nullptr && on_gpu_ && !is_current(*direct_, device.index)) direct_ = nullptr;
 }
 
 Allocator::~Allocator() {
@@ -37,7 +76,10 @@ Allocator::~Allocator() {
 nb::object Allocator::empty(std::span<const int64_t> shape, DType dtype) const {
   if (direct_ == nullptr) return framework_.module().attr("empty")(like_, to_tuple(shape), element_type(dtype).name);
   const nb::handle allocate = on_gpu_ ? direct_->on_current_gpu : direct_->on_cpu;
-  return allocate(to_tuple(shape), to_tuple(packed_strides(shape)), direct_->dtypes[static_cast<size_t>(dtype)]);
+  const nb::object arguments = allocation_arguments(shape, direct_->dtypes[static_cast<size_t>(dtype)]);
+  PyObject* const tensor = PyObject_CallObject(allocate.ptr(), arguments.ptr());
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
 }
 
 void* Allocator::scratch(size_t bytes, void* stream) {

@@ -1,3 +1,4 @@
+#include <array>
 #include <string>
 
 #include "definitions.h"
@@ -42,7 +43,7 @@ nb::object call_attention(handle q, handle keys, handle batch, handle scale, han
   args.batch_invariant = ARG(batch_invariant).flag();
 
   const bool max_logits = ARG(return_max_logits).flag();
-  const Shape heads{extent(args.q, 0), extent(args.q, 1)};
+  const std::array heads{extent(args.q, 0), extent(args.q, 1)};
   call.expect_outputs(out, max_logits ? 3 : 2);
   args.out = call.output("out", {heads[0], heads[1], kValueWidth}, args.q.dtype, kHeads);
   args.lse = call.output("lse", heads, DType::kFloat32, kFloat32);
@@ -55,7 +56,7 @@ nb::object call_merge_attention(handle outs, handle lses, handle sinks, handle o
   MergeAttentionArgs args{.outs = call.input(ARG(outs), kAnyFloat),
                           .lses = call.input(ARG(lses), kFloat32),
                           .sinks = call.optional_input(ARG(sinks), kFloat32)};
-  const Shape heads{extent(args.outs, 1), extent(args.outs, 2)};
+  const std::array heads{extent(args.outs, 1), extent(args.outs, 2)};
   call.expect_outputs(out, 2);
   args.out = call.output("out", {heads[0], heads[1], kValueWidth}, args.outs.dtype, kAnyFloat);
   args.lse = call.output("lse", heads, DType::kFloat32, kFloat32);

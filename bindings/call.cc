@@ -26,8 +26,18 @@ std::string attribute_text(const Argument& argument, const char* attribute) {
   return nb::str(nb::handle(nb::getattr(argument.value, attribute))).c_str();
 }
 
+View view_dense(const Argument& argument, const Framework& framework) {
+  try {
+    return framework.view(argument.value);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    const std::string reason = nb::str(error.value()).c_str();
+    argument.raise_type_error("must be a dense tensor with storage: " + reason.substr(0, reason.find('\n')));
+  }
+}
+
 // Stands for an output while only its shape matters.
-Tensor placeholder(void* address, const Shape& shape, DType dtype, Device device) {
+Tensor placeholder(void* address, Shape shape, DType dtype, Device device) {
   View view{.tensor = {.data = address, .dtype = dtype, .device = device}};
   view.set_layout(shape, packed_strides(shape));
   return view.tensor;
@@ -54,9 +64,8 @@ Call::Call(const char* operation, nb::handle backend, nb::handle workspace)
   alive_.reserve(kUsualReferences);
 }
 
-Argument Call::member(const Argument& owner, nb::handle value, const char* name) {
-  alive_.push_back(nb::borrow(value));
-  return {value, operation_, name, owner.name};
+Argument Call::member(const Argument& owner, nb::object value, const char* name) {
+  return {alive_.emplace_back(std::move(value)), operation_, name, owner.name};
 }
 
 void Call::adopt(const Framework& framework, const Argument& first) {
@@ -76,16 +85,11 @@ View Call::view(const Argument& argument) {
     argument.raise_type_error(std::string("is a ") + framework->kind() + ", but " + first_.name + " is a " +
                               framework_->kind());
   }
-  if (trace_) return trace_->add_operand(argument.value);
+  return trace_ ? trace_->add_operand(argument.value) : view_memory(argument, *framework, is_first);
+}
 
-  View view;
-  try {
-    view = framework->view(argument.value);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    const std::string reason = nb::str(error.value()).c_str();
-    argument.raise_type_error("must be a dense tensor with storage: " + reason.substr(0, reason.find('\n')));
-  }
+View Call::view_memory(const Argument& argument, const Framework& framework, bool is_first) {
+  View view = view_dense(argument, framework);
   if (!view.on_known_device) {
     argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but must be on cpu or cuda");
   }
@@ -179,7 +183,7 @@ void Call::expect_outputs(nb::handle out, int count, bool spare) {
   }
 }
 
-Tensor Call::output(const char* name, const Shape& shape, DType dtype, const Needs& needs) {
+Tensor Call::output(const char* name, Shape shape, DType dtype, const Needs& needs) {
   nb::object& result = results_[next_result_++];
   if (!result.is_none()) return updated({result, operation_, name, results_.size() > 1 ? "out" : nullptr}, needs);
   if (trace_) return placeholder(trace_->add_result(shape, dtype), shape, dtype, device_);

@@ -6,7 +6,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -19,7 +21,7 @@
 
 namespace sparsemla::python {
 
-using Shape = std::vector<int64_t>;
+using Shape = std::span<const int64_t>;
 
 // What the C++ API asks of a tensor.
 struct Needs {
@@ -42,7 +44,7 @@ class Call {
   Call(const char* operation, nb::handle backend, nb::handle workspace);
 
   Argument arg(nb::handle value, const char* name) const { return {value, operation_, name}; }
-  Argument member(const Argument& owner, nb::handle value, const char* name);
+  Argument member(const Argument& owner, nb::object value, const char* name);
   bool only_measures() const { return workspace_.is(Py_Ellipsis); }
   void forbid_tracing() { may_trace_ = false; }  // For a call that needs its tensors' values at once.
 
@@ -64,7 +66,10 @@ class Call {
   // Takes `out=` for an operation with `count` results, which `output` then yields in order. With `spare`,
   // one more entry that is None may follow.
   void expect_outputs(nb::handle out, int count, bool spare = false);
-  Tensor output(const char* name, const Shape& shape, DType dtype, const Needs& needs);
+  Tensor output(const char* name, Shape shape, DType dtype, const Needs& needs);
+  Tensor output(const char* name, std::initializer_list<int64_t> shape, DType dtype, const Needs& needs) {
+    return output(name, Shape(shape), dtype, needs);
+  }
 
   // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
   template <class Args, class GivenArgs>
@@ -97,6 +102,7 @@ class Call {
  private:
   [[noreturn]] static void raise_measured(size_t bytes);
   void adopt(const Framework& framework, const Argument& first);
+  View view_memory(const Argument& argument, const Framework& framework, bool is_first);
   Allocator& allocator();
   Tensor keep(nb::object tensor);
   Execution prepare(size_t workspace_bytes);

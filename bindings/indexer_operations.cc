@@ -66,7 +66,7 @@ nb::object call_select(handle q, handle weights, handle cache, handle batch, han
                   .slots_in = slots_in.is_none() ? PagedCache{} : to_cache(call, ARG(slots_in))};
   const int64_t columns = args.expand ? expanded_columns(args.k, args.query.kpool, args.always_select_tail) : args.k;
   args.out = selection_outputs(call, out, extent(args.query.q, 0), columns, args.k, ARG(return_scores).flag());
-  return call.run<SelectArgs>(select, args);
+  return to_selection(call.run<SelectArgs>(select, args));
 }
 
 nb::object call_expand_pools(handle pool_ids, handle batch, handle kpool, handle always_select_tail, handle packed,
@@ -89,7 +89,7 @@ nb::object call_merge_top_k(handle scores, handle indices, handle k, handle out,
                      .indices = call.indices(ARG(indices)),
                      .k = ARG(k).integer(0, kMaxColumns)};
   args.out = selection_outputs(call, out, extent(args.scores, 1), args.k, args.k, /*scores=*/true);
-  return call.run(merge_top_k, args);
+  return to_selection(call.run(merge_top_k, args));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "call.h"
 #include "core/limits.h"
@@ -16,9 +17,9 @@ using nb::handle;
 constexpr Needs kRanked{"float32, bfloat16, float16, int32 or int64"};
 
 // All axes but the last. At the highest rank `tensor` may have had some folded, so the object is asked.
-Shape leading_shape(handle object, const Tensor& tensor) {
-  Shape shape = tensor.rank < Tensor::kMaxRank ? Shape(tensor.shape.begin(), tensor.shape.begin() + tensor.rank)
-                                               : nb::cast<Shape>(object.attr("shape"));
+std::vector<int64_t> leading_shape(handle object, const Tensor& tensor) {
+  auto shape = tensor.rank < Tensor::kMaxRank ? std::vector(tensor.shape.begin(), tensor.shape.begin() + tensor.rank)
+                                              : nb::cast<std::vector<int64_t>>(object.attr("shape"));
   if (!shape.empty()) shape.pop_back();
   return shape;
 }
@@ -33,7 +34,7 @@ nb::object call_top_k(handle x, handle k, handle row_k, handle starts, handle en
                 .ends = call.optional_indices(ARG(ends), /*contiguous=*/true),
                 .largest = ARG(largest).flag(),
                 .order = ARG(order).choice<TopKOrder>({{"value", TopKOrder::kValue}, {"index", TopKOrder::kIndex}})};
-  Shape shape = leading_shape(x, args.x);
+  std::vector<int64_t> shape = leading_shape(x, args.x);
   shape.push_back(args.k);
   call.expect_outputs(out, 2);
   args.out_values = call.output("values", shape, args.x.dtype, kRanked);
@@ -93,7 +94,7 @@ nb::object call_sample(handle logits, handle top_k, handle temperature, handle t
                   .min_p = to_reals(call, ARG(min_p)),
                   .rule = to_rule(ARG(rule)),
                   .offset = to_words(call, ARG(offset))};
-  const Shape rows = leading_shape(logits, args.logits);
+  const std::vector<int64_t> rows = leading_shape(logits, args.logits);
   call.expect_outputs(out, 2);
   args.out_tokens = call.output("tokens", rows, DType::kInt32, {.types = "int32", .contiguous = true});
   args.out_valid = call.output("valid", rows, DType::kBool, {.types = "bool", .contiguous = true});

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "slot_reader.h"
+
 namespace sparsemla::python {
 namespace {
 
@@ -11,9 +13,17 @@ nb::handle batch_class;
 nb::handle cache_class;
 nb::handle keys_class;
 nb::handle mask_class;
+nb::handle selection_class;
 
 // A macro, so that nanobind sees a literal and interns it once.
 #define MEMBER(owner, name) call.member(owner, nb::getattr((owner).value, name), name)
+
+// The same for a `batch`, `cache` or `keys`, with a reader for each place of use.
+#define SLOT(owner, name)                                        \
+  [&] {                                                          \
+    static const SlotReader reader(owner##_class, name);         \
+    return call.member(owner, reader.read((owner).value), name); \
+  }()
 
 // A cache is never copied: a layout that does not suit is an error.
 View view_in_place(Call& call, const Argument& argument, Access access) {
@@ -60,31 +70,32 @@ void add_mask_steps(Call& call, const Argument& mask, int depth, MaskSteps& step
 
 }  // namespace
 
-void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask) {
+void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection) {
   batch_class = batch.inc_ref();
   cache_class = cache.inc_ref();
   keys_class = keys.inc_ref();
   mask_class = mask.inc_ref();
+  selection_class = selection.inc_ref();
 }
 
 Batch to_batch(Call& call, const Argument& batch) {
   if (!nb::isinstance(batch.value, batch_class)) batch.raise_wrong_class("a Batch");
-  return {.row_offsets = call.indices(MEMBER(batch, "row_offsets")),
-          .cache_lengths = call.indices(MEMBER(batch, "cache_lengths")),
-          .lengths_include_new = MEMBER(batch, "lengths_include_new").flag(),
-          .cache_starts = call.optional_indices(MEMBER(batch, "cache_starts"))};
+  return {.row_offsets = call.indices(SLOT(batch, "row_offsets")),
+          .cache_lengths = call.indices(SLOT(batch, "cache_lengths")),
+          .lengths_include_new = SLOT(batch, "lengths_include_new").flag(),
+          .cache_starts = call.optional_indices(SLOT(batch, "cache_starts"))};
 }
 
 PagedCache to_cache(Call& call, const Argument& cache, Access access) {
   if (!nb::isinstance(cache.value, cache_class)) cache.raise_wrong_class("a PagedCache");
   PagedCache result;
-  if (const Status status = parse_format(MEMBER(cache, "format").text(), result.format); !status.ok()) {
+  if (const Status status = parse_format(SLOT(cache, "format").text(), result.format); !status.ok()) {
     raise_if_failed({status.code(), std::string(cache.operation) + ": " + cache.name + "." + status.message()});
   }
-  result.data = cache_data(call, MEMBER(cache, "data"), result.format, access);
-  result.page_table = call.optional_indices(MEMBER(cache, "page_table"));
-  result.scale = MEMBER(cache, "scale").real();
-  if (const Argument scales = MEMBER(cache, "scales"); !scales.is_none()) {
+  result.data = cache_data(call, SLOT(cache, "data"), result.format, access);
+  result.page_table = call.optional_indices(SLOT(cache, "page_table"));
+  result.scale = SLOT(cache, "scale").real();
+  if (const Argument scales = SLOT(cache, "scales"); !scales.is_none()) {
     const View view = view_in_place(call, scales, access);
     if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);
     result.scales = view.tensor;
@@ -97,16 +108,27 @@ Keys to_keys(Call& call, const Argument& keys) {
     if (!nb::isinstance(keys.value, cache_class)) keys.raise_wrong_class("a Keys or a PagedCache");
     return {.cache = to_cache(call, keys)};
   }
-  return {.cache = to_cache(call, MEMBER(keys, "cache")),
-          .indices = call.optional_indices(MEMBER(keys, "indices")),
-          .lengths = call.optional_indices(MEMBER(keys, "lengths")),
-          .physical = MEMBER(keys, "physical").flag()};
+  return {.cache = to_cache(call, SLOT(keys, "cache")),
+          .indices = call.optional_indices(SLOT(keys, "indices")),
+          .lengths = call.optional_indices(SLOT(keys, "lengths")),
+          .physical = SLOT(keys, "physical").flag()};
 }
 
 MaskSteps to_mask_steps(Call& call, const Argument& mask) {
   MaskSteps steps;
   add_mask_steps(call, mask, 0, steps);
   return steps;
+}
+
+nb::object to_selection(const nb::object& results) {
+  // A named tuple's own constructor is Python code that ends in this call.
+  static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
+  const auto given = nb::borrow<nb::tuple>(results);
+  const nb::tuple arguments =
+      nb::make_tuple(given.size() == 3 ? given : nb::make_tuple(given[0], given[1], nb::none()));
+  PyObject* selection = new_tuple(reinterpret_cast<PyTypeObject*>(selection_class.ptr()), arguments.ptr(), nullptr);
+  if (selection == nullptr) throw nb::python_error();
+  return nb::steal(selection);
 }
 
 ScaleRule to_scale_rule(const Argument& rule) {

@@ -1,4 +1,4 @@
-// Reads Python's Batch, PagedCache, Keys and masks into those of the C++ API.
+// Reads Python's Batch, PagedCache, Keys and masks into those of the C++ API, and makes its Selection.
 #pragma once
 
 #include "call.h"
@@ -6,7 +6,7 @@
 
 namespace sparsemla::python {
 
-void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask);
+void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection);
 
 enum class Access { kRead, kWrite };
 
@@ -15,5 +15,8 @@ PagedCache to_cache(Call& call, const Argument& cache, Access access = Access::k
 Keys to_keys(Call& call, const Argument& keys);
 MaskSteps to_mask_steps(Call& call, const Argument& mask);
 ScaleRule to_scale_rule(const Argument& rule);
+
+// From a tuple of indices, lengths and perhaps scores.
+nb::object to_selection(const nb::object& results);
 
 }  // namespace sparsemla::python

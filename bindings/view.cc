@@ -61,8 +61,10 @@ std::vector<int64_t> packed_strides(std::span<const int64_t> shape) {
 void View::set_layout(std::span<const int64_t> shape, std::span<const int64_t> strides) {
   const int folded = std::max(static_cast<int>(shape.size()) - Tensor::kMaxRank, 0);
   tensor.rank = static_cast<int>(shape.size()) - folded;
-  std::copy(shape.begin() + folded, shape.end(), tensor.shape.begin());
-  std::copy(strides.begin() + folded, strides.end(), tensor.strides.begin());
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = shape[folded + axis];
+    tensor.strides[axis] = strides[folded + axis];
+  }
   for (int axis = folded - 1; axis >= 0; --axis) {
     if (tensor.shape[0] == 1) {
       tensor.strides[0] = strides[axis];

@@ -30,6 +30,7 @@ function(sparsemla_add_cuda_part name architectures)
   sparsemla_add_part(${target} ${ARGN})
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(${target} PRIVATE CUDA::cudart_static)
+  sparsemla_avoid_string_instructions(${target})
 
   # CMake before 3.25.2 does not know CUDA_STANDARD 20.
   set(flags -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)

@@ -13,6 +13,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native STABLE_ABI NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sparsemla ${sources})
 sparsemla_configure(_native)
+sparsemla_avoid_string_instructions(_native)
 target_compile_definitions(_native PRIVATE SPARSEMLA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE sparsemla)
 if(SPARSEMLA_HAVE_CUDA)

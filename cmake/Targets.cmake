@@ -36,6 +36,14 @@ function(sparsemla_configure target)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
+# For the code that every call runs through, which clears and copies many small structs. GCC would use x86's string
+# instructions for that, and these are slow to start.
+function(sparsemla_avoid_string_instructions target)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-mstringop-strategy=libcall>")
+  endif()
+endfunction()
+
 # Compiles the given sources as a target of their own, so that they can have their own flags, into the library.
 function(sparsemla_add_part target)
   add_library(${target} OBJECT ${ARGN})

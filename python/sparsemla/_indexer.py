@@ -82,11 +82,10 @@ def select(
         return_scores: Give the chosen scores too.
         out: `(indices, lengths)`, with `scores` if they are asked for. An earlier `Selection` will do.
     """
-    results = operations().select(
+    return operations().select(
         q, weights, cache, batch, k, kpool, causal, expand, always_select_tail, starts, ends, slots_in, return_scores,
         out, backend, workspace,
     )  # fmt: skip
-    return Selection(*results)
 
 
 def expand_pools(
@@ -122,4 +121,4 @@ def merge_top_k(
 
     `scores` and `indices` are `[parts, T, n]`. The indices are global, and -1 is ignored.
     """
-    return Selection(*operations().merge_top_k(scores, indices, k, out, backend, workspace))
+    return operations().merge_top_k(scores, indices, k, out, backend, workspace)

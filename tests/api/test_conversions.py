@@ -115,3 +115,19 @@ def test_a_packed_cache_of_any_one_byte_type(kind, dtype):
     slots = kind.put(np.int32([1]))
     sparsemla.append(cache, kind.put(np.full((1, 576), 1.5, np.float32)), slots=slots)
     assert (kind.get(sparsemla.gather(cache, slots)) == 1.5).all()
+
+
+def test_a_subclass_may_compute_a_member():
+    class Halved(sparsemla.PagedCache):
+        scale = property(lambda self: 0.5, lambda self, value: None)
+
+    data = np.full((1, 2, 512), 3, ml_dtypes.float8_e4m3fn)
+    assert (sparsemla.gather(sparsemla.PagedCache(data, "fp8"), np.int32([1])) == 3).all()
+    assert (sparsemla.gather(Halved(data, "fp8"), np.int32([1])) == 1.5).all()
+
+
+def test_a_deleted_member_is_an_attribute_error():
+    cache = sparsemla.PagedCache(np.zeros((1, 2, 512), np.float16), "fp16")
+    del cache.page_table
+    with pytest.raises(AttributeError, match="page_table"):
+        sparsemla.gather(cache, np.int32([1]))

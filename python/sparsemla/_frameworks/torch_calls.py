@@ -7,6 +7,7 @@ import torch
 
 from sparsemla._frameworks.torch_operators import PARAMETERS
 from sparsemla._frameworks.torch_parameters import OPTIONAL_TENSOR, TENSOR, TEXT, expect
+from sparsemla._types import Selection
 
 
 def _call_operator(name: str, *arguments: Any) -> Any:
@@ -44,6 +45,10 @@ def _compute(name: str, *arguments: Any) -> Any:
     return tuple([_store(name, results[i], out[i], name == "top_k" and i == 1) for i in range(len(results))])
 
 
+def _choose(name: str, *arguments: Any) -> Selection:
+    return Selection(*_compute(name, *arguments))
+
+
 def sample(
     logits: Any, top_k: Any, temperature: Any, top_p: Any, min_p: Any, rule: Any, seed: Any, *rest: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,7 +64,7 @@ expand_pools = partial(_compute, "expand_pools")
 gather = partial(_compute, "gather")
 index_scores = partial(_compute, "index_scores")
 merge_attention = partial(_compute, "merge_attention")
-merge_top_k = partial(_compute, "merge_top_k")
+merge_top_k = partial(_choose, "merge_top_k")
 quantize_index_queries = partial(_compute, "quantize_index_queries")
-select = partial(_compute, "select")
+select = partial(_choose, "select")
 top_k = partial(_compute, "top_k")

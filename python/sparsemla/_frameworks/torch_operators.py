@@ -82,7 +82,7 @@ def _register(name: str, parameters: dict[str, Parameter]) -> None:
         if shapes is None:
             return kernel(*rebuild(flat), flat[-1], None)
         results = kernel(*rebuild(flat), None, flat[-1], None)
-        return list(results) if isinstance(results, tuple) else [results]
+        return [result for result in results if result is not None] if isinstance(results, tuple) else [results]
 
     def fake(*flat: Any) -> list[torch.Tensor] | None:
         if shapes is None:
