@@ -75,7 +75,7 @@ class Loader {
       listed = read_list(group, skip_hidden(group, listed.tile + 2, tiles.end), tiles.end);
       if (key.tile == kNoTile) continue;
       const bool last = paged.tile >= tiles.end;
-      send_pair(group, key, paged, key.tile + 1 < tiles.end ? 2 : 1, last);
+      send_pair(group, key, key.tile + 1 < tiles.end ? 2 : 1, last);
       if (last) return;
     } while (true);
   }
@@ -115,23 +115,15 @@ class Loader {
             {load_or(inside & !keys.physical, page_id, inside ? column : -1), cache.page_size.remainder(index)}};
   }
 
-  __device__ __forceinline__ bool exists(const Paged& paged) const {
-    return source(paged.extra).cache.has_page(paged.unchecked.page);
-  }
-
-  __device__ __forceinline__ RowPlace locate(const Paged& paged) const {
-    const CacheView& cache = source(paged.extra).cache;
-    const Entry entry{exists(paged) ? paged.unchecked.page : 0, paged.unchecked.row};
-    return {entry, paged.extra, cache.row(entry), cache.row_scales(entry)};
-  }
-
   __device__ __forceinline__ Key check(const GroupKeys& group, const Paged& paged) const {
-    const bool valid = exists(paged);
-    return {paged, locate(paged), valid & !paged.extra ? group.seen_by(problem_, paged.index) : valid};
+    const CacheView& cache = source(paged.extra).cache;
+    const bool valid = cache.has_page(paged.unchecked.page);
+    const Entry entry{valid ? paged.unchecked.page : 0, paged.unchecked.row};
+    const uint32_t seen_by = valid & !paged.extra ? group.seen_by(problem_, paged.index) : valid;
+    return {paged, {entry, paged.extra, cache.row(entry), cache.row_scales(entry)}, seen_by};
   }
 
-  __device__ __forceinline__ void send_pair(const GroupKeys& group, const Key& key, const Paged& next, int tiles,
-                                            bool last) {
+  __device__ __forceinline__ void send_pair(const GroupKeys& group, const Key& key, int tiles, bool last) {
     const int own_first_lane = seat_.lane & kWarpKeys;
     const uint32_t wanted = __ballot_sync(kAllLanes, key.seen_by != 0);
     const uint32_t hidden = __ballot_sync(kAllLanes, key.seen_by != group.all_tokens());
@@ -145,11 +137,6 @@ class Loader {
     for (int first_lane = 0; first_lane < tiles * kWarpKeys; first_lane += kWarpKeys) {
       sender_.send(seat_, {key.place, first_lane, (wanted >> first_lane) & kAllWarpKeys},
                    [&](Header& header, uint32_t more_flags) { describe(header, group, key, flags | more_flags); });
-      if constexpr (Sender::kPrefetches) {
-        sender_.prefetch(seat_, first_lane == 0
-                                    ? WarpRows{key.place, kWarpKeys, wanted >> kWarpKeys}
-                                    : WarpRows{locate(next), 0, __ballot_sync(kAllLanes, exists(next)) & kAllWarpKeys});
-      }
     }
   }
 

@@ -6,14 +6,13 @@
 
 namespace sparsemla::gpu::attention {
 
-template <class Config, class Shared = Storage<Config>>
+template <class Config>
 class StageSender {
   using Row = typename Config::Row;
 
  public:
-  static constexpr bool kPrefetches = false;
-
-  __device__ __forceinline__ StageSender(const Params& params, Shared& shared) : params_(params), shared_(shared) {}
+  __device__ __forceinline__ StageSender(const Params& params, Storage<Config>& shared)
+      : params_(params), shared_(shared) {}
 
   __device__ __forceinline__ uint32_t* spare_words() const { return shared_.spare; }
 
@@ -52,7 +51,7 @@ class StageSender {
   }
 
   const Params& params_;
-  Shared& shared_;
+  Storage<Config>& shared_;
   RingPosition position_;
 };
 

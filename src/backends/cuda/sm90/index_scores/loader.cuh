@@ -52,7 +52,7 @@ class Loader {
           note.present = entry.valid() ? ~uint64_t{0} : 0;
           arrive_expecting(filled, entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
           if (!entry.valid()) return;
-          copy_box(keys, params_.key_map, entry.row, entry.page, filled, policy);
+          copy_box(keys, params_.key_map, {0, entry.row, entry.page}, filled, policy);
           bulk_copy(gpu::shared_address(note.scales), scales, sizeof(note.scales), filled, policy);
         });
       }

@@ -29,6 +29,15 @@ __device__ __forceinline__ void expect_bytes(gpu::PhaseBarrier& barrier, uint32_
                : "memory");
 }
 
+// If `wanted`, one arrival on another block's copy of a barrier. That block must have started, and not have exited.
+__device__ __forceinline__ void arrive_in_block(gpu::PhaseBarrier& barrier, uint32_t rank, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0; @p mapa.shared::cluster.u32 remote, %0, %1; "
+      "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier.address()),
+      "r"(rank), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // How long L2 should keep what a copy reads.
 __device__ __forceinline__ uint64_t l2_policy(bool read_again) {
   uint64_t policy = 0;

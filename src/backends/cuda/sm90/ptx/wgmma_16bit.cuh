@@ -50,15 +50,20 @@ __device__ __forceinline__ void wgmma_64_columns(float (&sum)[32], uint64_t a, u
 #undef SPARSEMLA_WGMMA
 }
 
-// sum[64 x 256] += a[64 x 16] * b[16 x 256], where b's rows are contiguous.
-template <DType kType>
-__device__ __forceinline__ void wgmma_256_columns(float (&sum)[128], const uint32_t (&a)[4], uint64_t b) {
-#define SPARSEMLA_WGMMA(type)                                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" SPARSEMLA_FIRST_128 \
-               "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;"                                      \
-               : SPARSEMLA_SUMS_128(sum, 0)                                                          \
+// sum[64 x n] += a[64 x 16] * b[16 x n], where b's rows are contiguous, for n = 128 or 256.
+template <DType kType, int kSums>
+__device__ __forceinline__ void wgmma_along_rows(float (&sum)[kSums], const uint32_t (&a)[4], uint64_t b) {
+#define SPARSEMLA_WGMMA(type, n, count, inputs)                                                             \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" SPARSEMLA_FIRST_##count \
+               "}, " inputs ", 1, 1, 1, 1;"                                                                 \
+               : SPARSEMLA_SUMS_##count(sum, 0)                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-  SPARSEMLA_FOR_TYPE(kType);
+  if constexpr (kSums == 64) {
+    SPARSEMLA_FOR_TYPE(kType, 128, 64, "{%64, %65, %66, %67}, %68");
+  } else {
+    static_assert(kSums == 128);
+    SPARSEMLA_FOR_TYPE(kType, 256, 128, "{%128, %129, %130, %131}, %132");
+  }
 #undef SPARSEMLA_WGMMA
 }
 

@@ -1,35 +1,54 @@
 // Attention for many heads over 16-bit keys. The lines are the products' rows, so the tensor cores read the keys in
 // shared memory directly. See docs/kernels/attention.md.
 #include "backends/cuda/common/attention/loader.cuh"
-#include "backends/cuda/common/attention/stage_sender.cuh"
+#include "backends/cuda/common/team.cuh"
 #include "backends/cuda/sm90/attention/variants.h"
 #include "backends/cuda/sm90/attention/wide/follower.cuh"
 #include "backends/cuda/sm90/attention/wide/leader.cuh"
+#include "backends/cuda/sm90/attention/wide/part_sender.cuh"
+#include "backends/cuda/sm90/tensor_map.h"
 
 namespace sparsemla::sm90 {
 namespace wide {
 namespace {
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) wide_attention_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    wide_attention_kernel(const __grid_constant__ Params params, const __grid_constant__ KeyRuns runs) {
   auto& shared = shared_storage<WideStorage<Config>>();
-  if (threadIdx.x == 0) shared.init_barriers();
-  __syncthreads();
+  if (threadIdx.x == 0) {
+    shared.init_barriers(runs);
+    if (runs.mapped) prefetch_tensor_map(runs.map);
+  }
+  Team::of_cluster().sync();
   let_next_kernel_start();
 
   const Seat seat = take_seat<Config>(params);
   if (seat.squad == 0) {
-    grow_registers<232>();
+    grow_registers<240>();
     wait_unless_rehearsing(seat);
-    Leader<Config>(params, shared, seat).run();
+    Leader<Config>(params, runs, shared, seat).run();
   } else if (seat.squad == 1) {
-    grow_registers<192>();
+    grow_registers<176>();
     wait_unless_rehearsing(seat);
-    Follower<Config>(params, shared, seat).run();
+    Follower<Config>(params, runs, shared, seat).run();
   } else {
-    shrink_registers<80>();
-    Loader<Config, StageSender<Config, WideStorage<Config>>>(params, {params, shared}).run();
+    shrink_registers<88>();
+    Loader<Config, PartSender<Config>>(params, {params, runs, shared}).run();
   }
+  // The other block may still be freeing stages here.
+  if (runs.paired) Team::of_cluster().sync();
+}
+
+template <class Config>
+Status launch_wide(const Launch& launch, int blocks, int shared_bytes, const Params& params) {
+  const KeysView& keys = params.problem.keys;
+  KeyRuns runs;
+  runs.mapped = !keys.sparse && keys.cache.page_size.value() >= kWarpKeys &&
+                map_cache_rows(keys.cache, Config::Row::kCopiedBytes, kWarpKeys, runs.map);
+  runs.paired = runs.mapped && params.team_blocks.value() % 2 == 0 && params.rehearsing_blocks == 0;
+  return launch_kernel<wide_attention_kernel<Config>>(
+      launch, {blocks, Config::kThreads, shared_bytes, runs.paired ? 2 : 1}, params, runs);
 }
 
 template <int kLayoutIndex = 0>
@@ -48,11 +67,8 @@ Variant find_variant(int layout_index) {
                 .starts_early = true,
                 .fixed_bytes = sizeof(WideStorage<Config>),
                 .stage_bytes = Config::kStageBytes,
-                .tile_microseconds = 1.9F,
-                .launch = [](const Launch& launch, int blocks, int shared_bytes, const Params& params) {
-                  return launch_kernel<wide_attention_kernel<Config>>(launch, {blocks, Config::kThreads, shared_bytes},
-                                                                      params);
-                }};
+                .tile_microseconds = 1.7F,
+                .launch = launch_wide<Config>};
       }
     }
     return find_variant<kLayoutIndex + 1>(layout_index);

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/common/attention/masking.cuh"
 #include "backends/cuda/sm90/attention/wide/line_softmax.cuh"
 #include "backends/cuda/sm90/attention/wide/output_half.cuh"
+#include "backends/cuda/sm90/attention/wide/queries.cuh"
 
 namespace sparsemla::sm90::wide {
 
@@ -15,27 +15,31 @@ class Leader {
   using Header = TileHeader<Config::kTileKeys>;
   using Barrier = NamedBarrier<1, kWarpgroupThreads>;
   using Logits = float[Config::kTileKeys / 2];
+  using Output = OutputHalf<Config, 0>;
   static constexpr DType kType = Config::Row::kPlainType;
   static constexpr int kSteps = Config::kTileKeys / 16;
+  using Weights = uint32_t[kSteps][4];
 
  public:
-  __device__ __forceinline__ Leader(const Params& params, WideStorage<Config>& shared, const Seat& seat)
-      : params_(params), shared_(shared), seat_(seat) {}
+  __device__ __forceinline__ Leader(const Params& params, const KeyRuns& runs, WideStorage<Config>& shared,
+                                    const Seat& seat)
+      : params_(params), runs_(runs), shared_(shared), seat_(seat) {}
 
   __device__ __forceinline__ void run() {
     WorkItem item = params_.partition.first_item(seat_.team);
-    if (item) load_queries(item);
+    if (item) copy_queries<Config>(params_, item, seat_, queries());
     while (item) {
-      OutputHalf<Config> output(0);
+      Output output;
       LineSoftmax softmax[2];
       wait_for_copies<0>();
       fence_async_proxy();
       Barrier::sync();
       attend(item, output, softmax);
 
+      seat_ = take_seat<Config>(params_);
       const WorkItem next = params_.partition.next_item(seat_.team, item);
       Barrier::sync();
-      if (next) load_queries(next);
+      if (next) copy_queries<Config>(params_, next, seat_, queries());
       const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
       await_follower();
       hand_over(kStoreResult, factors);
@@ -45,109 +49,182 @@ class Leader {
   }
 
  private:
-  __device__ __forceinline__ int line(int side) const {
-    return seat_.first_line + 16 * seat_.warp + 8 * side + seat_.row();
+  __device__ __forceinline__ SharedAddress queries() const { return shared_address(shared_.queries); }
+
+  __device__ __forceinline__ static int line(const Seat& seat, int side) {
+    return seat.first_line + 16 * seat.warp + 8 * side + seat.row();
   }
 
   // Returns what the line's sums must be multiplied by. A quad's four lanes store the same totals.
   __device__ __forceinline__ float finish_line(const WorkItem& item, int side, LineSoftmax& softmax) const {
     const SoftmaxTotals totals = softmax.finish();
-    store_line_totals(params_, item, line(side), totals);
-    return output_factor(line_sink(params_, item, line(side)), totals);
+    store_line_totals(params_, item, line(seat_, side), totals);
+    return output_factor(line_sink(params_, item, line(seat_, side)), totals);
   }
 
-  // Lines past the group's last head are zeros.
-  __device__ __forceinline__ void load_queries(const WorkItem& item) const {
-    const AttentionProblem& problem = params_.problem;
-    const int channel = seat_.lane % 8 * 8;
-#pragma unroll 1
-    for (int own = 16 * seat_.warp + seat_.lane / 8; own < 16 * (seat_.warp + 1); own += 4) {
-      const int32_t member = params_.heads.quotient(seat_.first_line + own);
-      const int32_t head = params_.heads.remainder(seat_.first_line + own);
-      const bool live = member < item.tokens;
-      const int32_t row = item.first_row + (live ? member : 0);
-      const SharedAddress to = shared_address(shared_.queries) + Config::tile_offset(own, 2 * channel);
-#pragma unroll
-      for (int chunk = 0; chunk < Config::Row::kChunks; ++chunk) {
-        const int first = chunk * kChunkChannels;
-        const uint16_t* from =
-            first < kValueChannels ? problem.q_latent.row(row, head) + first : problem.q_rope.row(row, head);
-        copy_async<16>(to + chunk * Config::kChunkBytes, from + channel, live);
-      }
-    }
-    commit_copies();
+  __device__ __forceinline__ void attend(const WorkItem& item, Output& output, LineSoftmax (&softmax)[2]) {
+    const HeldQueries<Config> held(queries(), seat_);
+    uint32_t flags = 0;
+    do {
+      flags = await_flags();
+      if ((flags & Header::kSomeKeySeen) != 0) flags = attend_to_seen_tiles(item, flags, held, output, softmax);
+      if ((flags & Header::kSomeKeySeen) == 0) skip_tile();
+    } while ((flags & Header::kLastOfItem) == 0);
   }
 
-  __device__ __forceinline__ void attend(const WorkItem& item, OutputHalf<Config>& output, LineSoftmax (&softmax)[2]) {
-    while (const uint32_t flags = await_seen_tile()) {
-      const SharedAddress tile = shared_address(shared_.key_stage(params_, key_position_.stage));
+  // Goes on to the item's last tile, or up to one in which no key is seen, and returns that tile's flags.
+  __device__ __forceinline__ uint32_t attend_to_seen_tiles(const WorkItem& item, uint32_t flags,
+                                                           const HeldQueries<Config>& held, Output& output,
+                                                           LineSoftmax (&softmax)[2]) {
+    for (bool follows_tile = false;; follows_tile = true) {
       Logits logits;
-      score(logits, tile);
-      apply_mask(logits, params_, item, shared_.headers[key_position_.stage], flags, [&](int i) {
-        return LogitPlace{i / 4 * 8 + seat_.column() + i % 2, line(i / 2 % 2)};
-      });
-      const float2 factors = {softmax[0].make_room(largest(logits, 0)), softmax[1].make_room(largest(logits, 1))};
-      output.rescale(factors);
-
-      // Each step's product runs behind the next step's exponentials.
-      uint32_t weights[kSteps][4];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int block = 0; block < 4; ++block) {
-          const float first = softmax[block % 2].weigh(logits[8 * step + 2 * block]);
-          weights[step][block] = pack_pair<kType>(first, softmax[block % 2].weigh(logits[8 * step + 2 * block + 1]));
-        }
-        output.add(weights[step], tile, step);
-        shared_.weights[seat_.warp][step][seat_.lane] = {weights[step][0], weights[step][1], weights[step][2],
-                                                         weights[step][3]};
-      }
-      hand_over(kAddTile, factors);
+      score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
       output.finish_adding();
-      free_keys();
-      if ((flags & Header::kLastOfItem) != 0) return;
+      Weights weights;
+      const float2 factors = add_tile(weights, logits, item, flags, output, softmax);
+      position_.advance(kStages);
+      // Each exit waits for the products itself; ptxas serialises them all if the two meet first.
+      if ((flags & Header::kLastOfItem) != 0) {
+        hand_over(kAddTile, factors, weights);
+        output.finish_adding();
+        free_last_front();
+        return flags;
+      }
+      // These reads would wait behind the stores of the weights.
+      flags = await_flags();
+      hand_over(kAddTileOnCue, factors, weights);
+      owes_cue_ = true;
+      if ((flags & Header::kSomeKeySeen) == 0) break;
     }
+    output.finish_adding();
+    free_last_front();
+    return flags;
   }
 
-  // Passes over tiles in which no key is seen. Returns the flags of the next other one, or 0 if the item ended first.
-  __device__ __forceinline__ uint32_t await_seen_tile() {
-    while (true) {
-      shared_.key_ring.await_filled(key_position_);
-      const uint32_t flags = __shfl_sync(kAllLanes, shared_.headers[key_position_.stage].flags(), 0);
-      if ((flags & Header::kSomeKeySeen) != 0) return flags;
-      await_follower();
-      hand_over(kSkipTile, {});
-      free_keys();
-      if ((flags & Header::kLastOfItem) != 0) return 0;
-    }
+  __device__ __forceinline__ uint32_t await_flags() const {
+    shared_.key_rings[kFront].await_filled(position_);
+    return __shfl_sync(kAllLanes, shared_.headers[position_.stage].flags(), 0);
   }
 
-  // Also waits until the follower has taken the last handover.
-  __device__ __forceinline__ void score(Logits& logits, SharedAddress tile) const {
-    const uint64_t queries = swizzled_descriptor(shared_address(shared_.queries));
-    const uint64_t keys = swizzled_descriptor(tile);
-    fence_async_proxy();
-    fence_products();
-#pragma unroll
-    for (int step = 0; step < 4 * Config::Row::kChunks; ++step) {
-      const int offset = Config::tile_offset(0, 32 * step);
-      wgmma_64_columns<kType>(logits, advance_descriptor(queries, offset), advance_descriptor(keys, offset), step == 0);
-    }
-    commit_products();
+  __device__ __forceinline__ void skip_tile() {
+    shared_.key_rings[kMiddle].await_filled(position_);
+    shared_.key_rings[kBack].await_filled(position_);
+    give_cue();
     await_follower();
+    hand_over(kSkipTile, {});
+    position_.advance(kStages);
+    free_last_front();
+  }
+
+  // The products queue behind those that add the last tile, and the followers' are cued to queue behind these. The
+  // tensor cores thus have work during the softmax.
+  __device__ __forceinline__ void score(Logits& logits, const HeldQueries<Config>& held, bool follows_tile,
+                                        bool fenced) {
+    constexpr int kBackEnd = 32;
+    constexpr int kCueStep = 28;  // The last four steps last as long as the followers take to start.
+    start_part(fenced);
+    multiply<0, 4>(logits, held);
+    wait_for_products<1>();
+    if (follows_tile) free_last_front();
+    fence_products();
+    multiply<4, 16>(logits, held);
+    multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
+    shared_.key_rings[kMiddle].await_filled(position_);
+    start_part(fenced);
+    multiply<16, 24>(logits, held);
+    shared_.key_rings[kBack].await_filled(position_);
+    start_part(fenced);
+    multiply<24, kCueStep>(logits, held);
+    multiply<kCueStep, kBackEnd>(logits, held);
+    wait_for_products<1>();
+    give_cue();
     AttentionArch::finish_products(logits);
+  }
+
+  __device__ __forceinline__ void start_part(bool fenced) const {
+    if (fenced) fence_async_proxy();
+    fence_products();
+  }
+
+  // A step is 16 channels.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void multiply(Logits& logits, const HeldQueries<Config>& held) const {
+    const uint64_t lines = swizzled_descriptor(queries());
+    const uint64_t keys = swizzled_descriptor(shared_.key_stage(position_.stage));
 #pragma unroll
-    for (float& logit : logits) logit *= params_.problem.scale * kLog2E;
+    for (int step = kBegin; step < kEnd; ++step) {
+      const int offset = Config::tile_offset(0, 32 * step);
+      if (step < HeldQueries<Config>::kSteps) {
+        wgmma_from_registers<kType>(logits, held.steps[step], advance_descriptor(keys, offset), step == 0);
+      } else {
+        wgmma_64_columns<kType>(logits, advance_descriptor(lines, offset), advance_descriptor(keys, offset), step == 0);
+      }
+    }
+    if constexpr (kBegin < kEnd) commit_products();
+  }
+
+  // Leaves the products running. Returns what the sums so far were multiplied by.
+  __device__ __forceinline__ float2 add_tile(Weights& weights, Logits& logits, const WorkItem& item, uint32_t flags,
+                                             Output& output, LineSoftmax (&softmax)[2]) {
+    const float scale = mask(logits, item, flags);
+    float2 factors{1.0F, 1.0F};
+    const bool overflows = softmax[0].meet(largest(logits, 0) * scale) | softmax[1].meet(largest(logits, 1) * scale);
+    if (__builtin_expect(__any_sync(kAllLanes, overflows), 0)) {
+      factors = {softmax[0].make_room(), softmax[1].make_room()};
+      output.rescale(factors);
+    }
+
+    // Each step's product runs behind the next step's exponentials.
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        const float* pair = logits + 8 * step + 2 * block;
+        const float first = softmax[block % 2].weigh(pair[0], scale);
+        weights[step][block] = pack_pair<kType>(first, softmax[block % 2].weigh(pair[1], scale));
+      }
+      fence_products();
+      output.add(weights[step], shared_.key_stage(position_.stage), step);
+      commit_products();
+    }
+    await_follower();
+    return factors;
+  }
+
+  // Returns the positive factor that turns `sums` into base-2 logits. Most tiles leave it to the exponential.
+  __device__ __forceinline__ float mask(Logits& sums, const WorkItem& item, uint32_t flags) const {
+    const float scale = params_.problem.scale * kLog2E;
+    if (__builtin_expect((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0 && scale > 0.0F, 1)) return scale;
+#pragma unroll
+    for (float& sum : sums) sum *= scale;
+    const Seat seat = take_seat<Config>(params_);
+    apply_mask(sums, params_, item, shared_.headers[position_.stage], flags, [&](int i) {
+      return LogitPlace{i / 4 * 8 + seat.column() + i % 2, line(seat, i / 2 % 2)};
+    });
+    return 1.0F;
   }
 
   __device__ __forceinline__ static float largest(const Logits& logits, int side) {
-    float value = -kInfinity;
+    float2 values{logits[2 * side], logits[2 * side + 1]};
 #pragma unroll
-    for (int i = 2 * side; i < Config::kTileKeys / 2; i += 4) value = fmaxf(value, fmaxf(logits[i], logits[i + 1]));
-    return value;
+    for (int i = 2 * side + 4; i < Config::kTileKeys / 2; i += 4)
+      values = {fmaxf(values.x, logits[i]), fmaxf(values.y, logits[i + 1])};
+    return fmaxf(values.x, values.y);
+  }
+
+  // Only once the next tile is whole. The followers have then taken the cue before, since they freed its stage.
+  __device__ __forceinline__ void give_cue() {
+    if (owes_cue_) Cue::arrive();
+    owes_cue_ = false;
   }
 
   __device__ __forceinline__ void await_follower() const { shared_.handovers[seat_.warp].await_free(handover_); }
+
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) shared_.weights[seat_.warp][i][seat_.lane] = bits_as<uint4>(weights[i]);
+    hand_over(step, factors);
+  }
 
   __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
     if (seat_.column() == 0) shared_.factors[seat_.warp][seat_.row()] = factors;
@@ -156,16 +233,15 @@ class Leader {
     handover_.advance(1);
   }
 
-  __device__ __forceinline__ void free_keys() {
-    shared_.key_ring.freed[key_position_.stage].arrive();
-    key_position_.advance(params_.key_stages);
-  }
+  __device__ __forceinline__ void free_last_front() { shared_.free_keys(kFront, position_.stage ^ 1, runs_, seat_); }
 
   const Params& params_;
+  const KeyRuns& runs_;
   WideStorage<Config>& shared_;
-  const Seat seat_;
-  RingPosition key_position_;
+  Seat seat_;
+  RingPosition position_;
   RingPosition handover_;
+  bool owes_cue_ = false;
 };
 
 }  // namespace sparsemla::sm90::wide

@@ -9,32 +9,37 @@
 
 namespace sparsemla::sm90::wide {
 
-template <class Config>
+template <class Config, int kHalf>
 class OutputHalf {
   static constexpr int kChannels = kValueChannels / 2;
+  static constexpr int kFirstChannel = kHalf * kChannels;
   static constexpr DType kType = Config::Row::kPlainType;
 
  public:
-  __device__ __forceinline__ explicit OutputHalf(int half) : first_channel_(half * kChannels) {
-#pragma unroll
-    for (float& sum : sums_) sum = 0.0F;
-  }
+  // One for each part of a stage that holds some of the channels.
+  static constexpr int kBlocks = kHalf == 0 ? 1 : 2;
 
   __device__ __forceinline__ void rescale(float2 factors) {
-    if (!__any_sync(kAllLanes, factors.x != 1.0F || factors.y != 1.0F)) return;
 #pragma unroll
-    for (int i = 0; i < kChannels / 2; ++i) sums_[i] *= i % 4 < 2 ? factors.x : factors.y;
+    for (auto& block : sums_) {
+#pragma unroll
+      for (int i = 0; i < kBlockSums; ++i) block[i] *= i % 4 < 2 ? factors.x : factors.y;
+    }
   }
 
   // Starts adding 16 keys of a tile.
-  __device__ __forceinline__ void add(const uint32_t (&weights)[4], SharedAddress tile, int step) {
-    const uint64_t values = swizzled_descriptor(tile + Config::tile_offset(0, 2 * first_channel_), Config::kChunkBytes);
-    fence_products();
-    wgmma_256_columns<kType>(sums_, weights, advance_descriptor(values, Config::tile_offset(16 * step, 0)));
-    commit_products();
+  __device__ __forceinline__ void add(const uint32_t (&weights)[4], SharedAddress tile, int step, int block = 0) {
+    const int first_channel = kFirstChannel + block * kChannels / kBlocks;
+    const uint64_t values = swizzled_descriptor(tile, Config::kChunkBytes);
+    wgmma_along_rows<kType>(sums_[block], weights,
+                            advance_descriptor(values, Config::tile_offset(16 * step, 2 * first_channel)));
   }
 
-  __device__ __forceinline__ void finish_adding() { AttentionArch::finish_products(sums_); }
+  __device__ __forceinline__ void finish_adding() {
+    wait_for_products<0>();
+#pragma unroll
+    for (auto& block : sums_) pin_registers(block);
+  }
 
   __device__ __forceinline__ void store(const Params& params, const WorkItem& item, const Seat& seat,
                                         float2 factors) const {
@@ -45,16 +50,17 @@ class OutputHalf {
       const bool live = destination != nullptr;
       const float factor = side == 0 ? factors.x : factors.y;
       const auto pair = [&](int block) {
-        return float2{sums_[4 * block + 2 * side] * factor, sums_[4 * block + 2 * side + 1] * factor};
+        const float* sums = sums_[4 * block / kBlockSums] + 4 * block % kBlockSums + 2 * side;
+        return float2{sums[0] * factor, sums[1] * factor};
       };
       if (item.slot != kNoSlot) {
-        float* channels = reinterpret_cast<float*>(destination) + first_channel_;
+        float* channels = reinterpret_cast<float*>(destination) + kFirstChannel;
 #pragma unroll
         for (int block = 0; block < kChannels / 8; ++block) {
           if (live) *reinterpret_cast<float2*>(channels + 8 * block + seat.column()) = pair(block);
         }
       } else {
-        uint16_t* channels = reinterpret_cast<uint16_t*>(destination) + first_channel_;
+        uint16_t* channels = reinterpret_cast<uint16_t*>(destination) + kFirstChannel;
 #pragma unroll
         for (int block = 0; block < kChannels / 8; block += 2)
           store_blocks(channels + 8 * block, pair(block), pair(block + 1), seat, live);
@@ -75,8 +81,8 @@ class OutputHalf {
           odd ? uint2{traded, high} : uint2{low, traded};
   }
 
-  const int first_channel_;
-  float sums_[kChannels / 2];
+  static constexpr int kBlockSums = kChannels / 2 / kBlocks;
+  float sums_[kBlocks][kBlockSums] = {};
 };
 
 }  // namespace sparsemla::sm90::wide

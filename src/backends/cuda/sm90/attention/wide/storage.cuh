@@ -1,6 +1,8 @@
 // The shape and shared memory of the wide attention kernel: 64 lines against 16-bit keys that need no conversion.
 #pragma once
 
+#include <cuda.h>
+
 #include <cstdint>
 
 #include "backends/cuda/common/attention/storage.cuh"
@@ -11,9 +13,18 @@ namespace sparsemla::sm90::wide {
 using namespace gpu;             // NOLINT(google-build-using-namespace): this kernel is made of those parts.
 using namespace gpu::attention;  // NOLINT(google-build-using-namespace)
 
+inline constexpr int kStages = 2;
+
+// A stage is filled and freed in parts, so that two stages are enough. The front is the leaders' half of the values and
+// any rotary channels; the middle and the back are the followers' half.
+enum Part : int { kFront, kMiddle, kBack, kParts };
+
+__device__ constexpr Part part_of_chunk(int chunk) {
+  return chunk / 2 == 2 ? kMiddle : chunk / 2 == 3 ? kBack : kFront;
+}
+
 template <int kLayoutIndex>
 struct Shape {
-  using Arch = AttentionArch;
   using Row = RowShape<kLayoutIndex>;
 
   static constexpr int kLines = 64;
@@ -22,7 +33,6 @@ struct Shape {
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kChunkBytes = 64 * 128;
   static constexpr int kStageBytes = Row::kChunks * kChunkBytes;
-  static constexpr bool kBulkCopies = false;
 
   // The tensor cores read queries and keys where they lie, so both are swizzled, one chunk after another.
   __device__ static constexpr int tile_offset(int row, int byte) {
@@ -30,8 +40,23 @@ struct Shape {
   }
 };
 
+// How the copy engine may fetch runs of 16 consecutive main keys.
+struct KeyRuns {
+  CUtensorMap map;
+  bool mapped = false;
+  bool paired = false;  // Two blocks of a team form a cluster, and each run is fetched once for both.
+};
+
+template <class Config>
+__device__ __forceinline__ int rank_in_pair(const Seat& seat) {
+  return seat.first_line / Config::kLines % 2;
+}
+
 // What a leader tells its follower to do next.
-enum Step : uint32_t { kSkipTile, kAddTile, kStoreResult };
+enum Step : uint32_t { kSkipTile, kAddTile, kAddTileOnCue, kStoreResult };
+
+// The leaders arrive when the followers' products should start.
+using Cue = NamedBarrier<2, 2 * kWarpgroupThreads>;
 
 template <class Config>
 struct alignas(1024) WideStorage {
@@ -44,18 +69,26 @@ struct alignas(1024) WideStorage {
   uint32_t steps[Config::kGroupWarps];
   RingBarriers<1> handovers[Config::kGroupWarps];
 
-  // The loaders fill a stage and the leaders await it. Leaders and followers free it.
-  TileHeader<Config::kTileKeys> headers[2];
-  RingBarriers<2> key_ring;
+  // The loaders fill each part and the leaders await it. Those who add its values free it. A header is in the front.
+  TileHeader<Config::kTileKeys> headers[kStages];
+  RingBarriers<kStages> key_rings[kParts];
   uint32_t spare[kWarpSize];
 
-  __device__ __forceinline__ const std::byte* key_stage(const Params& /*params*/, uint32_t stage) const {
-    return reinterpret_cast<const std::byte*>(this + 1) + stage * Config::kStageBytes;
+  __device__ __forceinline__ SharedAddress key_stage(uint32_t stage) const {
+    return shared_address(this + 1) + stage * Config::kStageBytes;
   }
 
-  __device__ __forceinline__ void init_barriers() {
-    key_ring.init(kWarpgroupThreads, 2 * kWarpgroupThreads);
+  __device__ __forceinline__ void init_barriers(const KeyRuns& runs) {
+    for (auto& ring : key_rings)
+      ring.init(kWarpgroupThreads, kWarpgroupThreads + (runs.paired ? Config::kGroupWarps : 0));
     for (auto& handover : handovers) handover.init(kWarpSize, kWarpSize);
+  }
+
+  // For a whole warpgroup. A pair's loaders write to both blocks, so they must hear from both.
+  __device__ __forceinline__ void free_keys(Part part, uint32_t stage, const KeyRuns& runs, const Seat& seat) {
+    PhaseBarrier& freed = key_rings[part].freed[stage];
+    freed.arrive();
+    arrive_in_block(freed, rank_in_pair<Config>(seat) ^ 1, runs.paired & (seat.lane == 0));
   }
 };
 
