@@ -53,11 +53,6 @@ struct PlannedTeam {
 };
 
 struct WorkPartition {
-  // What starting and finishing an item costs, in tiles.
-  static constexpr int32_t kItemCost = 2;
-  // A shorter stretch would spend more on its partial result than it saves.
-  static constexpr int64_t kLeastStretch = kItemCost + 2;
-
   Range rows;
   int32_t teams = 1;
   int32_t tile_keys = 0;
@@ -70,6 +65,7 @@ struct WorkPartition {
   int32_t first_slot = 0;
 
   // Balanced.
+  int32_t item_cost = 2;  // What starting and finishing an item costs, in tiles.
   PlannedRow* planned_rows = nullptr;
   PlannedTeam* planned_teams = nullptr;
 
@@ -128,20 +124,19 @@ struct WorkPartition {
     return {.tiles = GroupKeys(problem, token, tokens).tiles(tile_keys), .tokens = tokens};
   }
 
-  SPARSEMLA_PORTABLE static int64_t cost_of(const PlannedRow& row) {
-    return row.tokens > 0 ? row.tiles + kItemCost : 0;
-  }
+  SPARSEMLA_PORTABLE int64_t cost_of(const PlannedRow& row) const { return row.tokens > 0 ? row.tiles + item_cost : 0; }
 
+  // A shorter stretch than the least would spend more on its partial result than it saves.
   SPARSEMLA_PORTABLE int64_t stretch_for(int64_t total_cost) const {
-    return max_of<int64_t>(ceil_div(total_cost, teams), kLeastStretch);
+    return max_of<int64_t>(ceil_div(total_cost, teams), item_cost + 2);
   }
 
   // A group goes to the teams whose stretches hold its tiles, which follow its fixed cost. Without tiles it goes to the
   // team that holds the end of that cost.
-  SPARSEMLA_PORTABLE static void place_row(PlannedRow& row, int64_t stretch) {
+  SPARSEMLA_PORTABLE void place_row(PlannedRow& row, int64_t stretch) const {
     if (row.tokens == 0) return;
     const int64_t last = row.start + cost_of(row) - 1;
-    row.first_team = static_cast<int16_t>(min_of(row.start + kItemCost, last) / stretch);
+    row.first_team = static_cast<int16_t>(min_of(row.start + item_cost, last) / stretch);
     row.teams = static_cast<int16_t>(last / stretch - row.first_team + 1);
   }
 
@@ -150,7 +145,7 @@ struct WorkPartition {
     const int64_t end = begin + stretch;
     const int32_t first = first_row_ending_after(begin);
     int32_t past = first_row_ending_after(end);
-    if (past < rows.end && planned_rows[past].start + kItemCost < end) ++past;
+    if (past < rows.end && planned_rows[past].start + item_cost < end) ++past;
     return {{first, past}, begin, end};
   }
 
@@ -192,7 +187,7 @@ struct WorkPartition {
     while (row < share.rows.end && planned_rows[row].tokens == 0) ++row;
     if (row >= share.rows.end) return {};
     const PlannedRow& leader = planned_rows[row];
-    const int64_t first_tile = leader.start + kItemCost;
+    const int64_t first_tile = leader.start + item_cost;
     const Range tiles{static_cast<int32_t>(clamp_to<int64_t>(share.begin - first_tile, 0, leader.tiles)),
                       static_cast<int32_t>(clamp_to<int64_t>(share.end - first_tile, 0, leader.tiles))};
     const int32_t slot = leader.teams > 1 ? first_planned_slot(leader) + team - leader.first_team : kNoSlot;

@@ -192,16 +192,17 @@ TEST(WorkPartition, ABalancedOneCoversEachKeyOnceAndSharesTheTilesEqually) {
                                   .teams = static_cast<int32_t>(teams.size()),
                                   .tile_keys = drawn.coin() ? 32 : 64,
                                   .group_tokens = can_group ? drawn.draw(1, kMaxGroupTokens) : 1,
+                                  .item_cost = drawn.draw(1, 6),
                                   .planned_rows = rows.data(),
                                   .planned_teams = teams.data()};
     int64_t total_cost = 0;
     for (int32_t row = 0; row < problem.rows; ++row) {
       rows[row] = partition.measure(problem, row);
       rows[row].start = total_cost;
-      total_cost += WorkPartition::cost_of(rows[row]);
+      total_cost += partition.cost_of(rows[row]);
     }
     const int64_t stretch = partition.stretch_for(total_cost);
-    for (PlannedRow& row : rows) WorkPartition::place_row(row, stretch);
+    for (PlannedRow& row : rows) partition.place_row(row, stretch);
     for (int32_t team = 0; team < partition.teams; ++team) teams[team] = partition.place_team(team, stretch);
 
     expect_exact_cover(drawn, partition, WorkPartition::balanced_slots(partition.teams));

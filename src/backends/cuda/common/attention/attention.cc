@@ -39,6 +39,7 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
       .least_part_tiles = pass.least_part_tiles,
       .row_slots = schedule.row_slots,
       .first_slot = pass_index == 0 ? 0 : schedule.passes[0].parts,
+      .item_cost = pass.item_tiles,
   };
   if (schedule.balanced) {
     params.partition.planned_rows = in_workspace<PlannedRow>(launch, schedule.workspace.planned_rows);

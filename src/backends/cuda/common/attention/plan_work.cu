@@ -18,12 +18,12 @@ __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constan
   for (int32_t first = partition.rows.begin; first < partition.rows.end; first += threads) {
     const int32_t row = first + thread;
     PlannedRow planned = row < partition.rows.end ? partition.measure(params.problem, row) : PlannedRow{};
-    planned.start = continue_block_scan(WorkPartition::cost_of(planned), total_cost);
+    planned.start = continue_block_scan(partition.cost_of(planned), total_cost);
     if (row < partition.rows.end) partition.planned_rows[row] = planned;
   }
   const int64_t stretch = partition.stretch_for(total_cost);
   for (int32_t row = partition.rows.begin + thread; row < partition.rows.end; row += threads) {
-    WorkPartition::place_row(partition.planned_rows[row], stretch);
+    partition.place_row(partition.planned_rows[row], stretch);
   }
   __syncthreads();
   for (int32_t team = thread; team < partition.teams; team += threads) {

@@ -1,6 +1,7 @@
 #include "backends/cuda/common/attention/schedule.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cuda/common/attention/layouts.h"
 
@@ -15,16 +16,23 @@ constexpr int kInvariantPartKeys = 512;
 constexpr int32_t kShortList = 2048;
 constexpr int32_t kMostPlannedRows = 1 << 20;
 constexpr int kLeastBalancedParts = 8;
+constexpr int kMostTeamBlocks = 4;
+constexpr int32_t kManyTokens = 256;
 
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
 constexpr float kItemMicroseconds = 2.0F;
 constexpr float kItemLineMicroseconds = 0.08F;
+constexpr int kTokensATile = 4;  // The loaders look at each token of a group in turn.
 constexpr float kMergeMicroseconds = 2.0F;
 
 constexpr masks::MaskView kNoMask;
 constexpr size_t kLineBytes = kValueChannels * sizeof(float);
+
+float item_microseconds(const Variant& variant) {
+  return kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);
+}
 
 int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
   if (!keys.given) return 0;
@@ -67,14 +75,14 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
   const int stages = std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, kMaxKeyStages);
   pass.key_stages = stages > 1 || narrowest ? stages : 0;
   pass.shared_bytes = fixed_bytes + stages * variant.stage_bytes;
-  pass.team_blocks = ceil_div(problem.heads, variant.lines);
-  pass.teams = std::max(multiprocessors * variant.resident_blocks / pass.team_blocks, 1);
+  pass.set_team(problem.heads, multiprocessors);
   return pass;
 }
 
 class PassChooser {
  public:
-  PassChooser(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors) : problem_(problem) {
+  PassChooser(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors)
+      : problem_(problem), multiprocessors_(multiprocessors) {
     for (const Variant& variant : find_variants(kLayouts.find(problem.keys.cache.layout))) {
       const Pass pass = fit(problem, variant, count_ == 0, multiprocessors);
       if (pass.key_stages > 0) fitting_[count_++] = pass;
@@ -82,11 +90,20 @@ class PassChooser {
   }
 
   Pass balanced() const {
-    const int32_t usual_tokens = ceil_div(problem_.rows, std::max(problem_.batch.requests, 1));
+    const int64_t requests = std::max(problem_.batch.requests, 1);
+    const auto usual_tokens = static_cast<int32_t>(ceil_div<int64_t>(problem_.rows, requests));
     const int tokens = can_group_tokens(problem_) ? std::min(usual_tokens, kMaxGroupTokens) : 1;
     Pass pass = narrowest_for(tokens * problem_.heads);
-    if (can_group_tokens(problem_))
-      pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
+    pass.item_tiles = static_cast<int>(std::lround(item_microseconds(pass.variant) / pass.variant.tile_microseconds));
+    if (!can_group_tokens(problem_)) return pass;
+    pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
+    // Blocks that walk the same keys together fetch them from memory once, but idle on a group that is not full.
+    while (2 * pass.group_tokens <= kMaxGroupTokens && 2 * pass.team_blocks <= kMostTeamBlocks &&
+           (usual_tokens >= kManyTokens || problem_.rows % (2 * pass.group_tokens * requests) == 0)) {
+      pass.group_tokens *= 2;
+      pass.set_team(pass.group_tokens * problem_.heads, multiprocessors_);
+    }
+    pass.item_tiles += pass.group_tokens / kTokensATile;
     return pass;
   }
 
@@ -145,14 +162,14 @@ class PassChooser {
     const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.teams) * variant.stage_bytes);
     const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
                                  bytes_in_step * static_cast<float>(pass.team_blocks) / kL2BytesPerMicrosecond});
-    const float item = kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);
-    const float time = rounds * (item + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
+    const float time = rounds * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
     if (pass.parts == 1) return time;
     return time + kMergeMicroseconds +
            static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
   }
 
   const AttentionProblem& problem_;
+  int multiprocessors_;
   std::array<Pass, std::tuple_size_v<Variants>> fitting_{};
   int count_ = 0;
 };
@@ -213,9 +230,11 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
   if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
 
   // Balanced rows are usually cut in two at most, but one long row among short ones has a part from every team.
+  // That matters less where teams are few.
   const Pass& first = schedule.passes[0];
+  const int least_parts = first.team_blocks > 1 ? 2 : kLeastBalancedParts;
   schedule.usual_parts = schedule.balanced
-                             ? std::max(first.teams / ceil_div(problem.rows, first.group_tokens), kLeastBalancedParts)
+                             ? std::max(first.teams / ceil_div(problem.rows, first.group_tokens), least_parts)
                              : schedule.row_slots;
   size_waves(problem, schedule);
   return schedule;

@@ -19,7 +19,13 @@ struct Pass {
   int group_tokens = 1;
   int parts = 1;
   int least_part_tiles = 1;
+  int item_tiles = 0;  // What starting and finishing an item costs.
   bool packs_keys = false;
+
+  void set_team(int lines, int multiprocessors) {
+    team_blocks = ceil_div(lines, variant.lines);
+    teams = max_of(multiprocessors * variant.resident_blocks / team_blocks, 1);
+  }
 };
 
 // Byte offsets into the workspace.
