@@ -5,15 +5,22 @@
 
 namespace sparsemla::gpu::attention {
 
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
 // `read(step)` starts a step's loads, kAhead steps early since shared memory is slow to answer while the tensor cores
 // read it. `prepare(step, what was read)` makes its fragments, and `multiply(step, fragments)` starts its product.
-template <class Config, int kSteps, int kAhead, class Read, class Prepare, class Multiply>
-__device__ __forceinline__ void stream_products(const Read& read, const Prepare& prepare, const Multiply& multiply) {
+// `meanwhile()` runs while the first loads are on their way.
+template <class Config, int kSteps, int kAhead, class Read, class Prepare, class Multiply, class Meanwhile = Nothing>
+__device__ __forceinline__ void stream_products(const Read& read, const Prepare& prepare, const Multiply& multiply,
+                                                const Meanwhile& meanwhile = {}) {
   constexpr int kBatch = Config::kBatchSteps;
   static_assert(kSteps % kBatch == 0 && kAhead >= kBatch);
   decltype(read(0)) loaded[kSteps];
 #pragma unroll
   for (int step = 0; step < min_of(kAhead, kSteps); ++step) loaded[step] = read(step);
+  meanwhile();
 #pragma unroll
   for (int first = 0; first < kSteps; first += kBatch) {
     Fragments rows[kBatch];

@@ -57,7 +57,8 @@ class Squad {
     uint32_t scored_flags = 0;  // Those of the tile whose logits this squad holds.
     uint32_t flags = 0;
     do {
-      if constexpr (Config::kCrowded) seat_ = take_seat<Config>(params_);
+      // Keeps the compiler from holding all that follows from the lane in registers.
+      if constexpr (Config::kCrowded) asm volatile("" : "+r"(seat_.lane));
       const bool scored = shows_keys(scored_flags);
       flags = scored ? scored_flags : await_tile(position_);
       scored_flags = 0;
@@ -128,12 +129,15 @@ class Squad {
     shared_.posted[weigher].wait((post_parities_ >> weigher) & 1);
     post_parities_ ^= 1U << weigher;
     Message<Config>& message = shared_.messages[weigher];
-    if (__builtin_expect(__shfl_sync(kAllLanes, message.references_moved[0], 0) != 0, 0)) {
-      sums.rescale(message.factors);
-      if (weigher != seat_.squad) softmax.rescale(message.factors);
-    }
+    const uint32_t moved = message.references_moved[0];
     sums.add({shared_address(shared_.key_stage(params_, position_.stage)), shared_address(shared_.weights[weigher]),
-              shared_.group_scales[position_.stage]});
+              shared_.group_scales[position_.stage]},
+             [&] {
+               if (__builtin_expect(__shfl_sync(kAllLanes, moved, 0) != 0, 0)) {
+                 sums.rescale(message.factors);
+                 if (weigher != seat_.squad) softmax.rescale(message.factors);
+               }
+             });
     // The values are in registers by now, so their stage need not wait for the last products.
     free_keys();
     sums.finish_adding();

@@ -45,17 +45,23 @@ class ValueSums {
   }
 
   // Products cannot stay in flight across a branch, so the slabs whose type depends on the squad go apart.
-  __device__ __forceinline__ void add(const Tile& tile) {
+  // `before_products()` may still rescale the sums.
+  template <class Before>
+  __device__ __forceinline__ void add(const Tile& tile, const Before& before_products) {
+    if constexpr (kFirstMixed > 0) {
+      add_quantized<0, kFirstMixed>(tile, before_products);
+    } else {
+      before_products();
+    }
     if constexpr (kFirstMixed < kEndOfMixed) {
       if (seat_.squad == 0) {
-        add_quantized<kFirstMixed, kEndOfMixed>(tile);
+        add_quantized<kFirstMixed, kEndOfMixed>(tile, Nothing());
         finish_adding();
       } else {
         add_plain<kFirstMixed, kEndOfMixed>(tile);
         finish_adding();
       }
     }
-    if constexpr (kFirstMixed > 0) add_quantized<0, kFirstMixed>(tile);
     if constexpr (kEndOfMixed < kSlabs) add_plain<kEndOfMixed, kSlabs>(tile);
   }
 
@@ -106,8 +112,9 @@ class ValueSums {
     __device__ static constexpr int slab(int step) { return kBegin + step % (kEnd - kBegin); }
   };
 
-  template <int kBegin, int kEnd, DType kType, int kAhead, class Read, class Prepare>
-  __device__ __forceinline__ void add_slabs(SharedAddress weights, const Read& read, const Prepare& prepare) {
+  template <int kBegin, int kEnd, DType kType, int kAhead, class Read, class Prepare, class Meanwhile = Nothing>
+  __device__ __forceinline__ void add_slabs(SharedAddress weights, const Read& read, const Prepare& prepare,
+                                            const Meanwhile& meanwhile = {}) {
     using Order = Steps<kBegin, kEnd>;
     decltype(Arch::template columns_at<Config::kLines>(weights, 0)) columns;
     stream_products<Config, Order::kCount, kAhead>(
@@ -117,7 +124,8 @@ class ValueSums {
           if (Order::slab(step) == kBegin)
             columns = Arch::template columns_at<Config::kLines>(weights, 2 * Order::first_key(step));
           Arch::template add_products<kType>(sums_[Order::slab(step)], values, columns);
-        });
+        },
+        meanwhile);
   }
 
   struct ScaledBytes {
@@ -125,8 +133,8 @@ class ValueSums {
     uint32_t scales[4];  // For each block.
   };
 
-  template <int kBegin, int kEnd>
-  __device__ __forceinline__ void add_quantized(const Tile& tile) {
+  template <int kBegin, int kEnd, class Meanwhile>
+  __device__ __forceinline__ void add_quantized(const Tile& tile, const Meanwhile& meanwhile) {
     const SharedAddress lane_row = tile.rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
     ScaledBytes latest{};
     const auto read = [&](int first_key, int slab) {
@@ -140,7 +148,8 @@ class ValueSums {
     };
     Fragments values{};
     add_slabs<kBegin, kEnd, DType::kFloat16, max_of(Config::kStepsAhead, 2)>(
-        tile.weights, read, [&](const ScaledBytes& loaded) { return values = widen(loaded, values.blocks[0][0]); });
+        tile.weights, read, [&](const ScaledBytes& loaded) { return values = widen(loaded, values.blocks[0][0]); },
+        meanwhile);
   }
 
   // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
