@@ -13,11 +13,16 @@ SPARSEMLA_PORTABLE float finite_magnitude(float value) {
   return magnitude < kInfinity ? magnitude : 0.0F;
 }
 
-SPARSEMLA_PORTABLE float group_scale_for(float amax, ScaleRule rule) {
-  const float scale = max_of(amax, 1e-4F) / kE4m3Max;
+inline constexpr float kLeastAmax = 1e-4F;
+
+SPARSEMLA_PORTABLE float rounded_scale(float scale, ScaleRule rule) {
   if (rule == ScaleRule::kAmax) return scale;
   constexpr uint32_t kMantissa = 0x7FFFFF;
   return bits_as<float>((bits_as<uint32_t>(scale) + kMantissa) & ~kMantissa);
+}
+
+SPARSEMLA_PORTABLE float group_scale_for(float amax, ScaleRule rule) {
+  return rounded_scale(max_of(amax, kLeastAmax) / kE4m3Max, rule);
 }
 
 }  // namespace sparsemla

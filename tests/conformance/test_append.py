@@ -45,13 +45,22 @@ def test_scales_that_are_no_power_of_two(lib, rng, layout):
     ("layout", "scale_rule"),
     [(name, "pow2") for name in QUANTISED] + [(name, "amax") for name in WITH_F32_SCALES],
 )
-def test_rounding_saturation_and_nan(lib, rng, layout, scale_rule):
-    rows = awkward_rows(rng, LAYOUTS[layout].width)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_rounding_saturation_and_nan(lib, rng, layout, scale_rule, dtype):
+    with np.errstate(over="ignore"):
+        rows = awkward_rows(rng, LAYOUTS[layout].width).astype(FLOAT_TYPES[dtype])
     call = append_call(rng, [(0, len(rows))], layout=layout).but(rows=rows, scale_rule=scale_rule)
     if call["cache"].format == "fp8":
         call["cache"].scale = 1.0
         call["rows"][14:17, 448:] = np.nan
     lib.check(call)
+
+
+@pytest.mark.parametrize("scale", [2.0**-100, 3e-19, 0.37, 3e18, 1e30])
+def test_any_scale_for_the_whole_cache(lib, rng, scale):
+    call = append_call(rng, layout="fp8_576")
+    call["cache"].scale = scale = float(np.float32(scale))
+    lib.check(call.but(rows=(call["rows"].astype(np.float32) * scale).astype(call["rows"].dtype)))
 
 
 def test_quotients_next_to_a_rounding_boundary(lib, rng):

@@ -40,13 +40,20 @@ def test_pool_and_ring_sizes(lib, rng, kpool, ring, dtype):
 @pytest.mark.parametrize("hadamard", [False, True])
 @pytest.mark.parametrize("scale_rule", ["pow2", "amax"])
 @pytest.mark.parametrize("layout", INDEX_LAYOUTS)
-def test_stored_as_append_stores(lib, rng, layout, scale_rule, hadamard):
+@pytest.mark.parametrize("pages", [{"page_size": 3, "page_gap": 4}, {"page_size": 8}], ids=["odd", "aligned"])
+def test_stored_as_append_stores(lib, rng, pages, layout, scale_rule, hadamard):
     """One gate in each pool and channel is so large that the pooled value is exactly its key."""
-    call = pooled_call(rng, [(0, 40)], layout=layout, page_size=3, page_gap=4)
+    call = pooled_call(rng, [(0, 40)], layout=layout, **pages)
     winners = rng.integers(0, 4, (10, 1, call["keys"].shape[1]))
     call["gates"][(winners == np.arange(4)[:, None]).reshape(40, -1)] = 1000
     call = call.but(scale_rule=scale_rule, hadamard=hadamard)
     assert_same_bits(lib.run(call)[0], call.expected()[0])
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("index_128", "f32"), ("index_128", "bf16"), ("index_32", "fp16")])
+def test_uneven_requests_of_many_pools(lib, rng, layout, dtype):
+    requests = [(3, 1001), (2, 1), (0, 0), (5, 602), (7, 2)]
+    lib.check(pooled_call(rng, requests, layout=layout, dtype=FLOAT_TYPES[dtype], ring=5))
 
 
 def test_strided_arguments(lib, rng):

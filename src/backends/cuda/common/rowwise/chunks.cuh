@@ -8,32 +8,28 @@
 #include "backends/cuda/common/launch.cuh"
 #include "backends/cuda/common/pairs.cuh"
 #include "core/numbers.h"
+#include "core/views.h"
 
 namespace sparsemla::gpu::rowwise {
 
 template <int kChannels>
 struct Chunk {
   float values[kChannels];
-
-  // One of its runs of kRun channels.
-  template <int kRun>
-  __device__ __forceinline__ Chunk<kRun> run(int number) const {
-    Chunk<kRun> part;
-#pragma unroll
-    for (int index = 0; index < kRun; ++index) part.values[index] = values[number * kRun + index];
-    return part;
-  }
 };
 
-// The first value is in the low byte.
-__device__ __forceinline__ uint32_t pack_e4m3_pair(float first, float second) {
+// The first of the four values is in the low byte.
+__device__ __forceinline__ uint32_t pack_e4m3_word(const float* values) {
+  uint32_t word = 0;
 #if __CUDA_ARCH__ >= 890
-  uint16_t pair = 0;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
-  return pair;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
 #else
-  return float_to_e4m3(first) | uint32_t{float_to_e4m3(second)} << 8;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) word |= uint32_t{float_to_e4m3(values[index])} << 8 * index;
 #endif
+  return word;
 }
 
 // A chunk as memory holds it. Loading one does not wait for memory; unpacking it does.
@@ -44,10 +40,18 @@ struct StoredChunk {
 
   uint32_t words[kWords];
 
+  // One of its runs of kRun channels.
+  template <int kRun>
+  __device__ __forceinline__ StoredChunk<kType, kRun> run(int number) const {
+    StoredChunk<kType, kRun> part;
+    memcpy(part.words, words + number * part.kWords, sizeof(part.words));
+    return part;
+  }
+
   // The chunk at `channel` of a row. Any row aligned to its elements works, and a better aligned one is faster.
   // With kAligned the caller vouches for 16 bytes.
   template <bool kAligned = false>
-  __device__ __forceinline__ static StoredChunk load(const void* row, int32_t channel) {
+  __device__ __forceinline__ static StoredChunk load(const void* row, uint32_t channel) {
     const std::byte* address = static_cast<const std::byte*>(row) + channel * kElementBytes;
     StoredChunk stored;
     if (kAligned || is_aligned(address)) {
@@ -68,7 +72,7 @@ struct StoredChunk {
   }
 
   template <bool kAligned = false>
-  __device__ __forceinline__ void store(void* row, int32_t channel) const {
+  __device__ __forceinline__ void store(void* row, uint32_t channel) const {
     std::byte* address = static_cast<std::byte*>(row) + channel * kElementBytes;
     if (kAligned || is_aligned(address)) {
 #pragma unroll
@@ -93,7 +97,7 @@ struct StoredChunk {
       if constexpr (kType == DType::kFloat32) {
         stored.words[word] = __float_as_uint(values[0]);
       } else if constexpr (kType == DType::kFloat8E4M3) {
-        stored.words[word] = pack_e4m3_pair(values[0], values[1]) | pack_e4m3_pair(values[2], values[3]) << 16;
+        stored.words[word] = pack_e4m3_word(values);
       } else {
         stored.words[word] = pack_pair<kType>(values[0], values[1]);
       }
@@ -135,9 +139,38 @@ __device__ __forceinline__ void store_as(void* row, int32_t channel, const Chunk
   StoredChunk<kType, kChannels>::pack(chunk).store(row, channel);
 }
 
-template <DType kType, int kChannels>
-__device__ __forceinline__ Chunk<kChannels> rounded_to(const Chunk<kChannels>& chunk) {
-  return StoredChunk<kType, kChannels>::pack(chunk).unpack();
+// Where in a row a chunk lies that is kRuns runs of kRun channels. Neighbouring lanes take neighbouring runs.
+template <int kRun, int kRuns, bool kAligned>
+struct Runs {
+  static constexpr int kCount = kRuns;
+  static constexpr int kChannels = kRun * kRuns;
+
+  uint32_t first;
+  uint32_t step;
+
+  template <DType kType>
+  __device__ __forceinline__ StoredChunk<kType, kChannels> load(const void* row) const {
+    StoredChunk<kType, kChannels> stored;
+#pragma unroll
+    for (int number = 0; number < kRuns; ++number) {
+      const auto run = StoredChunk<kType, kRun>::template load<kAligned>(row, first + number * step);
+      memcpy(stored.words + number * run.kWords, run.words, sizeof(run.words));
+    }
+    return stored;
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void store(void* row, const StoredChunk<kType, kChannels>& stored) const {
+#pragma unroll
+    for (int number = 0; number < kRuns; ++number) {
+      stored.template run<kRun>(number).template store<kAligned>(row, first + number * step);
+    }
+  }
+};
+
+// Whether every row may be moved 16 bytes at a time.
+inline bool rows_aligned(const AnyRows& rows) {
+  return (reinterpret_cast<uintptr_t>(rows.data) | rows.strides[0] | rows.strides[1] | rows.strides[2]) % 16 == 0;
 }
 
 // Calls `use` with f32, bf16 or fp16 as a compile-time constant.

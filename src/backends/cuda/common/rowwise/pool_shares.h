@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/rowwise/owners.h"
 #include "backends/problems/cache.h"
 #include "core/divisor.h"
 #include "core/portable.h"
@@ -19,6 +20,10 @@ struct PoolShare {
   int32_t members = 0;  // Those that exist after this call, earlier ones included. None in an empty share.
 };
 
+SPARSEMLA_PORTABLE int32_t tail_slot_of(const AppendPooledProblem& problem, int32_t request) {
+  return problem.tail_slots != nullptr ? problem.tail_slots[request] : request;
+}
+
 class PoolShares {
  public:
   explicit PoolShares(const AppendPooledProblem& problem)
@@ -31,26 +36,27 @@ class PoolShares {
 
   int32_t count() const { return count_; }
 
+  SPARSEMLA_PORTABLE Owner owner_of(const AppendPooledProblem& problem, int32_t index) const {
+    // The guess is right if all requests have equally many rows, as in decoding.
+    const auto guess = static_cast<int32_t>(static_cast<float>(index) * guess_slope_ + guess_base_);
+    return find_owner(problem.batch, index, guess,
+                      [&](int32_t request, int32_t first_row) { return first_share(problem, request, first_row); });
+  }
+
   // Any index is safe, whatever the batch holds.
   SPARSEMLA_PORTABLE PoolShare at(const AppendPooledProblem& problem, int32_t index) const {
-    const BatchView& batch = problem.batch;
-    // The guess is right if all requests have equally many rows, as in decoding. Then memory is awaited only once.
-    int32_t owner =
-        min_of(static_cast<int32_t>(static_cast<float>(index) * guess_slope_ + guess_base_), batch.requests - 1);
-    Owner found = read_owner(problem, owner);
-    if (!found.shares.contains(index)) {
-      if (index >= count_) return {};
-      owner = 0;
-      for (int32_t high = batch.requests; high - owner > 1;) {
-        const int32_t middle = owner + (high - owner) / 2;
-        (first_share(problem, middle) <= index ? owner : high) = middle;
-      }
-      found = read_owner(problem, owner);
-    }
-    const PooledRequest request = problem.pooled_request(found.request);
+    const RequestWords owner = owner_of(problem, index).words;
+    return at(problem, index, owner, tail_slot_of(problem, owner.index));
+  }
+
+  SPARSEMLA_PORTABLE PoolShare at(const AppendPooledProblem& problem, int32_t index, const RequestWords& owner,
+                                  int32_t tail_slot) const {
+    if (tail_slot < 0 || tail_slot >= problem.tail_slot_count) return {};
+    const Request found = owner.request(problem.batch);
+    const PooledRequest request{found, tail_slot, new_positions(found, problem.rows)};
     if (request.fresh.empty()) return {};
     const int32_t first_pool = kpool_.quotient(request.fresh.begin);
-    const int32_t step = index - found.shares.begin;
+    const int32_t step = index - first_share(problem, owner.index, owner.first_row);
     if (step < 0 || step > kpool_.quotient(request.fresh.end - 1) - first_pool) return {};
     const int32_t first = (first_pool + step) * kpool_.value();
     return {request, first_pool + step, first, min_of(request.fresh.end - first, kpool_.value())};
@@ -59,17 +65,8 @@ class PoolShares {
  private:
   static constexpr int32_t kSpare = 2;
 
-  struct Owner {
-    Range shares;
-    Request request;
-  };
-
-  SPARSEMLA_PORTABLE int32_t first_share(const AppendPooledProblem& problem, int32_t request) const {
-    return kpool_.quotient(clamp_to(problem.batch.row_offsets[request], 0, problem.rows)) + kSpare * request;
-  }
-
-  SPARSEMLA_PORTABLE Owner read_owner(const AppendPooledProblem& problem, int32_t request) const {
-    return {{first_share(problem, request), first_share(problem, request + 1)}, problem.batch.request(request)};
+  SPARSEMLA_PORTABLE int32_t first_share(const AppendPooledProblem& problem, int32_t request, int32_t first_row) const {
+    return kpool_.quotient(clamp_to(first_row, 0, problem.rows)) + kSpare * request;
   }
 
   Divisor kpool_;

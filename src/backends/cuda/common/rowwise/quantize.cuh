@@ -2,13 +2,10 @@
 // All 32 lanes must call these functions, whether or not they have a row.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "backends/cuda/common/rowwise/chunks.cuh"
 #include "backends/cuda/common/warp.cuh"
-#include "formats/cache_view.h"
-#include "formats/formats.h"
 #include "formats/hadamard.h"
 #include "formats/scale_rule.h"
 
@@ -17,25 +14,7 @@ namespace sparsemla::gpu::rowwise {
 // With this many channels a thread stores 16 bytes of e4m3.
 inline constexpr int kWideChunk = 16;
 inline constexpr int kWidestGroup = 128;
-
-// No chunk may straddle two groups or segments, and a group's lanes must be a power of two within one warp.
-constexpr bool splits_into_chunks(const Layout& layout) {
-  const bool grouped = layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
-  const int group = layout.scales.group_channels;
-  return layout.quantized.channels % kWideChunk == 0 && layout.plain.channels % kWideChunk == 0 &&
-         (!grouped ||
-          (std::has_single_bit(static_cast<unsigned>(group)) && group >= kWideChunk && group <= kWidestGroup));
-}
-
-static_assert([] {
-  for (const FormatSpec& spec : formats::kAll) {
-    if (spec.role == CacheRole::kIndexer && spec.format != Format::kIndexFp8) return false;  // For store_index_key.
-    for (const FormatVariant& variant : spec.variants) {
-      if (!splits_into_chunks(variant.layout)) return false;
-    }
-  }
-  return true;
-}());
+inline constexpr int kNarrowestGroup = 32;
 
 // The butterflies between a chunk's own values, at strides from kFirst to below kEnd.
 template <int kFirst, int kEnd, int kChannels>
@@ -52,121 +31,167 @@ __device__ __forceinline__ void butterflies_within(Chunk<kChannels>& chunk) {
 }
 
 // The same butterflies in the same order as hadamard_transform, so the same bits. A chunk may be kRuns runs of
-// channels, one from each equal part of the row.
-template <DType kType, int kRuns = 1, int kChannels>
-__device__ __forceinline__ Chunk<kChannels> rotated(Chunk<kChannels> chunk, int32_t width) {
+// channels, one from each equal part of the row. `factor` is hadamard_factor(width).
+template <int kRuns = 1, DType kType, int kChannels>
+__device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChunk<kType, kChannels>& stored,
+                                                                 int32_t width, float factor) {
+  Chunk<kChannels> chunk = stored.unpack();
   butterflies_within<1, kChannels / kRuns>(chunk);
-#pragma unroll 1
-  for (int distance = 1; distance * kChannels < width; distance *= 2) {
+#pragma unroll
+  for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
+    if (distance * kChannels >= kNarrowestGroup && distance * kChannels >= width) break;
     const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
 #pragma unroll
     for (float& value : chunk.values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
   }
   butterflies_within<kChannels / kRuns, kChannels>(chunk);
-  const float factor = hadamard_factor(width);
 #pragma unroll
   for (float& value : chunk.values) value = __fmul_rn(value, factor);
-  return rounded_to<kType>(chunk);
+  return StoredChunk<kType, kChannels>::pack(chunk);
 }
 
-// It passes over NaN.
-template <int kChannels>
-__device__ __forceinline__ float largest_magnitude(const Chunk<kChannels>& chunk) {
-  float largest = 0.0F;
-#pragma unroll
-  for (const float value : chunk.values) largest = fmaxf(largest, fabsf(value));
-  return largest;
-}
-
-template <int kChannels>
-__device__ __forceinline__ float scale_of_group(const Chunk<kChannels>& chunk, int32_t group_channels, ScaleRule rule) {
-  float amax = largest_magnitude(chunk);
-  if (amax == kInfinity) {
-    amax = 0.0F;
-#pragma unroll
-    for (const float value : chunk.values) amax = fmaxf(amax, finite_magnitude(value));
+// The larger magnitude of each value of two words. It passes over NaN.
+template <DType kType>
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t first, uint32_t second) {
+  uint32_t larger = 0;
+  if constexpr (kType == DType::kFloat32) {
+    larger = __float_as_uint(fmaxf(fabsf(__uint_as_float(first)), fabsf(__uint_as_float(second))));
+  } else if constexpr (kType == DType::kBFloat16) {
+#if __CUDA_ARCH__ >= 860
+    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
+#else
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first & 0x7FFF7FFF), "r"(second & 0x7FFF7FFF));
+#endif
+  } else {
+#if __CUDA_ARCH__ >= 860
+    asm("max.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
+#else
+    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(first & 0x7FFF7FFF), "r"(second & 0x7FFF7FFF));
+#endif
   }
+  return larger;
+}
+
+template <DType kType, int kWords>
+__device__ __forceinline__ uint32_t largest_magnitudes(const uint32_t* words) {
+  if constexpr (kWords == 1) {
+    return words[0];
+  } else {
+    return larger_magnitudes<kType>(largest_magnitudes<kType, kWords / 2>(words),
+                                    largest_magnitudes<kType, kWords / 2>(words + kWords / 2));
+  }
+}
+
+// NaN only if all values are.
+template <DType kType, int kChannels>
+__device__ __forceinline__ float largest_magnitude(const StoredChunk<kType, kChannels>& stored) {
+  const uint32_t word = largest_magnitudes<kType, StoredChunk<kType, kChannels>::kWords>(stored.words);
+  if constexpr (kType == DType::kFloat32) {
+    return __uint_as_float(word);
+  } else {
+    return fmaxf(fabsf(unpack_pair<kType>(word).x), fabsf(unpack_pair<kType>(word).y));
+  }
+}
+
+// The largest among the lanes whose chunks make up a group.
+template <int kChannels>
+__device__ __forceinline__ float largest_of_group(float own, int32_t group_channels) {
 #pragma unroll
   for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
-    const float other = __shfl_xor_sync(kAllLanes, amax, distance);
-    if (distance * kChannels < group_channels) amax = fmaxf(amax, other);
+    const float other = __shfl_xor_sync(kAllLanes, own, distance);
+    if (distance * kChannels < kNarrowestGroup || distance * kChannels < group_channels) own = fmaxf(own, other);
   }
-  return group_scale_for(amax, rule);
+  return own;
 }
 
-// Values that round to the same e4m3 as the IEEE quotients. Unlike the others, this function needs no other lane.
 template <int kChannels>
-__device__ __forceinline__ Chunk<kChannels> divided(Chunk<kChannels> chunk, float scale) {
-  const uint32_t bits = __float_as_uint(scale);
-  const uint32_t reciprocal_bits = (254U << 23) - bits;
-  if ((bits & 0x7FFFFF) == 0 && reciprocal_bits != 0) {
-#pragma unroll
-    for (float& value : chunk.values) value *= __uint_as_float(reciprocal_bits);
-  } else if (scale > 0x1p-60F && fmaxf(scale, largest_magnitude(chunk)) < 0x1p60F) {
-    // Nothing can overflow, so one correction by the remainder rounds as a division does. The signs keep -0.
-    const float reciprocal = __frcp_rn(scale);
-#pragma unroll
-    for (float& value : chunk.values) {
-      const float estimate = __fmul_rn(value, reciprocal);
-      value = __fmaf_rn(-reciprocal, __fmaf_rn(estimate, scale, -value), estimate);
-    }
-  } else {
-#pragma unroll
-    for (float& value : chunk.values) value = __fdiv_rn(value, scale);
+using E4m3Chunk = StoredChunk<DType::kFloat8E4M3, kChannels>;
+
+// With magnitudes below this, and scales above its reciprocal, no step of a Divider leaves the range of a float.
+inline constexpr float kModerate = 0x1p60F;
+
+// Rounds as an IEEE division does, by correcting a product once by its remainder.
+struct Divider {
+  float divisor;
+  float reciprocal;
+
+  __device__ __forceinline__ static Divider by(float divisor) {
+    float estimate = 0.0F;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
+    return {divisor, __fmaf_rn(estimate, -__fmaf_rn(estimate, divisor, -1.0F), estimate)};
   }
-  return chunk;
+
+  __device__ __forceinline__ float operator()(float value) const {
+    const float estimate = __fmul_rn(value, reciprocal);
+    return __fmaf_rn(-reciprocal, __fmaf_rn(estimate, divisor, -value), estimate);  // The signs keep -0.
+  }
+};
+
+template <DType kType, int kChannels, class Divide>
+__device__ __forceinline__ E4m3Chunk<kChannels> divided(const StoredChunk<kType, kChannels>& stored,
+                                                        const Divide& divide) {
+  Chunk<kChannels> chunk = stored.unpack();
+#pragma unroll
+  for (float& value : chunk.values) value = divide(value);
+  return E4m3Chunk<kChannels>::pack(chunk);
 }
 
-// store_in_cache for the indexer, whose key is one group with an f32 scale. For kRuns, see `rotated`.
-template <int kRuns = 1, int kChannels>
-__device__ __forceinline__ void store_index_key(const CacheView& cache, Entry entry, int32_t channel,
-                                                const Chunk<kChannels>& chunk, ScaleRule rule) {
-  const int32_t width = cache.layout.quantized.channels;
-  const float scale = scale_of_group(chunk, width, rule);
-  if (!entry.valid()) return;
-  if (channel == 0) *reinterpret_cast<float*>(cache.row_scales(entry)) = scale;
-  const Chunk<kChannels> scaled = divided(chunk, scale);
+// For any values and scale. It is out of line, so that the usual path has no cold code to jump over.
+template <DType kType, int kChannels>
+__device__ __noinline__ E4m3Chunk<kChannels> divided_slowly(StoredChunk<kType, kChannels> stored, float scale) {
+  constexpr int kRun = 4;
+  constexpr int kRunWords = StoredChunk<kType, kRun>::kWords;
+  E4m3Chunk<kChannels> bytes = {};
+  // Both arrays move down a run at each step, because a run-time index would take them out of the registers.
+#pragma unroll 1
+  for (int step = 0; step < kChannels / kRun; ++step) {
+    const auto run = divided(stored.template run<kRun>(0), [&](float value) { return __fdiv_rn(value, scale); });
 #pragma unroll
-  for (int run = 0; run < kRuns; ++run) {
-    store_as<DType::kFloat8E4M3>(cache.row(entry), channel + run * (width / kRuns),
-                                 scaled.template run<kChannels / kRuns>(run));
+    for (int word = kRunWords; word < stored.kWords; ++word) stored.words[word - kRunWords] = stored.words[word];
+#pragma unroll
+    for (int word = 1; word < bytes.kWords; ++word) bytes.words[word - 1] = bytes.words[word];
+    bytes.words[bytes.kWords - 1] = run.words[0];
   }
+  return bytes;
 }
 
-// Returns the scale of the group that the chunk at `channel` is in. The group's first lane stores it.
+// For a scale that does not follow from the values. Unlike the others, this function needs no other lane.
+template <DType kType, int kChannels>
+__device__ __forceinline__ E4m3Chunk<kChannels> quantized_by(const StoredChunk<kType, kChannels>& stored, float scale) {
+  if (fmaxf(largest_magnitude(stored), scale) >= kModerate || scale <= 1.0F / kModerate) {
+    return divided_slowly(stored, scale);
+  }
+  return divided(stored, Divider::by(scale));
+}
+
 template <int kChannels>
-__device__ __forceinline__ float store_scale(const CacheView& cache, Entry entry, int32_t channel,
-                                             const Chunk<kChannels>& chunk, ScaleRule rule) {
-  const Scales& scales = cache.layout.scales;
-  if (scales.type == ScaleType::kWholeCache) return cache.whole_cache_scale;
-  const float scale = scale_of_group(chunk, scales.group_channels, rule);
-  if (entry.valid() && channel < cache.layout.quantized.channels && (channel & (scales.group_channels - 1)) == 0) {
-    const int32_t group = channel >> (__ffs(scales.group_channels) - 1);
-    if (scales.type == ScaleType::kE8m0) {
-      cache.row_scales(entry)[group] = std::byte{float_to_e8m0(scale)};
-    } else {
-      reinterpret_cast<float*>(cache.row_scales(entry))[group] = scale;
-    }
-  }
-  return scale;
+struct Quantized {
+  E4m3Chunk<kChannels> bytes;
+  float scale;
+};
+
+template <DType kType, int kChannels>
+__device__ __noinline__ Quantized<kChannels> quantized_slowly(StoredChunk<kType, kChannels> stored,
+                                                              int32_t group_channels, ScaleRule rule) {
+  const Chunk<kChannels> chunk = stored.unpack();
+  float amax = 0.0F;
+#pragma unroll
+  for (const float value : chunk.values) amax = fmaxf(amax, finite_magnitude(value));
+  const float scale = group_scale_for(largest_of_group<kChannels>(amax, group_channels), rule);
+  return {divided_slowly(stored, scale), scale};
 }
 
-// Writes the chunk at `channel` of an entry, unless the entry is invalid or has no such channel.
-template <int kChannels>
-__device__ __forceinline__ void store_in_cache(const CacheView& cache, Entry entry, int32_t channel,
-                                               const Chunk<kChannels>& chunk, ScaleRule rule) {
-  const auto& [quantized, plain, scales] = cache.layout;
-  const bool any_quantized = __any_sync(kAllLanes, channel < quantized.channels);
-  const float scale = any_quantized ? store_scale(cache, entry, channel, chunk, rule) : 1.0F;
-  if (!entry.valid() || channel >= cache.layout.width()) return;
-  std::byte* row = cache.row(entry);
-  if (channel < quantized.channels) {
-    store_as<DType::kFloat8E4M3>(row + quantized.offset, channel, divided(chunk, scale));
-  } else if (plain.dtype == DType::kBFloat16) {
-    store_as<DType::kBFloat16>(row + plain.offset, channel - quantized.channels, chunk);
-  } else {
-    store_as<DType::kFloat16>(row + plain.offset, channel - quantized.channels, chunk);
-  }
+template <DType kType, int kChannels>
+__device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kType, kChannels>& stored,
+                                                          int32_t group_channels, ScaleRule rule) {
+  const float largest = largest_magnitude(stored);
+  if (__any_sync(kAllLanes, largest >= kModerate)) return quantized_slowly(stored, group_channels, rule);
+  const float amax = fmaxf(largest_of_group<kChannels>(largest, group_channels), kLeastAmax);
+  const float exact_scale = Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
+  if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
+  const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);
+  const float reciprocal = __uint_as_float((254U << 23) - __float_as_uint(scale));
+  return {divided(stored, [&](float value) { return value * reciprocal; }), scale};
 }
 
 }  // namespace sparsemla::gpu::rowwise

@@ -18,13 +18,12 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   let_next_kernel_start();
 
   using Stored = StoredChunk<kType, kWideChunk>;
-  const Stored stored = live ? Stored::load(problem.q.row(row, head), channel) : Stored{};
+  Stored stored = live ? Stored::load(problem.q.row(row, head), channel) : Stored{};
   const float weight = live ? load_float(problem.weights.row(row), problem.weights.dtype, head) : 0.0F;
-  Chunk<kWideChunk> chunk = stored.unpack();
-  if (problem.hadamard) chunk = rotated<kType>(chunk, problem.width);
-  const float scale = scale_of_group(chunk, problem.width, problem.scale_rule);
+  if (problem.hadamard) stored = rotated(stored, problem.width, hadamard_factor(problem.width));
+  const auto [bytes, scale] = quantized(stored, problem.width, problem.scale_rule);
   if (!live) return;
-  store_as<DType::kFloat8E4M3>(problem.out_q.row(row, head), channel, divided(chunk, scale));
+  bytes.store(problem.out_q.row(row, head), channel);
   if (channel == 0) problem.out_weights.row(row)[head] = weight * scale;
 }
 

@@ -1,0 +1,59 @@
+// Finds the request that owns a row or a share, in a way that a kernel can do before the batch is final and confirm
+// afterwards with one more read.
+#pragma once
+
+#include <cstdint>
+
+#include "core/batch_view.h"
+#include "core/portable.h"
+
+namespace sparsemla::gpu::rowwise {
+
+// A request's values as memory holds them. They may be anything.
+struct RequestWords {
+  int32_t index = 0;
+  int32_t first_row = -1;
+  int32_t end_row = 0;
+  int32_t length = 0;
+
+  SPARSEMLA_PORTABLE static RequestWords read(const BatchView& batch, int32_t index) {
+    return {index, batch.row_offsets[index], batch.row_offsets[index + 1], batch.cache_lengths[index]};
+  }
+
+  SPARSEMLA_PORTABLE Request request(const BatchView& batch) const {
+    return batch.request_from(index, first_row, end_row, length);
+  }
+};
+
+struct Owner {
+  RequestWords words;
+  bool proven = false;  // Whether its own words show that no other request is the owner.
+
+  // It has no branch, or the compiler would put off the loads.
+  SPARSEMLA_PORTABLE bool still_holds(const BatchView& batch) const {
+    const RequestWords now = RequestWords::read(batch, words.index);
+    const int32_t changes =
+        (now.first_row ^ words.first_row) | (now.end_row ^ words.end_row) | (now.length ^ words.length);
+    return (changes | static_cast<int32_t>(!proven)) == 0;
+  }
+};
+
+// A request owns the items from `first_item(request, first_row)` up to the next one's, and the last request all
+// that follow. If `guess` is right, memory is awaited only once. The batch must have a request.
+template <class FirstItem>
+SPARSEMLA_PORTABLE Owner find_owner(const BatchView& batch, int32_t item, int32_t guess, const FirstItem& first_item) {
+  const auto consider = [&](int32_t request) {
+    const RequestWords words = RequestWords::read(batch, request);
+    const int32_t end = request + 1 == batch.requests ? INT32_MAX : first_item(request + 1, words.end_row);
+    return Owner{words, first_item(request, words.first_row) <= item && item < end};
+  };
+  if (const Owner guessed = consider(min_of(guess, batch.requests - 1)); guessed.proven) return guessed;
+  int32_t low = 0;
+  for (int32_t high = batch.requests; high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    (first_item(middle, batch.row_offsets[middle]) <= item ? low : high) = middle;
+  }
+  return consider(low);
+}
+
+}  // namespace sparsemla::gpu::rowwise
