@@ -118,6 +118,44 @@ def test_hard_rows_with_a_small_k(lib, rng, name):
     lib.check(Call("top_k", x=HARD_ROWS[name](rng)[:3], k=50))
 
 
+def spreads_of_values(rng, shape):
+    """Results that are even, tied in runs, crowded beside outliers, or on both sides of zero."""
+    even = rng.uniform(1000, 2000, shape)
+    crowded = 1000 + rng.integers(0, 700, shape) / 64
+    crowded[:, ::997] = 60_000
+    both_signs = rng.standard_normal(shape) * np.exp2(rng.integers(-9, 12, shape)) - 1
+    return np.concatenate([even, np.sort(even // 100), even // 8, crowded, both_signs])
+
+
+@both_directions
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("k", [101, 513, 2047, 4096])
+def test_sorting_any_spread_of_values(lib, rng, k, dtype, largest):
+    x = spreads_of_values(rng, (2, 9000)).astype(TYPES[dtype])
+    row_k = np.int32([k, k // 3] * (len(x) // 2))
+    lib.check(Call("top_k", x=x, k=k, row_k=row_k, largest=largest))
+
+
+@pytest.mark.parametrize("bits", [1, 8, 9, 31, 32, 33, 62])
+@pytest.mark.parametrize("step", [1, 2**20])
+def test_sorting_any_range_of_integers(lib, rng, bits, step):
+    x = rng.integers(0, 2**bits, (3, 2048), np.int64) // step * step - 5
+    lib.check(Call("top_k", x=x, k=2048, row_k=np.int32([2048, 1, 2])))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "int64"])
+@pytest.mark.parametrize(("columns", "k"), [(5000, 1100), (70_000, 1100), (70_000, 5000)])
+def test_any_number_of_close_values_at_the_cut(lib, rng, columns, k, dtype):
+    sizes = [1, 31, 32, 33, 511, 513, 1023, 1024, 1025]
+    x = rng.integers(0, 2**20, (3 * len(sizes), columns))
+    for row, size in zip(x, 3 * sizes, strict=True):
+        places = rng.permutation(columns)
+        row[places[: k - 1025]] += 2**23
+        row[places[k : k + size]] = 2**22 + rng.integers(0, 200, size)
+    row_k = k - 1025 + np.int32([1] * len(sizes) + [s * 2 // 3 for s in sizes] + sizes)
+    lib.check(Call("top_k", x=x.astype(TYPES[dtype]), k=k, row_k=row_k))
+
+
 def test_64_rows_in_a_narrow_band(lib, rng):
     x = (np.int32(0x3F800000) + rng.integers(0, 2**14, (64, 262_144), np.int32)).view(np.float32)
     lib.check(Call("top_k", x=x, k=2048), rows=[0, 1, 31, 63])

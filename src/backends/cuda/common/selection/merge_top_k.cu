@@ -57,6 +57,8 @@ struct MergeItems {
 
 class MergeOutput {
  public:
+  using Key = uint32_t;
+
   __device__ MergeOutput(const SelectionView& out, int32_t row)
       : indices_(out.indices.row(row)), scores_(out.scores.data != nullptr ? out.scores.row(row) : nullptr) {}
 
@@ -67,6 +69,7 @@ class MergeOutput {
     if (scores_ != nullptr) scores_[place] = candidate.score;
   }
 
+  __device__ static Key key(const Candidate& candidate) { return ~static_cast<Key>(candidate.index); }
   __device__ static bool precedes(const Candidate& a, const Candidate& b) { return a.index < b.index; }
 
  private:
@@ -98,7 +101,7 @@ __global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_c
       });
   if (selector.retired()) return;
 
-  sorter.finish(selector.team(), count);
+  sorter.finish(selector.team(), count, selector.spare_memory());
   if (!selector.finishes_row()) return;
   if (threadIdx.x == 0) problem.out.lengths[row] = count;
 #pragma unroll 1

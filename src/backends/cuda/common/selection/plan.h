@@ -26,7 +26,7 @@ SPARSEMLA_PORTABLE bool searches_by_groups(int32_t columns, int32_t k, int team_
 }
 
 // Shared memory holds the search's counts, a tile, a list of groups and the results to sort.
-inline constexpr int kTileOffset = 17 << 10;
+inline constexpr int kTileOffset = 23 << 10;
 inline constexpr int kListOffset = kTileOffset + kTileItems;
 inline constexpr int kSortBytes = 32 << 10;
 

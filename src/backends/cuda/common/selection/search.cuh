@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "backends/cuda/common/selection/code_tile.cuh"
+#include "backends/cuda/common/selection/quickselect.cuh"
 #include "backends/cuda/common/selection/tally.cuh"
 
 namespace sparsemla::gpu::selection {
@@ -23,9 +24,8 @@ struct SearchStorage {
   Tally tally;
   Sample sample;
   Mailbox mailbox;
-  EntryOf<Key> entries[kMaxRanked];  // The team's items with the boundary's code.
-  int32_t listed[kMaxRanked];        // This block's.
-  int32_t lifted[kMaxRanked];        // Those of them that are kept.
+  Quickselect<EntryOf<Key>> boundary;             // The team's items with the boundary's code.
+  int32_t listed[decltype(boundary)::kCapacity];  // This block's, and later those of them that are kept.
   struct alignas(16) Counts {
     int32_t listed, lifted, kept_before, kept;
   } counts;
@@ -68,7 +68,7 @@ class Search {
     for (;;) {
       const Boundary boundary = shared_.tally.find_boundary(team, tile_.items().present.size(), wanted, tallies_++);
       const int32_t missing = wanted - boundary.above;
-      if (boundary.inside <= kMaxRanked) return rank_boundary(team, boundary, missing);
+      if (boundary.inside <= shared_.boundary.kCapacity) return rank_boundary(team, boundary, missing);
 
       const auto [lowest, highest] = range_of_keys(team, boundary.code);
       if (lowest > highest) return {.first = boundary.above_before, .total = boundary.above};
@@ -90,7 +90,9 @@ class Search {
     tile_.encode_singly(first, code_of, [](uint32_t) {});
     __syncthreads();
     if (lifted_ == 0) return;
-    if (threadIdx.x < lifted_) lift(shared_.lifted[threadIdx.x] - first, boundary_code);
+#pragma unroll 1
+    for (uint32_t index = threadIdx.x; index < lifted_; index += kThreads)
+      lift(shared_.listed[index] - first, boundary_code);
     __syncthreads();
   }
 
@@ -175,22 +177,22 @@ class Search {
     for (int32_t index = threadIdx.x >> rank_bits; index < boundary.inside_here; index += kThreads >> rank_bits) {
       const int32_t item = shared_.listed[index];
       const auto entry = make_entry(tile_.items().key(tile_.items().load(item)), team.rank << kRankShift | item);
-      shared_.mailbox.send(team, threadIdx.x & (team.size - 1), &shared_.entries[boundary.inside_before + index],
-                           entry);
+      shared_.mailbox.send(team, threadIdx.x & (team.size - 1),
+                           shared_.boundary.entries() + boundary.inside_before + index, entry);
     }
     shared_.mailbox.await(team, boundary.inside * sizeof(EntryOf<Key>), gathers_++);
   }
 
   __device__ Cut rank_boundary(const Team& team, const Boundary& boundary, int32_t missing) {
+    shared_.boundary.clear();
     gather_boundary(team, boundary);
-    rank_entries(shared_.entries, boundary.inside, [&](int32_t place, EntryOf<Key> entry) {
-      if (place >= missing || entry < kLowestEntry<Items>) return;
+    shared_.boundary.take_largest(boundary.inside, missing, kLowestEntry<Items>, [&](EntryOf<Key> entry) {
       const int32_t item = number_of(entry) - (team.rank << kRankShift);
       atomicAdd(&shared_.counts.kept, 1);
       if (item < 0) atomicAdd(&shared_.counts.kept_before, 1);
       if (item < 0 || item >= 1 << kRankShift) return;
       if (coded_) return lift(item, boundary.code);
-      shared_.lifted[atomicAdd(&shared_.counts.lifted, 1)] = item;
+      shared_.listed[atomicAdd(&shared_.counts.lifted, 1)] = item;
     });
     __syncthreads();
     const auto counts = shared_.counts;
@@ -209,7 +211,7 @@ class Search {
   LinearCoder linear_{};
   uint32_t by_keys_ : 1 = 0;  // Which of the two made the codes.
   uint32_t coded_ : 1 = 0;    // The tile holds the codes of all items.
-  uint32_t lifted_ : 9 = 0;
+  uint32_t lifted_ : 11 = 0;
   uint32_t tallies_ : 8 = 0;
   uint32_t gathers_ : 8 = 0;
 };

@@ -40,6 +40,9 @@ class Selector {
     return plan_.shared_bytes > plan_.sort_offset ? shared_at(plan_.sort_offset) : nullptr;
   }
 
+  // kTileItems bytes that are free after `select` and a team barrier.
+  __device__ std::byte* spare_memory() const { return shared_at(kTileOffset); }
+
   // `share_of(team)` gives this block's part of `count` items.
   template <class ShareOf, class Sink>
   __device__ int32_t select(int32_t count, int32_t wanted, const ShareOf& share_of, const Sink& sink) {

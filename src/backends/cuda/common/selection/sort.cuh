@@ -1,86 +1,44 @@
-// Sorts a row's results within one thread block. `Output` has load(i), store(i, result) and precedes(a, b).
+// Sorts a row's results. `Output` has load(i), store(i, result), key(result) and precedes(a, b). The largest key comes
+// first. Results with equal keys must be listed in the order of `precedes`.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/common/selection/bucket_sort.cuh"
 #include "backends/cuda/common/selection/plan.h"
+#include "backends/cuda/common/selection/radix_sort.cuh"
 #include "backends/cuda/common/team.cuh"
 
 namespace sparsemla::gpu::selection {
 
-// A merge sort in shared memory. Each thread makes kOwn consecutive results of each round in its registers.
-template <int kOwn, class Result, class Output>
-class MergeSort {
+// Sorts results in shared memory, by buckets if it can. It lives in shared memory too.
+template <class Result, class Output>
+class SharedSort {
  public:
-  __device__ MergeSort(Result* results, int32_t count, const Output& output)
-      : results_(results), count_(count), first_(static_cast<int32_t>(threadIdx.x) * kOwn), output_(output) {}
-
-  __device__ void run() {
-    if (first_ < count_) sort_own();
-#pragma unroll 1
-    for (int32_t length = kOwn;; length *= 2) {
+  // For all threads of a team whose blocks all hold the same results.
+  __device__ void run(Result* results, uint32_t count, const Team& team, const Output& output) {
+    if (count == 0) return;
+    Key keys[kOwnResults<Result>];
 #pragma unroll
-      for (int index = 0; index < kOwn; ++index) {
-        if (first_ + index < count_) results_[first_ + index] = own_[index];
-      }
-      __syncthreads();
-      if (length >= count_) return;
-      if (first_ < count_) merge_own(length);
-      __syncthreads();
+    for (uint32_t step = 0; step < kOwnResults<Result>; ++step) {
+      keys[step] = output.key(results[min(step * kThreads + threadIdx.x, count - 1)]);
     }
+    buckets_.clear();
+    const KeyScale<Key> scale = survey_.scale_of(keys, output.key(results[0]));
+    if (buckets_.run(results, count, keys, scale, team, output) || team.rank != 0) return;
+    __syncthreads();
+    radix_.run(results, count, scale, output);
   }
 
  private:
-  __device__ Result at(int32_t place) const { return results_[min(place, count_ - 1)]; }
+  using Key = typename Output::Key;
 
-  __device__ void sort_own() {
-#pragma unroll
-    for (int index = 0; index < kOwn; ++index)
-      own_[index] = results_[first_ + index < count_ ? first_ + index : first_];
-#pragma unroll
-    for (int round = 0; round < kOwn; ++round) {
-#pragma unroll
-      for (int back = 1 + round % 2; back < kOwn; back += 2) {
-        const Result front = own_[back - 1];
-        const bool swaps = first_ + back < count_ && output_.precedes(own_[back], front);
-        own_[back - 1] = swaps ? own_[back] : front;
-        own_[back] = swaps ? front : own_[back];
-      }
-    }
-  }
-
-  // Finds how many of the results before this thread's come from the left of two sorted runs, and merges from there.
-  __device__ void merge_own(int32_t length) {
-    const int32_t begin = first_ & -(2 * length);
-    const int32_t middle = min(begin + length, count_);
-    const int32_t end = min(middle + length, count_);
-    int32_t left = max(begin, first_ - (end - middle));
-    for (int32_t limit = min(first_, middle); left < limit;) {
-      const int32_t probe = (left + limit) >> 1;
-      if (output_.precedes(results_[middle + first_ - probe - 1], results_[probe])) {
-        limit = probe;
-      } else {
-        left = probe + 1;
-      }
-    }
-    int32_t right = middle + first_ - left;
-#pragma unroll
-    for (Result& result : own_) {
-      const Result from_left = at(left);
-      const Result from_right = at(right);
-      const bool takes_right = (right < end) & ((left >= middle) | output_.precedes(from_right, from_left));
-      result = takes_right ? from_right : from_left;
-      right += takes_right ? 1 : 0;
-      left += takes_right ? 0 : 1;
-    }
-  }
-
-  Result own_[kOwn] = {};
-  Result* results_;
-  int32_t count_;
-  int32_t first_;
-  const Output& output_;
+  union {
+    KeySurvey<Key> survey_;  // It ends before the counters, which are cleared meanwhile.
+    BucketSort<Result, Output> buckets_;
+    RadixSort<Result, Output> radix_;
+  };
 };
 
 // For results that no shared memory holds: a bitonic network, which needs no second buffer. Every exchange moves the
@@ -120,18 +78,13 @@ class Sorter {
     team.shared_of(team.size - 1, shared_)[place] = result;
   }
 
-  // For all threads of the team. Only the last rank needs the count.
-  __device__ void finish(const Team& team, uint32_t count) const {
+  // For all threads of the team. Only the last rank needs the count. `spare` is kTileItems bytes of shared memory.
+  __device__ void finish(const Team& team, uint32_t count, std::byte* spare) const {
     team.sync();
     if (!team.is_last()) return;
     if (shared_ == nullptr) return sort_in_place(output_, count);
-    if (count <= 4 * kThreads) {
-      MergeSort<4, Result, Output>(shared_, count, output_).run();
-    } else if constexpr (kSortBytes / sizeof(Result) > 4 * kThreads) {
-      MergeSort<kSortBytes / sizeof(Result) / kThreads, Result, Output>(shared_, count, output_).run();
-    }
-#pragma unroll 1
-    for (uint32_t place = threadIdx.x; place < count; place += kThreads) output_.store(place, shared_[place]);
+    static_assert(sizeof(SharedSort<Result, Output>) <= kTileItems);
+    reinterpret_cast<SharedSort<Result, Output>*>(spare)->run(shared_, count, Team{}, output_);
   }
 
  private:

@@ -18,8 +18,18 @@ int small_k_team_size(const TopKProblem& problem, Target target, int device) {
     return 0;
   if (problem.columns <= kMaxColumnsWithoutSpans) return 1;
   const int size = team_size_for(problem.rows, target, device);
-  const bool fills_device = problem.rows * size * 3 >= device_info(device).multiprocessors;
-  return fills_device || int64_t{problem.columns} * size_of(problem.x.dtype) <= size * kShortShareBytes ? size : 0;
+  const int multiprocessors = device_info(device).multiprocessors;
+  const bool fills_device = problem.rows * size * 3 >= multiprocessors;
+  if (!fills_device && int64_t{problem.columns} * size_of(problem.x.dtype) > size * kShortShareBytes) return 0;
+  // Clusters of more than two pack badly, so on a nearly full device their blocks share multiprocessors.
+  return size > 2 && problem.rows * size * 3 > 2 * multiprocessors ? size / 2 : size;
+}
+
+// Every block of a team deals all results into buckets, so only the ranking gains from a second one.
+int sort_team_size(const TopKProblem& problem, Target target, int device) {
+  constexpr int32_t kMaxSortedAlone = 1024;
+  if (problem.order != TopKOrder::kValue || problem.k <= 1) return 0;
+  return problem.k <= kMaxSortedAlone ? 1 : std::min(team_size_for(problem.rows, target, device), 2);
 }
 
 }  // namespace
@@ -32,12 +42,11 @@ TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device) {
   // A misaligned row touches one more group.
   const int64_t stride = round_up(ceil_div(problem.columns, kGroupColumns) + 1, 32);
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
-  const int key_bytes = std::max(element_bytes, 4);
-  const int sort_bytes = problem.order == TopKOrder::kValue ? shared_sort_bytes(problem.k, 2 * key_bytes) : 0;
-  const Workload workload{problem.rows, problem.columns, problem.k, true, sort_bytes};
+  const int sorters = sort_team_size(problem, target, device);
+  const Workload workload{problem.rows, problem.columns, problem.k, true};
   const Plan plan = plan_selection(workload, target, device);
-  if (!plan.by_groups) return {plan, problem.rows};
-  return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride};
+  if (!plan.by_groups) return {plan, problem.rows, 0, sorters};
+  return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sorters};
 }
 
 size_t workspace_size(const TopKProblem& problem, Target target, int device) {

@@ -6,9 +6,9 @@
 
 #include "backends/cuda/common/selection/selector.cuh"
 #include "backends/cuda/common/selection/small_top_k.cuh"
-#include "backends/cuda/common/selection/sort.cuh"
 #include "backends/cuda/common/selection/top_k_plan.h"
 #include "backends/cuda/common/selection/top_k_rows.cuh"
+#include "backends/cuda/common/selection/top_k_sort.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::selection {
@@ -70,9 +70,6 @@ __global__ void __launch_bounds__(kMaximaThreads) group_maxima_kernel(const __gr
 }
 
 template <class T>
-using TopKSorter = Sorter<TopKResult<T>, TopKOutput<T>>;
-
-template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     top_k_kernel(const __grid_constant__ TopKParams<T> params) {
   const TopKProblem& problem = params.problem;
@@ -82,23 +79,26 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
 
   const Order<T> order(problem.largest);
   const ShiftedRow<T> input(problem, row);
-  const bool sorts = problem.order == TopKOrder::kValue;
   const auto write = [&](const RowItems<T>& items, const Kept& kept) {
     const TopKOutput<T> output(problem, row);
-    const TopKSorter<T> sorter(output, selector.sort_memory());
+    constexpr int kInFlight = 3;
 #pragma unroll 1
-    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
-      const int32_t column = items.column(kept.item(index));
-      sorter.add(selector.team(), kept.first + index, {items.row.data[column], column - input.shift});
+    for (int32_t first = threadIdx.x; first < kept.count; first += kInFlight * kThreads) {
+      TopKResult<T> results[kInFlight];
+#pragma unroll
+      for (int step = 0; step < kInFlight; ++step) {
+        const int32_t column = items.column(kept.item(min(first + step * kThreads, kept.count - 1)));
+        results[step] = {items.row.data[column], column - input.shift};
+      }
+#pragma unroll
+      for (int step = 0; step < kInFlight; ++step) {
+        if (first + step * kThreads < kept.count) output.store(kept.first + first + step * kThreads, results[step]);
+      }
     }
   };
   const int32_t count =
       selector.select(input.row, params.maxima.row(Team::of_cluster().index()), order, problem.wanted(row), write);
-  if (selector.retired()) return;
-
-  const TopKOutput<T> output(problem, row);
-  if (sorts) TopKSorter<T>(output, selector.sort_memory()).finish(selector.team(), count);
-  if (selector.finishes_row()) output.pad(count, problem.k);
+  if (selector.finishes_row()) TopKOutput<T>(problem, row).pad(count, problem.k);
 }
 
 template <class T>
@@ -119,7 +119,7 @@ Status run_top_k(const TopKProblem& problem, const TopKPlan& plan, const Launch&
     SPARSEMLA_TRY(launch_kernel<top_k_kernel<T>>(launch, grid, params));
     params.first_row += rows;
   }
-  return {};
+  return plan.sort_team_size > 0 ? sort_top_k<T>(problem, plan.sort_team_size, launch) : Status{};
 }
 
 }  // namespace sparsemla::gpu::selection

@@ -16,6 +16,7 @@ struct TopKPlan {
   Plan selection;
   int32_t chunk_rows = 0;     // The rows of one launch.
   int64_t maxima_stride = 0;  // The workspace holds a chunk's group maxima, in the input's type.
+  int sort_team_size = 0;     // 0 for no sort.
   bool small_k = false;       // Then only the team's size counts.
 };
 

@@ -35,6 +35,8 @@ struct alignas(8) TopKResult {
 template <class T>
 class TopKOutput {
  public:
+  using Key = typename Order<T>::Key;
+
   __device__ TopKOutput(const TopKProblem& problem, int32_t row)
       : order_(problem.largest),
         values_(reinterpret_cast<T*>(problem.out_values.row(row))),
@@ -59,6 +61,8 @@ class TopKOutput {
 #pragma unroll 1
     for (uint32_t place = count + threadIdx.x; place < k; place += blockDim.x) store(place, {order_.worst(), -1});
   }
+
+  __device__ Key key(const TopKResult<T>& result) const { return order_.key(result.value); }
 
   __device__ bool precedes(const TopKResult<T>& a, const TopKResult<T>& b) const {
     return a.value == b.value ? a.column < b.column : order_.beats(a.value, b.value);
