@@ -153,6 +153,12 @@ def test_hard_rows(lib, rng, shape, name):
     lib.check(Call("sample", logits=np.tile(rows[shape], (5, 1)), seed=5, **FILTERS[name]))
 
 
+@pytest.mark.parametrize("top_p", [0.001, 0.01, 0.5])
+@pytest.mark.parametrize("deviation", [0.01, 0.3])
+def test_the_last_weight_of_a_flat_nucleus_moves_the_draw(lib, rng, deviation, top_p):
+    lib.check(sample_call(rng, 150, 3000, deviation=deviation, top_p=top_p))
+
+
 @pytest.mark.parametrize("name", ["top_p", "top_k+top_p"])
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_misaligned_rows(lib, rng, dtype, name):

@@ -36,14 +36,14 @@ bool reads_rows_again(const SampleProblem& problem) {
 
 // The largest team with which all rows run at once and every warp has about two tiles.
 sampling::Plan plan_for(const SampleProblem& problem, int device) {
-  constexpr int kHalfOfShared = 112 << 10;  // Two blocks fit on a multiprocessor.
+  constexpr int kPairedBytes = 80 << 10;  // Two blocks fit on a multiprocessor, and leave it some L1 cache.
   const gpu::DeviceInfo& info = gpu::device_info(device);
   const int useful = std::clamp(sampling::row_tiles(problem) / (2 * sampling::kWarps - 1), 1, gpu::kMaxTeamSize);
   int team_size = std::min(info.multiprocessors / problem.rows, useful);
   while (team_size > 1 && teams_that_fit(device, team_size) < problem.rows) --team_size;
   const bool long_rows = useful > gpu::kMaxTeamSize / 2 && problem.logits.dtype == DType::kFloat32;
   if (team_size <= 1 && long_rows && problem.rows <= 2 * info.multiprocessors && reads_rows_again(problem)) {
-    return {.team_size = 2, .shared_bytes = kHalfOfShared};
+    return {.team_size = 2, .shared_bytes = kPairedBytes};
   }
   if (team_size == 0) return {};
   return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_block};

@@ -20,32 +20,35 @@ class ValueBins {
   __device__ ValueBins(float best, float floor) {
     const int step_exponent = max(max(exponent(best - floor) + 1 - kBinBits, exponent(best) - 21), -100);
     step_ = power_of_two(step_exponent);
-    steps_per_unit_ = power_of_two(-step_exponent);
-    origin_ = kWholeNumbers + ceilf(__fmul_ru(best, steps_per_unit_));
-    tail_ = min(bin(floor), kBins - 1);
+    slope_ = -kBinWidth * power_of_two(-step_exponent);
+    origin_ = __fmaf_rn(ceilf(__fmul_ru(best, power_of_two(-step_exponent))), kBinWidth, kFirstBin);
+    tail_ = bin(floor, kBins - 1);
   }
 
-  // For a value above the tail.
-  __device__ int bin(float value) const {
-    return __float_as_int(__fmaf_rd(value, -steps_per_unit_, origin_)) - __float_as_int(kWholeNumbers);
+  // The steps go on past the tail, up to the bin `last`, which also takes NaN.
+  __device__ int bin(float value, int last) const {
+    const float limit = __int_as_float(__float_as_int(kFirstBin) + last);
+    return __float_as_int(fminf(__fmaf_rd(value, slope_, origin_), limit)) - __float_as_int(kFirstBin);
   }
 
   __device__ int tail() const { return tail_; }
 
   // The largest value of a bin.
-  __device__ float edge(int bin) const { return (origin_ - kWholeNumbers - static_cast<float>(bin)) * step_; }
+  __device__ float edge(int bin) const { return ((origin_ - kFirstBin) / kBinWidth - static_cast<float>(bin)) * step_; }
 
   __device__ Window window(int bin) const {
     return {place_of(key_of(edge(bin)), 0), bin == tail_ ? UINT64_MAX : place_of(key_of(edge(bin + 1)), 0) - 1};
   }
 
  private:
-  static constexpr float kWholeNumbers = 0x1p23F;  // From here to twice this, floats are one apart.
+  // Bins are counted in consecutive floats from 2 on. The bits of 2 fall out of a 32-bit address, which saves a step.
+  static constexpr float kFirstBin = 2.0F;
+  static constexpr float kBinWidth = 0x1p-22F;
 
   __device__ static int exponent(float value) { return (__float_as_int(value) >> 23 & 0xFF) - 127; }
 
   float step_;
-  float steps_per_unit_;
+  float slope_;
   float origin_;
   int tail_;
 };
@@ -77,9 +80,8 @@ struct Pick {
 // bins of one group.
 class Histogram {
  public:
-  // Lanes that add to one bin take turns, so each lane has two spare bins of its own. No search reads them.
-  static constexpr int kSpareBins = 2 * kWarpSize;
-  __device__ static int spare_bin(int which) { return kBins + which * kWarpSize + lane_index(); }
+  // Room for a run that starts at the last bin. No search reads them.
+  static constexpr int kSpareBins = kWarpSize;
 
   // A barrier must follow.
   __device__ void clear() {
@@ -92,12 +94,15 @@ class Histogram {
 
   // Shared memory has no 64-bit addition, so the carry is a second one. In a peaked row it is rare.
   template <int kCount>
-  __device__ void add(const int (&bins)[kCount], const Mass (&masses)[kCount]) {
+  __device__ void add(const int (&bins)[kCount], const Limbs (&masses)[kCount]) {
     uint32_t highs[kCount];
     uint32_t any = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      highs[i] = static_cast<uint32_t>((masses[i] + atomicAdd(&low_[bins[i]], static_cast<uint32_t>(masses[i]))) >> 32);
+      const uint32_t low = masses[i].low_word();
+      asm("{ .reg .b32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %3, 0; }"
+          : "=r"(highs[i])
+          : "r"(low), "r"(atomicAdd(&low_[bins[i]], low)), "r"(masses[i].high_word()));
       any |= highs[i];
     }
     if (any == 0) return;
@@ -105,7 +110,18 @@ class Histogram {
     for (int i = 0; i < kCount; ++i) atomicAdd(&high_[bins[i]], highs[i]);
   }
 
-  __device__ void add(int bin, Mass mass) { add<1>({bin}, {mass}); }
+  __device__ void add(int bin, Mass mass) {
+    const auto high = static_cast<uint32_t>((mass + atomicAdd(&low_[bin], static_cast<uint32_t>(mass))) >> 32);
+    if (high != 0) atomicAdd(&high_[bin], high);
+  }
+
+  // For one warp, between barriers: moves the mass of the kWarpSize bins from `first` on to that bin.
+  __device__ void join_run(int first) {
+    const int bin = first + lane_index();
+    const Mass sum = warp_sum(own_mass(bin));
+    low_[bin] = bin == first ? static_cast<uint32_t>(sum) : 0;
+    high_[bin] = bin == first ? static_cast<uint32_t>(sum >> 32) : 0;
+  }
 
   __device__ Mass own_mass(int bin) const { return Mass{high_[bin]} << 32 | low_[bin]; }
 

@@ -94,7 +94,7 @@ __device__ __forceinline__ Step first_step_by_mass() {
     mass = weigh_row<T>(above_min_p(), softmax());
   }
   if (needed >= mass) return draw_from(mass);
-  const bool guess = shared.part.split.guesses && members.listed == 0 && !members.window.is_one_value();
+  const bool guess = members.listed == 0 && !members.window.is_one_value();
   return {guess ? Stage::kGuess : Stage::kTopP, needed};
 }
 
@@ -125,9 +125,17 @@ __device__ __forceinline__ Place choose_from(Window window) {
         break;
       case Stage::kGuess:
         if (found.excess >= share_of(heaviest_at(step.target), filters.draw)) return found.place;
+        keep_guess(found, share_of(step.target, filters.draw));
         step.stage = Stage::kTopP;
         break;
-      case Stage::kTopP: step = draw_from(step.target + found.excess); break;
+      case Stage::kTopP: {
+        step = draw_from(step.target + found.excess);
+        // The draw has moved by less than one weight, so it is usually at the guess or just after it.
+        const Guess& guess = storage().guess;
+        if (step.target <= guess.through) return guess.place;
+        if (guess.next != UINT64_MAX && step.target <= guess.through + mass_at(guess.next)) return guess.next;
+        break;
+      }
       case Stage::kDraw: return found.place;
     }
   }

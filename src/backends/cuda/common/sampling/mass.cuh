@@ -19,6 +19,10 @@ struct Limbs {
   uint32_t low = 0;
 
   __device__ Mass mass() const { return (Mass{high} << kBits) + low; }
+
+  // Of one logit's mass, whose `low` has no more than kBits.
+  __device__ uint32_t low_word() const { return (high << kBits) + low; }
+  __device__ uint32_t high_word() const { return high >> (32 - kBits); }
 };
 
 // A number in [0, 1), times 2^64.
@@ -44,9 +48,9 @@ class Weigher {
 
   // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
   // multiply-add units, which are many times faster than conversions to 64 bits.
-  __device__ Limbs limbs(float value) const {
+  __device__ Limbs limbs(float value, bool counts = true) const {
     // The minimum turns the NaN of inf - inf and of 0 * inf into a full weight.
-    const float scaled = __fmul_rn(fast_exp2(fminf(__fmul_rn(value - best_, slope_), 0.0F)), unit_);
+    const float scaled = __fmul_rn(fast_exp2(fminf(__fmul_rn(value - best_, slope_), 0.0F)), counts ? unit_ : 0.0F);
     const float high = __fmul_rz(scaled, power_of_two(-Limbs::kBits));
     return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(Limbs::kBits), scaled))};
   }

@@ -25,31 +25,28 @@ __device__ __forceinline__ Mass weigh_row(Window window, Weigher weigher) {
 }
 
 // Fills the root histogram for such a window. An atomic addition under a condition costs a branch, so every logit
-// makes one: those of the tail to one spare bin, and those outside the window to the other.
+// makes one, of 0 if it is outside the window. Lanes that add to one bin take turns, so the tail starts as a run of
+// bins.
 template <class T>
 __device__ __forceinline__ void bin_row_by_value(Window window, ValueBins bins) {
   const Weigher weigher = storage().search.weigher;
   Histogram& histogram = storage().root;
   histogram.clear();
   __syncthreads();
-  const float tail_edge = bins.edge(bins.tail());
+  const int last_bin = bins.tail() + lane_index();
   scan_row<T>(window, [&](const Tile<T>& tile) {
     int chosen[kLaneValues];
-    Mass masses[kLaneValues];
+    Limbs masses[kLaneValues];
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
       const float value = tile.values[i];
-      const int spare = value >= tile.floor ? Histogram::spare_bin(0) : Histogram::spare_bin(1);
-      chosen[i] = value > tail_edge ? bins.bin(value) : spare;
-      masses[i] = weigher.mass(value);
+      chosen[i] = bins.bin(value, last_bin);
+      masses[i] = weigher.limbs(value, value >= tile.floor);
     }
     histogram.add(chosen, masses);
   });
   __syncthreads();
-  if (warp_index() == 0) {
-    const Mass tail = warp_sum(histogram.own_mass(Histogram::spare_bin(0)));
-    if (lane_index() == 0) histogram.add(bins.tail(), tail);
-  }
+  if (warp_index() == 0) histogram.join_run(bins.tail());
   histogram.seal(Team::of_cluster());
 }
 

@@ -21,25 +21,18 @@ inline int32_t row_tiles(const SampleProblem& problem) {
   return static_cast<int32_t>(ceil_div(problem.vocabulary + most_lead, kTileSize));
 }
 
-// A wrong guess costs a row one more search. That pays if it is unlikely in the whole batch, or if other rows have
-// work to do meanwhile.
-inline bool guessing_pays(const SampleProblem& problem, int device) {
-  constexpr int kFewRows = 8;
-  return problem.rows <= kFewRows || problem.rows > device_info(device).multiprocessors;
-}
-
-inline Split split_rows(const SampleProblem& problem, const Plan& plan, int device) {
+inline Split split_rows(const SampleProblem& problem, const Plan& plan) {
   const int32_t tiles = row_tiles(problem);
   int32_t shift = 0;
   while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
   const int32_t segments_per_block = ceil_div(ceil_div(tiles, 1 << shift), plan.team_size);
   const int32_t room = max_of(plan.shared_bytes - static_cast<int>(sizeof(Storage)), 0) / tile_bytes(problem);
-  return {shift, segments_per_block, min_of(segments_per_block << shift, room), guessing_pays(problem, device)};
+  return {shift, segments_per_block, min_of(segments_per_block << shift, room)};
 }
 
 template <class Target>
 Status run(const SampleProblem& problem, const Launch& launch, const Plan& plan) {
-  const Split split = split_rows(problem, plan, launch.device);
+  const Split split = split_rows(problem, plan);
   const Grid grid = {.blocks = dim3(problem.rows * plan.team_size),
                      .threads = kThreads,
                      .shared_bytes = static_cast<int>(sizeof(Storage)) + split.stashed_tiles * tile_bytes(problem),

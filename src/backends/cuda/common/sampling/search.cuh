@@ -65,7 +65,18 @@ __device__ __forceinline__ Found find(Mass target) {
     members.window = members.window.intersect(PlaceBins(members.window, kTileBits).window(pick.bin));
     target -= pick.before;
   }
+  if (threadIdx.x == 0) shared.last_listed = members.listed;
   return find_in_list(members.listed, members.window, target);
+}
+
+// Keeps what the last `find` gave for `target`, with the next place in its list. A barrier must follow.
+__device__ __forceinline__ void keep_guess(const Found& found, Mass target) {
+  Guess& guess = storage().guess;
+  Place next = UINT64_MAX;
+  scan_list(storage().last_listed, {found.place + 1, UINT64_MAX}, [&](Place place) { next = min_of(next, place); });
+  next = warp_min(next);
+  if (lane_index() == 0 && next != UINT64_MAX) atomicMin(&guess.next, next);
+  if (threadIdx.x == 0) guess.place = found.place, guess.through = target + found.excess;
 }
 
 }  // namespace sparsemla::gpu::sampling

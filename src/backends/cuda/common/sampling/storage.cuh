@@ -24,7 +24,6 @@ struct Split {
   int32_t segment_shift;  // log2 of a segment's tiles.
   int32_t segments_per_block;
   int32_t stashed_tiles;  // How many of its tiles a block copies to shared memory. It reads the rest again.
-  bool guesses;           // Whether a draw is tried before the end of the nucleus is known.
 };
 
 // One block's part of its row.
@@ -57,6 +56,14 @@ struct Search {
   float floor;  // Where the root histogram's tail begins.
 };
 
+// A draw that was made before the end of the nucleus was known, and could not be trusted.
+struct Guess {
+  Place place = 0;
+  Mass through = 0;  // The running sum at `place`.
+  unsigned long long next =
+      UINT64_MAX;  // The place after it, if that was listed. The type is the one that atomics take.
+};
+
 // What all threads agree on is kept here too, which leaves the registers to the passes.
 // Other blocks read `segment_keys`, `surveyed`, `gathered`, `outbox`, the histograms and the reducer.
 struct Storage {
@@ -65,6 +72,7 @@ struct Storage {
   Filters filters;
   Survey survey;
   Search search;
+  Guess guess;
   Mass row_mass;                                                     // If the filters need it.
   uint4 ragged_tiles[2][kTileSize * sizeof(float) / sizeof(uint4)];  // Copies padded with -inf.
   Key segment_keys[kMaxSegments];
@@ -78,6 +86,7 @@ struct Storage {
   uint32_t gathered;
   uint32_t pulled;
   uint32_t shortlisted;
+  int32_t last_listed;        // The list's length at the end of the last search.
   Place list[kListCapacity];  // The members from all blocks, in no order.
   Place shortlist[kShortlistCapacity];
   alignas(16) Place sorted[kShortlistCapacity];

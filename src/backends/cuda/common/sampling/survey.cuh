@@ -13,6 +13,7 @@ __device__ __forceinline__ void prepare_survey(const RowPart& part) {
   Storage& shared = storage();
   if (threadIdx.x == 0) {
     shared.part = part;
+    shared.guess = {};
     shared.surveyed = Extent{}.minima;
   }
 #pragma unroll

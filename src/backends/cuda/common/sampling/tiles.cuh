@@ -112,22 +112,26 @@ __device__ __forceinline__ const uint4* original_tile(int local) {
 }
 
 // Each lane offers one tile. The whole warp calls visit(PackedTile, lane) for the lanes in `pending`, highest first.
+// There is at least one. A tile's registers are loaded again as soon as it is done, so the loads never run dry.
 template <class T, int kInFlight, class Visit>
 __device__ __forceinline__ void visit_tiles(uint32_t pending, const uint4* offered, Visit visit) {
+  const int last_lane = __ffs(static_cast<int>(pending)) - 1;
+  int lanes[kInFlight];  // Once none is left they repeat the last: a spare load costs less than a branch.
+  PackedTile<T> packed[kInFlight];
+  const auto fetch = [&](int slot) {
+    lanes[slot] = max(31 - __clz(pending), last_lane);
+    pending &= ~(1U << lanes[slot]);
+    packed[slot].load(pointer_of_lane(offered, lanes[slot]));
+  };
+#pragma unroll
+  for (int slot = 0; slot < kInFlight; ++slot) fetch(slot);
 #pragma unroll 1
-  for (int left = __popc(pending); left > 0; left -= kInFlight) {
-    int lanes[kInFlight];
-    PackedTile<T> packed[kInFlight];
+  for (;;) {
 #pragma unroll
-    for (int b = 0; b < kInFlight; ++b) {
-      lanes[b] = b == 0 || b < left ? 31 - __clz(pending) : lanes[0];  // A spare load costs less than a branch.
-      pending &= ~(1U << lanes[b]);
-      packed[b].load(
-          reinterpret_cast<const uint4*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(offered), lanes[b])));
-    }
-#pragma unroll
-    for (int b = 0; b < kInFlight; ++b) {
-      if (b == 0 || b < left) visit(packed[b], lanes[b]);
+    for (int slot = 0; slot < kInFlight; ++slot) {
+      visit(packed[slot], lanes[slot]);
+      if (lanes[slot] == last_lane) return;
+      fetch(slot);
     }
   }
 }
