@@ -33,6 +33,7 @@ def _attention_paths(rng):
     yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
     yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
+    yield attention_call(rng, [(700, 2)], heads=128, layout="bf16_576")
     call = attention_call(rng, requests, layout="bf16_512")
     yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
 

@@ -1,23 +1,13 @@
 #include "backends/cuda/sm90/tensor_map.h"
 
 #include <cudaTypedefs.h>
-#include <cuda_runtime_api.h>
+
+#include "backends/cuda/common/driver.h"
 
 namespace sparsemla::sm90 {
-namespace {
-
-// Looked up at run time, so that the library loads without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  constexpr unsigned kFirstVersion = 12000;
-  void* function = nullptr;
-  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kFirstVersion, cudaEnableDefault, nullptr);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 bool map_cache_rows(const CacheView& cache, int row_bytes, int box_rows, CUtensorMap& map) {
-  static const auto encode = find_encoder();
+  static const auto encode = gpu::find_in_driver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   if (encode == nullptr || !cache.rows_aligned() || cache.row_stride <= 0 || cache.page_stride <= 0) return false;
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(row_bytes), static_cast<cuuint64_t>(cache.page_size.value()),
                               static_cast<cuuint64_t>(cache.pages)};
