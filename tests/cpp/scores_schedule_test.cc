@@ -43,13 +43,23 @@ struct Case {
 
 std::vector<std::vector<ScoreItem>> items_by_block(const ScoringView& scoring, const ScoreSchedule& schedule,
                                                    int blocks) {
+  const auto cost_of = [&](int32_t index) { return schedule.cost(scoring, scoring.batch.request(index)); };
   int64_t total = 0;
-  for (int32_t index = 0; index < scoring.batch.requests; ++index) {
-    total += schedule.cost(scoring, scoring.batch.request(index));
-  }
+  for (int32_t index = 0; index < scoring.batch.requests; ++index) total += cost_of(index);
   std::vector<std::vector<ScoreItem>> items(blocks);
   for (int block = 0; block < blocks; ++block) {
-    schedule.for_each_item(scoring, ScoreShare::of_block(total, block, blocks), [&](const ScoreItem& item) {
+    ScoreShare share = ScoreShare::of_block(total, block, blocks);
+    // Blocks that take the short way to their first item must agree with neighbours that do not.
+    if (block % 2 == 1 && share.begin < total) {
+      int64_t whole = cost_of(0);
+      for (; whole <= share.begin; whole = cost_of(share.first_request)) {
+        share = {share.first_request + 1, share.begin - whole, share.end - whole};
+      }
+      const ScoreItem first =
+          schedule.take_first_item(scoring, scoring.batch.request(share.first_request), whole, share);
+      if (!first.tiles.empty()) items[block].push_back(first);
+    }
+    schedule.for_each_item(scoring, share, [&](const ScoreItem& item) {
       items[block].push_back(item);
       return true;
     });
@@ -109,7 +119,7 @@ TEST(ScoreSchedule, CoversEveryCandidateOnce) {
     const Range rows{between(random, 0, scoring.rows / 4), scoring.rows - between(random, 0, scoring.rows / 4)};
     const int32_t group_rows = between(random, 1, 32);
     std::map<int32_t, std::vector<Range>> tiles_by_row;
-    const ScoreSchedule schedule(rows, group_rows, 64, 200);
+    const ScoreSchedule schedule(rows, group_rows, 64, 200, between(random, 0, 1000));
     for (const auto& items : items_by_block(scoring, schedule, between(random, 1, 300))) {
       for (const ScoreItem& item : items) {
         ASSERT_TRUE(rows.covers(item.rows));

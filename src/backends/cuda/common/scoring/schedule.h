@@ -15,6 +15,15 @@ namespace sparsemla::gpu {
 // Tile `t` of a request is its keys [64 t, 64 t + 64).
 inline constexpr int kScoreTile = 64;
 
+// On the device it is a product with a reciprocal: not exact, but it never falls as the dividend grows.
+SPARSEMLA_PORTABLE float rough_quotient(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
+
 // Rows of one request that are scored together, in one pass over some tiles. Neither range is empty.
 struct ScoreItem {
   Request request;
@@ -30,8 +39,9 @@ struct ScoreShare {
 
   // The stretch of a block, counted from the first request.
   SPARSEMLA_PORTABLE static ScoreShare of_block(int64_t total_cost, int block, int blocks) {
-    // A float spares the device a 64-bit division. The last block makes up for its rounding.
-    const int64_t each = static_cast<int64_t>(static_cast<float>(total_cost) / static_cast<float>(blocks)) + 1;
+    // The last block makes up for the rounding.
+    const float mean = rough_quotient(static_cast<float>(total_cost), static_cast<float>(blocks));
+    const int64_t each = static_cast<int64_t>(mean) + 1;
     return {0, each * block, block + 1 == blocks ? total_cost : min_of(each * (block + 1), total_cost)};
   }
 };
@@ -40,9 +50,10 @@ class ScoreSchedule {
  public:
   ScoreSchedule() = default;
 
-  // An item has up to `group_rows` rows. A tile costs `row_cost` for each of them, but `load_cost` at least.
-  ScoreSchedule(Range rows, int32_t group_rows, int32_t row_cost, int32_t load_cost)
-      : rows_(rows), group_rows_(group_rows), row_cost_(row_cost), load_cost_(load_cost) {}
+  // An item has up to `group_rows` rows. A tile costs `row_cost` for each of them, but `load_cost` at least. The block
+  // in which a request begins also pays `change_cost`, for turning to it from the one before.
+  ScoreSchedule(Range rows, int32_t group_rows, int32_t row_cost, int32_t load_cost, int32_t change_cost = 0)
+      : rows_(rows), group_rows_(group_rows), row_cost_(row_cost), load_cost_(load_cost), change_cost_(change_cost) {}
 
   SPARSEMLA_PORTABLE int64_t cost(const ScoringView& scoring, const Request& request) const {
     const Range rows = rows_of(request);
@@ -51,7 +62,7 @@ class ScoreSchedule {
                                     static_cast<uint32_t>(candidates(scoring, request, rows.end - 1).size());
     const uint32_t tiles = first_and_last / (2 * kScoreTile) + kStartUpTiles;
     const int32_t tile_cost = max_of(min_of(rows.size(), group_rows_.value()) * row_cost_, load_cost_);
-    return int64_t{tiles} * tile_cost * groups_in(rows);
+    return int64_t{tiles} * tile_cost * groups_in(rows) + change_cost_;
   }
 
   // Goes on while `visit` returns true.
@@ -61,13 +72,22 @@ class ScoreSchedule {
       if (index >= scoring.batch.requests) return;
       const Request request = scoring.batch.request(index);
       const int64_t whole = cost(scoring, request);
-      if (whole > 0 && share.begin < whole) {
-        const Range part{fraction(share.begin, whole), fraction(share.end, whole)};
-        if (!visit_part(scoring, request, part, visit)) return;
-      }
+      if (whole > 0 && share.begin < whole && !visit_part(scoring, request, part_of(share, whole), visit)) return;
       share.begin -= whole;
       share.end -= whole;
     }
+  }
+
+  // A short way to the first item of a share that starts in a request with one group of rows, whose cost is `whole`.
+  // It leaves the rest in `share`. For other requests it changes nothing, and the item has no tiles.
+  SPARSEMLA_PORTABLE ScoreItem take_first_item(const ScoringView& scoring, const Request& request, int64_t whole,
+                                               ScoreShare& share) const {
+    if (rereads_keys(request)) return {};
+    const Range rows = rows_of(request);
+    const Range tiles = tiles_of(scoring, request, rows);
+    const Range part = part_of(share, whole);
+    share = {share.first_request + 1, share.begin - whole, share.end - whole};
+    return {request, rows, {tile_at(tiles, part.begin), tile_at(tiles, part.end)}};
   }
 
   // Whether several items of a request read the same keys.
@@ -86,9 +106,17 @@ class ScoreSchedule {
 
   // Never falls as `part` grows, so neighbouring blocks agree on the cut between them.
   SPARSEMLA_PORTABLE static int32_t fraction(int64_t part, int64_t whole) {
-    if (part <= 0) return 0;
-    if (part >= whole) return kWhole;
-    return static_cast<int32_t>(static_cast<float>(part) / static_cast<float>(whole) * kWhole);
+    const float rough = rough_quotient(static_cast<float>(part) * kWhole, static_cast<float>(whole));
+    return part >= whole ? kWhole : static_cast<int32_t>(clamp_to<float>(rough, 0, kWhole));
+  }
+
+  SPARSEMLA_PORTABLE Range part_of(const ScoreShare& share, int64_t whole) const {
+    const int64_t of_tiles = whole - change_cost_;
+    return {fraction(share.begin - change_cost_, of_tiles), fraction(share.end - change_cost_, of_tiles)};
+  }
+
+  SPARSEMLA_PORTABLE static int32_t tile_at(Range tiles, int32_t fraction) {
+    return tiles.begin + static_cast<int32_t>((int64_t{fraction} * tiles.size()) >> kFractionBits);
   }
 
   SPARSEMLA_PORTABLE Range rows_of(const Request& request) const {
@@ -125,8 +153,7 @@ class ScoreSchedule {
       const Range tiles = tiles_of(scoring, request, rows);
       const auto cut = [&](int64_t position) {
         const int64_t in_pair = (position - pair_begin) >> ((place | 1) < groups ? 1 : 0);
-        const auto passed = static_cast<int32_t>(clamp_to<int64_t>(in_pair, 0, kWhole));
-        return tiles.begin + static_cast<int32_t>((int64_t{passed} * tiles.size()) >> kFractionBits);
+        return tile_at(tiles, static_cast<int32_t>(clamp_to<int64_t>(in_pair, 0, kWhole)));
       };
       const ScoreItem item{request, rows, {cut(from), cut(to)}};
       if (!item.tiles.empty() && !visit(item)) return false;
@@ -138,6 +165,7 @@ class ScoreSchedule {
   Divisor group_rows_;
   int32_t row_cost_ = 1;
   int32_t load_cost_ = 1;
+  int32_t change_cost_ = 0;
 };
 
 }  // namespace sparsemla::gpu

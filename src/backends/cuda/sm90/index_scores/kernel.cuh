@@ -12,28 +12,44 @@ namespace sparsemla::sm90::scores {
 template <class Shape, int kHeads>
 __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = gpu::shared_storage<Storage<Shape>>();
-  if (threadIdx.x == Shape::kScorerThreads - 1) shared.items.init(Shape::kScorerWarps + kLoaderWarps);
-  if (threadIdx.x == Shape::kScorerThreads) {
-    if (params.mapped) prefetch_tensor_map(params.key_map);
-    shared.ring.barriers.init(1, Shape::kScorerWarps);
-    fence_async_proxy();
-  }
-  begin_plan(params, shared.batch, shared.plan);
+  // The scorers plan while the others set up the barriers and reach their own code.
+  using Planned = gpu::NamedBarrier<0, Shape::kThreads>;
+  Gate gate(shared.verdict);
+  const auto for_each_item = [&](const auto& visit) {
+    Planned::sync();
+    const gpu::ScoreItem first = shared.plan.first_item;
+    if (first.tiles.empty()) gate.pass_without_item();
+    shared.items.for_each(first, visit);
+  };
 
   // The shuffle tells the compiler that the value is the same in all lanes.
   const int warp = __shfl_sync(gpu::kAllLanes, gpu::warp_index(), 0);
   if (warp < Shape::kScorerWarps) {
+    make_plan(params, shared);
+    __syncwarp();
     grow_registers<Shape::kScorerRegisters>();
     Scorer<Shape, kHeads> scorer(params, shared, warp / kWarpgroupWarps);
-    shared.items.for_each([&](const gpu::ScoreItem& item) { scorer.score(item); });
+    for_each_item([&](const gpu::ScoreItem& item) { scorer.score(item, gate); });
   } else {
     shrink_registers<Shape::kLoaderRegisters>();
     const int helper = warp - Shape::kScorerWarps;
     if (helper < kLoaderWarps) {
+      if (threadIdx.x == Shape::kScorerThreads) {
+        if (params.mapped) prefetch_tensor_map(params.key_map);
+        shared.ring.barriers.init(1, Shape::kScorerWarps);
+        fence_async_proxy();
+      }
+      __syncwarp();
       Loader<Shape::kStages> loader(params, shared.ring, helper);
-      shared.items.for_each([&](const gpu::ScoreItem& item) { loader.load(item); });
+      for_each_item([&](const gpu::ScoreItem& item) { loader.load(item, gate); });
     } else {
-      post_items(params, shared.plan, shared.items);
+      if (gpu::lane_index() == 0) {
+        shared.items.init(Shape::kScorerWarps + kLoaderWarps);
+        shared.verdict.init();
+      }
+      __syncwarp();
+      Planned::sync();
+      post_items(params, shared);
     }
     if (params.job.fills_rest) gpu::fill_rest(params.job, helper, kWarpgroupWarps);
   }
@@ -42,9 +58,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_
 template <class Shape, int kHeads>
 Status launch_padded(const gpu::ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 128;  // Loading a tile takes about as long as scoring it for this many columns.
-  Params params{.key_map = {},
-                .job = job,
-                .schedule = {job.target.rows, Shape::kScorers * Shape::kColumns / kHeads, kHeads, kLoadCost}};
+  constexpr int kChangeCost = 4 * kLoadCost;
+  Params params{
+      .key_map = {},
+      .job = job,
+      .schedule = {job.target.rows, Shape::kScorers * Shape::kColumns / kHeads, kHeads, kLoadCost, kChangeCost}};
   params.mapped = map_key_tiles(job.scoring.cache, params.key_map);
   const gpu::Grid grid{.blocks = dim3(gpu::device_info(launch.device).multiprocessors),
                        .threads = Shape::kThreads,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/common/scoring/copy_keys.cuh"
 #include "backends/cuda/sm90/index_scores/storage.cuh"
 #include "backends/cuda/sm90/ptx/bulk_copy.cuh"
@@ -17,13 +18,10 @@ class Loader {
   __device__ __forceinline__ Loader(const Params& params, KeyRing<kStages>& ring, int warp)
       : params_(params), cache_(params.job.scoring.cache), ring_(ring), at_{static_cast<uint32_t>(warp)}, turn_(warp) {}
 
-  __device__ __forceinline__ void load(const gpu::ScoreItem& item) {
+  __device__ __forceinline__ void load(const gpu::ScoreItem& item, Gate& gate) {
     const Range own_tiles{item.tiles.begin + turn_, item.tiles.end};
-    turn_ = (turn_ + kLoaderWarps - item.tiles.size() % kLoaderWarps) % kLoaderWarps;
-    if (params_.mapped) {
-      load_boxes(item.request, own_tiles);
-    } else {
-      load_rows(item.request, own_tiles);
+    if (params_.mapped ? load_boxes(item.request, own_tiles, gate) : load_rows(item.request, own_tiles, gate)) {
+      turn_ = (turn_ + kLoaderWarps - item.tiles.size() % kLoaderWarps) % kLoaderWarps;
     }
   }
 
@@ -36,14 +34,30 @@ class Loader {
     KeyRing<kStages>::advance(at_, kLoaderWarps);
   }
 
-  // Each lane looks up one tile's page, and starts that tile's copies when its turn comes.
-  __device__ __forceinline__ void load_boxes(const Request& request, Range tiles) {
+  // For a tile that begins within the capacity.
+  __device__ __forceinline__ const int32_t* page_id_of(const Request& request, int32_t tile) const {
+    return cache_.page_table + request.index * cache_.table_stride + cache_.page_size.quotient(tile * gpu::kScoreTile);
+  }
+
+  // Each lane looks up one tile's page, a batch ahead, and starts that tile's copies when its turn comes. Both ways of
+  // loading return whether the gate admitted the item.
+  __device__ __forceinline__ bool load_boxes(const Request& request, Range tiles, Gate& gate) {
     const uint64_t policy = l2_policy(params_.schedule.rereads_keys(request));
-    for (; !tiles.empty(); tiles.begin += gpu::kWarpSize * kLoaderWarps) {
+    constexpr int kBatchTiles = gpu::kWarpSize * kLoaderWarps;
+    const auto page_of = [&](int32_t tile) {
+      return gpu::load_or(tile < tiles.end, page_id_of(request, min(tile, tiles.end - 1)), -1);
+    };
+    int32_t tile = tiles.begin + gpu::lane_index() * kLoaderWarps;
+    if (tile < tiles.end) gpu::prefetch_to_l2(page_id_of(request, tile));
+    gate.await_inputs();
+    int32_t page = page_of(tile);
+    if (!gate.admits_item()) return false;
+    for (; !tiles.empty(); tiles.begin += kBatchTiles) {
       const int count = min(ceil_div(tiles.size(), kLoaderWarps), gpu::kWarpSize);
-      const int32_t key =
-          gpu::lane_index() < count ? (tiles.begin + gpu::lane_index() * kLoaderWarps) * gpu::kScoreTile : -1;
-      const Entry entry = cache_.logical_entry(request.index, key);
+      const int32_t key = min(tile, tiles.end - 1) * gpu::kScoreTile;
+      const Entry entry{cache_.has_page(page) ? page : -1, cache_.page_size.remainder(key)};
+      tile += kBatchTiles;
+      page = page_of(tile);
       const std::byte* scales = cache_.row_scales(entry);
 #pragma unroll 1
       for (int owner = 0; owner < count; ++owner) {
@@ -57,10 +71,13 @@ class Loader {
         });
       }
     }
+    return true;
   }
 
-  __device__ __forceinline__ void load_rows(const Request& request, Range tiles) {
+  __device__ __forceinline__ bool load_rows(const Request& request, Range tiles, Gate& gate) {
     constexpr int kHalf = gpu::kWarpSize;
+    gate.await_inputs();
+    if (!gate.admits_item()) return false;
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; tile += kLoaderWarps) {
       const Entry first = cache_.logical_entry(request.index, tile * gpu::kScoreTile + gpu::lane_index());
@@ -74,6 +91,7 @@ class Loader {
         filled.arrive_for_warp();
       });
     }
+    return true;
   }
 
   const Params& params_;

@@ -4,87 +4,73 @@
 // kernel may yet change the batch. So the plan is made from a copy, and made again if the batch then differs from it.
 #pragma once
 
-#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/sm90/index_scores/storage.cuh"
 
 namespace sparsemla::sm90::scores {
 
-// Returns, in every thread, whether the copy changed.
-template <int kThreads>
-__device__ __forceinline__ bool refresh(BatchCopy<kThreads>& copy, const BatchView& batch) {
-  const int request = static_cast<int>(threadIdx.x);
-  bool changed = false;
-  if (request < batch.requests) {
-    const int32_t offset = batch.row_offsets[request];
-    const int32_t length = batch.cache_lengths[request];
-    changed = offset != copy.row_offsets[request] || length != copy.cache_lengths[request];
-    copy.row_offsets[request] = offset;
-    copy.cache_lengths[request] = length;
-  }
-  if (request == kThreads - 1) {
-    const int32_t end = batch.row_offsets[batch.requests];
-    changed = changed || end != copy.row_offsets[batch.requests];
-    copy.row_offsets[batch.requests] = end;
-  }
-  return __syncthreads_or(changed ? 1 : 0) != 0;
+__device__ __forceinline__ RequestCopy copy_request(const BatchView& batch, int32_t index) {
+  return {batch.row_offsets[index], batch.row_offsets[index + 1], batch.cache_lengths[index]};
 }
 
-// Each warpgroup takes one of the item's first rows.
-__device__ __forceinline__ void prefetch_queries(const ScoringView& scoring, const gpu::ScoreItem& item) {
-  const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
-  const int32_t row = item.rows.begin + static_cast<int>(threadIdx.x) / kWarpgroupThreads;
-  if (head >= scoring.heads || row >= item.rows.end) return;
-  gpu::prefetch_to_l2(scoring.q.row(row, head));
-  gpu::prefetch_to_l2(scoring.weights.row(row) + head);
+template <class Shape>
+__device__ __forceinline__ bool plans_early(const ScoringView& scoring) {
+  return scoring.batch.requests <= Shape::kScorerThreads && scoring.bounds.starts == nullptr &&
+         scoring.bounds.ends == nullptr;
 }
 
-// The page ids of the item's first tiles. Prefetching the keys as well costs more time than it saves.
-__device__ __forceinline__ void prefetch_page_ids(const CacheView& cache, const gpu::ScoreItem& item) {
-  const int32_t tile = item.tiles.begin + static_cast<int>(threadIdx.x);
-  if (threadIdx.x >= gpu::kWarpSize * kLoaderWarps || tile >= item.tiles.end) return;
-  const int32_t* table_row = cache.page_table + item.request.index * cache.table_stride;
-  gpu::prefetch_to_l2(table_row + cache.page_size.quotient(tile * gpu::kScoreTile));
-}
-
-// By the whole block. It includes the wait for earlier kernels.
-template <int kThreads>
-__device__ __forceinline__ void begin_plan(const Params& params, BatchCopy<kThreads>& copy,
-                                           gpu::BlockPlan<kThreads>& plan) {
+// By the scorers.
+template <class Shape>
+__device__ __forceinline__ void make_plan(const Params& params, Storage<Shape>& shared) {
   const ScoringView& scoring = params.job.scoring;
-  if (scoring.batch.requests <= kThreads && scoring.bounds.starts == nullptr && scoring.bounds.ends == nullptr) {
-    ScoringView guess = scoring;
-    guess.batch.row_offsets = copy.row_offsets;
-    guess.batch.cache_lengths = copy.cache_lengths;
-    guess.bounds = {};
-    refresh(copy, scoring.batch);
-    gpu::find_share(guess, params.schedule, plan);
-    prefetch_queries(scoring, plan.first_item);
-    prefetch_page_ids(scoring.cache, plan.first_item);
+  if (plans_early<Shape>(scoring)) [[likely]] {
+    ScoringView unbounded = scoring;
+    unbounded.bounds = {};
+    const auto request_at = [&](int32_t index) {
+      const RequestCopy copy = copy_request(scoring.batch, index);
+      shared.requests[index] = copy;
+      return scoring.batch.request_from(index, copy.first_row, copy.end_row, copy.length);
+    };
+    gpu::write_plan<Shape::kScorerThreads, true>(unbounded, params.schedule, request_at, shared.plan);
+  } else {
     gpu::wait_for_earlier_kernels();
-    gpu::let_next_kernel_start();
-    if (!refresh(copy, scoring.batch)) return;
+    gpu::find_share(scoring, params.schedule, shared.plan);
   }
+}
+
+// By one warp, as is all below.
+__device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchView& batch) {
+  constexpr int kInFlight = 4;
+  uint32_t differences = 0;
+#pragma unroll 1
+  for (int32_t first = gpu::lane_index(); first < batch.requests; first += kInFlight * gpu::kWarpSize) {
+#pragma unroll
+    for (int step = 0; step < kInFlight; ++step) {
+      const int32_t index = min(first + step * gpu::kWarpSize, batch.requests - 1);
+      const RequestCopy now = copy_request(batch, index);
+      const RequestCopy& then = copies[index];
+      differences |= (now.first_row ^ then.first_row) | (now.end_row ^ then.end_row) | (now.length ^ then.length);
+    }
+  }
+  return __all_sync(gpu::kAllLanes, differences == 0);
+}
+
+// It includes the wait for earlier kernels.
+template <class Shape>
+__device__ __forceinline__ void post_items(const Params& params, Storage<Shape>& shared) {
+  const ScoringView& scoring = params.job.scoring;
   gpu::wait_for_earlier_kernels();
   gpu::let_next_kernel_start();
-  gpu::find_share(scoring, params.schedule, plan);
-}
-
-// By one warp.
-template <int kThreads>
-__device__ __forceinline__ void post_items(const Params& params, const gpu::BlockPlan<kThreads>& plan,
-                                           ItemQueue& items) {
-  if (gpu::lane_index() == 0) {
-    gpu::RingPosition at;
-    items.post(at, plan.first_item);
-    bool is_first = true;
-    params.schedule.for_each_item(params.job.scoring, plan.share, [&](const gpu::ScoreItem& item) {
-      if (!is_first) items.post(at, item);
-      is_first = false;
-      return true;
-    });
-    items.post(at, {});
-  }
+  const bool holds = !plans_early<Shape>(scoring) || matches(shared.requests, scoring.batch);
+  if (gpu::lane_index() == 0) shared.verdict.give(holds);
   __syncwarp();
+
+  gpu::RingPosition at;
+  const gpu::ScoreShare share = holds ? shared.plan.share : gpu::find_share_by_warp(scoring, params.schedule);
+  params.schedule.for_each_item(scoring, share, [&](const gpu::ScoreItem& item) {
+    shared.items.post(at, item);
+    return true;
+  });
+  shared.items.post(at, {});
 }
 
 }  // namespace sparsemla::sm90::scores

@@ -41,8 +41,8 @@ class Scorer {
   __device__ __forceinline__ Scorer(const Params& params, Storage<Shape>& shared, int index)
       : params_(params), ring_(shared.ring), queries_(shared.queries), turns_(index), index_(index) {}
 
-  __device__ __forceinline__ void score(const gpu::ScoreItem& item) {
-    score_in_narrowest_product<max_of(kHeads, kMinColumns)>(item);
+  __device__ __forceinline__ void score(const gpu::ScoreItem& item, Gate& gate) {
+    score_in_narrowest_product<max_of(kHeads, kMinColumns)>(item, gate);
   }
 
  private:
@@ -58,21 +58,33 @@ class Scorer {
   }
 
   template <int kColumns>
-  __device__ __forceinline__ void score_in_narrowest_product(const gpu::ScoreItem& item) {
+  __device__ __forceinline__ void score_in_narrowest_product(const gpu::ScoreItem& item, Gate& gate) {
     if constexpr (kColumns < Shape::kColumns) {
-      if (item.rows.size() * kHeads > kColumns) return score_in_narrowest_product<2 * kColumns>(item);
+      if (item.rows.size() * kHeads > kColumns) return score_in_narrowest_product<2 * kColumns>(item, gate);
     }
-    score_tiles<Columns<kHeads, kColumns>>(item);
+    score_tiles<Columns<kHeads, kColumns>>(item, gate);
+  }
+
+  // While the kernel before still runs. Each warpgroup takes one of the first rows.
+  __device__ __forceinline__ void prefetch_queries(Range rows) const {
+    const ScoringView& scoring = params_.job.scoring;
+    const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
+    const int32_t row = rows.begin + index_;
+    if (head >= scoring.heads || row >= rows.end) return;
+    gpu::prefetch_to_l2(scoring.q.row(row, head));
+    gpu::prefetch_to_l2(scoring.weights.row(row) + head);
   }
 
   // Heads and tokens that are not there become zeros.
   template <class Columns>
-  __device__ __forceinline__ void load_queries(const gpu::ScoreItem& item, int products) {
+  __device__ __forceinline__ void load_queries(const gpu::ScoreItem& item, int products, const Gate& gate) {
     const Range rows = item.rows;
     const ScoringView& scoring = params_.job.scoring;
     const int thread = static_cast<int>(threadIdx.x);
     const int piece = thread % gpu::kScorePieces;
     const bool in_width = piece * gpu::kPieceBytes < scoring.cache.layout.width();
+    prefetch_queries(rows);
+    gate.await_inputs();
     AllScorers::sync();
 #pragma unroll 2
     for (unsigned place = thread / gpu::kScorePieces; place < products * Columns::kCount;
@@ -111,9 +123,10 @@ class Scorer {
   }
 
   template <class Columns>
-  __device__ __forceinline__ void score_tiles(const gpu::ScoreItem& item) {
+  __device__ __forceinline__ void score_tiles(const gpu::ScoreItem& item, Gate& gate) {
     const bool own_rows = Columns::kCount == Shape::kColumns && item.rows.size() > Columns::kTokens;
-    load_queries<Columns>(item, own_rows ? kScorers : 1);
+    load_queries<Columns>(item, own_rows ? kScorers : 1, gate);
+    if (!gate.admits_item()) return;
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
     const uint64_t queries =
         swizzled_descriptor(gpu::shared_address(queries_.heads + first_column * gpu::kScoreRowBytes));

@@ -10,6 +10,7 @@
 #include "backends/cuda/common/scoring/job.h"
 #include "backends/cuda/common/scoring/rows.h"
 #include "backends/cuda/common/scoring/schedule.h"
+#include "backends/cuda/sm90/index_scores/gate.cuh"
 #include "backends/cuda/sm90/ptx/warpgroup.cuh"
 
 namespace sparsemla::sm90::scores {
@@ -46,27 +47,32 @@ struct Params {
   gpu::ScoreSchedule schedule;
 };
 
-// The planner posts the block's items, then one without tiles. Every loader and scorer warp reads them all.
+// The planner posts the items after the plan's first, then one without tiles. Every loader and scorer warp reads them
+// all.
 class ItemQueue {
  public:
   __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
 
-  // By one thread.
+  // By one warp.
   __device__ __forceinline__ void post(gpu::RingPosition& at, const gpu::ScoreItem& item) {
-    barriers_.await_free(at);
-    items_[at.stage] = item;
-    barriers_.filled[at.stage].arrive();
+    if (gpu::lane_index() == 0) {
+      barriers_.await_free(at);
+      items_[at.stage] = item;
+      barriers_.filled[at.stage].arrive();
+    }
+    __syncwarp();
     at.advance(kDepth);
   }
 
+  // Visits `item` first, unless it has no tiles.
   template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) {
+  __device__ __forceinline__ void for_each(gpu::ScoreItem item, Visit visit) {
     for (gpu::RingPosition at;; at.advance(kDepth)) {
+      if (!item.tiles.empty()) visit(item);
       barriers_.await_filled(at);
-      const gpu::ScoreItem item = items_[at.stage];
+      item = items_[at.stage];
       if (item.tiles.empty()) return;
       barriers_.freed[at.stage].arrive_for_warp();
-      visit(item);
     }
   }
 
@@ -107,10 +113,11 @@ struct QueryTiles {
   Range candidates[kColumns / kMinHeads];
 };
 
-template <int kRequests>
-struct BatchCopy {
-  int32_t row_offsets[kRequests + 1];
-  int32_t cache_lengths[kRequests];
+// What a plan was made from.
+struct RequestCopy {
+  int32_t first_row;
+  int32_t end_row;
+  int32_t length;
 };
 
 template <class Shape>
@@ -118,8 +125,9 @@ struct Storage {
   QueryTiles<Shape::kScorers * Shape::kColumns> queries;
   KeyRing<Shape::kStages> ring;
   ItemQueue items;
-  gpu::BlockPlan<Shape::kThreads> plan;
-  BatchCopy<Shape::kThreads> batch;
+  gpu::BlockPlan<Shape::kScorerThreads> plan;
+  RequestCopy requests[Shape::kScorerThreads];
+  Verdict verdict;
 };
 
 }  // namespace sparsemla::sm90::scores
