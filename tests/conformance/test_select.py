@@ -139,6 +139,18 @@ def test_hard_rows_in_prefill(lib, rng, name):
     lib.check(call, rows=list(range(0, len(call["q"]), 37)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "new"), [(30_000, 1), (70_000, 12), (540_000, 1)])
+def test_long_rows_in_ranges(lib, rng, columns, new):
+    """Where good scores lie close together, a block gets most of them and the best groups are a poor guide."""
+    noise = rng.standard_normal((3, columns), np.float32)
+    scores = np.stack([noise[0], np.sort(noise[1]), noise[2] + 9 * np.sin(np.arange(columns, dtype=np.float32) / 999)])
+    call = select_call_with_scores(rng, scores, k=2048, heads=1, new=new)
+    starts, margins = rng.integers(0, 1000, (2, 3 * new), np.int32)
+    call = call.but(starts=starts, ends=columns - margins, return_scores=False)
+    assert_same_bits(lib.run(call), call.expected()[:2])
+
+
 @pytest.mark.parametrize("heads", [32, 64])
 def test_a_request_alone_and_among_19_others(lib, rng, heads):
     others = [(int(length), 1) for length in rng.integers(0, 900, 18)]

@@ -56,6 +56,20 @@ struct Team {
 #endif
   }
 
+  // The halves of a barrier after which the blocks may use the mailboxes that the others opened before it. It orders
+  // nothing else.
+  __device__ void announce_start() const {
+#if __CUDA_ARCH__ >= 900
+    if (!alone()) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  __device__ void await_start() const {
+#if __CUDA_ARCH__ >= 900
+    if (!alone()) asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+  }
+
   // The same place in another block's shared memory. That block must have started, and must not have exited.
   template <class T>
   __device__ T* shared_of([[maybe_unused]] int other_rank, T* local) const {
@@ -75,6 +89,13 @@ class Mailbox {
 #if __CUDA_ARCH__ >= 900
     arrivals_.init(1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+  }
+
+  // By one thread, once all are done with it, if its memory is to be used for something else.
+  __device__ void close() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(arrivals_.address()) : "memory");
 #endif
   }
 

@@ -30,6 +30,14 @@ struct Marks {
   }
 };
 
+// Where a code lies. Sixteen move together, and every second or fourth such piece is spread over all banks.
+__device__ __forceinline__ uint32_t swizzled(uint32_t offset) { return offset ^ (offset >> 3 & 0x70); }
+
+// Shifts in the top bit of each byte. The product gathers them.
+__device__ __forceinline__ uint32_t push_top_bits(uint32_t bits, uint32_t bytes) {
+  return __funnelshift_l((bytes & 0x80808080) * 0x00204081, bits, 4);
+}
+
 template <class Items>
 class CodeTile {
  public:
@@ -113,8 +121,7 @@ class CodeTile {
     }
   }
 
-  // Sixteen codes move together. The swizzle spreads every second or fourth such piece over all banks.
-  __device__ uint8_t& code(uint32_t offset) const { return codes_[offset ^ (offset >> 3 & 0x70)]; }
+  __device__ uint8_t& code(uint32_t offset) const { return codes_[swizzled(offset)]; }
 
   __device__ Marks mark_above(int32_t first, uint32_t code) const {
     return mark(first, [&](uint32_t codes) { return codes + (kCodes - 1 - code) * kEachByte; });
@@ -161,9 +168,7 @@ class CodeTile {
     const auto sixteen_from = [&](uint32_t offset) {
       const uint4 codes = *reinterpret_cast<const uint4*>(&code(marks.offset + offset));
       uint32_t bits = 0;
-      for (const uint32_t word : {codes.w, codes.z, codes.y, codes.x}) {
-        bits = __funnelshift_l((test(word) & 0x80808080) * 0x00204081, bits, 4);  // The product gathers the top bits.
-      }
+      for (const uint32_t word : {codes.w, codes.z, codes.y, codes.x}) bits = push_top_bits(bits, test(word));
       return bits;
     };
     marks.low = sixteen_from(0);

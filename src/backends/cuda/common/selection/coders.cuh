@@ -15,15 +15,34 @@ inline constexpr uint32_t kTopCode = kCodes - 2;
 
 // Equal steps of value: two instructions an item.
 struct LinearCoder {
+  static constexpr uint32_t kBias = 0x4B000000;    // The bits of 2^23, whose last place is 1.
+  static constexpr float kLeastScale = 0x1p-126F;  // Infinity times 0 would lose its place.
+
   float scale;
   float offset;
 
-  __device__ uint32_t code(float rough) const {
+  __device__ uint32_t code(float rough) const { return biased_code(rough) - kBias; }
+
+  // The code plus kBias, which leaves it as the low byte.
+  __device__ uint32_t biased_code(float rough) const {
     // A product with a subnormal would give the integer in one instruction less, but ptxas 13.0 then folds some of
     // the codes to 0.
-    constexpr float kUnitInLastPlace = 0x1p23F;
-    const float steps = __fmaf_rn(__saturatef(__fmaf_rn(rough, scale, offset)), kTopCode, kUnitInLastPlace);
-    return __float_as_uint(steps) - __float_as_uint(kUnitInLastPlace);
+    return __float_as_uint(__fmaf_rn(__saturatef(__fmaf_rn(rough, scale, offset)), kTopCode, __uint_as_float(kBias)));
+  }
+
+  // Spreads the codes over `width` from `low` on, and leaves the part `margin` of them for what lies below.
+  __device__ static LinearCoder of_window(float low, float width, float margin) {
+    width = fmaxf(width, fmaxf(fabsf(low) * 0x1p-12F, 0x1p-100F));
+    const float scale = fmaxf(__fdividef(1, width), kLeastScale);
+    return {scale, margin - low * scale};
+  }
+
+  // Spreads all codes over the values that have this one. The top code has no upper end, so it gets a wide window.
+  __device__ LinearCoder zoomed_to(uint32_t code) const {
+    const bool is_top = code == kTopCode;
+    const float factor = is_top ? 0.25F : 0.96F * kTopCode;
+    const float from_code = offset - static_cast<float>(code) * (1.0F / kTopCode);
+    return {clamp_to(scale * factor, kLeastScale, 0x1p126F), from_code * factor + (is_top ? 0.01F : 0.5F)};
   }
 
   // Gives every item that competes a code above 0.
@@ -75,9 +94,7 @@ class Sample {
 
     // The best samples may be outliers, so the top is extrapolated, and further where few samples lie near it.
     // A plateau at `low_` stays clear of code 0.
-    const float width = fmaxf(stretch * (middle_ - low_), fmaxf(fabsf(low_) * 0x1p-12F, 0x1p-100F));
-    const float scale = fmaxf(__fdividef(1, width), 0x1p-126F);  // Infinity times 0 would lose its place.
-    return {scale, 0x1p-6F - low_ * scale};
+    return LinearCoder::of_window(low_, stretch * (middle_ - low_), 0x1p-6F);
   }
 
  private:

@@ -35,7 +35,7 @@ inline int shared_sort_bytes(int32_t k, int result_bytes) {
   return k <= kSortBytes / result_bytes ? k * result_bytes : 0;
 }
 
-// kPortable forms no clusters. Every plan stays within 99 KiB of shared memory.
+// kPortable forms no clusters. Its plans stay within 99 KiB of shared memory.
 enum class Target { kPortable, kHopper };
 
 struct Workload {

@@ -38,6 +38,20 @@ __device__ __forceinline__ int32_t sum_over_entry_threads(int32_t value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+template <class Entry>
+__device__ __forceinline__ void count_if_larger(Entry other, Entry mine, int32_t& larger) {
+  larger += static_cast<int32_t>((mine - other) >> (8 * sizeof(Entry) - 1));
+}
+
+// The entries of float keys are never NaNs, so they may be held as doubles. Hopper compares those in one instruction.
+__device__ __forceinline__ void count_if_larger(double other, double mine, int32_t& larger) {
+#if __CUDA_ARCH__ == 900
+  asm("{ .reg .pred p; setp.gt.f64 p, %1, %2; @p add.s32 %0, %0, 1; }" : "+r"(larger) : "d"(other), "d"(mine));
+#else
+  count_if_larger(bits_as<uint64_t>(other), bits_as<uint64_t>(mine), larger);
+#endif
+}
+
 // Calls `take(rank, entry)` for each entry in one thread. The largest has rank 0.
 template <class Entry, class Take>
 __device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
@@ -46,9 +60,19 @@ __device__ void rank_entries(const Entry* entries, uint32_t count, const Take& t
   for (uint32_t place = threadIdx.x / kEntryThreads; (place & -kWarpEntries) < count; place += kEntriesAtOnce) {
     const Entry mine = entries[min(place, count - 1)];
     int32_t larger = 0;
-#pragma unroll 4
-    for (uint32_t other = threadIdx.x % kEntryThreads; other < count; other += kEntryThreads) {
-      larger += static_cast<int32_t>((mine - entries[other]) >> (8 * sizeof(Entry) - 1));
+    // In batches, whose loads do not wait for each other.
+    constexpr int kBatch = 8;
+    const Entry* next = entries + threadIdx.x % kEntryThreads;
+    int32_t left = count;
+#pragma unroll 1
+    for (; left >= kBatch * kEntryThreads; left -= kBatch * kEntryThreads, next += kBatch * kEntryThreads) {
+#pragma unroll
+      for (int step = 0; step < kBatch; ++step) count_if_larger(next[step * kEntryThreads], mine, larger);
+    }
+    left -= threadIdx.x % kEntryThreads;
+#pragma unroll
+    for (int step = 0; step < kBatch * kEntryThreads; step += kEntryThreads) {
+      count_if_larger(step < left ? next[step] : 0, mine, larger);
     }
     const int32_t rank = sum_over_entry_threads(larger);
     if (threadIdx.x % kEntryThreads == 0 && place < count) take(rank, mine);

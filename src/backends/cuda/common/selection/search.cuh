@@ -52,7 +52,9 @@ class Search {
   using Element = typename Items::Element;
   using Key = typename Items::Key;
 
-  __device__ Search(const CodeTile<Items>& tile, SearchStorage<Key>& shared) : tile_(tile), shared_(shared) {}
+  // A caller that has awaited the items may have a `guess` of its own.
+  __device__ Search(const CodeTile<Items>& tile, SearchStorage<Key>& shared, LinearCoder guess = {})
+      : tile_(tile), shared_(shared), linear_(guess) {}
 
   __device__ Cut keep_all() {
     await_input();
@@ -105,7 +107,7 @@ class Search {
   };
 
   __device__ void count_by_guess(float kept) {
-    const bool guesses = tallies_ == 0;
+    const bool guesses = linear_.scale == 0;
     shared_.tally.clear();
     if (threadIdx.x == 0) shared_.counts = {};
     Element sampled{};
@@ -208,7 +210,7 @@ class Search {
 
   const CodeTile<Items>& tile_;
   SearchStorage<Key>& shared_;
-  LinearCoder linear_{};
+  LinearCoder linear_;
   uint32_t by_keys_ : 1 = 0;  // Which of the two made the codes.
   uint32_t coded_ : 1 = 0;    // The tile holds the codes of all items.
   uint32_t lifted_ : 11 = 0;

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/cuda/common/batch_search.cuh"
+#include "backends/cuda/common/selection/quick_search.cuh"
 #include "backends/cuda/common/selection/selection.h"
 #include "backends/cuda/common/selection/selector.cuh"
 #include "core/status_macros.h"
@@ -10,11 +11,15 @@
 namespace sparsemla::gpu::selection {
 namespace {
 
+constexpr int kLineFloats = 32;
+
 struct SelectParams {
   SelectProblem problem;
   ScoreTarget scored;
   Divisor expansion;  // Indices a chosen column.
   Plan plan;
+  bool columns_only = false;  // A row that has k results gets only their columns and its length.
+  bool discards_scores = false;
 };
 
 class SelectionWriter {
@@ -26,7 +31,8 @@ class SelectionWriter {
         request_(token.request.index),
         visible_(token.is_padding() ? 0 : token.visible()) {}
 
-  __device__ void operator()(const RowItems<float>& items, const Kept& kept) const {
+  template <class Items>
+  __device__ void operator()(const Items& items, const float* row_scores, const Kept& kept) const {
     const int32_t width = expansion_.value();
     int32_t* indices = problem_.out.indices.row(row_) + kept.first * width;
     if (width == 1 && !problem_.to_slots) {
@@ -45,7 +51,7 @@ class SelectionWriter {
     float* scores = problem_.out.scores.row(row_) + kept.first;
 #pragma unroll 1
     for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
-      scores[index] = items.row.data[items.column(kept.item(index))];
+      scores[index] = row_scores[items.column(kept.item(index))];
     }
   }
 
@@ -79,18 +85,97 @@ class SelectionWriter {
   int32_t visible_;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
-  const ScoringView& scoring = params.problem.scoring;
-  const int32_t scored_row = Team::of_cluster().index();
-  const int32_t row = params.scored.rows.begin + scored_row;
+// A row of the chunk, as its team finds it.
+struct ScoredRow {
+  Team team;
+  int32_t index;  // In the batch.
+  Token token;
+  Row<float> scores;
+  const float* maxima;
+
   // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
-  const Token token = guess_token(scoring.batch, row, scoring.rows);
-  const Row<float> scores{params.scored.scores.row(scored_row), scoring.candidates(token)};
-  const SelectionWriter writer(params, row, token);
-  Selector<uint32_t> selector(params.plan);
-  const float* maxima = params.scored.maxima.row(scored_row);
-  const int32_t chosen = selector.select(scores, maxima, Order<float>(true), params.problem.k, writer);
+  __device__ explicit ScoredRow(const SelectParams& params) : team(Team::of_cluster()) {
+    const ScoringView& scoring = params.problem.scoring;
+    const int32_t in_chunk = team.index();
+    index = params.scored.rows.begin + in_chunk;
+    token = guess_token(scoring.batch, index, scoring.rows);
+    scores = {params.scored.scores.row(in_chunk), scoring.candidates(token)};
+    maxima = params.scored.maxima.row(in_chunk);
+    if (scores.columns.size() <= kMaxItemsAlone) team.size = 1;
+  }
+};
+
+// Up to so many results of a block are stored straight from the threads that found them. More are listed first, so
+// that the stores fill their sectors.
+constexpr int32_t kMostScattered = 1280;
+
+template <bool kHasMaxima>
+__device__ __forceinline__ bool select_quickly(const SelectParams& params, const ScoredRow& row, QuickSearch& search,
+                                               QuickStorage& shared) {
+  const SelectProblem& problem = params.problem;
+  const SelectionWriter writer(params, row.index, row.token);
+  int32_t* indices = pinned(problem.out.indices.row(row.index));
+  return search.select<kHasMaxima>(row.scores, row.maxima, [&](const auto& span, const Choice& choice) {
+    if (params.columns_only && choice.count <= kMostScattered) [[likely]] {
+      int32_t* next = indices + choice.first + choice.before;
+      choice.items.for_each([&](uint32_t item) { *next++ = span.column(item); });
+      if (row.team.is_last() && threadIdx.x == kThreads - 1) problem.out.lengths[row.index] = problem.k;
+    } else {
+      writer(span, row.scores.data, choice.list_in(reinterpret_cast<uint16_t*>(shared.tile())));
+      if (row.team.is_last()) writer.finish(problem.k);
+    }
+  });
+}
+
+// It finds the row afresh, which leaves the quick search all registers.
+template <bool kHasMaxima>
+__device__ __forceinline__ void select_any_row(const SelectParams& params, LinearCoder guess) {
+  const ScoredRow row(params);
+  const SelectionWriter writer(params, row.index, row.token);
+  Selector<uint32_t> selector(params.plan, row.team);
+  const auto sink = [&](const RowItems<float>& items, const Kept& kept) { writer(items, row.scores.data, kept); };
+  const float* maxima = kHasMaxima ? row.maxima : nullptr;
+  const int32_t chosen = selector.select(row.scores, maxima, Order<float>(true), params.problem.k, sink, guess);
   if (selector.finishes_row()) writer.finish(chosen);
+}
+
+// Keeps L2 from writing dead scores back to memory while later kernels read. For a team that has ranked its boundary,
+// after which none of its blocks reads a score. On a longer share it would take more time than it saves.
+__device__ __forceinline__ void discard_scores([[maybe_unused]] const ScoredRow& row) {
+#if __CUDA_ARCH__ >= 900
+  const Range share = share_of_items(row.scores.columns.end, row.team);
+  if (share.size() > 2 * kTileItems) return;
+#pragma unroll 1
+  for (int32_t line = threadIdx.x; line < share.size() / kLineFloats; line += kThreads) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(row.scores.data + share.begin + line * kLineFloats) : "memory");
+  }
+#endif
+}
+
+__global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
+  select_any_row<true>(params, {});
+}
+
+template <bool kHasMaxima>
+__global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_constant__ SelectParams params) {
+  auto& shared = pinned_shared_storage<QuickStorage>();
+  if (threadIdx.x == 0) shared.open();
+  __syncwarp();
+  Team::of_cluster().announce_start();
+  const ScoredRow row(params);
+  Team::of_cluster().await_start();
+  if (row.team.rank >= row.team.size) return;
+
+  QuickSearch search(row.team, params.problem.k, shared);
+  // The vote tells the compiler that all threads agree.
+  if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, search, shared))) [[likely]] {
+    if (params.discards_scores) discard_scores(row);
+    return;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) shared.close();
+  __syncthreads();
+  select_any_row<kHasMaxima>(params, search.guess_to_pass_on());
 }
 
 // The workspace holds the scores of `rows` rows, then their maxima.
@@ -99,14 +184,37 @@ struct Chunking {
   int64_t maxima_stride = 0;
   int32_t rows = 0;
   Plan plan;
+  bool tries_quick_search = false;
 
   size_t bytes() const { return static_cast<size_t>(rows * (score_stride + maxima_stride)) * sizeof(float); }
 };
 
-constexpr int kLineFloats = 32;
-
 // The scoring kernel takes up to this many rows a pass over the keys.
 constexpr int32_t kRowsAPass = 16;
+
+// More than half of a Hopper multiprocessor's shared memory.
+constexpr int32_t kUnsharedBytes = 116 << 10;
+
+// The quick search saves latency. Where blocks run in many waves, its failures on short rows cost more.
+bool suits_quick_search(const SelectProblem& problem, int device) {
+  return problem.scoring.rows <= 4 * device_info(device).multiprocessors &&
+         problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
+}
+
+Plan fit_to_quick_search(Plan plan, const Workload& workload, Target target, int device) {
+  if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + QuickStorage::kGroupBytes);
+  if (target != Target::kHopper) return plan;
+
+  // Blocks that follow another kernel fill a multiprocessor two at a time, unless only one fits. Clusters of more than
+  // two cannot then use all multiprocessors.
+  const auto can_spread = [&] {
+    return workload.rows * plan.team_size <= device_info(device).multiprocessors / (plan.team_size > 2 ? 2 : 1);
+  };
+  while (plan.team_size > 1 && workload.columns <= plan.team_size / 2 * kMaxItemsAlone) plan.team_size /= 2;
+  if (!can_spread() && plan.team_size > 2 && workload.columns <= plan.team_size / 2 * kTileItems) plan.team_size /= 2;
+  if (can_spread()) plan.shared_bytes = kUnsharedBytes;
+  return plan;
+}
 
 Chunking chunk(const SelectProblem& problem, Target target, int device, bool with_maxima) {
   const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
@@ -121,6 +229,8 @@ Chunking chunk(const SelectProblem& problem, Target target, int device, bool wit
   chunking.rows = std::min(problem.scoring.rows, most_rows);
   const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
   chunking.plan = plan_selection(workload, target, device);
+  chunking.tries_quick_search = suits_quick_search(problem, device);
+  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, target, device);
   return chunking;
 }
 
@@ -129,18 +239,30 @@ Chunking plan_chunks(const SelectProblem& problem, Target target, int device) {
   return chunking.plan.by_groups ? chunking : chunk(problem, target, device, false);
 }
 
+Status launch_search(const Chunking& chunking, const SelectParams& params, const Launch& launch) {
+  const Grid grid = grid_for(chunking.plan, params.scored.rows.size());
+  if (!chunking.tries_quick_search) return launch_kernel<select_kernel>(launch, grid, params);
+  if (chunking.plan.by_groups) return launch_kernel<quick_select_kernel<true>>(launch, grid, params);
+  return launch_kernel<quick_select_kernel<false>>(launch, grid, params);
+}
+
+// Fewer bytes of scores are written back in less time than discarding them takes.
+constexpr size_t kLeastDiscardedBytes = 8 << 20;
+
 Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreRows score_rows, const Launch& launch) {
   SelectParams params{
       .problem = problem, .expansion = problem.expand ? problem.scoring.kpool : Divisor(), .plan = chunking.plan};
   auto* workspace = reinterpret_cast<float*>(launch.workspace);
   params.scored.scores = {workspace, chunking.score_stride};
   if (chunking.plan.by_groups) params.scored.maxima = {params.scored.scores.row(chunking.rows), chunking.maxima_stride};
+  params.columns_only = !problem.expand && !problem.to_slots && problem.out.scores.data == nullptr;
+  params.discards_scores = problem.out.scores.data == nullptr && chunking.bytes() >= kLeastDiscardedBytes &&
+                           reinterpret_cast<uintptr_t>(workspace) % (kLineFloats * sizeof(float)) == 0;
 
   for (int32_t first = 0; first < problem.scoring.rows; first = params.scored.rows.end) {
     params.scored.rows = {first, first + std::min(chunking.rows, problem.scoring.rows - first)};
     SPARSEMLA_TRY(score_rows(problem.scoring, params.scored, launch));
-    const Grid grid = grid_for(chunking.plan, params.scored.rows.size());
-    SPARSEMLA_TRY(launch_kernel<select_kernel>(launch, grid, params));
+    SPARSEMLA_TRY(launch_search(chunking, params, launch));
   }
   return {};
 }

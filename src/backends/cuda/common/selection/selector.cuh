@@ -21,8 +21,8 @@ template <class Key>
 class Selector {
  public:
   // It touches no global memory.
-  __device__ explicit Selector(const Plan& plan)
-      : plan_(plan), shared_(pinned_shared_storage<Storage>()), team_(Team::of_cluster()) {
+  __device__ explicit Selector(const Plan& plan, Team team = Team::of_cluster())
+      : plan_(plan), shared_(pinned_shared_storage<Storage>()), team_(team) {
     if (team_.alone()) return;
     if (threadIdx.x == 0) shared_.search.open();
     team_.sync_shared();
@@ -57,14 +57,15 @@ class Selector {
 
   // `maxima` is optional and holds the best value of each group.
   template <class T, class Sink>
-  __device__ int32_t select(const Row<T>& row, const T* maxima, Order<T> order, int32_t wanted, const Sink& sink) {
+  __device__ int32_t select(const Row<T>& row, const T* maxima, Order<T> order, int32_t wanted, const Sink& sink,
+                            LinearCoder guess = {}) {
     const int32_t columns = row.columns.size();
     bool by_groups = maxima != nullptr && searches_by_groups(columns, wanted, team_.size);
     const Row<T> searched = by_groups ? Row<T>{maxima, row.groups()} : row;
     if (columns <= max(wanted, kMaxItemsAlone)) team_.size = 1;
     RowItems<T> items = RowItems<T>::of_columns(searched, order, team_, group_list());
     const CodeTile tile(items, shared_at(kTileOffset));
-    Search search(tile, shared_.search);
+    Search search(tile, shared_.search, guess);
     if (retired() || wanted == 0) {
       await_input();
       return 0;

@@ -16,11 +16,13 @@ struct Boundary {
   int32_t inside;        // The team's items with this code.
   int32_t inside_before;
   int32_t inside_here;
+  int32_t most_from;  // The most items that any one rank has from this code up.
 };
 
 class Tally {
  public:
   __device__ void open() { mailbox_.open(); }
+  __device__ void close() { mailbox_.close(); }
 
   // A barrier separates it from both other calls.
   __device__ void clear() {
@@ -30,6 +32,22 @@ class Tally {
   // Code 0 need not be counted truly.
   __device__ void count(uint32_t code) { atomicAdd(&counts_[code], 1); }
 
+  // Counts biased codes, with one instruction less than taking the bias off each.
+  class Counter {
+   public:
+    __device__ explicit Counter(Tally& tally) : origin_(shared_address(tally.counts_) - kBytes * LinearCoder::kBias) {
+      asm volatile("" : "+r"(origin_));
+    }
+
+    __device__ void count(uint32_t biased_code) const {
+      asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(origin_ + kBytes * biased_code) : "memory");
+    }
+
+   private:
+    static constexpr uint32_t kBytes = sizeof(uint32_t);
+    SharedAddress origin_;
+  };
+
   // For all threads of the team, with a team barrier between two calls. `items` is this block's number of them.
   __device__ Boundary find_boundary(const Team& team, int32_t items, int32_t wanted, uint32_t round) {
     __syncthreads();
@@ -37,11 +55,12 @@ class Tally {
     mailbox_.await(team, team.size * sizeof(counts_), round);
 
     const uint32_t code = threadIdx.x / kEntryThreads;
+    const auto* rows = at_least_ + threadIdx.x % kEntryThreads;
+    const int ranks_left = team.size - static_cast<int>(threadIdx.x % kEntryThreads);
     int32_t at_least = 0;
 #pragma unroll
     for (int step = 0; step < kMaxTeamSize; step += kEntryThreads) {
-      const int rank = step + static_cast<int>(threadIdx.x % kEntryThreads);
-      if (rank < team.size) at_least += at_least_[rank][code];
+      if (step < ranks_left) at_least += rows[step][code];
     }
     const bool enough = sum_over_entry_threads(at_least) >= wanted;
     return describe(team, static_cast<uint32_t>(__syncthreads_count(enough && code > 0)) / kEntryThreads);
@@ -68,7 +87,8 @@ class Tally {
             .above_before = warp_sum(before ? above : 0),
             .inside = warp_sum(inside),
             .inside_before = warp_sum(before ? inside : 0),
-            .inside_here = __shfl_sync(kAllLanes, inside, team.rank)};
+            .inside_here = __shfl_sync(kAllLanes, inside, team.rank),
+            .most_from = __reduce_max_sync(kAllLanes, above + inside)};
   }
 
   static_assert(kCodes == kEntriesAtOnce && kCodes == 4 * kWarpSize && kThreads / kWarpSize >= kMaxTeamSize);
