@@ -43,6 +43,12 @@ struct MaskView {
 
   SPARSEMLA_PORTABLE bool has_bias() const { return bias_count > 0; }
 
+  // The usual masks, biases aside.
+  SPARSEMLA_PORTABLE bool shows_all() const { return term_count == 1 && terms[0] == 0; }
+  SPARSEMLA_PORTABLE bool is_causal() const {
+    return term_count == 1 && terms[0] == 1 && rules[0].kind == RuleKind::kCausal;
+  }
+
   // Whether every query sees one unbroken range of keys.
   bool is_interval() const {
     bool unbroken = term_count == 1 && !has_bias();
@@ -63,9 +69,8 @@ struct MaskView {
   // Biases aside. For intervals joined by & the two ranges are equal.
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
     // The usual masks skip the loops, which take a GPU thread half a microsecond.
-    if (term_count == 1 && terms[0] == 0) return {{0, kNoEnd}, {0, kNoEnd}};
-    if (term_count == 1 && terms[0] == 1 && rules[0].kind == RuleKind::kCausal)
-      return {causal_keys(query), causal_keys(query)};
+    if (shows_all()) return {{0, kNoEnd}, {0, kNoEnd}};
+    if (is_causal()) return {causal_keys(query), causal_keys(query)};
     VisibleKeys keys;
     SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {

@@ -110,3 +110,11 @@ def test_stale_memory(lib, rng, layout, heads):
     call["keys"].indices[:, 10:90:7] = -1
     call["keys"].lengths = np.int32([90, 40, 100])
     lib.check(poison_unseen(call))
+
+
+# On an H100 or H200 a block's share of a row is then one tile, one and a half, and so on up to more than four.
+@pytest.mark.parametrize("tokens", [2, 4, 6, 8, 10, 16, 20])
+@pytest.mark.parametrize(("layout", "heads"), [("deepseek_v32", 16), ("deepseek_v4", 7)])
+def test_parts_of_every_size(lib, rng, layout, heads, tokens):
+    call = attention_call(rng, [(2500, 1), (1100, tokens - 1)], heads=heads, k=2040, layout=layout, deviation=3.0)
+    lib.check(poison_unseen(call).but(return_max_logits=True))

@@ -27,6 +27,9 @@ def _attention_kernels(rng):
 
 def _attention_paths(rng):
     requests = [(130, 1), (0, 0), (70, 3)]
+    for layout in ("deepseek_v32", "deepseek_v4", "glm5_528"):  # Short parts, of 8 lines and of 16.
+        yield attention_call(rng, requests, k=100, heads=7, layout=layout)
+        yield attention_call(rng, requests, k=700, heads=36, layout=layout)
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
     yield attention_call(rng, requests[:1], k=130, heads=2).but(splits=33)

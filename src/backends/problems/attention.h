@@ -62,6 +62,11 @@ struct AttentionProblem {
   Matrix<float> lse;
   Matrix<float> max_logits;  // Optional; -inf for a row that sees no key.
 
+  // Whether all keys are listed, under a mask that is causal or shows everything.
+  bool is_plainly_sparse() const {
+    return keys.sparse && (extra.sparse || !extra.given) && !mask.has_bias() && (mask.shows_all() || mask.is_causal());
+  }
+
   // Without a batch each row is a request of its own, and none is padding.
   SPARSEMLA_PORTABLE Token token(int32_t row) const {
     return batch.given() ? batch.token(row) : Token{{.index = 0, .first_row = row, .new_tokens = 1}, 0};

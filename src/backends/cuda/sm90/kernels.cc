@@ -1,7 +1,6 @@
 #include "backends/backend.h"
-#include "backends/cuda/common/attention/attention.h"
 #include "backends/cuda/common/selection/selection.h"
-#include "backends/cuda/sm90/attention/variants.h"
+#include "backends/cuda/sm90/attention/attention.h"
 #include "backends/cuda/sm90/index_scores/index_scores.h"
 #include "backends/cuda/sm90/sample.h"
 
@@ -9,7 +8,7 @@ namespace sparsemla::sm90 {
 
 const KernelTable& kernels() {
   static const KernelTable table{
-      gpu::attention::kKernel<attention_variants>,
+      Kernel<AttentionProblem>{.workspace_size = attention_workspace_size, .run = attention},
       Kernel<IndexScoresProblem>{.run = index_scores},
       gpu::selection::kSelect<gpu::selection::Target::kHopper, score_rows>,
       gpu::selection::kTopK<gpu::selection::Target::kHopper>,

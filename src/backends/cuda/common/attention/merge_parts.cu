@@ -24,11 +24,22 @@ __device__ void add_scaled(float4& sum, const float4& value, float weight) {
          fmaf(value.w, weight, sum.w)};
 }
 
-__device__ float largest_in_warp(float value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2)
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
+// Under a predicate, where the compiler would branch and put the address's arithmetic behind the branch.
+__device__ void load_if(bool wanted, const float4* from, float4& value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+               : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
+               : "r"(uint32_t{wanted}), "l"(from)
+               : "memory");
+}
+
+__device__ SoftmaxTotals load_totals_if(bool wanted, const SoftmaxTotals* from) {
+  SoftmaxTotals totals{kNoReference, 0.0F, -kInfinity};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%4]; @p ld.global.f32 %2, [%4+8]; }"
+      : "+f"(totals.reference), "+f"(totals.mass), "+f"(totals.peak)
+      : "r"(uint32_t{wanted}), "l"(from)
+      : "memory");
+  return totals;
 }
 
 // The parts of one head of one row that a warp merges.
@@ -38,34 +49,40 @@ struct Parts {
   int64_t stride;  // In lines.
   int32_t count;
 
-  // Leaves the mass at 0.
-  __device__ SoftmaxTotals largest_totals() const {
-    SoftmaxTotals all{kNoReference, 0.0F, -kInfinity};
+  // Given the totals of the part with the lane's number. Leaves the mass at 0.
+  __device__ SoftmaxTotals largest_totals(SoftmaxTotals all) const {
 #pragma unroll 1
-    for (int part = lane_index(); part < count; part += kWarpSize) {
-      const SoftmaxTotals own = totals[part * stride];
+    for (int first = kWarpSize; first < count; first += kWarpSize) {
+      const SoftmaxTotals own = load_totals_if(first + lane_index() < count, totals + (first + lane_index()) * stride);
       all = {fmaxf(all.reference, own.reference), 0.0F, fmaxf(all.peak, own.peak)};
     }
     return {largest_in_warp(all.reference), 0.0F, largest_in_warp(all.peak)};
   }
 
-  // Adds in order, so empty parts change no bit wherever they stand.
-  template <int kInFlight, int kWarpSlabs>
-  __device__ SoftmaxTotals add_to(float4 (&sums)[kWarpSlabs]) const {
+  // Adds in order, so empty parts change no bit wherever they stand. It waits for earlier kernels once its addresses
+  // are ready, and `more_loads` share its first trip to memory.
+  template <int kInFlight, int kWarpSlabs, class MoreLoads>
+  __device__ SoftmaxTotals add_to(float4 (&sums)[kWarpSlabs], const MoreLoads& more_loads) const {
     SoftmaxTotals all;
+    const SoftmaxTotals* own_totals = totals + lane_index() * stride;
+    const float4* next = values;
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first == 0 || first < count; first += kInFlight) {
-      const int own_part = first + lane_index() % kInFlight;
-      const SoftmaxTotals own = own_part < count ? totals[own_part * stride] : SoftmaxTotals{kNoReference};
+    do {
       float4 loaded[kInFlight][kWarpSlabs] = {};
+      if (first == 0) wait_for_earlier_kernels();
+      const SoftmaxTotals own = load_totals_if(first + lane_index() < count, own_totals);
+      own_totals += kInFlight * stride;
 #pragma unroll
-      for (int i = 0; i < kInFlight * kWarpSlabs; ++i) {
-        const int part = first + i / kWarpSlabs;
-        if (part < count)
-          loaded[i / kWarpSlabs][i % kWarpSlabs] = values[part * stride * kLineVectors + i % kWarpSlabs * kWarpSize];
+      for (int i = 0; i < kInFlight; ++i, next += stride * kLineVectors) {
+#pragma unroll
+        for (int slab = 0; slab < kWarpSlabs; ++slab)
+          load_if(first + i < count, next + slab * kWarpSize, loaded[i][slab]);
       }
-      // Comes after the first loads so as to wait for memory along with them.
-      if (first == 0) all = largest_totals();
+      if (first == 0) {
+        more_loads();
+        all = largest_totals(own);
+      }
       const float own_weight = own.mass * fast_exp2(own.reference - all.reference);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -74,7 +91,8 @@ struct Parts {
 #pragma unroll
         for (int slab = 0; slab < kWarpSlabs; ++slab) add_scaled(sums[slab], loaded[i][slab], weight);
       }
-    }
+      first += kInFlight;
+    } while (first < count);
     return all;
   }
 };
@@ -83,25 +101,18 @@ struct Parts {
 template <int kWays>
 __device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
   __shared__ float4 sums[kWays][kWarpSize];
-  __shared__ float references[kWays];
-  __shared__ float masses[kWays];
-  __shared__ float peaks[kWays];
+  __shared__ float4 totals[kWays];
   sums[warp_index()][lane_index()] = sum;
-  if (lane_index() == 0) {
-    references[warp_index()] = all.reference;
-    masses[warp_index()] = all.mass;
-    peaks[warp_index()] = all.peak;
-  }
+  totals[warp_index()] = {all.reference, all.mass, all.peak};
   __syncthreads();
   if (warp_index() > 0) return;
 #pragma unroll
-  for (int way = 0; way < kWays; ++way)
-    all = {fmaxf(all.reference, references[way]), 0.0F, fmaxf(all.peak, peaks[way])};
+  for (const float4& way : totals) all = {fmaxf(all.reference, way.x), 0.0F, fmaxf(all.peak, way.z)};
   sum = {};
 #pragma unroll
   for (int way = 0; way < kWays; ++way) {
-    const float factor = fast_exp2(references[way] - all.reference);
-    all.mass = fmaf(masses[way], factor, all.mass);
+    const float factor = fast_exp2(totals[way].x - all.reference);
+    all.mass = fmaf(totals[way].y, factor, all.mass);
     add_scaled(sum, sums[way][lane_index()], factor);
   }
 }
@@ -110,11 +121,13 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(const __grid_constant__ Params params) {
   const AttentionProblem& problem = params.problem;
   let_next_kernel_start();
-  const auto task = static_cast<int32_t>((blockIdx.x * Shape::kWarps + warp_index()) / Shape::kWays);
+  // The shuffle tells the compiler that a warp stays together.
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
+  const auto task = static_cast<int32_t>((blockIdx.x * Shape::kWarps + warp) / Shape::kWays);
   const int32_t line = task / Shape::kLineTasks;
   const int32_t head = params.heads.remainder(line);
-  const int first_vector = task % Shape::kLineTasks * kWarpSize + lane_index();
-  const int way = warp_index() % Shape::kWays;
+  const int first_vector = task % Shape::kLineTasks * Shape::kWarpSlabs * kWarpSize + lane_index();
+  const int way = static_cast<unsigned>(warp) % Shape::kWays;
   const bool live = params.heads.quotient(line) < params.partition.merged_rows();
 
   // Only a plan lies in memory. Otherwise the addresses are ready before the parts are.
@@ -126,12 +139,11 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(cons
                     int64_t{params.partials.slot_lines} * Shape::kWays,
                     (slots.count - way + Shape::kWays - 1) / Shape::kWays};
   auto* out = reinterpret_cast<uint2*>(problem.out.row(slots.row, head)) + first_vector;
-  wait_for_earlier_kernels();
-  if (slots.count == 0) return;
+  if (slots.count == 0) return wait_for_earlier_kernels();
 
-  const float sink = head_sink(problem, head);
+  float sink = 0.0F;
   float4 sums[Shape::kWarpSlabs] = {};
-  SoftmaxTotals all = parts.add_to<Shape::kInFlight>(sums);
+  SoftmaxTotals all = parts.add_to<Shape::kInFlight>(sums, [&] { sink = head_sink(problem, head); });
   if constexpr (Shape::kWays > 1) merge_ways<Shape::kWays>(sums[0], all);
   if (way > 0) return;
   const float factor = output_factor(sink, all);

@@ -25,13 +25,13 @@ __device__ __forceinline__ void prefetch_queries(const Params& params, const Wor
   }
 }
 
-// A warp stages one line at a time: each lane has 16 latent channels and 2 rotary ones.
-template <class Config>
+// Each of kWarps warps stages one line at a time: a lane has 16 latent channels and 2 rotary ones.
+template <class Config, class Shared = Storage<Config>, int kWarps = Config::kBothSquadsWarps>
 class QueryStager {
   using Row = typename Config::Row;
   static constexpr bool kHasRope = Row::kChunks > Config::kValueChunks;
   static constexpr int kPairs = kHasRope ? 9 : 8;
-  static constexpr int kWarpLines = Config::kLines / Config::kBothSquadsWarps;
+  static constexpr int kWarpLines = Config::kLines / kWarps;
   static constexpr int kLinesAtOnce = min_of(kWarpLines, 4);
 
   struct Share {
@@ -43,13 +43,13 @@ class QueryStager {
     Share shares[kLinesAtOnce];
   };
 
-  __device__ __forceinline__ QueryStager(const Params& params, Storage<Config>& shared, const Seat& seat)
+  __device__ __forceinline__ QueryStager(const Params& params, Shared& shared, const Seat& seat)
       : params_(params), shared_(shared), seat_(seat) {}
 
   // The first of this warp's lines, which may be on their way while the last item's result is stored.
   __device__ __forceinline__ Lines load_first(const WorkItem& item) const { return load_lines(item, first_line()); }
 
-  // By both squads, once neither reads the last item's queries.
+  // Once nobody reads the last item's queries. A barrier must follow.
   __device__ __forceinline__ void stage(const WorkItem& item, Lines lines) const {
 #pragma unroll 1
     for (int done = 0; done < kWarpLines; done += kLinesAtOnce) {
@@ -66,11 +66,10 @@ class QueryStager {
       lines = next;
     }
     Config::Arch::publish_operands();
-    BothSquadsBarrier<Config>::sync();
   }
 
  private:
-  __device__ __forceinline__ int first_line() const { return warp_among_squads<Config>(seat_) * kWarpLines; }
+  __device__ __forceinline__ int first_line() const { return warp_among_squads<Config>(seat_) % kWarps * kWarpLines; }
 
   __device__ __forceinline__ Lines load_lines(const WorkItem& item, int first) const {
     Lines lines;
@@ -170,7 +169,7 @@ class QueryStager {
   }
 
   const Params& params_;
-  Storage<Config>& shared_;
+  Shared& shared_;
   const Seat seat_;
 };
 

@@ -31,6 +31,7 @@ class Squad {
       seat_ = take_seat<Config>(params_);
       Softmax<Config> softmax(shared_, seat_);
       QueryStager<Config>(params_, shared_, seat_).stage(item, first_queries);
+      BothSquadsBarrier<Config>::sync();
       prefetch_queries<Config>(params_, partition.next_item(seat_.team, item), seat_);
       prepare_destination(item, softmax.own_line());
       ValueSums<Config> sums(seat_);

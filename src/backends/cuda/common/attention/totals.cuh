@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/params.h"
+#include "backends/cuda/common/launch.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -23,6 +24,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   float power = 0.0F;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
+}
+
+// Over a whole warp, and not for NaN. One instruction compares integers, where shuffles would take five trips.
+__device__ __forceinline__ float largest_in_warp(float value) {
+  const auto flip_negative = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+  return __int_as_float(flip_negative(__reduce_max_sync(kAllLanes, flip_negative(__float_as_int(value)))));
 }
 
 // An exact division would be a function call, across which the tensor cores' work cannot stay in flight.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/channel_pairs.cuh"
 #include "backends/cuda/common/attention/product_stream.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/mma.cuh"
@@ -72,21 +73,13 @@ class ValueSums {
 
   template <DType kType>
   __device__ __forceinline__ void store(const Destination* destinations) const {
-    constexpr int kBytes = kType == DType::kFloat32 ? 4 : 2;
 #pragma unroll
     for (int i = 0; i < Config::kSums / 2; ++i) {
       const Destination line = destinations[i / 2 * 8 + seat_.column() + i % 2];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const float2 pair = channel_pair(slab, i / 2 * 4 + i % 2, line.factor);
-        std::byte* to = line.channels + (first_channel() + pair_channel(slab)) * kBytes + slab * kSlabChannels * kBytes;
-        if (line.channels == nullptr) continue;
-        __builtin_assume(__isGlobal(to));
-        if constexpr (kType == DType::kFloat32) {
-          *reinterpret_cast<float2*>(to) = pair;
-        } else {
-          *reinterpret_cast<uint32_t*>(to) = pack_pair<kType>(pair.x, pair.y);
-        }
+        store_pair<kType>(line, first_channel() + pair_channel(slab), slab * kSlabChannels, pair);
       }
     }
   }
@@ -187,14 +180,11 @@ class ValueSums {
   __device__ __forceinline__ float2 channel_pair(int slab, int entry, float factor) const {
     const float upper = sums_[slab][entry] * factor;
     const float lower = sums_[slab][entry + 2] * factor;
-    if (is_quantized(slab)) return {upper, lower};
-    const bool odd = seat_.row() % 2 != 0;
-    const float traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
-    return odd ? float2{traded, lower} : float2{upper, traded};
+    return is_quantized(slab) ? float2{upper, lower} : trade_with_next_row(seat_, upper, lower);
   }
 
   __device__ __forceinline__ int pair_channel(int slab) const {
-    return is_quantized(slab) ? 2 * seat_.row() : seat_.row() + seat_.row() % 2 * 7;
+    return is_quantized(slab) ? 2 * seat_.row() : traded_channel(seat_);
   }
 
   const Seat& seat_;
