@@ -78,6 +78,12 @@ def test_page_sizes_and_strides(lib, rng, layout, page_size):
     lib.check(call.but(rows=with_gaps(call["rows"])))
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("layout", ["fp8_576", "deepseek_v32", "index_128"])
+def test_a_misaligned_cache_takes_rows_of_every_type(lib, rng, layout, dtype):
+    lib.check(append_call(rng, layout=layout, dtype=FLOAT_TYPES[dtype], offset=4))
+
+
 @pytest.mark.parametrize("layout", ["fp16_512", "glm5_528"])
 def test_row_strides(lib, rng, layout):
     lib.check(append_call(rng, layout=layout, row_gap=20))

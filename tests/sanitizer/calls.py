@@ -57,6 +57,7 @@ def _selection(rng):
     yield Call("top_k", x=normal(rng, (1, 30_001)), k=5000)
     yield Call("top_k", x=np.zeros((1, 9000), np.float32), k=300)
     yield indexer_call(rng, [(9000, 1), (20, 1)], heads=16, k=300)
+    yield indexer_call(rng, [(700, 1)], heads=16, k=600)
     yield indexer_call(rng, [(300, 1)], heads=16, k=16, capacity=1 << 19, pages=8)
 
 
@@ -79,6 +80,7 @@ def _rowwise(rng):
     for dtype in FLOAT_TYPES.values():
         for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576", "index_128"):
             yield append_call(rng, layout=layout, dtype=dtype)
+            yield append_call(rng, layout=layout, dtype=dtype, offset=4)
         yield append_call(rng, layout="index_128", dtype=dtype).but(hadamard=True)
         yield pooled_call(rng, dtype=dtype)
         yield pooled_call(rng, dtype=dtype, kpool=3)
