@@ -20,9 +20,11 @@ class Leaders {
     return is_needed ? columns.begin + static_cast<int32_t>(offset) : -1;
   }
 
-  // For all threads, each with its sample or -inf. It fails where the leaders lie on a plateau, and then still gives a
-  // coder, and where too few compete.
-  __device__ bool guess(bool has_sample, float sample, int32_t columns, int32_t wanted, LinearCoder& coder) {
+  // For all threads, each with its sample or -inf. It calls `on_arrival` once the warp's samples are there. It fails
+  // where the leaders lie on a plateau, and then still gives a coder, and where too few compete.
+  template <class OnArrival>
+  __device__ bool guess(bool has_sample, float sample, int32_t columns, int32_t wanted, LinearCoder& coder,
+                        const OnArrival& on_arrival) {
     // One warp works this out while the samples are under way.
     if (warp_index() == 0) {
       const Window window = window_for(__popc(__ballot_sync(kAllLanes, has_sample)) / 2, columns, wanted);
@@ -34,6 +36,7 @@ class Leaders {
     const uint32_t odd = warp_max(lane_index() % 2 == 1 ? key : 0);
     const uint32_t own = lane_index() == 0 ? even : odd;
     if (lane_index() < 2) keys_[2 * warp_index() + lane_index()] = own;
+    on_arrival();
     __syncthreads();
 
     const Window window = window_;

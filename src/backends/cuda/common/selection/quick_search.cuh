@@ -133,8 +133,8 @@ class QuickSearch {
     if (!suits) return false;
     await_input();
     const float sample = sampled >= 0 ? *sample_at : -kInfinity;
-    tile.start_loads();
-    return shared_.leaders.guess(sampled >= 0, sample, columns.size(), wanted_, coder_);
+    // Samples would queue behind the tile's loads, which can as well travel while the leaders are ranked.
+    return shared_.leaders.guess(sampled >= 0, sample, columns.size(), wanted_, coder_, [&] { tile.start_loads(); });
   }
 
   __device__ static bool fits(const Boundary& boundary, int32_t room) {
