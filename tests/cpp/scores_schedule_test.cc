@@ -12,6 +12,7 @@ namespace sparsemla::gpu {
 namespace {
 
 constexpr int kBlocks = 132;
+constexpr ScoreCosts kCosts{.row = 64, .load = 200};
 
 struct Case {
   std::vector<int32_t> offsets{0};
@@ -48,7 +49,7 @@ std::vector<std::vector<ScoreItem>> items_by_block(const ScoringView& scoring, c
   for (int32_t index = 0; index < scoring.batch.requests; ++index) total += cost_of(index);
   std::vector<std::vector<ScoreItem>> items(blocks);
   for (int block = 0; block < blocks; ++block) {
-    ScoreShare share = ScoreShare::of_block(total, block, blocks);
+    ScoreShare share = schedule.share_of_block(total, block, blocks);
     // Blocks that take the short way to their first item must agree with neighbours that do not.
     if (block % 2 == 1 && share.begin < total) {
       int64_t whole = cost_of(0);
@@ -72,7 +73,7 @@ double imbalance(const Case& batch) {
   const ScoringView scoring = batch.view();
   int64_t most = 0;
   int64_t total = 0;
-  for (const auto& items : items_by_block(scoring, ScoreSchedule({0, scoring.rows}, 8, 64, 200), kBlocks)) {
+  for (const auto& items : items_by_block(scoring, ScoreSchedule({0, scoring.rows}, 8, kCosts), kBlocks)) {
     int64_t tiles = 0;
     for (const ScoreItem& item : items) tiles += item.tiles.size();
     most = std::max(most, tiles);
@@ -119,7 +120,10 @@ TEST(ScoreSchedule, CoversEveryCandidateOnce) {
     const Range rows{between(random, 0, scoring.rows / 4), scoring.rows - between(random, 0, scoring.rows / 4)};
     const int32_t group_rows = between(random, 1, 32);
     std::map<int32_t, std::vector<Range>> tiles_by_row;
-    const ScoreSchedule schedule(rows, group_rows, 64, 200, between(random, 0, 1000));
+    ScoreCosts costs = kCosts;
+    costs.change = between(random, 0, 1000);
+    costs.lead = between(random, 0, 1 << between(random, 0, 20));
+    const ScoreSchedule schedule(rows, group_rows, costs);
     for (const auto& items : items_by_block(scoring, schedule, between(random, 1, 300))) {
       for (const ScoreItem& item : items) {
         ASSERT_TRUE(rows.covers(item.rows));
@@ -147,7 +151,7 @@ TEST(ScoreSchedule, StaysInsideTheTensorsOnWrongValues) {
                      .ends = {},
                      .capacity = 640,
                      .lengths_include_new = trial % 2 == 0};
-    for (const auto& items : items_by_block(batch.view(), ScoreSchedule({0, 20}, 8, 64, 200), 7)) {
+    for (const auto& items : items_by_block(batch.view(), ScoreSchedule({0, 20}, 8, kCosts), 7)) {
       for (const ScoreItem& item : items) {
         ++items_seen;
         ASSERT_TRUE((Range{0, 20}.covers(item.rows)));
@@ -163,6 +167,15 @@ TEST(ScoreSchedule, SpreadsOneLongRequestAmongShortOnes) {
   Case batch;
   for (int request = 0; request < 64; ++request) batch.add(1, request == 20 ? 1000000 : 4096);
   EXPECT_LT(imbalance(batch), 1.03);
+}
+
+TEST(ScoreSchedule, GivesTheLastBlockTheLeadLessThanTheFirst) {
+  Case batch;
+  batch.add(1, 1000000);
+  ScoreCosts costs = kCosts;
+  costs.lead = 20 * costs.load;
+  const auto items = items_by_block(batch.view(), ScoreSchedule({0, 1}, 8, costs), kBlocks);
+  EXPECT_NEAR(items.front().at(0).tiles.size() - items.back().at(0).tiles.size(), 20, 2);
 }
 
 TEST(ScoreSchedule, SpreadsTheTriangleOfAFirstChunk) {

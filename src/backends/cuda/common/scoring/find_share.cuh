@@ -50,7 +50,7 @@ __device__ __forceinline__ void write_plan(const ScoringView& scoring, const Sco
     if (warp == warp_index()) before += total;
     total += plan.warp_costs[warp];
   }
-  ScoreShare share = ScoreShare::of_block(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  ScoreShare share = schedule.share_of_block(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   share = {first, share.begin - before, share.end - before};
   if (share.begin < 0 || share.begin >= own) return;
   if constexpr (kOneEach) plan.first_item = schedule.take_first_item(scoring, request, own, share);
@@ -76,7 +76,7 @@ __device__ __forceinline__ ScoreShare find_share_by_warp(const ScoringView& scor
   for (int32_t index = first; index < last; ++index) own += schedule.cost(scoring, scoring.batch.request(index));
   const int64_t through = warp_prefix_sum(own);
   const int64_t total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
-  const ScoreShare share = ScoreShare::of_block(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+  const ScoreShare share = schedule.share_of_block(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   if (share.begin >= total) return {};
   const int owner = __popc(__ballot_sync(kAllLanes, through <= share.begin));
   const int64_t before = __shfl_sync(kAllLanes, through - own, owner);

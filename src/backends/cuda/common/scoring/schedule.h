@@ -4,6 +4,7 @@
 // estimate only steers the balance: whatever it says, every candidate of every row falls in exactly one item.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "backends/problems/indexer.h"
@@ -15,12 +16,13 @@ namespace sparsemla::gpu {
 // Tile `t` of a request is its keys [64 t, 64 t + 64).
 inline constexpr int kScoreTile = 64;
 
-// On the device it is a product with a reciprocal: not exact, but it never falls as the dividend grows.
-SPARSEMLA_PORTABLE float rough_quotient(float dividend, float divisor) {
+// For a value of at least 1. On the device its last bit may be wrong.
+SPARSEMLA_PORTABLE float rough_reciprocal(float value) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(dividend, divisor);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 #else
-  return dividend / divisor;
+  return 1 / value;
 #endif
 }
 
@@ -36,24 +38,39 @@ struct ScoreShare {
   int32_t first_request = 0;
   int64_t begin = 0;
   int64_t end = 0;
+};
 
-  // The stretch of a block, counted from the first request.
-  SPARSEMLA_PORTABLE static ScoreShare of_block(int64_t total_cost, int block, int blocks) {
-    // The last block makes up for the rounding.
-    const float mean = rough_quotient(static_cast<float>(total_cost), static_cast<float>(blocks));
-    const int64_t each = static_cast<int64_t>(mean) + 1;
-    return {0, each * block, block + 1 == blocks ? total_cost : min_of(each * (block + 1), total_cost)};
-  }
+// Estimates, in any one unit.
+struct ScoreCosts {
+  int32_t row = 1;     // Of scoring a tile for one row.
+  int32_t load = 1;    // The least that a tile costs.
+  int32_t change = 0;  // For the block in which a request begins, of turning to it from the one before.
+  int32_t lead = 0;    // What the first block gets done before the last one starts.
 };
 
 class ScoreSchedule {
  public:
   ScoreSchedule() = default;
 
-  // An item has up to `group_rows` rows. A tile costs `row_cost` for each of them, but `load_cost` at least. The block
-  // in which a request begins also pays `change_cost`, for turning to it from the one before.
-  ScoreSchedule(Range rows, int32_t group_rows, int32_t row_cost, int32_t load_cost, int32_t change_cost = 0)
-      : rows_(rows), group_rows_(group_rows), row_cost_(row_cost), load_cost_(load_cost), change_cost_(change_cost) {}
+  // An item has up to `group_rows` rows.
+  ScoreSchedule(Range rows, int32_t group_rows, ScoreCosts costs)
+      : rows_(rows), group_rows_(group_rows), costs_(costs) {}
+
+  // The stretch of a block, counted from the first request. Blocks start in order and most are on time, so a stretch is
+  // shorter than the first by the lead times the square of its place in the grid.
+  SPARSEMLA_PORTABLE ScoreShare share_of_block(int64_t total_cost, int block, int blocks) const {
+    const float per_block = rough_reciprocal(static_cast<float>(blocks));
+    const float mean = static_cast<float>(total_cost) * per_block;
+    const float surplus = fminf(static_cast<float>(costs_.lead), 0.5F * mean) * (1.0F / 3);  // Of the first block.
+    // Neighbours must round alike, so the compiler gets no sum that it could fuse.
+    const auto start_of = [&](int index) {
+      const float place = static_cast<float>(index) * per_block;
+      const float ahead = surplus * static_cast<float>(index) * fmaf(-place, place, 1);
+      return (static_cast<int64_t>(mean) + 1) * index + static_cast<int32_t>(ahead);
+    };
+    // The last block makes up for the rounding.
+    return {0, start_of(block), block + 1 == blocks ? total_cost : min_of(start_of(block + 1), total_cost)};
+  }
 
   SPARSEMLA_PORTABLE int64_t cost(const ScoringView& scoring, const Request& request) const {
     const Range rows = rows_of(request);
@@ -61,8 +78,8 @@ class ScoreSchedule {
     const uint32_t first_and_last = static_cast<uint32_t>(candidates(scoring, request, rows.begin).size()) +
                                     static_cast<uint32_t>(candidates(scoring, request, rows.end - 1).size());
     const uint32_t tiles = first_and_last / (2 * kScoreTile) + kStartUpTiles;
-    const int32_t tile_cost = max_of(min_of(rows.size(), group_rows_.value()) * row_cost_, load_cost_);
-    return int64_t{tiles} * tile_cost * groups_in(rows) + change_cost_;
+    const int32_t tile_cost = max_of(min_of(rows.size(), group_rows_.value()) * costs_.row, costs_.load);
+    return int64_t{tiles} * tile_cost * groups_in(rows) + costs_.change;
   }
 
   // Goes on while `visit` returns true.
@@ -95,8 +112,11 @@ class ScoreSchedule {
     return rows_of(request).size() > group_rows_.value();
   }
 
+  // For a row that the request has. That spares a late block's plan the branches of ScoringView::candidates.
   SPARSEMLA_PORTABLE static Range candidates(const ScoringView& scoring, const Request& request, int32_t row) {
-    return scoring.candidates({request, row - request.first_row});
+    const Token token{request, row - request.first_row};
+    const int32_t seen = token.position() < 0 ? 0 : scoring.causal ? token.visible() : request.length();
+    return scoring.bounds.of(row, min_of(scoring.kpool.quotient(seen), scoring.cache.capacity()));
   }
 
  private:
@@ -104,15 +124,15 @@ class ScoreSchedule {
   static constexpr int kFractionBits = 24;
   static constexpr int32_t kWhole = 1 << kFractionBits;
 
-  // Never falls as `part` grows, so neighbouring blocks agree on the cut between them.
-  SPARSEMLA_PORTABLE static int32_t fraction(int64_t part, int64_t whole) {
-    const float rough = rough_quotient(static_cast<float>(part) * kWhole, static_cast<float>(whole));
-    return part >= whole ? kWhole : static_cast<int32_t>(clamp_to<float>(rough, 0, kWhole));
-  }
-
+  // A fraction never falls as its position grows, so neighbouring blocks agree on the cut between them. The margin
+  // outweighs the rounding, so the request's end gives the whole.
   SPARSEMLA_PORTABLE Range part_of(const ScoreShare& share, int64_t whole) const {
-    const int64_t of_tiles = whole - change_cost_;
-    return {fraction(share.begin - change_cost_, of_tiles), fraction(share.end - change_cost_, of_tiles)};
+    constexpr float kWholeWithMargin = kWhole * (1 + 0x1p-20F);
+    const float scale = kWholeWithMargin * rough_reciprocal(static_cast<float>(whole - costs_.change));
+    const auto fraction = [&](int64_t position) {
+      return static_cast<int32_t>(fminf(fmaxf(static_cast<float>(position - costs_.change) * scale, 0), kWhole));
+    };
+    return {fraction(share.begin), fraction(share.end)};
   }
 
   SPARSEMLA_PORTABLE static int32_t tile_at(Range tiles, int32_t fraction) {
@@ -163,9 +183,7 @@ class ScoreSchedule {
 
   Range rows_;
   Divisor group_rows_;
-  int32_t row_cost_ = 1;
-  int32_t load_cost_ = 1;
-  int32_t change_cost_ = 0;
+  ScoreCosts costs_;
 };
 
 }  // namespace sparsemla::gpu

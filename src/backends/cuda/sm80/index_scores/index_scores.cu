@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constan
 Status run(const gpu::ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 8;  // Loading a tile takes about as long as multiplying it by this many octets.
   const int octets = ceil_div(job.scoring.heads, kOctetHeads);
-  const Params params{job, {job.target.rows, kMaxOctets / octets, octets, kLoadCost}, Divisor(octets)};
+  const Params params{job, {job.target.rows, kMaxOctets / octets, {.row = octets, .load = kLoadCost}}, Divisor(octets)};
   const gpu::Grid grid{dim3(gpu::device_info(launch.device).multiprocessors), kThreads, sizeof(Storage)};
   return gpu::launch_kernel<score_kernel>(launch, grid, params);
 }

@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_
         shared.verdict.init();
       }
       __syncwarp();
+      prefetch_page_table(params);
       Planned::sync();
       post_items(params, shared);
     }
@@ -55,14 +56,19 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_
   }
 }
 
+// In columns of a product.
+inline gpu::ScoreCosts costs_for(const ScoringView& scoring, int padded_heads) {
+  constexpr int kLoadCost = 128;  // Loading a tile takes about as long as scoring it for this many columns.
+  // Uneven shares only pay where a block can go faster than its part of the memory's rate.
+  const bool has_slack = int64_t{scoring.rows} * padded_heads <= int64_t{scoring.batch.requests} * (kLoadCost / 2);
+  return {.row = padded_heads, .load = kLoadCost, .change = 4 * kLoadCost, .lead = has_slack ? 8 * kLoadCost : 0};
+}
+
 template <class Shape, int kHeads>
 Status launch_padded(const gpu::ScoreJob& job, const Launch& launch) {
-  constexpr int kLoadCost = 128;  // Loading a tile takes about as long as scoring it for this many columns.
-  constexpr int kChangeCost = 4 * kLoadCost;
-  Params params{
-      .key_map = {},
-      .job = job,
-      .schedule = {job.target.rows, Shape::kScorers * Shape::kColumns / kHeads, kHeads, kLoadCost, kChangeCost}};
+  constexpr int kItemRows = Shape::kScorers * Shape::kColumns / kHeads;
+  Params params{.key_map = {}, .job = job, .schedule = {job.target.rows, kItemRows, costs_for(job.scoring, kHeads)}};
+  params.table_prefetch = small_table_size(job.scoring);
   params.mapped = map_key_tiles(job.scoring.cache, params.key_map);
   const gpu::Grid grid{.blocks = dim3(gpu::device_info(launch.device).multiprocessors),
                        .threads = Shape::kThreads,

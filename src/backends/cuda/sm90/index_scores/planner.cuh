@@ -4,6 +4,7 @@
 // kernel may yet change the batch. So the plan is made from a copy, and made again if the batch then differs from it.
 #pragma once
 
+#include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/sm90/index_scores/storage.cuh"
 
 namespace sparsemla::sm90::scores {
@@ -37,7 +38,21 @@ __device__ __forceinline__ void make_plan(const Params& params, Storage<Shape>& 
   }
 }
 
-// By one warp, as is all below.
+// How many page ids the table spans, or 0 if they are too many to prefetch.
+inline int32_t small_table_size(const ScoringView& scoring) {
+  constexpr int64_t kMostIds = 64 << 10;
+  const int64_t ids = (scoring.batch.requests - 1) * scoring.cache.table_stride + scoring.cache.table_width;
+  return ids <= kMostIds ? static_cast<int32_t>(max_of<int64_t>(ids, 0)) : 0;
+}
+
+// By one warp, as is all below. The first blocks start first, and spare the late ones a trip to a memory that is busy
+// by then.
+__device__ __forceinline__ void prefetch_page_table(const Params& params) {
+  constexpr int kLineIds = 32;
+  const int32_t id = (static_cast<int32_t>(blockIdx.x) * gpu::kWarpSize + gpu::lane_index()) * kLineIds;
+  if (id < params.table_prefetch) gpu::prefetch_to_l2(params.job.scoring.cache.page_table + id);
+}
+
 __device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchView& batch) {
   constexpr int kInFlight = 4;
   uint32_t differences = 0;

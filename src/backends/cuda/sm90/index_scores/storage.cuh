@@ -42,7 +42,8 @@ using Wide = Shape<2, 256, 12, 224>;
 
 struct Params {
   CUtensorMap key_map;
-  bool mapped = false;  // Whether the copy engine loads the keys.
+  bool mapped = false;         // Whether the copy engine loads the keys.
+  int32_t table_prefetch = 0;  // How many of the page table's ids the first blocks bring into L2.
   gpu::ScoreJob job;
   gpu::ScoreSchedule schedule;
 };
