@@ -53,16 +53,8 @@ class HeadSums {
     }
   }
 
-  // The rest, for the tile that was reduced last.
-  __device__ __forceinline__ LaneValues<Columns> totals() const {
-    LaneValues<Columns> totals = sums_;
-#pragma unroll
-    for (int distance = 1; distance < Columns::kTokenLanes; distance *= 2) {
-#pragma unroll
-      for (float& total : totals.of[0]) total += __shfl_xor_sync(gpu::kAllLanes, total, distance);
-    }
-    return totals;
-  }
+  // For the tile that was reduced last. Lanes that share a token have a part each.
+  __device__ __forceinline__ const LaneValues<Columns>& sums() const { return sums_; }
 
  private:
   template <int kCount>

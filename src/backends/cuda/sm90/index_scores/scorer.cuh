@@ -2,15 +2,25 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cuda/common/async_copy.cuh"
 #include "backends/cuda/sm90/index_scores/head_sums.cuh"
-#include "backends/cuda/sm90/index_scores/score_writer.cuh"
+#include "backends/cuda/sm90/index_scores/pair_writer.cuh"
+#include "backends/cuda/sm90/index_scores/single_writer.cuh"
 #include "backends/cuda/sm90/index_scores/storage.cuh"
 #include "backends/cuda/sm90/ptx/bulk_copy.cuh"
 #include "backends/cuda/sm90/ptx/wgmma_e4m3.cuh"
 
 namespace sparsemla::sm90::scores {
+
+template <class Columns>
+using ScoreWriter = std::conditional_t<Columns::kTokenLanes == 1, PairWriter<Columns>, SingleWriter<Columns>>;
+
+__device__ __forceinline__ uint64_t opaque_descriptor(const void* tile) {
+  const uint64_t descriptor = swizzled_descriptor(gpu::shared_address(tile));
+  return (descriptor & 0xFFFFFFFF00000000) | opaque_uniform(static_cast<uint32_t>(descriptor));
+}
 
 // The one turn on the tensor cores goes round the scorers, so that some sum heads while one multiplies.
 template <int kScorers>
@@ -51,10 +61,9 @@ class Scorer {
   using Ring = KeyRing<Shape::kStages>;
   using AllScorers = gpu::NamedBarrier<1, Shape::kScorerThreads>;
 
-  // A stage expects an arrival for every scorer warp, so a warp that has it alone also arrives for the others.
-  __device__ __forceinline__ void free_stage(gpu::RingPosition at, int arrivals) {
+  __device__ __forceinline__ void free_stage(gpu::RingPosition at, bool arrives) {
     __syncwarp();
-    if (gpu::lane_index() < arrivals) ring_.barriers.freed[at.stage].arrive();
+    if (arrives) ring_.barriers.freed[at.stage].arrive();
   }
 
   template <int kColumns>
@@ -111,7 +120,7 @@ class Scorer {
 
   template <int kSums>
   __device__ __forceinline__ void start_product(float (&dots)[kSums], uint32_t stage, uint64_t queries) {
-    const uint64_t keys = swizzled_descriptor(gpu::shared_address(ring_.keys[stage]));
+    const uint64_t keys = advance_descriptor(first_keys_, stage * sizeof(ring_.keys[0]));
     pin_registers(dots);
     fence_products();
     wgmma_e4m3<false>(dots, keys, queries);
@@ -128,24 +137,25 @@ class Scorer {
     load_queries<Columns>(item, own_rows ? kScorers : 1, gate);
     if (!gate.admits_item()) return;
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
-    const uint64_t queries =
-        swizzled_descriptor(gpu::shared_address(queries_.heads + first_column * gpu::kScoreRowBytes));
+    const uint64_t queries = opaque_descriptor(queries_.heads + first_column * gpu::kScoreRowBytes);
     const int first_token = first_column / kHeads;
-    HeadSums<Columns> sums(queries_.weights + first_column);
+    HeadSums<Columns> heads(queries_.weights + first_column);
     const ScoreWriter<Columns> writer(params_.job, {item.rows.begin + first_token, item.rows.end},
                                       queries_.candidates + first_token);
-    stream_tiles(item.tiles, own_rows, queries, sums, writer);
+    stream_tiles(item.tiles, own_rows, queries, heads, writer);
   }
 
   // A tile's scores are written while the next one is being multiplied.
   template <class Columns>
-  __device__ __forceinline__ void stream_tiles(Range tiles, bool own_rows, uint64_t queries, HeadSums<Columns>& sums,
+  __device__ __forceinline__ void stream_tiles(Range tiles, bool own_rows, uint64_t queries, HeadSums<Columns>& heads,
                                                const ScoreWriter<Columns>& writer) {
     float dots[2 * Columns::kSlots];
-    LaneKeys keys;
+    typename ScoreWriter<Columns>::Keys keys;
     // The last scorer hands the first its turn, and whoever would be next at the end takes it out of play.
     if (index_ == kScorers - 1) turns_.pass();
-    const int step = own_rows ? 1 : kScorers;
+    const auto step = static_cast<int>(opaque_uniform(own_rows ? 1 : kScorers));
+    // A stage expects an arrival for every scorer warp, so a warp that has it alone also arrives for the others.
+    const bool arrives = opaque(gpu::lane_index() < step ? 1 : 0) != 0;
     const int skipped = own_rows ? 0 : index_;
     gpu::RingPosition at = Ring::position(tiles_done_ + skipped);
     tiles_done_ = (tiles_done_ + tiles.size()) % (2 * Shape::kStages);
@@ -156,21 +166,22 @@ class Scorer {
       turns_.await();
       start_product(dots, at.stage, queries);
       turns_.pass();
-      writer.write(sums.totals(), keys);
-      keys = LaneKeys::read(ring_.notes[at.stage], tile);
+      writer.write(heads.sums(), keys);
+      keys = writer.read_keys(ring_.notes[at.stage], tile);
       wait_for_products<0>();
       pin_registers(dots);
-      free_stage(at, step);
-      sums.reduce(dots);
+      free_stage(at, arrives);
+      heads.reduce(dots);
       Ring::advance(at, step);
     }
-    writer.write(sums.totals(), keys);
+    writer.write(heads.sums(), keys);
     if ((own_rows ? 0 : tiles.size() % kScorers) == index_) turns_.await();
   }
 
   const Params& params_;
   Ring& ring_;
   QueryTiles<kScorers * Shape::kColumns>& queries_;
+  uint64_t first_keys_ = opaque_descriptor(ring_.keys[0]);
   Turns<kScorers> turns_;
   int index_;
   uint32_t tiles_done_ = 0;  // Modulo two laps of the ring.

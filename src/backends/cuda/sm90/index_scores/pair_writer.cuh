@@ -1,41 +1,23 @@
-// From one lane's sums over heads to scores and block maxima in global memory.
+// Writes scores and block maxima where each lane has whole tokens, and finishes the scores of a pair of keys.
 #pragma once
 
 #include <cstdint>
 
 #include "backends/cuda/common/scoring/output.cuh"
-#include "backends/cuda/common/warp.cuh"
 #include "backends/cuda/sm90/index_scores/head_sums.cuh"
-#include "backends/cuda/sm90/index_scores/storage.cuh"
+#include "backends/cuda/sm90/index_scores/lane_keys.cuh"
 
 namespace sparsemla::sm90::scores {
 
-// A warp has one block of a tile's keys, and a lane two of those, this far apart.
-inline constexpr int kKeyDistance = 8;
-
-// What a lane keeps of a tile once its stage is freed. The default lies past every row's end.
-struct LaneKeys {
-  uint32_t column = 1U << 31;  // Of the first key.
-  uint32_t present = 0;        // A bit for each key of the block.
-  float scales[2] = {};
-
-  __device__ __forceinline__ static LaneKeys read(const TileNote& note, int32_t tile) {
-    const unsigned key =
-        threadIdx.x % kWarpgroupThreads / gpu::kWarpSize * gpu::kScoreBlock + gpu::lane_index() / kQuadLanes;
-    return {tile * gpu::kScoreTile + key,
-            reinterpret_cast<const uint16_t*>(&note.present)[key / gpu::kScoreBlock],
-            {note.scales[key], note.scales[key + kKeyDistance]}};
-  }
-};
-
 template <class Columns>
-class ScoreWriter {
+class PairWriter {
  public:
+  using Keys = LaneKeys<2>;
+
   // `rows` begin with the product's tokens, whose `candidates` are in shared memory.
-  __device__ __forceinline__ ScoreWriter(const gpu::ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
-    const int quad_lane = gpu::lane_index() % kQuadLanes;
-    const int first_token = Columns::first_token(quad_lane);
-    live_tokens_ = quad_lane % Columns::kTokenLanes == 0 ? rows.size() - first_token : 0;
+  __device__ __forceinline__ PairWriter(const gpu::ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
+    const int first_token = Columns::first_token(gpu::lane_index() % kQuadLanes);
+    live_tokens_ = rows.size() - first_token;
     candidates_ = candidates + first_token;
     const int32_t row = rows.begin + first_token - job.target.rows.begin;
     scores_ = opaque(job.target.scores.row(row));
@@ -46,7 +28,11 @@ class ScoreWriter {
     common_.end = __reduce_min_sync(gpu::kAllLanes, own.end) - kKeyDistance;
   }
 
-  __device__ __forceinline__ void write(LaneValues<Columns> values, const LaneKeys& keys) const {
+  __device__ __forceinline__ Keys read_keys(const TileNote& note, int32_t tile) const {
+    return Keys::read(note, tile, own_block(), first_key_of_quad());
+  }
+
+  __device__ __forceinline__ void write(LaneValues<Columns> values, const Keys& keys) const {
 #pragma unroll
     for (auto& pair : values.of) {
       pair[0] *= keys.scales[0];
@@ -67,22 +53,10 @@ class ScoreWriter {
  private:
   static constexpr int kTokens = Columns::kLaneTokens;
 
-  // The compiler would rather redo the 64-bit products at every tile than keep two registers.
-  __device__ __forceinline__ static float* opaque(float* pointer) {
-    asm volatile("" : "+l"(pointer));
-    return pointer;
-  }
-
-  __device__ __forceinline__ static void store_if(bool condition, float* to, float value) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(uint32_t{condition}),
-                 "l"(to), "f"(value)
-                 : "memory");
-  }
-
   // The token whose block maximum ends up in this lane.
   __device__ __forceinline__ static int maximum_token() { return gpu::lane_index() / kQuadLanes % kTokens; }
 
-  __device__ __forceinline__ void pad_unwanted(LaneValues<Columns>& values, const LaneKeys& keys) const {
+  __device__ __forceinline__ void pad_unwanted(LaneValues<Columns>& values, const Keys& keys) const {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       const Range candidates = candidates_[token];
