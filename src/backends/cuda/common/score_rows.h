@@ -13,9 +13,10 @@ inline constexpr int kScoreBlock = 16;
 // Each block that holds a candidate of its row is written whole, with -inf for holes and for the columns that are no
 // candidates. Other blocks are left alone or set to -inf. A score has the bits that index_scores gives it.
 struct ScoreTarget {
-  Range rows;            // Not empty. Row `rows.begin` of the batch goes to row 0 of both matrices.
-  Matrix<float> scores;  // A row has room for the capacity, rounded up to whole blocks.
-  Matrix<float> maxima;  // Optional: each block's largest score that is not NaN, or -inf. A zero has either sign.
+  Range rows;                // Not empty. Row `rows.begin` of the batch goes to row 0 of both matrices.
+  Matrix<float> scores;      // A row has room for the capacity, rounded up to whole blocks.
+  Matrix<float> maxima;      // Optional: each block's largest score that is not NaN, or -inf. A zero has either sign.
+  bool holds_in_l2 = false;  // A hint for a target with maxima: the next kernel will discard both matrices from L2.
 };
 
 // The kernel waits for earlier kernels before it writes memory, and lets the next one start early.

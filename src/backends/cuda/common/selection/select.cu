@@ -139,17 +139,28 @@ __device__ __forceinline__ void select_any_row(const SelectParams& params, Linea
   if (selector.finishes_row()) writer.finish(chosen);
 }
 
-// Keeps L2 from writing dead scores back to memory while later kernels read. For a team that has ranked its boundary,
-// after which none of its blocks reads a score. On a longer share it would take more time than it saves.
-__device__ __forceinline__ void discard_scores([[maybe_unused]] const ScoredRow& row) {
+// On a longer share of a row, discarding would take more time than it saves.
+constexpr int32_t kMostDiscarded = 2 * kTileItems;
+
+__device__ __forceinline__ void discard_lines([[maybe_unused]] const float* row, [[maybe_unused]] Range share) {
 #if __CUDA_ARCH__ >= 900
-  const Range share = share_of_items(row.scores.columns.end, row.team);
-  if (share.size() > 2 * kTileItems) return;
 #pragma unroll 1
   for (int32_t line = threadIdx.x; line < share.size() / kLineFloats; line += kThreads) {
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(row.scores.data + share.begin + line * kLineFloats) : "memory");
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(row + share.begin + line * kLineFloats) : "memory");
   }
 #endif
+}
+
+// Keeps L2 from writing dead scores back to memory while later kernels read. For a team that has ranked its boundary,
+// after which none of its blocks reads a score or a maximum.
+template <bool kHasMaxima>
+__device__ __forceinline__ void discard_scores(const SelectParams& params, const ScoredRow& row) {
+  const Range share = share_of_items(row.scores.columns.end, row.team);
+  if (share.size() > kMostDiscarded) return;
+  discard_lines(row.scores.data, share);
+  if (!kHasMaxima) return;
+  discard_lines(params.scored.maxima.row(Team::of_cluster().index()),
+                share_of_items(row.scores.columns.end / kGroupColumns, row.team));
 }
 
 __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
@@ -169,7 +180,7 @@ __global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_
   QuickSearch search(row.team, params.problem.k, shared);
   // The vote tells the compiler that all threads agree.
   if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, search, shared))) [[likely]] {
-    if (params.discards_scores) discard_scores(row);
+    if (params.discards_scores) discard_scores<kHasMaxima>(params, row);
     return;
   }
   __syncthreads();
@@ -258,6 +269,8 @@ Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreR
   params.columns_only = !problem.expand && !problem.to_slots && problem.out.scores.data == nullptr;
   params.discards_scores = problem.out.scores.data == nullptr && chunking.bytes() >= kLeastDiscardedBytes &&
                            reinterpret_cast<uintptr_t>(workspace) % (kLineFloats * sizeof(float)) == 0;
+  params.scored.holds_in_l2 = params.discards_scores && chunking.tries_quick_search &&
+                              chunking.score_stride <= chunking.plan.team_size * kMostDiscarded;
 
   for (int32_t first = 0; first < problem.scoring.rows; first = params.scored.rows.end) {
     params.scored.rows = {first, first + std::min(chunking.rows, problem.scoring.rows - first)};

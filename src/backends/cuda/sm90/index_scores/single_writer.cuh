@@ -7,6 +7,7 @@
 #include "backends/cuda/common/scoring/output.cuh"
 #include "backends/cuda/sm90/index_scores/head_sums.cuh"
 #include "backends/cuda/sm90/index_scores/lane_keys.cuh"
+#include "backends/cuda/sm90/ptx/bulk_copy.cuh"
 
 namespace sparsemla::sm90::scores {
 
@@ -40,14 +41,28 @@ class SingleWriter {
     if constexpr (Columns::kTokenLanes == 4) total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
     const bool wanted = (keys.present & key_bit_) != 0 && candidates_.contains(static_cast<int32_t>(keys.column));
     const float score = wanted ? total * keys.scales[0] : -kInfinity;
-    store_if(keys.column < score_columns_, scores_ + keys.column, score);
-    if (job_.target.maxima.data == nullptr) return;
+    const bool stores = keys.column < score_columns_;
+    if (job_.target.maxima.data == nullptr) return store_if(stores, scores_ + keys.column, score);
+    store_by_policy_if(stores, scores_ + keys.column, score);
     const float of_pair = fmaxf(score, __shfl_xor_sync(gpu::kAllLanes, score, 1));
-    store_if(keys.column < maximum_columns_, maxima_ + keys.column / gpu::kScoreBlock,
-             gpu::largest_of_lanes<kQuadLanes, gpu::kWarpSize>(of_pair));
+    store_by_policy_if(keys.column < maximum_columns_, maxima_ + keys.column / gpu::kScoreBlock,
+                       gpu::largest_of_lanes<kQuadLanes, gpu::kWarpSize>(of_pair));
   }
 
  private:
+  __device__ __forceinline__ static uint64_t policy_for(const gpu::ScoreTarget& target) {
+    uint64_t held = 0;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(held));
+    return target.holds_in_l2 ? held : l2_policy(true);
+  }
+
+  __device__ __forceinline__ void store_by_policy_if(bool condition, float* to, float value) const {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.f32 [%1], %2, %3; }"
+                 :
+                 : "r"(uint32_t{condition}), "l"(to), "f"(value), "l"(policy_for(job_.target))
+                 : "memory");
+  }
+
   const gpu::ScoreJob& job_;
   float* scores_;  // The rows of the lane's token.
   float* maxima_;
