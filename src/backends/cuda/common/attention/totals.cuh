@@ -47,7 +47,10 @@ __device__ __forceinline__ float output_factor(float sink, const SoftmaxTotals& 
 
 __device__ __forceinline__ void store_totals(const AttentionProblem& problem, int32_t row, int32_t head,
                                              const SoftmaxTotals& totals) {
-  problem.lse.row(row)[head] = (totals.reference + log2f(totals.mass)) * kLn2;
+  // The mass's exponent often cancels most of the reference, so it is added before the logarithm is rounded.
+  const int exponent = min(static_cast<int>(__float_as_uint(totals.mass) >> 23) - 127, 126);
+  const float log_mass = log2f(totals.mass * power_of_two(-exponent));
+  problem.lse.row(row)[head] = (totals.reference + static_cast<float>(exponent) + log_mass) * kLn2;
   if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = totals.peak * kLn2;
 }
 
