@@ -15,8 +15,25 @@ struct KeyTile {
   Range places;
 };
 
+// The tiles of the main keys come first, and then those of the extra ones.
+SPARSEMLA_PORTABLE int32_t count_tiles(Range main_places, int32_t extra_places, int32_t tile_keys) {
+  return ceil_div(main_places.size(), tile_keys) + ceil_div(extra_places, tile_keys);
+}
+
+// Empty past the last tile. Unsigned places have room for the few tiles that a look-ahead may ask for there.
+SPARSEMLA_PORTABLE KeyTile find_tile(Range main_places, int32_t extra_places, int32_t index, int32_t tile_keys) {
+  const int32_t main_tiles = ceil_div(main_places.size(), tile_keys);
+  const bool extra = index >= main_tiles;
+  const uint32_t end = extra ? extra_places : main_places.end;
+  const uint32_t begin =
+      (extra ? 0 : main_places.begin) + static_cast<uint32_t>(extra ? index - main_tiles : index) * tile_keys;
+  return {extra, {static_cast<int32_t>(min_of(begin, end)), static_cast<int32_t>(min_of(begin + tile_keys, end))}};
+}
+
 class GroupKeys {
  public:
+  GroupKeys() = default;
+
   // Several tokens make a group only where the keys are dense and there are no extra ones.
   SPARSEMLA_PORTABLE GroupKeys(const AttentionProblem& problem, const Token& first, int32_t tokens)
       : first_(first), tokens_(tokens) {
@@ -31,19 +48,11 @@ class GroupKeys {
   // The places in the main list that any token may see.
   SPARSEMLA_PORTABLE Range places() const { return places_; }
 
-  // The tiles of the main keys come first. They start at the first key that any token may see.
-  SPARSEMLA_PORTABLE int32_t tiles(int32_t tile_keys) const {
-    return ceil_div(places_.size(), tile_keys) + ceil_div(extra_places_, tile_keys);
-  }
+  // They start at the first key that any token may see.
+  SPARSEMLA_PORTABLE int32_t tiles(int32_t tile_keys) const { return count_tiles(places_, extra_places_, tile_keys); }
 
-  // Empty past the last tile. Unsigned places have room for the few tiles that a look-ahead may ask for there.
   SPARSEMLA_PORTABLE KeyTile tile(int32_t index, int32_t tile_keys) const {
-    const int32_t main_tiles = ceil_div(places_.size(), tile_keys);
-    const bool extra = index >= main_tiles;
-    const uint32_t end = extra ? extra_places_ : places_.end;
-    const uint32_t begin =
-        (extra ? 0 : places_.begin) + static_cast<uint32_t>(extra ? index - main_tiles : index) * tile_keys;
-    return {extra, {static_cast<int32_t>(min_of(begin, end)), static_cast<int32_t>(min_of(begin + tile_keys, end))}};
+    return find_tile(places_, extra_places_, index, tile_keys);
   }
 
   // Whether the mask hides a whole tile of dense keys from every token.

@@ -48,4 +48,24 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
+// As an operand of a product, it costs no instruction.
+template <int kHalf>
+__device__ __forceinline__ uint32_t half_twice(uint32_t pair) {
+  const auto half = static_cast<uint16_t>(pair >> (16 * kHalf));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half));
+  return pair;
+}
+
+// NaN loses to any number.
+template <DType kType>
+__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+  uint32_t larger = 0;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("{ .reg .b32 a, b; abs.bf16x2 a, %1; abs.bf16x2 b, %2; max.bf16x2 %0, a, b; }" : "=r"(larger) : "r"(a), "r"(b));
+  } else {
+    asm("{ .reg .b32 a, b; abs.f16x2 a, %1; abs.f16x2 b, %2; max.f16x2 %0, a, b; }" : "=r"(larger) : "r"(a), "r"(b));
+  }
+  return larger;
+}
+
 }  // namespace sparsemla::gpu

@@ -128,13 +128,20 @@ class Mailbox {
   __device__ void await(const Team& team, [[maybe_unused]] uint32_t bytes, [[maybe_unused]] uint32_t round) {
     if (team.alone()) return __syncthreads();
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == blockDim.x - 1) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrivals_.address()), "r"(bytes)
-                   : "memory");
-    }
+    if (threadIdx.x == blockDim.x - 1) expect(bytes);
     arrivals_.wait(round % 2);
 #endif
   }
+
+  // For a single round that only some threads await: one thread says how many bytes it has, at any time after `open`.
+  __device__ void expect([[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arrivals_.address()), "r"(bytes)
+                 : "memory");
+#endif
+  }
+
+  __device__ void await_expected() const { arrivals_.wait(0); }
 
  private:
 #if __CUDA_ARCH__ >= 900

@@ -49,15 +49,17 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
                      pass.group_tokens * problem.heads};
   params.heads = Divisor(problem.heads);
   params.team_blocks = Divisor(pass.team_blocks);
-  const bool has_idle_place = params.partition.teams < pass.teams;
-  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? 1 : 0;
-  params.key_stages = pass.key_stages;
+  params.paired = pass.paired;
+  const int cluster_blocks = pass.paired ? 2 : 1;
+  const bool has_idle_place = params.partition.teams + cluster_blocks <= pass.teams;
+  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? cluster_blocks : 0;
+  params.key_stages = ceil_div(pass.half_stages, 2);
+  params.half_stages = pass.half_stages;
   params.split_queries = pass.split_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
   params.reads_keys_once =
       problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
-  // Waiting for the next tile holds a second stage, which leaves none of two to load into.
-  params.scores_ahead = pass.key_stages > 2;
+  params.plainly_sparse = params.problem.is_plainly_sparse();
   const KeysView& keys = params.problem.keys;
   params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
   params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);

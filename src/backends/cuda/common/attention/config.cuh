@@ -18,9 +18,19 @@ struct ByteBlocks {
   uint32_t blocks[4];
 };
 
-inline constexpr int kSquads = 2;
+// A *squad* has a warp for every 16 keys of a tile. A block has two squads of adders, then scorers, then loaders.
+inline constexpr int kAdderSquads = 2;
 
-enum class Role { kLoader, kSquad };
+enum class Role { kAdder, kScorer, kLoader };
+
+// How a run of products is issued: so many steps at once, with their loads so many steps ahead.
+struct Pace {
+  int batch;
+  int ahead;
+
+  // A step of 16-bit values loads twice the registers.
+  __host__ __device__ constexpr Pace plain() const { return {batch, max_of(ahead / 2, batch)}; }
+};
 
 // How the rows of one layout lie in shared memory: as in the cache, with any separate scales behind them.
 template <int kLayoutIndex>
@@ -60,24 +70,34 @@ struct Config {
 
   static constexpr int kLines = kLineCount;
   static constexpr int kTileKeys = Arch::kTileKeys;
-  static constexpr int kSums = kLines / 2;  // A thread's share of a 16 x kLines product.
+  static constexpr int kSums = kLines / 2;      // A thread's share of a 16 x kLines product.
+  static constexpr int kLineSets = kLines / 4;  // A *set* is the even or the odd lines of a block of 8.
 
   static constexpr int kValueChunks = kValueChannels / kChunkChannels;
+  static constexpr bool kHasRope = Row::kChunks > kValueChunks;
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
+  static constexpr int kWeightTypes = int{kQuantizedValues} + int{kPlainValues};  // Each has its own, in that order.
 
-  static constexpr int kBatchSteps = Arch::batch_steps(kLines);
-  static constexpr int kStepsAhead = Arch::steps_ahead(kLines);
-  static constexpr int kPlainStepsAhead = max_of(kStepsAhead / 2, kBatchSteps);
-  static constexpr bool kCrowded = kLines == 64 && kPlainValues;  // Short of registers.
+  static constexpr Pace kKeyPace = Arch::key_pace(kLines);
+  static constexpr Pace kValuePace = Arch::value_pace(kLines);
+  // Whether the adders are short of registers.
+  static constexpr bool kCrowded = (kLines == 64 && kPlainValues) || Arch::resident_blocks(kLines) > 1;
 
-  // The squads' warps come before the loaders.
   static constexpr int kSquadWarps = kTileKeys / kWarpKeys;
-  static constexpr int kBothSquadsWarps = kSquads * kSquadWarps;
-  static constexpr int kLoaderWarps = kTileKeys / kWarpKeys;
-  static constexpr int kThreads = (kBothSquadsWarps + kLoaderWarps) * kWarpSize;
+  static constexpr int kAdderWarps = kAdderSquads * kSquadWarps;
+  static constexpr int kThreads = (kAdderWarps + 2 * kSquadWarps) * kWarpSize;
 
   static constexpr int kStageBytes = kTileKeys * Row::kStride;
+
+  // An item's queries pass through the first stages before its keys.
+  static constexpr int kLineBytes = 2 * Row::kChunks * kChunkChannels;
+  static constexpr int kStageLines = min_of(kLines, kTileKeys / 2);
+  static_assert(kStageLines * kLineBytes <= kStageBytes);
+
+  // Few stages of 16-bit rows fit, so the ring may end with half of one.
+  static constexpr bool kHalvesStages = kTileKeys == 64 && !kQuantizedValues;
+
   static constexpr int kOperandBytes = kLines * 128;
   static constexpr bool kBulkCopies = Arch::kBulkCopies;
 

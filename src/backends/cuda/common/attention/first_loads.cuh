@@ -4,24 +4,9 @@
 
 #include <cstdint>
 
-#include "backends/cuda/common/attention/params.h"
-#include "backends/cuda/common/batch_search.cuh"
+#include "backends/cuda/common/attention/key_lookup.cuh"
 
 namespace sparsemla::gpu::attention {
-
-__device__ __forceinline__ int32_t guess_request(const Params& params, const WorkItem& item) {
-  return min(static_cast<int32_t>((static_cast<float>(item.first_row) + 0.5F) * params.requests_per_row),
-             params.problem.batch.requests - 1);
-}
-
-// For a whole warp.
-__device__ __forceinline__ Token first_token(const Params& params, const WorkItem& item) {
-  const BatchView& batch = params.problem.batch;
-  if (!batch.given()) return params.problem.token(item.first_row);
-  if (batch.requests == 0) return {};
-  const Token guessed = BatchView::token_in(batch.request(guess_request(params, item)), item.first_row);
-  return guessed.request.valid() ? guessed : find_token(batch, item.first_row);
-}
 
 // One word that a lane expects the loaders to read for an item of an even partition, or null. The first lanes take
 // single values, the next 32-byte sectors of the list, and the rest sectors of the page table.
@@ -42,7 +27,7 @@ __device__ __forceinline__ const int32_t* guess_first_load(const Params& params,
     return column < keys.columns ? keys.indices.row(item.first_row) + column : nullptr;
   }
   if (!problem.batch.given() || problem.batch.requests == 0) return nullptr;
-  const int32_t request = guess_request(params, item);
+  const int32_t request = guess_request(params, item.first_row);
   if (lane < kFirstListLane)
     return lane == 2 ? problem.batch.cache_lengths + request : problem.batch.row_offsets + request + lane % 2;
   const CacheView& cache = problem.keys.cache;

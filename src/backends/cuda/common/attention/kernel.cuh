@@ -1,8 +1,9 @@
-// The attention kernel: loaders, and two squads that compute. See docs/kernels/attention.md.
+// The attention kernel: loaders, scorers and adders pass each tile along. See docs/kernels/attention.md.
 #pragma once
 
+#include "backends/cuda/common/attention/adder.cuh"
 #include "backends/cuda/common/attention/loader.cuh"
-#include "backends/cuda/common/attention/squad.cuh"
+#include "backends/cuda/common/attention/scorer.cuh"
 #include "backends/cuda/common/attention/stage_sender.cuh"
 #include "backends/cuda/common/attention/variant.h"
 
@@ -13,17 +14,28 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
     attention_kernel(const __grid_constant__ Params params) {
   using Arch = typename Config::Arch;
   auto& shared = shared_storage<Storage<Config>>();
-  if (threadIdx.x == 0) shared.init_barriers();
+  const bool paired = Arch::kClusters && params.paired;
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    if (paired) shared.open_mailboxes();
+  }
   __syncthreads();
+  if (paired) Team::of_cluster().announce_start();
   let_next_kernel_start();
 
-  // Each role waits for earlier kernels itself, after its prefetches.
-  if (take_seat<Config>(params).squad < kSquads) {
-    Arch::template take_registers<Role::kSquad>();
-    Squad<Config>(params, shared).run();
+  // Each role waits for earlier kernels itself: the loaders after their prefetches.
+  const int squad = take_seat<Config>(params).squad;
+  if (squad < kAdderSquads) {
+    Arch::template take_registers<Role::kAdder, Config>();
+    Adder<Config>(params, shared).run();
+  } else if (squad == kAdderSquads) {
+    Arch::template take_registers<Role::kScorer, Config>();
+    Scorer<Config>(params, shared).run();
   } else {
-    Arch::template take_registers<Role::kLoader>();
-    Loader<Config, StageSender<Config>>(params, {params, shared}).run();
+    Arch::template take_registers<Role::kLoader, Config>();
+    StageSender<Config> sender(params, shared);
+    sender.skip_queries();
+    load_keys<Config>(params, sender);
   }
 }
 
@@ -39,12 +51,15 @@ Variant make_variant() {
             .resident_blocks = Arch::resident_blocks(kLines),
             .shared_limit = Arch::kSharedBytes,
             .starts_early = Arch::kStartsEarly,
+            .pairs_parts = Arch::kClusters,
+            .halves_stages = Shape::kHalvesStages,
             .fixed_bytes = sizeof(Storage<Shape>),
             .second_term_bytes = Storage<Shape>::kSecondTermBytes,
             .stage_bytes = Shape::kStageBytes,
             .tile_microseconds = Arch::tile_microseconds(kLines),
             .launch = [](const Launch& launch, int blocks, int shared_bytes, const Params& params) {
-              return launch_kernel<attention_kernel<Shape>>(launch, {blocks, Shape::kThreads, shared_bytes}, params);
+              return launch_kernel<attention_kernel<Shape>>(
+                  launch, {blocks, Shape::kThreads, shared_bytes, params.paired ? 2 : 1}, params);
             }};
   }
 }

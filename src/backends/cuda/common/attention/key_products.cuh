@@ -23,14 +23,25 @@ class KeyProducts {
   using GroupSums = Sums[max_of(Row::kGroups, 1)];
 
  public:
-  __device__ __forceinline__ KeyProducts(const std::byte* tile, const Seat& seat)
+  // `rows` are the warp's own.
+  __device__ __forceinline__ KeyProducts(const std::byte* rows, const Seat& seat)
       : seat_(seat),
-        lane_row_(shared_address(tile) + (seat.warp * kWarpKeys + seat.lane % 16) * Row::kStride + seat.lane / 16 * 16),
-        scales_{KeyScales<Config>(tile + (seat.warp * kWarpKeys + seat.row()) * Row::kStride),
-                KeyScales<Config>(tile + (seat.warp * kWarpKeys + seat.row() + 8) * Row::kStride)} {}
+        lane_row_(shared_address(rows) + seat.lane % 16 * Row::kStride + seat.lane / 16 * 16),
+        scales_{KeyScales<Config>(rows + seat.row() * Row::kStride),
+                KeyScales<Config>(rows + (seat.row() + 8) * Row::kStride)} {
+#pragma unroll
+    for (int group = 0; group < Row::kGroups; ++group)
+      remainders_[group] = pack_pair<DType::kFloat16>(scales_[0].remainder(group), scales_[1].remainder(group));
+  }
 
-  // A key's sums are its products divided by 2 to this power.
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
+
+  __device__ __forceinline__ uint32_t inverse_scales() const {
+    return __byte_perm(scales_[0].inverse(), scales_[1].inverse(), 0x5410);
+  }
+
+  // What a key's sums must be multiplied by.
+  __device__ __forceinline__ float unit(int key) const { return kScalesKeys ? power_of_two(exponent(key)) : 1.0F; }
 
   // Also fills `group_scales`.
   __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, GroupScales<Config>& group_scales,
@@ -39,10 +50,9 @@ class KeyProducts {
     GroupSums group_sums;
     // The plain chunks need no conversion, so they give the tensor cores work at once.
     add_plain(sums, queries + Row::kQuantizedChunks * Config::kOperandBytes, true);
-    add_quantized(sums, group_sums, queries, group_scales);
+    add_quantized(sums, group_sums, queries);
+    share_scales(group_scales);
     if constexpr (kScalesSums) {
-#pragma unroll
-      for (int group = 0; group < Row::kGroups; ++group) share_scales(group_scales, group);
 #pragma unroll
       for (Sums& group : group_sums) Arch::finish_products(group);
     }
@@ -61,7 +71,7 @@ class KeyProducts {
 
   __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
     if constexpr (Row::kPlainChunks > 0) {
-      stream_products<Config, 2 * Row::kPlainChunks, Config::kPlainStepsAhead>(
+      stream_products<Config, 2 * Row::kPlainChunks, Config::kKeyPace.plain()>(
           [&](int step) {
             Fragments keys;
             load_blocks(keys.blocks[0], lane_row_ + Row::kPlainOffset + step * 64);
@@ -78,11 +88,10 @@ class KeyProducts {
     }
   }
 
-  __device__ __forceinline__ void add_quantized(Sums& sums, GroupSums& group_sums, SharedAddress queries,
-                                                GroupScales<Config>& group_scales) const {
+  __device__ __forceinline__ void add_quantized(Sums& sums, GroupSums& group_sums, SharedAddress queries) const {
     constexpr int kGroupSteps = 2 * Row::kGroupChunks;
     if constexpr (Row::kQuantizedChunks > 0) {
-      stream_products<Config, 2 * Row::kQuantizedChunks, Config::kStepsAhead>(
+      stream_products<Config, 2 * Row::kQuantizedChunks, Config::kKeyPace>(
           [&](int step) {
             ByteBlocks bytes;
             load_blocks(bytes.blocks, lane_row_ + Row::kQuantizedOffset + step * 32);
@@ -96,9 +105,8 @@ class KeyProducts {
                           keys.blocks[block / 2][block % 2 + 2]);
             }
             if constexpr (kScalesKeys) {
-              const int group = step / kGroupSteps;
-              if (step % kGroupSteps == 0) share_scales(group_scales, group);
-              scale<DType::kFloat16>(keys, scales_[0].remainder_pair(group), scales_[1].remainder_pair(group));
+              const uint32_t both = remainders_[step / kGroupSteps];
+              scale<DType::kFloat16>(keys, half_twice<0>(both), half_twice<1>(both));
             }
             return keys;
           },
@@ -124,23 +132,31 @@ class KeyProducts {
 #pragma unroll
     for (int i = 0; i < Config::kSums; ++i) {
       const KeyScales<Config>& key = scales_[i / 2 % 2];
-      sums[i] = Row::kPlainChunks > 0 ? sums[i] * power_of_two(-key.exponent()) : 0.0F;
+      if constexpr (Row::kPlainChunks == 0) sums[i] = 0.0F;
 #pragma unroll
       for (int group = 0; group < Row::kGroups; ++group)
-        sums[i] = fmaf(group_sums[group][i], key.remainder(group), sums[i]);
+        sums[i] = fmaf(group_sums[group][i], key.whole(group), sums[i]);
     }
   }
 
-  // Four lanes hold the same two keys, and the first two write one each.
-  __device__ __forceinline__ void share_scales(GroupScales<Config>& group_scales, int group) const {
-    const uint32_t pair = seat_.lane % 4 == 0 ? scales_[0].remainder_pair(group) : scales_[1].remainder_pair(group);
-    uint16_t* halves = group_scales.halves[group][seat_.row() / 2] + seat_.warp * 4 + seat_.row() % 2;
-    if (seat_.lane % 4 < 2) halves[seat_.lane % 4 * 2] = static_cast<uint16_t>(pair);
+  // Four lanes hold the same two keys, and each writes one of them for every other group.
+  __device__ __forceinline__ void share_scales(GroupScales<Config>& group_scales) const {
+    const int key = seat_.lane % 2;
+    const int parity = seat_.lane / 2 % 2;
+#pragma unroll
+    for (int first = 0; first < Row::kGroups; first += 2) {
+      const uint32_t both = parity == 0 ? remainders_[first] : remainders_[min_of(first + 1, Row::kGroups - 1)];
+      if (first + parity < Row::kGroups) {
+        group_scales.halves[first + parity][seat_.row() / 2][seat_.warp * 4 + key * 2 + seat_.row() % 2] =
+            static_cast<uint16_t>(both >> (16 * key));
+      }
+    }
   }
 
   const Seat seat_;
   const SharedAddress lane_row_;
   const KeyScales<Config> scales_[2];
+  uint32_t remainders_[max_of(Row::kGroups, 1)] = {};  // Those of both keys, in f16.
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -31,13 +31,13 @@ class KeyScales {
 
   __device__ __forceinline__ int exponent() const { return exponent_; }
 
-  // It also undoes what widening e4m3 divides by.
-  __device__ __forceinline__ float remainder(int group) const {
-    return scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
+  // These also undo what widening e4m3 divides by.
+  __device__ __forceinline__ float whole(int group) const {
+    return scale(group) * power_of_two(Config::Arch::kWidenedShift);
   }
 
-  __device__ __forceinline__ uint32_t remainder_pair(int group) const {
-    return pack_pair<DType::kFloat16>(remainder(group), remainder(group));
+  __device__ __forceinline__ float remainder(int group) const {
+    return scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
   }
 
   // Twice in bf16: what puts the plain channels on the same footing.

@@ -5,8 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/common/async_copy.cuh"
-#include "backends/cuda/common/attention/first_loads.cuh"
+#include "backends/cuda/common/attention/key_lookup.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -23,7 +22,7 @@ class ListedKey {
   __device__ __forceinline__ ListedKey(const Params& params, int32_t row, int32_t place)
       : problem_(params.problem),
         row_(row),
-        guessed_request_(guess_request(params, {.first_row = row})),
+        guessed_request_(guess_request(params, row)),
         extra_(place >= problem_.keys.columns),
         keys_(extra_ ? problem_.extra : problem_.keys),
         column_(extra_ ? place - problem_.keys.columns : place),
@@ -42,35 +41,16 @@ class ListedKey {
   __device__ __forceinline__ FoundKey find() const {
     const int32_t index = load_or(listed_, index_, -1);
     const int32_t length = load_or(keys_.lengths != nullptr, keys_.lengths + row_, INT32_MAX);
-    const Token token = find_own_token();
-    const CacheView& cache = keys_.cache;
-    const int32_t slots = cache.slots();
-    const int32_t logical_limit = keys_.index_limit(token.request);
+    const Token token = token_of_row(problem_, row_, guessed_request_);
     const bool masked = !extra_ & !problem_.mask.shows_all() & (index >= token.visible());
-    const bool inside = !token.is_padding() & !masked & (column_ < length) & (index >= 0) &
-                        (index < (keys_.physical ? slots : logical_limit));
-    const int32_t safe_index = inside ? index : 0;
-    const int32_t column = cache.page_size.quotient(safe_index);
-    const int32_t page =
-        load_or(inside & !keys_.physical, cache.page_table + token.request.index * cache.table_stride + column,
-                inside ? column : -1);
-    const bool seen = cache.has_page(page);
-    const Entry entry{seen ? page : 0, cache.page_size.remainder(safe_index)};
-    return {seen, cache.row(entry), cache.row_scales(entry)};
+    const bool wanted = !token.is_padding() & !masked & (column_ < length) & names_a_key(keys_, token.request, index);
+    const Entry unchecked = read_entry(keys_, token.request, index, wanted);
+    const bool seen = keys_.cache.has_page(unchecked.page);
+    const Entry entry{seen ? unchecked.page : 0, unchecked.row};
+    return {seen, keys_.cache.row(entry), keys_.cache.row_scales(entry)};
   }
 
  private:
-  __device__ __forceinline__ Token find_own_token() const {
-    const BatchView& batch = problem_.batch;
-    const bool reads = batch.given() & (batch.requests > 0);
-    const int32_t first_row = load_or(reads, batch.row_offsets + guessed_request_, -1);
-    const int32_t end_row = load_or(reads, batch.row_offsets + guessed_request_ + 1, -1);
-    const int32_t length = load_or(reads, batch.cache_lengths + guessed_request_, -1);
-    Token token = BatchView::token_in(batch.request_from(guessed_request_, first_row, end_row, length), row_);
-    if (__builtin_expect(reads & !token.request.valid(), 0)) token = find_token(batch, row_);
-    return batch.given() ? token : problem_.token(row_);
-  }
-
   const AttentionProblem& problem_;
   const int32_t row_;
   const int32_t guessed_request_;
@@ -87,7 +67,7 @@ __device__ __forceinline__ void prefetch_request(const Params& params, int32_t r
   constexpr int kSectorWords = 8;
   const BatchView& batch = params.problem.batch;
   if (!batch.given() || batch.requests == 0) return;
-  const int32_t request = guess_request(params, {.first_row = row});
+  const int32_t request = guess_request(params, row);
   if (helper < 2) prefetch_to_l2((helper == 0 ? batch.row_offsets : batch.cache_lengths) + request);
   const KeysView& keys = params.problem.keys;
   if (!keys.physical && helper * kSectorWords < keys.cache.table_width) {

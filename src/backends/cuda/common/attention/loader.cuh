@@ -1,19 +1,24 @@
 // The loaders turn places in a row's list into addresses, decide who sees each key, and start the copies.
 // Each warp serves 16 keys of every tile, and its two halves a *pair* of tiles. A pair's indices are read two pairs
-// before it is sent and its page ids one, so that the copies never wait for either.
+// before it is sent and its page ids one, also across items, so that the copies never wait for either.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cuda/common/attention/first_loads.cuh"
+#include "backends/cuda/common/attention/pair_bits.cuh"
 #include "backends/cuda/common/attention/row_copies.cuh"
+#include "backends/cuda/common/attention/row_lists.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 
 namespace sparsemla::gpu::attention {
 
-template <class Config, class Sender>
+// `Group` is GroupKeys or RowLists.
+template <class Config, class Sender, class Group>
 class Loader {
   using Header = TileHeader<Config::kTileKeys>;
+  static constexpr bool kPlain = std::is_same_v<Group, RowLists>;
 
  public:
   __device__ __forceinline__ Loader(const Params& params, const Sender& sender)
@@ -24,9 +29,33 @@ class Loader {
     if (partition.balanced()) wait_for_earlier_kernels();
     WorkItem item = partition.first_item(seat_.team);
     await_first_loads(item);
-    for (; item; item = partition.next_item(seat_.team, item)) {
-      const GroupKeys group(problem_, first_token(params_, item), item.tokens);
-      load_tiles(group, partition.tiles_of(item, group.tiles(Config::kTileKeys)));
+    Group group;
+    Range tiles;
+    Listed listed;
+    Paged paged;
+    WorkItem sent = item;  // The one whose keys are being sent.
+    bool begun = false;
+    // Both loads of a round start before its copies. Behind those they would take microseconds.
+    while (true) {
+      Key key;
+      if (begun) {
+        key = locate(paged);
+        paged = read_page_id(group, listed);
+      }
+      // An item without tiles still sends one, empty, to tell the others that it is over.
+      const bool in_item = tiles.begin < tiles.end || item;
+      if (tiles.begin >= tiles.end && item) {
+        group = open(item);
+        tiles = partition.tiles_of(item, group.tiles(Config::kTileKeys));
+        item = partition.next_item(seat_.team, item);
+      }
+      listed = read_list(group, tiles, in_item);
+      if (key.pair.tiles() > 0) {
+        send_pair(key);
+        if constexpr (Sender::kSendsQueries) send_next_queries(key, sent);
+      }
+      begun = true;
+      if (!in_item && paged.pair.tiles() == 0) break;
     }
     // A block's shared memory must outlive the arrivals that its copies make.
     commit_copies();
@@ -34,13 +63,11 @@ class Loader {
   }
 
  private:
-  static constexpr int32_t kNoTile = -1;
-
-  // A lane's key of the pair that starts at `tile`, in the three steps of its look-up.
+  // A lane's key in the three steps of its look-up. The index and the position are kept for biases.
   struct Listed {
-    int32_t tile = kNoTile;
+    PairBits pair;
     int32_t index = -1;
-    bool extra = false;
+    int32_t first_position = 0;
   };
 
   struct Paged : Listed {
@@ -48,8 +75,7 @@ class Loader {
   };
 
   struct Key : Listed {
-    RowPlace place;
-    uint32_t seen_by;  // If 0, the key is not read and its row is filled with zeros.
+    RowPlace place{};
   };
 
   __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
@@ -65,88 +91,90 @@ class Loader {
     if (guess != nullptr) copy_async<4>(shared_address(sender_.spare_words() + seat_.lane), guess);
   }
 
-  // An item without tiles still sends one, empty, to tell the squads that it is over.
-  __device__ __forceinline__ void load_tiles(const GroupKeys& group, Range tiles) {
-    Listed listed = read_list(group, tiles.begin, tiles.end);
-    Paged paged;
-    do {
-      const Key key = check(group, paged);
-      paged = read_page_id(group, listed);
-      listed = read_list(group, skip_hidden(group, listed.tile + 2, tiles.end), tiles.end);
-      if (key.tile == kNoTile) continue;
-      const bool last = paged.tile >= tiles.end;
-      send_pair(group, key, key.tile + 1 < tiles.end ? 2 : 1, last);
-      if (last) return;
-    } while (true);
+  __device__ __forceinline__ Group open(const WorkItem& item) const {
+    if constexpr (kPlain) {
+      return {params_, item.first_row};
+    } else {
+      return {problem_, token_of_row(problem_, item.first_row, guess_request(params_, item.first_row)), item.tokens};
+    }
   }
 
   // Only a union of masks can hide tiles between the first and the last visible key.
-  __device__ __forceinline__ int32_t skip_hidden(const GroupKeys& group, int32_t tile, int32_t end) const {
-    if (problem_.mask.term_count == 1) return tile;
-    for (; tile < end; tile += kWarpSize) {
-      const bool shown = !group.hides(problem_, group.tile(tile + seat_.lane, Config::kTileKeys));
-      const uint32_t shown_tiles = __ballot_sync(kAllLanes, shown);
-      if (shown_tiles != 0) return tile + __ffs(static_cast<int>(shown_tiles)) - 1;
+  __device__ __forceinline__ int32_t skip_hidden(const Group& group, int32_t tile, int32_t end) const {
+    if constexpr (!kPlain) {
+      for (; problem_.mask.term_count > 1 && tile < end; tile += kWarpSize) {
+        const bool shown = !group.hides(problem_, group.tile(tile + seat_.lane, Config::kTileKeys));
+        const uint32_t shown_tiles = __ballot_sync(kAllLanes, shown);
+        if (shown_tiles != 0) return tile + __ffs(static_cast<int>(shown_tiles)) - 1;
+      }
     }
-    return end;
+    return tile;
   }
 
-  __device__ __forceinline__ Listed read_list(const GroupKeys& group, int32_t first_tile, int32_t end) const {
-    const int32_t own_tile = first_tile + seat_.lane / kWarpKeys;
+  // Takes the next pair off `tiles`. Past the last item it has no tiles at all.
+  __device__ __forceinline__ Listed read_list(const Group& group, Range& tiles, bool in_item) const {
+    const int32_t own_tile = tiles.begin + seat_.lane / kWarpKeys;
     const KeyTile tile = group.tile(own_tile, Config::kTileKeys);
     const KeysView& keys = source(tile.extra);
-    const bool present = (own_tile < end) & (key_in_tile() < tile.places.end - tile.places.begin);
+    const bool present = (own_tile < tiles.end) & (key_in_tile() < tile.places.end - tile.places.begin);
     const int32_t place = present ? tile.places.begin + key_in_tile() : -1;
-    return {first_tile, load_or(present & keys.sparse, keys.indices.row(group.token(0).row()) + place, place),
-            tile.extra};
+    const int32_t index =
+        load_or(present & (kPlain || keys.sparse), keys.indices.row(group.token(0).row()) + place, place);
+    const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
+    tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
+    const bool last = (tiles.begin >= tiles.end) & (seat_.lane / kWarpKeys == count - 1);
+    return {{count, last, tile.extra}, index, group.token(0).position()};
   }
 
-  __device__ __forceinline__ Paged read_page_id(const GroupKeys& group, const Listed& listed) const {
-    const KeysView& keys = source(listed.extra);
-    const CacheView& cache = keys.cache;
-    const Request request = group.token(0).request;
-    const int32_t slots = cache.slots();
-    const int32_t logical_limit = keys.index_limit(request);
-    const bool inside = (listed.index >= 0) & (listed.index < (keys.physical ? slots : logical_limit));
-    const int32_t index = inside ? listed.index : 0;
-    const int32_t column = cache.page_size.quotient(index);
-    const int32_t* page_id = cache.page_table + request.index * cache.table_stride + column;
-    return {listed,
-            {load_or(inside & !keys.physical, page_id, inside ? column : -1), cache.page_size.remainder(index)}};
+  __device__ __forceinline__ Paged read_page_id(const Group& group, Listed listed) const {
+    const KeysView& keys = source(listed.pair.extra());
+    const bool named = names_a_key(keys, group.token(0).request, listed.index);
+    const Entry entry = read_entry(keys, group.token(0).request, listed.index, named);
+    listed.pair.set_seen_by(named & !listed.pair.extra() ? group.seen_by(problem_, listed.index) : named,
+                            group.all_tokens());
+    return {listed, entry};
   }
 
-  __device__ __forceinline__ Key check(const GroupKeys& group, const Paged& paged) const {
-    const CacheView& cache = source(paged.extra).cache;
+  __device__ __forceinline__ Key locate(Paged paged) const {
+    const CacheView& cache = source(paged.pair.extra()).cache;
     const bool valid = cache.has_page(paged.unchecked.page);
     const Entry entry{valid ? paged.unchecked.page : 0, paged.unchecked.row};
-    const uint32_t seen_by = valid & !paged.extra ? group.seen_by(problem_, paged.index) : valid;
-    return {paged, {entry, paged.extra, cache.row(entry), cache.row_scales(entry)}, seen_by};
+    paged.pair.hide_unless(valid);
+    return {paged, {entry, paged.pair.extra(), cache.row(entry), cache.row_scales(entry)}};
   }
 
-  __device__ __forceinline__ void send_pair(const GroupKeys& group, const Key& key, int tiles, bool last) {
+  __device__ __forceinline__ void send_pair(const Key& key) {
     const int own_first_lane = seat_.lane & kWarpKeys;
-    const uint32_t wanted = __ballot_sync(kAllLanes, key.seen_by != 0);
-    const uint32_t hidden = __ballot_sync(kAllLanes, key.seen_by != group.all_tokens());
-    const bool biased = problem_.mask.has_bias() & !key.extra;
+    const uint32_t wanted = __ballot_sync(kAllLanes, key.pair.seen_by() != 0);
+    const uint32_t hidden = __ballot_sync(kAllLanes, !key.pair.seen_by_all());
+    const bool biased = !kPlain & problem_.mask.has_bias() & !key.pair.extra();
     const bool shown = (((wanted >> own_first_lane) & kAllWarpKeys) != 0) | (seat_.team == kRehearsingTeam);
     const uint32_t flags = (shown ? Header::kSomeKeySeen : 0) |
                            (((hidden >> own_first_lane) & kAllWarpKeys) != 0 ? Header::kSomeKeyHidden : 0) |
-                           (biased ? Header::kBiased : 0) |
-                           (last & (own_first_lane == (tiles - 1) * kWarpKeys) ? Header::kLastOfItem : 0);
+                           (biased ? Header::kBiased : 0) | (key.pair.last() ? Header::kLastOfItem : 0);
+    const int end_lane = key.pair.tiles() * kWarpKeys;
 #pragma unroll 1
-    for (int first_lane = 0; first_lane < tiles * kWarpKeys; first_lane += kWarpKeys) {
+    for (int first_lane = 0; first_lane < end_lane; first_lane += kWarpKeys) {
       sender_.send(seat_, {key.place, first_lane, (wanted >> first_lane) & kAllWarpKeys},
-                   [&](Header& header, uint32_t more_flags) { describe(header, group, key, flags | more_flags); });
+                   [&](Header& header, uint32_t more_flags) { describe(header, key, flags | more_flags); });
     }
   }
 
+  // They follow an item's last keys.
+  __device__ __forceinline__ void send_next_queries(const Key& key, WorkItem& sent) {
+    if (__any_sync(kAllLanes, key.pair.last()) == 0) return;
+    sent = params_.partition.next_item(seat_.team, sent);
+    if (sent) sender_.send_queries(seat_, sent);
+  }
+
   // By the 16 lanes whose keys are in the tile.
-  __device__ __forceinline__ void describe(Header& header, const GroupKeys& group, const Key& key,
-                                           uint32_t flags) const {
-    header.seen_by[key_in_tile()] = key.seen_by;
-    header.indices[key_in_tile()] = key.index;
+  __device__ __forceinline__ void describe(Header& header, const Key& key, uint32_t flags) const {
+    header.seen_by[key_in_tile()] = key.pair.seen_by();
     if (seat_.lane % kWarpKeys == 0) header.warp_flags[seat_.warp] = static_cast<uint8_t>(flags);
-    if (key_in_tile() == 0) header.first_position = group.token(0).position();
+    if constexpr (!kPlain) {
+      header.indices[key_in_tile()] = key.index;
+      if (key_in_tile() == 0) header.first_position = key.first_position;
+    }
   }
 
   const Params& params_;
@@ -154,5 +182,14 @@ class Loader {
   Sender sender_;
   const Seat seat_;
 };
+
+template <class Config, class Sender>
+__device__ __forceinline__ void load_keys(const Params& params, const Sender& sender) {
+  if (params.plainly_sparse) {
+    Loader<Config, Sender, RowLists>(params, sender).run();
+  } else {
+    Loader<Config, Sender, GroupKeys>(params, sender).run();
+  }
+}
 
 }  // namespace sparsemla::gpu::attention

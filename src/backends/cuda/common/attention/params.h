@@ -33,12 +33,14 @@ struct Params {
   Partials partials;
   Divisor heads;
   Divisor team_blocks;
-  int32_t rehearsing_blocks = 0;  // 0 or 1. It comes before the teams.
+  int32_t rehearsing_blocks = 0;  // None, one or a pair. They come before the teams.
   int32_t key_stages = 0;
+  uint32_t half_stages = 0;  // Twice as many, or one fewer than that.
+  bool paired = false;       // The two parts of a row are merged within a cluster.
+  bool plainly_sparse = false;
   bool split_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
   bool reads_keys_once = false;  // Then they are the first to leave L2.
-  bool scores_ahead = false;     // Whether a squad waits for the next tile's keys before it adds this one's values.
 
   // For guesses that only speed loads up.
   bool guesses_first_loads = false;

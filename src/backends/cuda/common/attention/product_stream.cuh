@@ -9,13 +9,14 @@ struct Nothing {
   __device__ void operator()() const {}
 };
 
-// `read(step)` starts a step's loads, kAhead steps early since shared memory is slow to answer while the tensor cores
+// `read(step)` starts a step's loads, some steps early since shared memory is slow to answer while the tensor cores
 // read it. `prepare(step, what was read)` makes its fragments, and `multiply(step, fragments)` starts its product.
 // `meanwhile()` runs while the first loads are on their way.
-template <class Config, int kSteps, int kAhead, class Read, class Prepare, class Multiply, class Meanwhile = Nothing>
+template <class Config, int kSteps, Pace kPace, class Read, class Prepare, class Multiply, class Meanwhile = Nothing>
 __device__ __forceinline__ void stream_products(const Read& read, const Prepare& prepare, const Multiply& multiply,
                                                 const Meanwhile& meanwhile = {}) {
-  constexpr int kBatch = Config::kBatchSteps;
+  constexpr int kBatch = kPace.batch;
+  constexpr int kAhead = kPace.ahead;
   static_assert(kSteps % kBatch == 0 && kAhead >= kBatch);
   decltype(read(0)) loaded[kSteps];
 #pragma unroll

@@ -72,11 +72,18 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
   if (variant.lines == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
   pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
   const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
-  const int stages = std::min((variant.shared_limit - fixed_bytes) / variant.stage_bytes, kMaxKeyStages);
-  pass.key_stages = stages > 1 || narrowest ? stages : 0;
-  pass.shared_bytes = fixed_bytes + stages * variant.stage_bytes;
+  const int half_bytes = variant.stage_bytes / 2;
+  const int halves = std::min((variant.shared_limit - fixed_bytes) / half_bytes, 2 * kMaxKeyStages);
+  if (halves >= (narrowest ? 2 : 4)) pass.half_stages = variant.halves_stages ? halves : halves / 2 * 2;
+  pass.shared_bytes = fixed_bytes + pass.half_stages * half_bytes;
   pass.set_team(problem.heads, multiprocessors);
   return pass;
+}
+
+// A block's ring takes its partner's sums, so it can have only one item.
+bool can_pair(const AttentionProblem& problem, const Pass& pass) {
+  return pass.variant.pairs_parts && pass.parts == 2 && pass.team_blocks == 1 && problem.rows <= pass.teams / 2 &&
+         !problem.batch_invariant;
 }
 
 class PassChooser {
@@ -85,7 +92,7 @@ class PassChooser {
       : problem_(problem), multiprocessors_(multiprocessors) {
     for (const Variant& variant : find_variants(kLayouts.find(problem.keys.cache.layout))) {
       const Pass pass = fit(problem, variant, count_ == 0, multiprocessors);
-      if (pass.key_stages > 0) fitting_[count_++] = pass;
+      if (pass.half_stages > 0) fitting_[count_++] = pass;
     }
   }
 
@@ -164,6 +171,7 @@ class PassChooser {
                                  bytes_in_step * static_cast<float>(pass.team_blocks) / kL2BytesPerMicrosecond});
     const float time = rounds * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
     if (pass.parts == 1) return time;
+    if (can_pair(problem_, pass)) return time + kMergeMicroseconds;
     return time + kMergeMicroseconds +
            static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
   }
@@ -227,11 +235,12 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
     if (pass.packs_keys)
       schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});
   }
-  if (schedule.row_slots == 1 && !problem.batch_invariant) schedule.row_slots = 0;
+  Pass& first = schedule.passes[0];
+  first.paired = schedule.pass_count == 1 && can_pair(problem, first);
+  if (first.paired || (schedule.row_slots == 1 && !problem.batch_invariant)) schedule.row_slots = 0;
 
   // Balanced rows are usually cut in two at most, but one long row among short ones has a part from every team.
   // That matters less where teams are few.
-  const Pass& first = schedule.passes[0];
   const int least_parts = first.team_blocks > 1 ? 2 : kLeastBalancedParts;
   schedule.usual_parts = schedule.balanced
                              ? std::max(first.teams / ceil_div(problem.rows, first.group_tokens), least_parts)

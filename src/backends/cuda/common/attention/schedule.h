@@ -12,7 +12,7 @@ namespace sparsemla::gpu::attention {
 struct Pass {
   Variant variant;
   bool split_queries = false;
-  int key_stages = 0;
+  int half_stages = 0;
   int shared_bytes = 0;
   int team_blocks = 0;
   int teams = 0;  // The most that run at once.
@@ -21,6 +21,7 @@ struct Pass {
   int least_part_tiles = 1;
   int item_tiles = 0;  // What starting and finishing an item costs.
   bool packs_keys = false;
+  bool paired = false;
 
   void set_team(int lines, int multiprocessors) {
     team_blocks = ceil_div(lines, variant.lines);

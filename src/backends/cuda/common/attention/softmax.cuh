@@ -1,8 +1,8 @@
-// The online softmax of one item, in base 2, over logits that have the keys along the warps.
+// The online softmax of one item, in base 2, for the lines of one adding warp.
 //
 // A weight is 2^(logit + key's exponent - reference): the key's scale rides in its weight, so that f16 spends its
 // range on the keys that matter to the output. A line's reference moves only when a weight would overflow, which
-// spares nearly every tile the maximum across warps and the rescaling of the sums.
+// spares nearly every tile the maximum across lanes and the rescaling of the sums.
 #pragma once
 
 #include <cstdint>
@@ -13,185 +13,184 @@
 
 namespace sparsemla::gpu::attention {
 
-// A thread's base-2 logits of one tile, each plus its key's exponent. For line block b, values 4b and 4b + 1 are its
-// two lines for its first key; the next two, for its second.
-template <class Config>
-struct TileLogits {
-  float values[Config::kSums];
-  int exponents[2];
-};
-
-// The squads share the references, and may weigh only in turn. Each keeps the mass of the tiles that it weighed.
 template <class Config>
 class Softmax {
-  static constexpr int kLineBlocks = Config::kLines / 8;
-  using Barrier = SquadBarrier<Config>;
-  using Logits = TileLogits<Config>;
   using Row = typename Config::Row;
+  static constexpr int kSets = ceil_div(Config::kLineSets, Config::kAdderWarps);
+  static constexpr int kKeyPairs = Config::kSquadWarps;
+
+  using KeyPairs = float2[kKeyPairs];
 
  public:
-  // The squads synchronise between this and the first tile.
-  __device__ __forceinline__ Softmax(Storage<Config>& shared, const Seat& seat) : shared_(shared), seat_(seat) {
-    if (own_line() < Config::kLines) {
-      shared_.references[own_line()] = kNoReference;
+  __device__ __forceinline__ Softmax(Storage<Config>& shared, const Seat& seat) : shared_(shared), seat_(seat) {}
+
+  __device__ __forceinline__ void start() {
 #pragma unroll
-      for (auto& peaks : shared_.warp_peaks) peaks[own_line()] = -kInfinity;
-    }
+    for (Line& line : lines_) line = {};
+    if (owns_line()) shared_.peaks[own_line()] = -kInfinity;
   }
 
-  // Each of the first threads looks after one line.
-  __device__ __forceinline__ int own_line() const { return own_warp() * kWarpSize + seat_.lane; }
+  // One lane looks after each line's result.
+  __device__ __forceinline__ bool owns_line() const { return has_lines() && seat_.row() < kSets; }
+  __device__ __forceinline__ int own_line() const { return first_line(seat_.row()) + seat_.column(); }
 
-  __device__ __forceinline__ void track_peaks(const Logits& logits) const {
-    const auto upper = static_cast<float>(logits.exponents[0]);
-    const auto lower = static_cast<float>(logits.exponents[1]);
+  // Takes the logits that were handed over, and stores their weights. A barrier among the adders must follow. If any
+  // warp returns true, the sums so far must then be multiplied by the shared `rescalings`.
+  __device__ __forceinline__ bool weigh(uint32_t handover_parity, bool wants_peaks) {
+    Handover<Config>& handover = shared_.handover;
+    if (!has_lines()) {
+      handover.taken.arrive();
+      return false;
+    }
+    if (__builtin_expect(wants_peaks, 0)) track_peaks();
+    KeyPairs values[kSets];
+    uint32_t inverses[kKeyPairs];
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float* four = logits.values + 4 * block;
-      const float2 peak = {warp_max(fmaxf(four[0] - upper, four[2] - lower)),
-                           warp_max(fmaxf(four[1] - upper, four[3] - lower))};
-      if (seat_.row() == 0) {
-        float2& kept = line_pair(shared_.warp_peaks[own_warp()], seat_, block);
-        kept = {fmaxf(kept.x, peak.x), fmaxf(kept.y, peak.y)};
-      }
-    }
-  }
-
-  // Stores a tile's weights, and returns whether the references moved. `factors` then holds what the sums so far must
-  // be multiplied by.
-  __device__ __forceinline__ bool weigh(const Logits& logits, float* factors, Operand<Config::kLines>* weights) {
-    References references = load_references();
-    const bool moves = Barrier::sync_any(largest_excess(logits, references) > kLargestWeightLog, seat_.squad);
-    if (__builtin_expect(moves, 0)) {
-      move_references(logits, factors);
-      references = load_references();
-    }
-    store_weights(logits, references, weights);
-    return moves;
-  }
-
-  __device__ __forceinline__ void rescale(float* factors) {
+    for (int pair = 0; pair < kKeyPairs; ++pair) {
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 factor = line_pair(factors, seat_, block);
-      masses_[block] = {masses_[block].x * factor.x, masses_[block].y * factor.y};
+      for (int set = 0; set < kSets; ++set)
+        values[set][pair] = handover.logits[first_set() + set * Config::kAdderWarps][pair][seat_.lane];
+      inverses[pair] = inverse_scales(seat_, pair);
     }
+    handover.taken.arrive();
+
+    float rescalings[kSets];
+    const bool moved = move_references(values, rescalings);
+    const Weights weights = exponentiate(values, inverses);
+
+    // A warp takes its logits only after adding the tile before, so this also frees the weights.
+    handover.taken.wait(handover_parity);
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+#pragma unroll
+      for (int type = 0; type < Config::kWeightTypes; ++type)
+        Config::Arch::store_line_set(shared_.weights[type], first_line(set), seat_.lane, weights.pairs[type][set]);
+      if (seat_.row() == 0) shared_.rescalings[first_line(set) + seat_.column()] = rescalings[set];
+    }
+    Config::Arch::publish_operands();
+    // No mass is negative. Asking makes ptxas sum them here, and not hold the weights during the products.
+    return moved | (lines_[0].mass + lines_[kSets - 1].mass < 0.0F);
   }
 
-  // By both squads. Returns the totals of `own_line`, where there is one.
+  // Returns the totals of `own_line`, where there is one.
   __device__ __forceinline__ SoftmaxTotals finish() const {
+    SoftmaxTotals own;
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 mass = {warp_sum(masses_[block].x), warp_sum(masses_[block].y)};
-      if (seat_.row() == 0) line_pair(shared_.warp_values[own_warp()], seat_, block) = mass;
+    for (int set = 0; set < kSets; ++set) {
+      const SoftmaxTotals totals{lines_[set].reference, line_sum(lines_[set].mass)};
+      if (set == 0 || seat_.row() == set) own = totals;
     }
-    BothSquadsBarrier<Config>::sync();
-    if (own_line() >= Config::kLines) return {};
-    SoftmaxTotals totals{shared_.references[own_line()], 0.0F, -kInfinity};
-#pragma unroll
-    for (int warp = 0; warp < Config::kBothSquadsWarps; ++warp) {
-      totals.mass += shared_.warp_values[warp][own_line()];
-      totals.peak = fmaxf(totals.peak, shared_.warp_peaks[warp][own_line()]);
-    }
-    return totals;
+    if (owns_line()) own.peak = shared_.peaks[own_line()];
+    return own;
   }
 
  private:
-  __device__ __forceinline__ int own_warp() const { return warp_among_squads<Config>(seat_); }
-
-  // All at once: no load can pass the stores of the weights.
-  struct References {
-    float2 pairs[kLineBlocks];
+  struct Line {
+    float reference = kNoReference;
+    float mass = 0.0F;  // Of this lane's keys.
   };
 
-  __device__ __forceinline__ References load_references() const {
-    References references;
-#pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block)
-      references.pairs[block] = line_pair(shared_.references, seat_, block);
-    return references;
+  struct Weights {
+    uint32_t pairs[Config::kWeightTypes][kSets][kKeyPairs];
+  };
+
+  __device__ __forceinline__ int first_set() const { return seat_.squad * Config::kSquadWarps + seat_.warp; }
+  __device__ __forceinline__ bool has_lines() const {
+    return Config::kLineSets >= Config::kAdderWarps || first_set() < Config::kLineSets;
   }
 
-  __device__ __forceinline__ static float largest_excess(const Logits& logits, const References& references) {
-    float2 excess{-kInfinity, -kInfinity};
+  __device__ __forceinline__ int first_line(int own_set) const {
+    return first_set() / 2 * 8 + first_set() % 2 + own_set * 4 * Config::kAdderWarps;
+  }
+
+  __device__ __forceinline__ uint32_t inverse_scales(const Seat& seat, int pair) const {
+    constexpr uint32_t kOnes = 0x3F803F80;
+    return Row::kGroupScales ? shared_.handover.inverse_scales[seat.row()][pair] : kOnes;
+  }
+
+  __device__ __forceinline__ bool move_references(const KeyPairs (&logits)[kSets], float (&rescalings)[kSets]) {
+    float largest[kSets];
+    bool overflows = false;
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 reference = references.pairs[block];
-      const float* four = logits.values + 4 * block;
-      excess = {fmaxf(excess.x, fmaxf(four[0], four[2]) - reference.x),
-                fmaxf(excess.y, fmaxf(four[1], four[3]) - reference.y)};
+    for (int set = 0; set < kSets; ++set) {
+      largest[set] = fmaxf(logits[set][0].x, logits[set][0].y);
+#pragma unroll
+      for (int pair = 1; pair < kKeyPairs; ++pair)
+        largest[set] = fmaxf(largest[set], fmaxf(logits[set][pair].x, logits[set][pair].y));
+      overflows |= largest[set] - lines_[set].reference > kLargestWeightLog;
+      rescalings[set] = 1.0F;
     }
-    return fmaxf(excess.x, excess.y);
+    if (__builtin_expect(__any_sync(kAllLanes, overflows) == 0, 1)) return false;
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      Line& line = lines_[set];
+      const float reference = fmaxf(line.reference, line_max(largest[set]) - kFreshWeightLog);
+      rescalings[set] = fast_exp2(line.reference - reference);
+      line.mass *= rescalings[set];
+      line.reference = reference;
+    }
+    return true;
   }
 
-  __device__ __forceinline__ void store_weights(const Logits& logits, const References& references,
-                                                Operand<Config::kLines>* weights) {
-    const float upper = power_of_two(-logits.exponents[0]);
-    const float lower = power_of_two(-logits.exponents[1]);
+  __device__ __forceinline__ void track_peaks() const {
+    const auto log_of = [](float power) { return static_cast<float>((__float_as_int(power) >> 23) - 127); };
+    const Seat seat = with_pinned_lane(seat_);
+#pragma unroll 1
+    for (int set = 0; set < kSets; ++set) {
+      float peak = -kInfinity;
+#pragma unroll 1
+      for (int pair = 0; pair < kKeyPairs; ++pair) {
+        const float2 logits = shared_.handover.logits[first_set() + set * Config::kAdderWarps][pair][seat.lane];
+        const float2 inverses = unpack_pair<DType::kBFloat16>(inverse_scales(seat, pair));
+        peak = fmaxf(peak, fmaxf(logits.x + log_of(inverses.x), logits.y + log_of(inverses.y)));
+      }
+      peak = line_max(peak);
+      float& kept = shared_.peaks[first_line(set) + seat.column()];
+      if (seat.row() == set) kept = fmaxf(kept, peak);
+    }
+  }
+
+  __device__ __forceinline__ Weights exponentiate(const KeyPairs (&logits)[kSets],
+                                                  const uint32_t (&inverses)[kKeyPairs]) {
+    Weights weights;
+    float masses[kSets] = {};  // Summed apart, so that a long row's growing mass is rounded once a tile.
 #pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float2 reference = references.pairs[block];
-      const float* four = logits.values + 4 * block;
-      const float2 first = {fast_exp2(four[0] - reference.x), fast_exp2(four[1] - reference.y)};
-      const float2 second = {fast_exp2(four[2] - reference.x), fast_exp2(four[3] - reference.y)};
-      float2& mass = masses_[block];
-      mass = {fmaf(second.x, lower, fmaf(first.x, upper, mass.x)), fmaf(second.y, lower, fmaf(first.y, upper, mass.y))};
-      if constexpr (Config::kQuantizedValues) store_block<DType::kFloat16>(weights[0], block, first, second);
-      if constexpr (Config::kPlainValues) {
-        store_block<Row::kPlainType>(weights[Config::kQuantizedValues ? 1 : 0], block,
-                                     {first.x * upper, first.y * upper}, {second.x * lower, second.y * lower});
+    for (int pair = 0; pair < kKeyPairs; ++pair) {
+      const float2 inverse = unpack_pair<DType::kBFloat16>(inverses[pair]);
+#pragma unroll
+      for (int set = 0; set < kSets; ++set) {
+        const float upper = fast_exp2(logits[set][pair].x - lines_[set].reference);
+        const float lower = fast_exp2(logits[set][pair].y - lines_[set].reference);
+        masses[set] = fmaf(lower, inverse.y, fmaf(upper, inverse.x, masses[set]));
+        if constexpr (Config::kQuantizedValues) weights.pairs[0][set][pair] = pack_pair<DType::kFloat16>(upper, lower);
+        if constexpr (Config::kPlainValues) {
+          weights.pairs[Config::kWeightTypes - 1][set][pair] =
+              pack_pair<Row::kPlainType>(upper * inverse.x, lower * inverse.y);
+        }
       }
     }
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) lines_[set].mass += masses[set];
+    return weights;
   }
 
-  // Over the 8 lanes that hold the same lines.
-  __device__ __forceinline__ static float warp_max(float value) {
+  // Over the 8 lanes that hold the same line.
+  __device__ __forceinline__ static float line_max(float value) {
 #pragma unroll
     for (int distance = 4; distance < kWarpSize; distance *= 2)
       value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
     return value;
   }
 
-  __device__ __forceinline__ static float warp_sum(float value) {
+  __device__ __forceinline__ static float line_sum(float value) {
 #pragma unroll
     for (int distance = 4; distance < kWarpSize; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
     return value;
   }
 
-  __device__ __forceinline__ void move_references(const Logits& logits, float* factors) {
-#pragma unroll
-    for (int block = 0; block < kLineBlocks; ++block) {
-      const float* four = logits.values + 4 * block;
-      const float2 largest = {warp_max(fmaxf(four[0], four[2])), warp_max(fmaxf(four[1], four[3]))};
-      if (seat_.row() == 0) line_pair(shared_.warp_values[own_warp()], seat_, block) = largest;
-    }
-    Barrier::sync(seat_.squad);
-    const int line = seat_.warp * kWarpSize + seat_.lane;
-    if (line < Config::kLines) {
-      const float before = shared_.references[line];
-      float after = before;
-#pragma unroll
-      for (int warp = 0; warp < Config::kSquadWarps; ++warp) {
-        after = fmaxf(after, shared_.warp_values[seat_.squad * Config::kSquadWarps + warp][line] - kFreshWeightLog);
-      }
-      shared_.references[line] = after;
-      factors[line] = fast_exp2(before - after);
-    }
-    Barrier::sync(seat_.squad);
-    rescale(factors);
-  }
-
-  // Transposed, so that each line's weights are contiguous.
-  template <DType kType>
-  __device__ __forceinline__ void store_block(Operand<Config::kLines>& weights, int block, float2 first,
-                                              float2 second) const {
-    Config::Arch::store_transposed(weights, 8 * block, 2 * seat_.warp, seat_.lane, pack_pair<kType>(first.x, first.y),
-                                   pack_pair<kType>(second.x, second.y));
-  }
-
   Storage<Config>& shared_;
   const Seat& seat_;
-  float2 masses_[kLineBlocks] = {};
+  Line lines_[kSets];
 };
 
 }  // namespace sparsemla::gpu::attention

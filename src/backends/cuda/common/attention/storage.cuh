@@ -4,8 +4,10 @@
 #include <cstdint>
 
 #include "backends/cuda/common/attention/config.cuh"
+#include "backends/cuda/common/attention/seat.cuh"
 #include "backends/cuda/common/attention/variant.h"
 #include "backends/cuda/common/barriers.cuh"
+#include "backends/cuda/common/team.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -17,7 +19,7 @@ struct alignas(1024) Operand {
   __device__ __forceinline__ uint4& piece(int line, int index) { return pieces[line][index ^ (line % 8)]; }
 };
 
-// What the loaders tell the squads about a tile of keys.
+// What the loaders tell the others about a tile of keys.
 template <int kTileKeys>
 struct TileHeader {
   // Each loader writes a byte of its own, so a flag is one bit of every byte.
@@ -41,11 +43,12 @@ struct TileHeader {
   }
 };
 
-// What comes with a tile's weights.
+// The scorers fill this once all adders have arrived on `taken`. Each pair is for the keys of a lane's two rows.
 template <class Config>
-struct Message {
-  alignas(16) float factors[Config::kLines];  // If the references moved: what the sums so far must be multiplied by.
-  uint32_t references_moved[Config::kSquadWarps];
+struct Handover {
+  float2 logits[Config::kLineSets][Config::kSquadWarps][kWarpSize];  // In base 2, each plus its key's exponent.
+  alignas(16) uint32_t inverse_scales[8][Config::kSquadWarps];       // 2 to minus that exponent, in bf16.
+  PhaseBarrier taken;
 };
 
 // Each group's f16 scale relative to its key's, in the order that a lane (mod 4) meets the keys as values.
@@ -60,99 +63,91 @@ struct alignas(16) Destination {
   float factor;
 };
 
+// A tile's place in the ring. Its barriers and header go by `stage`. Where the ring has an odd number of half stages,
+// its rows lie in two of those from `half` on.
+struct TilePosition : RingPosition {
+  uint32_t half = 0;
+
+  __device__ __forceinline__ void advance(const Params& params) {
+    RingPosition::advance(params.key_stages);
+    half += 2;
+    if (half >= params.half_stages) half -= params.half_stages;
+  }
+};
+
 template <class Config>
 struct Storage {
   using Row = typename Config::Row;
   using Lines = Operand<Config::kLines>;
 
+  // The adders fill these from the ring and arrive on `queries_converted`, which the scorers await.
   Lines queries[Row::kChunks];
 
-  // A squad fills its own of these and arrives on `posted`, which both await. Nothing frees them: the other squad posts
-  // only once it is done with them. Quantised and plain values each have weights of their own type, in that order.
-  Lines weights[kSquads][int{Config::kQuantizedValues} + int{Config::kPlainValues}];
-  Message<Config> messages[kSquads];
-  PhaseBarrier posted[kSquads];
+  // The adders alone write and read these.
+  Lines weights[Config::kWeightTypes];
+  alignas(16) float rescalings[Config::kLines];
+  float peaks[Config::kLines];
+  WorkItem added_items[2];  // In turn. Registers are short.
+  Destination destinations[Config::kLines];
 
-  // The loaders fill a stage of `key_ring`; both squads await and free it. The one that scores it adds the scales.
+  // The loaders fill a stage of `key_ring`. The scorers await it, add its scales and arrive on `scored`; the adders
+  // await that, and free the stage.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   GroupScales<Config> group_scales[kMaxKeyStages];
   RingBarriers<kMaxKeyStages> key_ring;
+  PhaseBarrier scored[kMaxKeyStages];
+  Handover<Config> handover;
   uint32_t spare[kWarpSize];
 
-  // Each line's state, and room to combine the warps' values.
-  alignas(16) float logit_factors[Config::kLines];
-  alignas(16) float references[Config::kLines];
-  Destination destinations[Config::kLines];
-  alignas(16) float warp_values[Config::kBothSquadsWarps][Config::kLines];
-  alignas(16) float warp_peaks[Config::kBothSquadsWarps][Config::kLines];
+  alignas(16) float logit_factors[Config::kLines];  // They belong to the queries.
+  PhaseBarrier queries_converted;
+
+  // What the partner sends. Its sums land in the ring.
+  SoftmaxTotals partner_totals[Config::Arch::kClusters ? Config::kLines : 1];
+  Mailbox totals_mailbox;
+  Mailbox sums_mailbox;
 
   // Behind this struct come the second terms of split queries, if any, and then the key stages.
   static constexpr int kSecondTermBytes = Row::kPlainChunks * Config::kOperandBytes;
 
   __device__ __forceinline__ Lines* second_terms() { return reinterpret_cast<Lines*>(this + 1); }
 
-  __device__ __forceinline__ const std::byte* key_stage(const Params& params, uint32_t stage) const {
-    return reinterpret_cast<const std::byte*>(this + 1) + (params.split_queries ? kSecondTermBytes : 0) +
-           stage * Config::kStageBytes;
+  __device__ __forceinline__ std::byte* ring(const Params& params) {
+    return reinterpret_cast<std::byte*>(this + 1) + (params.split_queries ? kSecondTermBytes : 0);
+  }
+
+  // The 16 rows of a tile that belong to one warp of a squad. Those of an even warp and the next are contiguous.
+  __device__ __forceinline__ const std::byte* warp_rows(const Params& params, const TilePosition& at, int warp) {
+    if constexpr (Config::kHalvesStages) {
+      const uint32_t half = at.half + warp / 2;
+      return ring(params) +
+             Config::tile_offset((half < params.half_stages ? 2 * half + warp % 2 : warp % 2) * kWarpKeys, 0);
+    }
+    return ring(params) + at.stage * Config::kStageBytes + Config::tile_offset(warp * kWarpKeys, 0);
+  }
+
+  // For a whole warp. The shuffle tells the compiler that it stays together.
+  __device__ __forceinline__ uint32_t tile_flags(uint32_t stage) const {
+    return __shfl_sync(kAllLanes, headers[stage].flags(), 0);
   }
 
   __device__ __forceinline__ void init_barriers() {
-    key_ring.init(Config::kLoaderWarps * kWarpSize, Config::kBothSquadsWarps * kWarpSize);
-    for (PhaseBarrier& barrier : posted) barrier.init(Config::kSquadWarps * kWarpSize);
+    constexpr int kSquadThreads = Config::kSquadWarps * kWarpSize;
+    key_ring.init(kSquadThreads, kAdderSquads * kSquadThreads);
+    for (PhaseBarrier& barrier : scored) barrier.init(kSquadThreads);
+    queries_converted.init(kAdderSquads * kSquadThreads);
+    handover.taken.init(kAdderSquads * kSquadThreads);
+  }
+
+  __device__ __forceinline__ void open_mailboxes() {
+    totals_mailbox.open();
+    sums_mailbox.open();
+    totals_mailbox.expect(sizeof(partner_totals));
+    sums_mailbox.expect(Config::kLines * kValueChannels / kAdderSquads * sizeof(float));
   }
 };
 
-// A thread's place in its block's work.
-struct Seat {
-  int lane;
-  int warp;  // Within its squad, or among the loaders.
-  int squad;
-  int team;
-  int first_line;  // Of this block, among those of a group.
-
-  // Its place in a product's result: rows `row()` and 8 below, and columns `column()` and the next of every 8.
-  __device__ __forceinline__ int row() const { return lane / 4; }
-  __device__ __forceinline__ int column() const { return lane % 4 * 2; }
-};
-
-// Each role has as many warps as a tile has sets of 16 keys. The compiler cannot tell that two seats are equal, so
-// taking one again frees the registers of all that was derived from the last.
 template <class Config>
-__device__ __forceinline__ Seat take_seat(const Params& params) {
-  constexpr int kRoleWarps = Config::kTileKeys / kWarpKeys;
-  uint32_t thread = 0;
-  int32_t block = 0;
-  asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%ctaid.x;" : "=r"(thread), "=r"(block));
-  // The shuffle tells the compiler that a warp stays together.
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(thread / kWarpSize), 0);
-  __builtin_assume(warp >= 0 && warp < Config::kThreads / kWarpSize);
-  const int32_t worker = max(block - params.rehearsing_blocks, 0);
-  return {static_cast<int>(thread % kWarpSize), warp % kRoleWarps, warp / kRoleWarps,
-          block < params.rehearsing_blocks ? kRehearsingTeam : params.team_blocks.quotient(worker),
-          params.team_blocks.remainder(worker) * Config::kLines};
-}
-
-// Code that runs for the first time must come from memory, and would queue there behind the keys for microseconds. So
-// one block rehearses it while earlier kernels still run. What it reads may be stale, which is safe as any value is.
-__device__ __forceinline__ void wait_unless_rehearsing(const Seat& seat) {
-  if (seat.team != kRehearsingTeam) wait_for_earlier_kernels();
-}
-
-template <class Config>
-__device__ __forceinline__ int warp_among_squads(const Seat& seat) {
-  return seat.squad * Config::kSquadWarps + seat.warp;
-}
-
-template <class Config>
-using BothSquadsBarrier = NamedBarrier<1, Config::kBothSquadsWarps * kWarpSize>;
-
-// Its calls take the squad's number.
-template <class Config>
-using SquadBarrier = NamedBarrier<2, Config::kSquadWarps * kWarpSize>;
-
-// The two values of a per-line array that belong to a thread's columns in one block of 8 lines.
-__device__ __forceinline__ float2& line_pair(float* values, const Seat& seat, int block) {
-  return *reinterpret_cast<float2*>(values + 8 * block + seat.column());
-}
+using AddersBarrier = NamedBarrier<1, Config::kAdderWarps * kWarpSize>;
 
 }  // namespace sparsemla::gpu::attention

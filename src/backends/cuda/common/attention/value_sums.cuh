@@ -12,23 +12,42 @@
 
 namespace sparsemla::gpu::attention {
 
+// Two adjacent channels of a line's sums, times its factor.
+struct OutputPair {
+  int number;  // Among the thread's.
+  Destination line;
+  int channel;
+  int offset;
+  float2 values;
+
+  template <DType kType>
+  __device__ __forceinline__ void store() const {
+    store_pair<kType>(line, channel, offset, values);
+  }
+};
+
 template <class Config>
 class ValueSums {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
   static constexpr int kSlabChannels = 16 * Config::kSquadWarps;
-  static constexpr int kSlabs = kValueChannels / kSquads / kSlabChannels;
+  static constexpr int kSlabs = kValueChannels / kAdderSquads / kSlabChannels;
   static constexpr int kQuantizedSlabs = Row::kQuantizedChunks * kChunkChannels / kSlabChannels;  // Of both squads.
+  // Where it can, a warp takes one whole chunk, and so needs one scale a key. A product's warps must agree in type.
+  static constexpr bool kAdjacent = 16 * kSlabs == kChunkChannels && !Config::kPlainValues;
+  static constexpr int kSlabStep = kAdjacent ? 16 : kSlabChannels;
   static constexpr int kGroupSlabs = Row::kGroupChunks * kChunkChannels / kSlabChannels;
 
  public:
   struct Tile {
-    SharedAddress rows;
+    SharedAddress rows[2];  // Those of each 32 keys.
     SharedAddress weights;
     const GroupScales<Config>& scales;
   };
 
-  __device__ __forceinline__ explicit ValueSums(const Seat& seat) : seat_(seat) {
+  __device__ __forceinline__ explicit ValueSums(const Seat& seat) : seat_(seat) {}
+
+  __device__ __forceinline__ void clear() {
 #pragma unroll
     for (auto& slab : sums_) {
 #pragma unroll
@@ -37,9 +56,10 @@ class ValueSums {
   }
 
   __device__ __forceinline__ void rescale(float* factors) {
+    const Seat seat = with_pinned_lane(seat_);
 #pragma unroll
     for (int i = 0; i < Config::kSums; ++i) {
-      const float2 factor = line_pair(factors, seat_, i / 4);
+      const float2 factor = line_pair(factors, seat, i / 4);
 #pragma unroll
       for (auto& slab : sums_) slab[i] *= i % 2 == 0 ? factor.x : factor.y;
     }
@@ -71,15 +91,15 @@ class ValueSums {
     for (auto& slab : sums_) Arch::finish_products(slab);
   }
 
-  template <DType kType>
-  __device__ __forceinline__ void store(const Destination* destinations) const {
+  template <class Visit>
+  __device__ __forceinline__ void visit_pairs(const Destination* destinations, const Visit& visit) const {
 #pragma unroll
     for (int i = 0; i < Config::kSums / 2; ++i) {
       const Destination line = destinations[i / 2 * 8 + seat_.column() + i % 2];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const float2 pair = channel_pair(slab, i / 2 * 4 + i % 2, line.factor);
-        store_pair<kType>(line, first_channel() + pair_channel(slab), slab * kSlabChannels, pair);
+        visit(OutputPair{i * kSlabs + slab, line, first_channel() + pair_channel(slab), slab * kSlabStep,
+                         channel_pair(slab, i / 2 * 4 + i % 2, line.factor)});
       }
     }
   }
@@ -94,7 +114,7 @@ class ValueSums {
   }
 
   __device__ __forceinline__ int first_channel() const {
-    return seat_.squad * kSlabs * kSlabChannels + seat_.warp * 16;
+    return seat_.squad * kSlabs * kSlabChannels + seat_.warp * (kAdjacent ? 16 * kSlabs : 16);
   }
 
   // A step is 32 keys of one of slabs kBegin to kEnd. The slabs of the same keys follow each other.
@@ -105,12 +125,12 @@ class ValueSums {
     __device__ static constexpr int slab(int step) { return kBegin + step % (kEnd - kBegin); }
   };
 
-  template <int kBegin, int kEnd, DType kType, int kAhead, class Read, class Prepare, class Meanwhile = Nothing>
+  template <int kBegin, int kEnd, DType kType, Pace kPace, class Read, class Prepare, class Meanwhile = Nothing>
   __device__ __forceinline__ void add_slabs(SharedAddress weights, const Read& read, const Prepare& prepare,
                                             const Meanwhile& meanwhile = {}) {
     using Order = Steps<kBegin, kEnd>;
     decltype(Arch::template columns_at<Config::kLines>(weights, 0)) columns;
-    stream_products<Config, Order::kCount, kAhead>(
+    stream_products<Config, Order::kCount, kPace>(
         [&](int step) { return read(Order::first_key(step), Order::slab(step)); },
         [&](int /*step*/, const auto& loaded) { return prepare(loaded); },
         [&](int step, const Fragments& values) {
@@ -128,19 +148,20 @@ class ValueSums {
 
   template <int kBegin, int kEnd, class Meanwhile>
   __device__ __forceinline__ void add_quantized(const Tile& tile, const Meanwhile& meanwhile) {
-    const SharedAddress lane_row = tile.rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
+    const int lane_offset = seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
     ScaledBytes latest{};
     const auto read = [&](int first_key, int slab) {
-      load_blocks_transposed(latest.bytes.blocks, lane_row + first_key * Row::kStride + slab * kSlabChannels);
-      if (Row::kGroupScales && (slab == kBegin || slab % kGroupSlabs == 0)) {
-        const int group = seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
+      load_blocks_transposed(latest.bytes.blocks, tile.rows[first_key / 32] + lane_offset + slab * kSlabStep);
+      if (Row::kGroupScales && (slab == kBegin || (!kAdjacent && slab % kGroupSlabs == 0))) {
+        const int group = kAdjacent ? first_channel() / (Row::kGroupChunks * kChunkChannels)
+                                    : seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
         const auto words = *reinterpret_cast<const uint4*>(&tile.scales.halves[group][seat_.lane % 4][first_key / 4]);
         memcpy(latest.scales, &words, sizeof(words));
       }
       return latest;
     };
     Fragments values{};
-    add_slabs<kBegin, kEnd, DType::kFloat16, max_of(Config::kStepsAhead, 2)>(
+    add_slabs<kBegin, kEnd, DType::kFloat16, Config::kValuePace>(
         tile.weights, read, [&](const ScaledBytes& loaded) { return values = widen(loaded, values.blocks[0][0]); },
         meanwhile);
   }
@@ -163,17 +184,17 @@ class ValueSums {
   template <int kBegin, int kEnd>
   __device__ __forceinline__ void add_plain(const Tile& tile) {
     const int channel = first_channel() - kQuantizedSlabs * kSlabChannels + seat_.lane / 8 % 2 * 8;
-    const SharedAddress lane_row =
-        tile.rows + (seat_.lane / 16 * 8 + seat_.lane % 8) * Row::kStride + Row::kPlainOffset + channel * 2;
+    const int lane_offset = (seat_.lane / 16 * 8 + seat_.lane % 8) * Row::kStride + Row::kPlainOffset + channel * 2;
     const auto read = [&](int first_key, int slab) {
       Fragments values;
-      load_blocks_transposed(values.blocks[0], lane_row + first_key * Row::kStride + slab * kSlabChannels * 2);
-      load_blocks_transposed(values.blocks[1], lane_row + (first_key + 16) * Row::kStride + slab * kSlabChannels * 2);
+      const SharedAddress lane_row = tile.rows[first_key / 32] + lane_offset + slab * kSlabChannels * 2;
+      load_blocks_transposed(values.blocks[0], lane_row);
+      load_blocks_transposed(values.blocks[1], lane_row + 16 * Row::kStride);
       return values;
     };
     const SharedAddress weights = tile.weights + (Config::kQuantizedValues ? Config::kOperandBytes : 0);
-    add_slabs<kBegin, kEnd, Row::kPlainType, Config::kPlainStepsAhead>(weights, read,
-                                                                       [](const Fragments& values) { return values; });
+    add_slabs<kBegin, kEnd, Row::kPlainType, Config::kValuePace.plain()>(
+        weights, read, [](const Fragments& values) { return values; });
   }
 
   // Two adjacent channels of one line, from the channel that `pair_channel` gives. `entry` is that of the upper row.

@@ -17,6 +17,8 @@ struct Variant {
   int shared_limit = 0;
   bool converts_queries = true;  // If not, they must have the keys' type.
   bool starts_early = false;     // While the kernel before it still runs.
+  bool pairs_parts = false;      // Whether two blocks can merge a row that is cut in two.
+  bool halves_stages = false;
   int fixed_bytes = 0;
   int second_term_bytes = 0;
   int stage_bytes = 0;

@@ -15,15 +15,17 @@ struct AttentionArch {
   static constexpr int kWidenedShift = 8;  // Widened values are 2^8 too small: the two formats' exponent biases differ.
   static constexpr bool kBulkCopies = false;
   static constexpr bool kStartsEarly = false;
+  static constexpr bool kClusters = false;
   static constexpr int kSpareRegisters = 0;
+  static constexpr int kLinesAtOnce = 1;
 
   static constexpr int most_lines(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int resident_blocks(int lines) { return lines == 16 ? 2 : 1; }
-  static constexpr int batch_steps(int /*lines*/) { return 1; }
-  static constexpr int steps_ahead(int /*lines*/) { return 1; }
+  static constexpr gpu::attention::Pace key_pace(int /*lines*/) { return {1, 1}; }
+  static constexpr gpu::attention::Pace value_pace(int /*lines*/) { return {1, 2}; }
   static constexpr float tile_microseconds(int lines) { return lines == 32 ? 1.3F : 1.4F; }
 
-  template <gpu::attention::Role kRole>
+  template <gpu::attention::Role kRole, class Config>
   __device__ __forceinline__ static void take_registers() {}
 
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
@@ -73,10 +75,11 @@ struct AttentionArch {
   __device__ __forceinline__ static void finish_products(float (&/*sums*/)[kSums]) {}
 
   template <int kLines>
-  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line,
-                                                          int first_piece, int lane, uint32_t first, uint32_t second) {
-    (&operand.piece(first_line + lane / 4, first_piece).x)[lane % 4] = gpu::transpose_block(first);
-    (&operand.piece(first_line + lane / 4, first_piece + 1).x)[lane % 4] = gpu::transpose_block(second);
+  __device__ __forceinline__ static void store_line_set(gpu::attention::Operand<kLines>& operand, int first_line,
+                                                        int lane, const uint32_t (&pairs)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      (&operand.piece(first_line + (lane / 4 & 6), 2 * i + lane / 4 % 2).x)[lane % 4] = gpu::transpose_block(pairs[i]);
   }
 
   __device__ __forceinline__ static void publish_operands() {}

@@ -11,24 +11,38 @@
 namespace sparsemla::sm90 {
 
 struct AttentionArch {
+  using Pace = gpu::attention::Pace;
+  using Role = gpu::attention::Role;
+
   static constexpr int kTileKeys = 64;
   static constexpr int kSharedBytes = 227 * 1024;
   static constexpr int kWidenedShift = 0;
   static constexpr bool kBulkCopies = true;
   static constexpr bool kStartsEarly = true;
+  static constexpr bool kClusters = true;
   static constexpr int kSpareRegisters = 56;
+  static constexpr int kLinesAtOnce = 2;  // Of the queries that a warp converts.
 
   // Two tiles of 16-bit rows leave no room for 64 lines.
   static constexpr int most_lines(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int resident_blocks(int /*lines*/) { return 1; }
   // Each batch of products costs a fence and a wait, and its rows' registers.
-  static constexpr int batch_steps(int lines) { return lines == 64 ? 1 : 2; }
-  static constexpr int steps_ahead(int lines) { return lines == 64 ? 1 : lines == 32 ? 4 : 8; }
-  static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.2F : lines == 32 ? 1.75F : 1.4F; }
+  static constexpr Pace key_pace(int lines) { return lines == 64 ? Pace{1, 2} : Pace{2, 8}; }
+  static constexpr Pace value_pace(int lines) { return lines == 64 ? Pace{1, 2} : Pace{2, 4}; }
+  static constexpr float tile_microseconds(int lines) { return lines == 64 ? 2.05F : lines == 32 ? 1.55F : 1.35F; }
 
-  template <gpu::attention::Role kRole>
+  // Every thread starts with 128. With 64 lines the scorers need 104 to widen a step during the products of the last.
+  template <Role kRole, class Config>
   __device__ __forceinline__ static void take_registers() {
-    kRole == gpu::attention::Role::kSquad ? grow_registers<224>() : shrink_registers<56>();
+    constexpr int kLoader = Config::kLines < 64 ? 64 : 56;
+    constexpr int kAdder = Config::kLines < 64 ? 144 : Config::kPlainValues ? 184 : 176;
+    constexpr int kScorer = 4 * 128 - kLoader - 2 * kAdder;
+    constexpr int kOwn = kRole == Role::kLoader ? kLoader : kRole == Role::kAdder ? kAdder : kScorer;
+    if constexpr (kOwn < 128) {
+      shrink_registers<kOwn>();
+    } else {
+      grow_registers<kOwn>();
+    }
   }
 
   // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
@@ -53,6 +67,13 @@ struct AttentionArch {
     }
   }
 
+  // By any lanes, before they arrive on `filled`.
+  __device__ __forceinline__ static void copy_bytes(gpu::SharedAddress to, const void* from, uint32_t bytes,
+                                                    gpu::PhaseBarrier& filled) {
+    expect_bytes(filled, bytes);
+    bulk_copy(to, from, bytes, filled, l2_policy(true));
+  }
+
   // Bytes 0 and 1, then bytes 2 and 3, as f16 pairs.
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
@@ -71,7 +92,7 @@ struct AttentionArch {
   // The right side of a product: 32 values of each line, from `offset` bytes past `operands`.
   template <int kLines>
   __device__ __forceinline__ static uint64_t columns_at(gpu::SharedAddress operands, int offset) {
-    return advance_descriptor(swizzled_descriptor(operands), offset);
+    return opaque_swizzled_descriptor(operands) + offset / 16;
   }
 
   __device__ __forceinline__ static void begin_products() { fence_products(); }
@@ -81,7 +102,7 @@ struct AttentionArch {
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       uint64_t columns, bool overwrite = false) {
     wgmma_from_registers<kType>(sums, rows.blocks[0], columns, overwrite);
-    wgmma_from_registers<kType>(sums, rows.blocks[1], advance_descriptor(columns, 32), false);
+    wgmma_from_registers<kType>(sums, rows.blocks[1], columns + 32 / 16, false);
   }
 
   // Waits for the batch before this one, so that the registers of its rows can be reused.
@@ -96,13 +117,14 @@ struct AttentionArch {
     pin_registers(sums);
   }
 
-  // Writes two 8 x 8 blocks, transposed, to neighbouring pieces of 8 lines.
+  // Lane 4r + a holds keys r and r + 8 of every 16, for line `first_line` + 2a.
   template <int kLines>
-  __device__ __forceinline__ static void store_transposed(gpu::attention::Operand<kLines>& operand, int first_line,
-                                                          int first_piece, int lane, uint32_t first, uint32_t second) {
+  __device__ __forceinline__ static void store_line_set(gpu::attention::Operand<kLines>& operand, int first_line,
+                                                        int lane, const uint32_t (&pairs)[4]) {
     const gpu::SharedAddress row =
-        gpu::shared_address(&operand.piece(lane % 8, first_piece + lane / 8 % 2)) + first_line * 128;
-    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(first), "r"(second)
+        gpu::shared_address(&operand.piece(first_line + (lane & 6), lane / 8 * 2 + lane % 2));
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
+                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
   }
 

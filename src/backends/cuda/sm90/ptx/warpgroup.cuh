@@ -35,6 +35,14 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(gpu::SharedAddress addre
   return (((address & 0x3FFFF) / 16) | (column_tile_bytes / 16) << 16) | kEightRows | kSwizzle128;
 }
 
+// The same, made by an addition that the compiler cannot see through. It then moves along by adding bytes / 16 in one
+// instruction, where the compiler would write both halves anew for each product.
+__device__ __forceinline__ uint64_t opaque_swizzled_descriptor(gpu::SharedAddress address) {
+  uint64_t descriptor = swizzled_descriptor(0);
+  asm("add.u64 %0, %0, %1;" : "+l"(descriptor) : "l"(uint64_t{(address & 0x3FFFF) / 16}));
+  return descriptor;
+}
+
 // The same operand `bytes` further on. The address field cannot carry, so one 32-bit addition does it.
 __device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes) {
   return (descriptor & 0xFFFFFFFF00000000) | (static_cast<uint32_t>(descriptor) + bytes / 16);

@@ -1,6 +1,6 @@
 // Attention for so few tokens that a block has at most four tiles, and all that counts is how soon it is done. See
 // docs/kernels/attention.md.
-#include "backends/cuda/common/attention/queries.cuh"
+#include "backends/cuda/common/attention/query_conversion.cuh"
 #include "backends/cuda/sm90/attention/short/fetcher.cuh"
 #include "backends/cuda/sm90/attention/short/tile_steps.cuh"
 
@@ -13,14 +13,23 @@ constexpr int kRegisters = 96;
 template <class Shape>
 __device__ __forceinline__ void stage_queries(const Params& params, ShortStorage<Shape>& shared, Seat seat) {
   constexpr int kStagingWarps = kWarps - kFetchingWarps;
+  constexpr int kWarpLines = Shape::kLines / kStagingWarps;
   seat.warp -= kFetchingWarps;
-  const WorkItem item{.first_row = own_row(), .tokens = 1};
+  const AttentionProblem& problem = params.problem;
   prefetch_request(params, own_row(), (own_part() * kStagingWarps + seat.warp) * kWarpSize + seat.lane);
-  prefetch_queries<Shape>(params, item, seat);
-  const QueryStager<Shape, ShortStorage<Shape>, kStagingWarps> stager(params, shared, seat);
+  const int32_t lane_head = seat.first_line + seat.warp * kWarpLines + seat.lane / 8;
+  if (seat.lane / 8 < kWarpLines && lane_head < problem.heads) {
+    prefetch_to_l2(problem.q_latent.row(own_row(), lane_head) + seat.lane % 8 * kChunkChannels);
+    if (Shape::kHasRope && seat.lane % 8 == 0) prefetch_to_l2(problem.q_rope.row(own_row(), lane_head));
+  }
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  stager.stage(item, stager.load_first(item));
+  convert_queries<Shape, kWarpLines>(params, shared, seat.warp * kWarpLines, seat.lane, [&](int line) {
+    const int32_t head = seat.first_line + line;
+    if (head >= problem.heads) return QueryShare<Shape>();
+    return QueryShare<Shape>::read(problem.q_latent.row(own_row(), head), problem.q_rope.row(own_row(), head),
+                                   seat.lane);
+  });
 }
 
 template <class Shape>

@@ -26,9 +26,8 @@ inline constexpr int kFetchedKeys = kTileKeys / kFetchingWarps;  // By one warp,
 // The keys' channels are multiplied in this many shares, by different warps.
 inline constexpr int kQuarters = 4;
 
-// mma.sync reads its operands with ordinary loads, which need no fence.
 struct Arch : AttentionArch {
-  __device__ __forceinline__ static void publish_operands() {}
+  static constexpr int kLinesAtOnce = 1;  // The keys take longer to come than two trips.
 };
 
 template <class Shape>

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     Follower<Config>(params, runs, shared, seat).run();
   } else {
     shrink_registers<88>();
-    Loader<Config, PartSender<Config>>(params, {params, runs, shared}).run();
+    load_keys<Config>(params, PartSender<Config>(params, runs, shared));
   }
   // The other block may still be freeing stages here.
   if (runs.paired) Team::of_cluster().sync();

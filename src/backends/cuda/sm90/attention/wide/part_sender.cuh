@@ -14,6 +14,8 @@ class PartSender {
   using Header = TileHeader<Config::kTileKeys>;
 
  public:
+  static constexpr bool kSendsQueries = false;
+
   __device__ __forceinline__ PartSender(const Params& params, const KeyRuns& runs, WideStorage<Config>& shared)
       : params_(params), runs_(runs), shared_(shared) {}
 
