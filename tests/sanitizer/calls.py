@@ -31,6 +31,8 @@ def _attention_paths(rng):
         yield attention_call(rng, requests, k=100, heads=7, layout=layout)
         yield attention_call(rng, requests, k=700, heads=36, layout=layout)
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
+    yield attention_call(rng, [(130, 45)], k=130, heads=64).but(splits=2)
+    yield attention_call(rng, [(20, 140)], k=70, heads=8).but(splits=1)  # Some blocks take a second row.
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
     yield attention_call(rng, requests[:1], k=130, heads=2).but(splits=33)
     yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
