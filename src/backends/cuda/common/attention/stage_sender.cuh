@@ -76,7 +76,7 @@ class StageSender {
         .row(item.first_row + params_.heads.quotient(line), params_.heads.remainder(line));
   }
 
-  // On Hopper cp.async would be slow: it passes through L1, of which shared memory leaves little.
+  // Where there is a copy engine, it saves a few tenths of a microsecond over cp.async.
   __device__ __forceinline__ void copy_lines(SharedAddress to, const WorkItem& item, Range lines, int lane,
                                              PhaseBarrier& filled) const {
     if constexpr (Config::kBulkCopies) {
