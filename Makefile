@@ -66,6 +66,7 @@ lint: $(call needs,lint)
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
+	env rumdl check --deny-config-warnings
 
 format: $(call needs,lint)
 	@env clang-format -i $(cxx_files)
