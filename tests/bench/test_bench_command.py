@@ -1,26 +1,26 @@
 """The benchmark's command line, tables and files."""
 
-import argparse
 import importlib.util
 import json
+import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from ml_dtypes import float8_e4m3fn
 from safetensors.numpy import save_file
 
-from sparsemla import _bench
 from sparsemla._bench.records import CHAINED, COPY, OURS, OURS_BF16, Measurement, Options, Results, load
 from sparsemla._bench.report import report
 from sparsemla._bench.rows import LogitsRow, Row, rows_named
 from sparsemla._bench.worker import Run
+from sparsemla._cli import main
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="no PyTorch")
 
 
 def bench(*arguments):
-    parser = argparse.ArgumentParser()
-    _bench.add_arguments(parser)
-    return _bench.main(parser.parse_args([str(argument) for argument in arguments]))
+    return main(["bench", *map(str, arguments)])
 
 
 def timed(row, column, microseconds, **rest):
@@ -78,7 +78,8 @@ def test_a_cost_is_relative_to_the_baseline_or_to_the_faster_copy():
 @pytest.mark.parametrize(
     ("arguments", "change", "complaint"),
     [
-        (["--rows", "C2"], {}, "there is no tensor 'logits'"),
+        (["--rows", "C2"], {}, "no tensor 'logits', which some of the rows need; the file has 'index_keys', 'index_q'"),
+        (["--rows", "C2"], {"logits": np.ones((1, 9), float8_e4m3fn)}, "'logits' has type F8_E4M3"),
         (
             ["--rows", "C1"],
             {"index_keys": np.ones((9, 64))},
@@ -117,11 +118,63 @@ def test_a_file_that_holds_no_results_is_named(tmp_path, capsys):
     assert "other.json does not hold benchmark results" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"microseconds": "5"}, "microseconds is '5'"),
+        ({"microseconds": -5}, "microseconds is -5"),
+        ({"row": "D99"}, "there is no row 'D99'"),
+        ({"stage": "Total"}, "there is no stage 'Total'"),
+        ({"column": "ours"}, "there is no column 'ours'"),
+    ],
+)
+def test_a_wrong_measurement_is_named(change, complaint, tmp_path, capsys):
+    Results({}, [replace(timed("D1", OURS, 5), **change)]).save(tmp_path / "saved.json")
+    assert bench("--load", tmp_path / "saved.json", "--output", tmp_path / "out") == 2
+    assert f"saved.json does not hold benchmark results: {complaint}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_load_as_windows_saves_them(encoding, tmp_path):
+    saved, results = tmp_path / "saved.json", Results({"GPU": "a card"}, [timed("D1", OURS, 5)])
+    results.save(saved)
+    saved.write_text(saved.read_text(), encoding)
+    assert load([saved]) == results
+
+
+def test_loaded_results_are_written_over_only_if_none_is_lost(tmp_path, capsys):
+    first, second = tmp_path / "first.json", tmp_path / "second.json"
+    Results({}, [timed("D1", OURS, 5), timed("D2", OURS, 7)]).save(first)
+    Results({}, [timed("D1", OURS, 4)]).save(second)
+    assert bench("--load", first, second, "--output", tmp_path / "first", "--no-plot") == 2
+    assert "first.json is the input file" in capsys.readouterr().err
+    assert bench("--load", first, second, "--output", tmp_path / "second", "--no-plot") == 0
+    assert load([first]).measurements == [timed("D1", OURS, 5), timed("D2", OURS, 7)]
+    assert load([second]).measurements == [timed("D2", OURS, 7), timed("D1", OURS, 4)]
+
+
+def test_results_load_from_a_pipe(tmp_path):
+    results = Results({}, [timed("D1", OURS, 5)])
+    results.save(tmp_path / "saved.json")
+    reader, writer = os.pipe()
+    with open(reader):
+        with open(writer, "wb") as pipe:
+            pipe.write((tmp_path / "saved.json").read_bytes())
+        assert bench("--load", f"/dev/fd/{reader}", "--output", tmp_path / "out", "--no-plot") == 0
+    assert load([tmp_path / "out.json"]) == results
+
+
+def test_names_and_messages_stay_text_in_the_report():
+    text = report(Results({"input": "_my_layer_ <b>[a](b)\x1b[2J"}, [timed("D1", OURS, None, failure="*x*\n# y")]))
+    assert text.splitlines()[0] == r"input: \_my_layer\_ \<b>\[a](b)\x1b\[2J"
+    assert text.splitlines()[-1] == r"- D1 total sparsemla: FAILED: \*x\*\n\# y"
+
+
 def test_the_plot_is_written(tmp_path):
     pytest.importorskip("matplotlib")
     rows = ("D1", "T1", "T2", "B1")
     measurements = [timed(row, *pair) for row in rows for pair in ((OURS, 10), (CHAINED, 20))]
-    Results({"GPU": "a card"}, measurements).save(tmp_path / "saved.json")
+    Results({"GPU": r"a $\card$"}, measurements).save(tmp_path / "saved.json")
     assert bench("--load", tmp_path / "saved.json", "--output", tmp_path / "out") == 0
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 

@@ -101,3 +101,29 @@ def test_another_model_keeps_only_the_scale_of_the_file(run_file, rng):
     results, metadata, _ = run_file(random_tensors(rng), "--model", "kimi-k2", **stored)
     assert set(results) == {"out", "lse"}
     assert (metadata["scale"], metadata["cache_format"]) == ("0.1", "bf16")
+
+
+@pytest.mark.parametrize("spell", [str.upper, str.title, lambda key: key.replace("_", "-"), " {} ".format])
+def test_metadata_is_read_in_any_letter_case(run_file, rng, spell):
+    stored = {"format_version": "1", "model": "glm-5", "top_k": "9", "scale": "0.1", "cache_format": "fp8"}
+    respelled = {spell(key): spell(value) for key, value in stored.items()}
+    _, metadata, report = run_file(random_tensors(rng), **respelled)
+    assert {name: metadata[name] for name in stored} == stored
+    assert "scale          0.1\n" in report
+    assert "unused" not in report
+
+
+@pytest.mark.parametrize(
+    ("options", "stored", "unused", "scale"),
+    [
+        ((), {"softmax_scale": "0.1", "format": "pt"}, "'format', 'softmax_scale'", "0.135234, the model's default"),
+        ((), {"scale": "0.1", "Scale": "0.2"}, "'Scale'", "0.1"),
+        (("--scale", 0.3), {"Scale": "0.2"}, "'Scale'", "0.3"),
+        (("--model", "kimi-k2"), {"Model": "GLM-5", "TOP_K": "9", "Scale": "0.2"}, "'Model', 'TOP_K'", "0.2"),
+        (("--model", "glm-5"), {"Model": "GLM-5", "TOP_K": "9", "x": ""}, "'x'", "0.0625, the model's default"),
+    ],
+)
+def test_the_report_gives_the_scale_and_the_unused_keys(run_file, rng, options, stored, unused, scale):
+    _, _, report = run_file(random_tensors(rng), *options, **stored)
+    assert f"unused keys    {unused}\n" in report
+    assert f"scale          {scale}\n" in report

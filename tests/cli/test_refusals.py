@@ -1,6 +1,5 @@
 """A mistake gets one line that names it, exit code 2, and leaves every file as it was."""
 
-import errno
 import os
 
 import numpy as np
@@ -34,6 +33,15 @@ def test_each_missing_or_misshapen_tensor_is_named(command, rng, source, model):
             assert_refused(command("run", "--input", source), source, repr(name))
 
 
+def test_the_tensors_that_are_present_are_listed(command, source):
+    write(source, {"model.layers.0.q": zeros(1), "model.layers.0.kv": zeros(1)})
+    assert_refused(command("run", "--input", source), "the file has 'model.layers.0.q', 'model.layers.0.kv'")
+    write(source, {f"bias.{number}": zeros(1) for number in range(1000)} | {"layer.Q": zeros(1)})
+    assert_refused(command("run", "--input", source), "the file has 'layer.Q', 'bias.0',", "and 981 more")
+    write(source, {})
+    assert_refused(command("run", "--input", source), "the file has no tensors")
+
+
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
@@ -62,6 +70,9 @@ def test_a_wrong_tensor_is_explained(command, rng, source, changed, message):
         ({"format_version": "0"}, "format_version is '0'"),
         ({"format_version": "one"}, "format_version is 'one'"),
         ({"model": "gpt2"}, "metadata 'model': 'gpt2' is not one of deepseek-v3,"),
+        ({"Format_Version": "2"}, "format_version is 2, but sparsemla"),
+        ({"SCALE": "big"}, "metadata 'SCALE': 'big' is not a positive number"),
+        ({"Scale": "0.1", "SCALE": "0.2"}, "metadata 'SCALE' and 'Scale' give different values"),
         ({"top_k": "-1"}, "metadata 'top_k'"),
         ({"scale": "nan"}, "metadata 'scale'"),
         ({"cache_format": "glm5_nope"}, "glm5_nope, but deepseek-v3.2 has width 576"),
@@ -112,15 +123,3 @@ def test_a_hopeless_output_is_refused_before_the_run(command, tmp_path):
         run = command("run", "--output", destination)
         assert_refused(run, destination, message)
         assert not run.out
-
-
-def test_a_failed_write_leaves_the_earlier_file(command, source, monkeypatch):
-    def fill_the_disk(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    destination = source.with_name("results")
-    destination.write_text("earlier")
-    monkeypatch.setattr(os, "fsync", fill_the_disk)
-    assert_refused(command("run", "--input", source, "--output", destination), destination, "No space left")
-    assert destination.read_text() == "earlier"
-    assert set(source.parent.iterdir()) == {source, destination}

@@ -64,6 +64,16 @@ def assert_failed(run, check):
 
 
 @needs_cpu
+def test_a_refusal_of_the_library_is_one_line(command, monkeypatch):
+    def refuse(_):
+        raise ValueError("attention: refused")
+
+    after_each(monkeypatch, "attention", refuse)
+    run = command(*BROKEN)
+    assert (run.code, run.err) == (2, "sparsemla soak: attention: refused\n")
+
+
+@needs_cpu
 def test_it_finds_a_damaged_cache(command, monkeypatch):
     after_each(monkeypatch, "append", lambda cache: cache.data[:, ::2].fill(0))
     assert_failed(command(*BROKEN), "attention")

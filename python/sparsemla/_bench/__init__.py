@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from .._cli import destination
+from .._cli.streams import printable
 from .activations import read_activations
 from .records import IMPLEMENTATIONS, LOGIT_SHAPES, SCORE_SHAPES, Options, Results, load
 from .report import report
@@ -68,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--slots", action="store_true", help="pass slots, not positions, from select to attention")
     add("--logits", choices=LOGIT_SHAPES, default=default.logits, help="for top-k and sampling")
     add("--scores", choices=SCORE_SHAPES, default=default.scores, help="the index scores' shape")
-    add("--input", default="", metavar="FILE", help="take the indexer's tensors and the logits from a layer file")
+    add("--input", type=Path, metavar="FILE", help="take the indexer's tensors and the logits from a layer file")
     add("--replays", type=_positive, default=default.replays, help="how many to take the median of")
     add("--timeout", type=_positive, default=600, help="seconds allowed for one measurement")
     add(
@@ -84,7 +86,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _measure(args: argparse.Namespace) -> Results:
     if not importlib.util.find_spec("torch"):
         raise ValueError("PyTorch makes the inputs and is the baseline: pip install torch")
-    options = Options(**{name: getattr(args, name) for name in vars(Options())})
+    chosen = {name: getattr(args, name) for name in vars(Options()) if name != "input"}
+    options = Options(**chosen, input=str(args.input or ""))
     rows = args.rows or list(ROWS.values())
     if options.input:
         if (options.scores, options.logits) != (Options.scores, Options.logits):
@@ -99,28 +102,37 @@ def _measure(args: argparse.Namespace) -> Results:
     return run.results
 
 
-def _write(results: Results, prefix: str, *, with_plot: bool) -> None:
-    results.save(Path(f"{prefix}.json"))
-    Path(f"{prefix}.md").write_text(report(results))
-    written = f"Wrote {prefix}.json, {prefix}.md"
-    if with_plot and importlib.util.find_spec("matplotlib"):
-        from .plot import plot
-
-        plot(results, Path(f"{prefix}.png"))
-        written += f", {prefix}.png"
-    elif with_plot:
-        written += "; the plot needs matplotlib"
-    print(written, file=sys.stderr)
+def _check_output(args: argparse.Namespace, loaded: Results | None, *, with_plot: bool) -> None:
+    destination.check_name(args.output)
+    Path(args.output).parent.mkdir(parents=True, exist_ok=True)
+    sources = [args.input, *(args.load or ())]
+    for suffix in (".md", ".png") if with_plot else (".md",):
+        destination.check(args.output + suffix, sources)
+    if loaded:  # Saved results may be written over, unless that would lose some.
+        kept = set(loaded.measurements)
+        files = filter(Path.is_file, args.load)  # A pipe can be read only once.
+        sources = [args.input, *(path for path in files if not kept.issuperset(load([path]).measurements))]
+    destination.check(f"{args.output}.json", sources)
 
 
 def main(args: argparse.Namespace) -> int:
-    """Returns 1 if sparsemla failed in a row, and 2 if the benchmark could not run."""
-    try:
-        Path(args.output).parent.mkdir(parents=True, exist_ok=True)
-        results = load(args.load) if args.load else _measure(args)
-        print(report(results), flush=True)
-        _write(results, args.output, with_plot=not args.no_plot)
-    except (OSError, ValueError) as error:
-        print(f"sparsemla bench: {error}", file=sys.stderr)
-        return 2
+    """Returns 1 if sparsemla failed in a row."""
+    with_plot = not args.no_plot and importlib.util.find_spec("matplotlib") is not None
+    loaded = load(args.load) if args.load else None
+    _check_output(args, loaded, with_plot=with_plot)
+    results = loaded or _measure(args)
+
+    tables = report(results)
+    print(tables)
+    results.save(f"{args.output}.json")
+    destination.write(f"{args.output}.md", tables.encode())
+    written = f"Wrote {args.output}.json, {args.output}.md"
+    if with_plot:
+        from .plot import plot
+
+        destination.write(f"{args.output}.png", plot(results))
+        written += f", {args.output}.png"
+    elif not args.no_plot:
+        written += "; the plot needs matplotlib"
+    print(printable(written), file=sys.stderr)
     return int(results.ours_failed())

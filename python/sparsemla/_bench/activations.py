@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (It lets NumPy read bf16.)
 import numpy as np
 
 from .._cli import storage
@@ -23,10 +22,8 @@ _LOGITS = {"logits": ("rows", "vocabulary")}
 
 def _read(file: Any, name: str, axes: tuple[str, ...], sizes: dict[str, int]) -> np.ndarray:
     """An axis that is not yet in `sizes` is added to it."""
-    names = file.keys()
-    if name not in names:
-        raise CommandError(f"there is no tensor {name!r}, which some of the rows need")
-    array: np.ndarray = file.get_tensor(name).astype(np.float32)
+    with np.errstate(over="ignore"):
+        array = storage.read_tensor(file, name, storage.FLOAT_TYPES, "some of the rows need").astype(np.float32)
     if array.ndim == len(axes) + 1 and len(array) == 1:
         array = array[0]
     due = tuple(sizes.setdefault(axis, size) for axis, size in zip(axes, array.shape, strict=False))
@@ -42,8 +39,5 @@ def read_activations(path: str, rows: Iterable[Row]) -> dict[str, np.ndarray]:
     kinds = {type(row) for row in rows}
     wanted = (_INDEXER if LayerRow in kinds else {}) | (_LOGITS if LogitsRow in kinds else {})
     sizes = {str(INDEX_WIDTH): INDEX_WIDTH}
-    try:
-        with storage.opened(Path(path)) as file:
-            return {name: _read(file, name, axes, sizes) for name, axes in wanted.items()}
-    except CommandError as error:
-        raise ValueError(str(error)) from error
+    with storage.opened(Path(path)) as file:
+        return {name: _read(file, name, axes, sizes) for name, axes in wanted.items()}

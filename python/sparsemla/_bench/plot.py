@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import io
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from .._cli.streams import printable
 from .records import CHAINED, FLOOR, OUR_COLUMNS, OURS, PEER_COLUMNS, PYTORCH, Results
 from .rows import GROUPS, ROWS, K, LayerRow
 
@@ -53,13 +54,16 @@ def _draw_sweep(axes: Axes, results: Results, group: str) -> None:
     axes.legend(frameon=False)
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(results: Results) -> bytes:
+    """Returns a PNG file's contents."""
     sweeps = [group for group in _SWEEPS if any(results.best(row.id, "total", OUR_COLUMNS) for row in GROUPS[group])]
     figure = Figure(figsize=(11, 7.5 if sweeps else 4), layout="constrained")
     grid = figure.add_gridspec(2 if sweeps else 1, max(len(sweeps), 1))
     _draw_speedups(figure.add_subplot(grid[0, :]), results)
     for position, group in enumerate(sweeps):
         _draw_sweep(figure.add_subplot(grid[1, position]), results, group)
-    machines = [results.environment[name] for name in ("GPU", "CPU") if name in results.environment]
-    figure.suptitle(f"sparsemla on {'; '.join(machines)}")
-    figure.savefig(path, dpi=110)
+    machines = [str(results.environment[name]) for name in ("GPU", "CPU") if name in results.environment]
+    figure.suptitle(printable(f"sparsemla on {'; '.join(machines)}"), parse_math=False)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    return image.getvalue()

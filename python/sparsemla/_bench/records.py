@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+from .._cli import destination
 from .rows import ROWS, STAGES
 
 OURS = "sparsemla"
@@ -93,7 +96,7 @@ class Results:
     def ours_failed(self) -> bool:
         return any(m.failure and m.column in OUR_COLUMNS for m in self.measurements)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         measurements = [
             {name: value for name, value in asdict(m).items() if value not in (None, "")} for m in self.measurements
         ]
@@ -102,7 +105,22 @@ class Results:
             "environment": self.environment,
             "measurements": measurements,
         }
-        path.write_text(json.dumps(content) + "\n")
+        destination.write(str(path), f"{json.dumps(content)}\n".encode())
+
+
+def _measurement(entry: dict[str, Any]) -> Measurement:
+    """Refuses what the tables would stumble over, or leave out without a word."""
+    found = Measurement(**entry)
+    for name, value in entry.items():
+        is_number = name in ("microseconds", "layers", "peak_bytes", "error")
+        if value is not None and not isinstance(value, (int, float) if is_number else str):
+            raise ValueError(f"{name} is {value!r}")
+    for name, known in ("row", ROWS), ("stage", STAGES), ("column", COLUMNS):
+        if entry[name] not in known:
+            raise ValueError(f"there is no {name} {entry[name]!r}")
+    if not 0 <= (found.microseconds or 0) < math.inf:
+        raise ValueError(f"microseconds is {found.microseconds}")
+    return found
 
 
 def load(paths: list[Path]) -> Results:
@@ -111,13 +129,14 @@ def load(paths: list[Path]) -> Results:
     results = Results()
     for path in paths:
         try:
-            content = json.loads(path.read_text())
+            content = json.loads(path.read_bytes())
             if content["format_version"] != FORMAT_VERSION:
                 raise ValueError(f"format_version is not {FORMAT_VERSION}")
-            measurements = [Measurement(**entry) for entry in content["measurements"]]
-            rows = {ROWS[m.row].id for m in measurements}
+            measurements = [_measurement(entry) for entry in content["measurements"]]
+            rows = {m.row for m in measurements}
             results.environment.update(content["environment"])
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} does not hold benchmark results: {error!r}") from error
+            reason = f"there is no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} does not hold benchmark results: {reason}") from error
         results.measurements = [m for m in results.measurements if m.row not in rows] + measurements
     return results

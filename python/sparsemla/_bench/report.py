@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Callable
 
+from .._cli.streams import printable
 from .records import COLUMNS, COPY, OUR_COLUMNS, PEER_COLUMNS, PYTORCH, Results
 from .rows import GROUPS, STAGES, Row
 
@@ -25,8 +27,15 @@ _TITLES = {
 }
 _RIVALS = {"vs peers": PEER_COLUMNS, "vs PyTorch": (PYTORCH,)}
 _TEXT_COLUMNS = ("id", "case", "stage")
+# Markdown gives an underscore no meaning inside a word.
+_MARKUP = re.compile(r"[\\`*\[<&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 Line = dict[str, str]
+
+
+def _literal(text: str) -> str:
+    """File names and error messages must stay text, both on a terminal and as Markdown."""
+    return printable(_MARKUP.sub(r"\\\g<0>", text))
 
 
 def _markdown(lines: list[Line]) -> str:
@@ -117,9 +126,9 @@ def _group(results: Results, group: str) -> list[str]:
 
 
 def report(results: Results) -> str:
-    blocks = ["; ".join(f"{name}: {value}" for name, value in results.environment.items())]
+    blocks = ["; ".join(_literal(f"{name}: {value}") for name, value in results.environment.items())]
     blocks += [block for group in GROUPS for block in _group(results, group)]
-    failures = [f"- {m}" for m in results.measurements if m.failure]
+    failures = [f"- {_literal(str(m))}" for m in results.measurements if m.failure]
     if failures:
         blocks += ["### Failures", "\n".join(failures)]
     return "\n\n".join(blocks) + "\n"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
+from .._cli.streams import printable
 from .records import OURS, Measurement, Options, Results
 from .rows import Row
 
@@ -71,7 +72,7 @@ class Run:
 
     def _record(self, measurement: Measurement) -> None:
         self.results.measurements.append(measurement)
-        print(measurement, file=sys.stderr, flush=True)
+        print(printable(str(measurement)), file=sys.stderr)
 
     def _follow_child(self) -> None:
         latest: Measurement | None = None

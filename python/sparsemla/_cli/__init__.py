@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from sparsemla import __version__, _bench, _soak
-from sparsemla._cli import info, run
+from sparsemla._cli import info, run, streams
 from sparsemla._cli.errors import CommandError
 
 _COMMANDS = {
@@ -16,8 +17,17 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(streams.printable(message))
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        streams.check_stdout()  # --help and --version end here.
+        super().exit(status, message)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sparsemla", description="Sparse multi-head latent attention.")
+    parser = _Parser(prog="sparsemla", description="Sparse multi-head latent attention.")
     parser.add_argument("--version", action="version", version=f"sparsemla {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
@@ -27,12 +37,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 on success, 1 if a check failed and 2 if the command could not run."""
-    args = _parser().parse_args(argv)
-    module, _ = _COMMANDS[args.command]
-    try:
-        return module.main(args)
-    except (CommandError, MemoryError) as error:
-        print(f"sparsemla {args.command}: {str(error) or 'out of memory'}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    name = "sparsemla"
+    with streams.guarded():
+        try:
+            args = _parser().parse_args(argv)
+            name += f" {args.command}"
+            module, _ = _COMMANDS[args.command]
+            code = module.main(args)
+            streams.check_stdout()
+            return code
+        # The library refuses with RuntimeError and ValueError, which name their cause.
+        except (CommandError, MemoryError, OSError, RuntimeError, ValueError) as error:
+            reason = str(error) or ("out of memory" if isinstance(error, MemoryError) else repr(error))
+            print(f"{name}: {streams.printable(reason)}", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            return 130

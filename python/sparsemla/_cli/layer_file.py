@@ -13,7 +13,6 @@ from sparsemla._cli.errors import CommandError
 from sparsemla._cli.models import MOST_HEADS, Model
 from sparsemla._cli.workload import Step, Tensors, Workload
 
-_FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _INTEGER_TYPES = ("I32", "I64")
 _INDEX_WIDTHS = (32, 64, 128)
 _PARAMETERS = ("index_ape", "sinks")
@@ -50,16 +49,11 @@ class _Reader:
         return shape
 
     def _read(self, name: str, axes: tuple[str, ...], types: tuple[str, ...]) -> np.ndarray:
-        if name not in self.names:
-            raise CommandError(f"there is no tensor {name!r}, which {self._model.name} needs: [{', '.join(axes)}]")
-        stored = self._file.get_slice(name)
-        if stored.get_dtype() not in types:
-            raise CommandError(f"tensor {name!r} has type {stored.get_dtype()}, but must be one of {', '.join(types)}")
-        shape = self._check_shape(name, list(stored.get_shape()), axes)
-        return self._file.get_tensor(name).reshape(shape)
+        array = storage.read_tensor(self._file, name, types, f"{self._model.name} needs: [{', '.join(axes)}]")
+        return array.reshape(self._check_shape(name, list(array.shape), axes))
 
     def floats(self, name: str, *axes: str, finite: bool = True) -> None:
-        array = self._read(name, axes, _FLOAT_TYPES)
+        array = self._read(name, axes, storage.FLOAT_TYPES)
         # Attention takes 16-bit queries. Everything else widens to float32.
         query_type = np.float16 if array.dtype == np.float16 else ml_dtypes.bfloat16
         with np.errstate(over="ignore"):
@@ -75,17 +69,25 @@ class _Reader:
         self.tensors[name] = np.maximum(array, -1).astype(np.int32)
 
 
-def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> Model:
+def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> tuple[Model, set[str]]:
+    """Return the model, and the keys of the metadata that have no effect on it."""
+    names = [name for name in settings.PARSERS if name not in given]
+    model_key = storage.find_key(metadata, "model")
+    used = {storage.find_key(metadata, "format_version")}
+    if "model" in given and model_key:
+        if metadata[model_key].strip().lower() == given["model"]:
+            used.add(model_key)
+        else:
+            names = [name for name in names if name == "scale"]  # The rest suit another model.
     stored = {}
-    for name, parse in settings.PARSERS.items():
-        if name in metadata and name not in given:
+    for name in names:
+        if key := storage.find_key(metadata, name):
+            used.add(key)
             try:
-                stored[name] = parse(metadata[name])
+                stored[name] = settings.PARSERS[name](metadata[key].strip())
             except ValueError as error:
-                raise CommandError(f"metadata {name!r}: {error}") from error
-    if "model" in given and given["model"] != metadata.get("model", given["model"]).lower():
-        stored = {name: value for name, value in stored.items() if name == "scale"}  # The rest suit another model.
-    return settings.model_from({**stored, **given})
+                raise CommandError(f"metadata {key!r}: {error}") from error
+    return settings.model_from({**stored, **given}), {key for key in metadata if key not in used}
 
 
 def _check_heads(reader: _Reader, name: str, axis: str) -> None:
@@ -151,14 +153,16 @@ def _steps(tensors: Tensors, model: Model) -> list[Step]:
 
 def read_workload(path: Path, given_settings: Mapping[str, Any]) -> Workload:
     with storage.opened(path) as file:
-        model = _read_settings(file.metadata() or {}, given_settings)
+        model, unused_keys = _read_settings(file.metadata() or {}, given_settings)
         reader = _Reader(file, model)
         model = _read_tensors(reader, model)
 
     queries, tokens = reader.size("queries"), reader.size("tokens")
     notes = {"input": f"{path}: {tokens:,} tokens, the last {queries:,} with queries"}
     if ignored := sorted(reader.names - set(reader.tensors)):
-        notes["ignored"] = ", ".join(map(ascii, ignored))
+        notes["ignored"] = ", ".join(map(repr, ignored))
+    if unused_keys:
+        notes["unused keys"] = ", ".join(map(repr, sorted(unused_keys)))
     parameters = {name: array for name, array in reader.tensors.items() if name in _PARAMETERS}
     inputs = {name: array for name, array in reader.tensors.items() if name not in _PARAMETERS}
     return Workload(model, np.array([tokens]), queries, _steps(inputs, model), parameters, notes)

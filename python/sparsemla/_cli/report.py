@@ -9,6 +9,8 @@ from rich.text import Text
 
 from sparsemla._cli.checks import Check
 from sparsemla._cli.engine import Engine
+from sparsemla._cli.models import MODELS
+from sparsemla._cli.streams import printable
 from sparsemla._cli.workload import Workload
 
 Times = Mapping[str, Mapping[str, Sequence[float]]]  # Seconds, by the kind of step and then by stage.
@@ -38,10 +40,11 @@ def print_heading(workload: Workload, engine: Engine) -> None:
     lines = {
         "back end": f"{engine.backend}, on {engine.hardware()}",
         "model": f"{model.name}: {model.heads} heads of width {model.width}, {model.cache_format} cache",
+        "scale": f"{model.scale:.6g}" + ", the model's default" * (model.scale == MODELS[model.name].scale),
         "keys": model.describe_keys(),
         **workload.notes,
     }
-    _print(*(_labelled(label, text) for label, text in lines.items()), Text())
+    _print(*(_labelled(label, printable(text)) for label, text in lines.items()), Text())
 
 
 def print_times(times: Times) -> None:

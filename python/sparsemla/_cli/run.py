@@ -6,14 +6,14 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from sparsemla._cli import report, settings
+from sparsemla._cli import destination, report, settings, streams
 from sparsemla._cli.checks import Checker
 from sparsemla._cli.engine import BACKENDS, Engine, choose_engine
 from sparsemla._cli.errors import CommandError
 from sparsemla._cli.layer import Call, Layer, least_cache_bytes
 from sparsemla._cli.layer_file import read_workload
 from sparsemla._cli.models import DEFAULT_MODEL, MODELS, MOST_HEADS, MOST_TOKENS
-from sparsemla._cli.storage import check_destination, save
+from sparsemla._cli.storage import save
 from sparsemla._cli.synthetic import DECODE_STEPS, PREFILL_TOKENS, synthetic_workload
 from sparsemla._cli.workload import Tensors, Workload
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="default: the fastest that is usable")
     add("--input", type=Path, metavar="FILE", help="run the tensors of a safetensors file, not random ones")
-    add("--output", type=Path, metavar="FILE", help="save the last step's results as a safetensors file")
+    add("--output", metavar="FILE", help="save the last step's results as a safetensors file")
     add("--seed", type=number(0, 2**63 - 1), default=0, help="for the random tensors and sampling (default: 0)")
 
     add = parser.add_argument_group("the model", "These replace the metadata of an input file.").add_argument
@@ -86,23 +86,22 @@ def _run_steps(workload: Workload, layer: Layer, checker: Checker) -> tuple[Tens
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.output:
-        check_destination(args.output, args.input)
+    if args.output is not None:
+        destination.check(args.output, [args.input])
     workload = _workload(args)
     engine = choose_engine(args.backend)
     _check_memory(workload, engine)
     report.print_heading(workload, engine)
-    try:
-        layer = Layer(workload, engine, args.seed)
-        checker = Checker(workload, args.seed, layer)
-        results, times = _run_steps(workload, layer, checker)
-    except (RuntimeError, ValueError) as error:  # The library's refusals, which name their cause.
-        raise CommandError(str(error)) from error
+    if not args.output:
+        streams.check_stdout()  # The report would be the only result.
+    layer = Layer(workload, engine, args.seed)
+    checker = Checker(workload, args.seed, layer)
+    results, times = _run_steps(workload, layer, checker)
 
     checks = checker.checks()
     report.print_times(times)
     report.print_checks(checks)
     if args.output:
         save(args.output, results, {**settings.as_text(workload.model), "backend": engine.backend})
-        print(f"Saved {', '.join(results)} to {args.output}")
+        print(f"Saved {', '.join(results)} to {streams.printable(args.output)}")
     return int(any(check.passed is False for check in checks))

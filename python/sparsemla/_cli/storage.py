@@ -1,23 +1,38 @@
 """Opens and writes versioned safetensors files."""
 
 import contextlib
-import os
-import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  (It lets NumPy read bf16.)
+import numpy as np
 import safetensors
 import safetensors.numpy
 
 from sparsemla import __version__
+from sparsemla._cli import destination
 from sparsemla._cli.errors import CommandError
 from sparsemla._cli.workload import Tensors
 
 FORMAT_VERSION = 1
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+_MOST_NAMES = 20
 
 
-def _check_version(text: str) -> None:
+def find_key(metadata: Mapping[str, str], name: str) -> str | None:
+    """Return the key that spells `name` exactly, or else in another letter case or with hyphens."""
+    if name in metadata:
+        return name
+    keys = sorted(key for key in metadata if key.strip().lower().replace("-", "_") == name)
+    if len({metadata[key] for key in keys}) > 1:
+        raise CommandError(f"metadata {' and '.join(map(repr, keys))} give different values for {name}")
+    return keys[0] if keys else None
+
+
+def _check_version(metadata: Mapping[str, str]) -> None:
+    key = find_key(metadata, "format_version")
+    text = metadata[key].strip() if key else "1"
     if not text.isdecimal() or int(text) < 1:
         raise CommandError(f"format_version is {text!r}, but must be a whole number from 1 up")
     if int(text) > FORMAT_VERSION:
@@ -34,7 +49,7 @@ def opened(path: Path) -> Iterator[Any]:
             raise CommandError("not a regular file" if path.exists() else "no such file")
         path.open("rb").close()  # safetensors reports an unreadable file as missing.
         with safetensors.safe_open(path, framework="numpy") as file:
-            _check_version((file.metadata() or {}).get("format_version", "1"))
+            _check_version(file.metadata() or {})
             yield file
     except safetensors.SafetensorError as error:
         raise CommandError(f"{path}: truncated, or not a safetensors file ({error})") from error
@@ -44,34 +59,20 @@ def opened(path: Path) -> Iterator[Any]:
         raise CommandError(f"{path}: {error}") from error
 
 
-def check_destination(path: Path, source: Path | None) -> None:
-    """Refuse, before any work is done, a path that `save` could not or should not write."""
-    target = os.path.realpath(path)
-    folder = os.path.dirname(target)
-    if os.path.exists(target):
-        if not os.path.isfile(target):
-            raise CommandError(f"--output {path} is not a regular file")
-        if source and os.path.exists(source) and os.path.samefile(target, source):
-            raise CommandError(f"--output {path} is the input file")
-    if not os.path.isdir(folder):
-        raise CommandError(f"--output {path}: there is no folder {folder}")
-    if not os.access(folder, os.W_OK):
-        raise CommandError(f"--output {path}: the folder {folder} is not writable")
+def read_tensor(file: Any, name: str, types: tuple[str, ...], need: str) -> np.ndarray:
+    """Return a tensor of one of these types. `need` ends the sentence that says it is missing."""
+    names = file.keys()
+    if name not in names:
+        # A checkpoint has thousands of names, so the likely ones come first.
+        names = sorted(names, key=lambda other: (name not in other.lower().split("."), other))
+        listed = ", ".join(map(repr, names[:_MOST_NAMES])) or "no tensors"
+        rest = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+        raise CommandError(f"there is no tensor {name!r}, which {need}; the file has {listed}{rest}")
+    stored = file.get_slice(name).get_dtype()
+    if stored not in types:
+        raise CommandError(f"tensor {name!r} has type {stored}, but must be one of {', '.join(types)}")
+    return file.get_tensor(name)
 
 
-def save(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    """Write the whole file, or leave what was there."""
-    contents = safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION), **metadata})
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".sparsemla-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+def save(path: str, tensors: Tensors, metadata: dict[str, str]) -> None:
+    destination.write(path, safetensors.numpy.save(tensors, {"format_version": str(FORMAT_VERSION), **metadata}))

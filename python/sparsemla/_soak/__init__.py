@@ -4,7 +4,7 @@ import argparse
 import time
 from dataclasses import replace
 
-from sparsemla._cli import report, settings
+from sparsemla._cli import report, settings, streams
 from sparsemla._cli.engine import BACKENDS, Engine, choose_engine
 from sparsemla._cli.errors import CommandError
 from sparsemla._cli.models import DEFAULT_MODEL, MODELS, MOST_HEADS
@@ -83,6 +83,7 @@ def main(args: argparse.Namespace) -> int:
     engine = choose_engine(args.backend)
     soak = _Soak(Geometry(replace(model, heads=args.heads), args.context), engine, args.seed)
     report.print_heading(soak.audit.workload, engine)
+    streams.check_stdout()  # The report is the only result, and may be hours away.
     try:
         soak.serve(args.steps or (_GPU_STEPS if engine.on_gpu else _CPU_STEPS), args.checks)
     except KeyboardInterrupt:
