@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 
-import sparsemla
 from sparsemla._cli import main
 
 
@@ -19,10 +18,3 @@ def command(capsys):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
-
-
-@pytest.fixture(params=["reference", "cpu", "sm80", "sm90"])
-def usable_backend(request):
-    if request.param not in sparsemla.backends():
-        pytest.skip(f"the {request.param} back end is not usable here")
-    return request.param
