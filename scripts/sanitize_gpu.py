@@ -1,7 +1,7 @@
 """Runs every GPU kernel under compute-sanitizer's memcheck, initcheck and racecheck.
 
 The calls are in tests/sanitizer. "coverage" checks, with ncu and cuobjdump, that they launch every kernel in the
-extension. sparsemla must be importable.
+extension. sparsemla must be importable. The exit code is 1 after any report, crash, timeout or unlaunched kernel.
 """
 
 import argparse
@@ -25,40 +25,77 @@ from sanitizer.calls import FAMILIES  # noqa: E402
 GPU_BACKENDS = ("sm90", "sm80")
 TOOL_OPTIONS = {"memcheck": ["--padding=4096"], "initcheck": [], "racecheck": []}
 PROFILER = "ncu --clock-control=none --cache-control=none --metrics=launch__grid_size --print-kernel-base=mangled"
+CALLS = (sys.executable, "-m", "sanitizer")
+
+# compute-sanitizer starts each of its lines with this. A clean run has no line but these two.
+PREFIX = "========="
+BANNER = f"{PREFIX} COMPUTE-SANITIZER"
+CLEAN_SUMMARIES = {
+    f"{PREFIX} ERROR SUMMARY: 0 errors",
+    f"{PREFIX} RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
+}
+TIMED_OUT = 124  # The exit code of `timeout`.
 
 
-def run_calls(tool: list[str], backend: str, *families: str) -> subprocess.CompletedProcess[str]:
-    command = [*tool, sys.executable, "-m", "sanitizer", backend, *families]
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class CheckFailedError(Exception):
+    """Holds the report."""
 
 
-def sanitize(tool: str, backend: str, family: str) -> str:
-    """Return the report of a failure, or nothing."""
+class Runner:
+    """Runs commands from several threads, each under a time limit."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._started: list[subprocess.Popen[str]] = []
+
+    def output_of(self, *command: str) -> str:
+        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        # Unlike subprocess's own limit, `timeout` also ends the tool's child, which holds the GPU.
+        process = subprocess.Popen(
+            ["timeout", "--kill-after=10", str(self._seconds), *command],
+            env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="backslashreplace",
+        )
+        self._started.append(process)
+        output, _ = process.communicate()
+        if process.returncode == TIMED_OUT:
+            raise CheckFailedError(f"{output}{command[0]} did not finish in {self._seconds:g} s")
+        if process.returncode != 0:
+            raise CheckFailedError(f"{output}{command[0]} ended with status {process.returncode}")
+        return output
+
+    def stop(self) -> None:
+        """Ctrl-C does not reach the commands, since `timeout` gives each a process group of its own."""
+        for process in self._started:
+            process.terminate()
+
+
+def sanitize(runner: Runner, tool: str, backend: str, family: str) -> None:
     options = [f"--tool={tool}", *TOOL_OPTIONS[tool], "--error-exitcode=1", "--show-backtrace=device"]
-    finished = run_calls(["compute-sanitizer", *options, "--print-limit=40"], backend, family)
-    is_clean = finished.returncode == 0 and re.search(r"SUMMARY: 0 (errors|hazards)", finished.stdout)
-    return "" if is_clean else finished.stdout or "no output"
+    output = runner.output_of("compute-sanitizer", *options, "--print-limit=40", *CALLS, backend, family)
+    # A warning leaves the exit code at 0.
+    said = {line.strip() for line in re.findall(f"{PREFIX}.*", output)} - {PREFIX, BANNER}
+    if not said or not said <= CLEAN_SUMMARIES:
+        raise CheckFailedError(f"{output}compute-sanitizer {'reported the above' if said else 'gave no summary'}")
 
 
-def kernel_names(text: str) -> set[str]:
-    return set(re.findall(r"\b_Z\w+_kernel\w+", text))
-
-
-def find_unreached(backends: list[str]) -> str:
-    """Return the kernels of these back ends that no call launches, or nothing."""
-    listing = subprocess.check_output(["cuobjdump", "--dump-resource-usage", _native.__file__], text=True)
+def check_coverage(runner: Runner, backends: list[str]) -> None:
+    """Fail if these back ends have a kernel that no call launches."""
+    listing = runner.output_of("cuobjdump", "--dump-resource-usage", _native.__file__)
     others = set(GPU_BACKENDS) - set(backends)
-    kernels = {name for name in kernel_names(listing) if not any(backend in name for backend in others)}
+    compiled = re.findall(r"^ *Function (\S+):", listing, re.MULTILINE)
+    kernels = {name for name in compiled if not any(backend in name for backend in others)}
+    if not kernels:
+        raise CheckFailedError("cuobjdump lists no kernel")
     unreached = set(kernels)
     for backend in backends:
-        finished = run_calls(PROFILER.split(), backend)
-        if finished.returncode != 0:
-            return finished.stdout or "no output"
-        unreached -= kernel_names(finished.stdout)
+        unreached -= set(re.findall(r"\w+", runner.output_of(*PROFILER.split(), *CALLS, backend)))
     print(f"the calls launch {len(kernels) - len(unreached)} of {len(kernels)} kernels", flush=True)
-    return "\n".join(sorted(unreached)) if kernels else "cuobjdump lists no kernel"
+    if unreached:
+        raise CheckFailedError("\n".join(f"never launched: {name}" for name in sorted(unreached)))
 
 
 def main() -> int:
@@ -67,26 +104,32 @@ def main() -> int:
     parser.add_argument("--backend", action="append", choices=GPU_BACKENDS, help="default: the usable ones")
     parser.add_argument("--family", action="append", choices=FAMILIES, help="default: all")
     parser.add_argument("--jobs", type=int, default=8)
+    parser.add_argument("--timeout", type=float, default=1800, help="seconds for one run (default: %(default)s)")
     args = parser.parse_args()
     backends = args.backend or [backend for backend in GPU_BACKENDS if backend in sparsemla.backends()]
     if not backends:
         parser.error("no GPU back end is usable; `sparsemla info` says why")
     tools = args.tool or ["coverage", *TOOL_OPTIONS]
 
-    jobs = {"coverage": partial(find_unreached, backends)} if "coverage" in tools else {}
+    runner = Runner(args.timeout)
+    jobs = {"coverage": partial(check_coverage, runner, backends)} if "coverage" in tools else {}
     for tool in (tool for tool in tools if tool in TOOL_OPTIONS):
         for backend in backends:
             for family in args.family or FAMILIES:
-                jobs[f"{tool} {backend} {family}"] = partial(sanitize, tool, backend, family)
+                jobs[f"{tool} {backend} {family}"] = partial(sanitize, runner, tool, backend, family)
 
     start, failures = time.monotonic(), 0
-    with ThreadPoolExecutor(args.jobs) as pool:
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
         names = {pool.submit(job): name for name, job in jobs.items()}
         for future in as_completed(names):
-            report = future.result()
-            failures += bool(report)
-            verdict = f"FAILED\n{report}" if report else "clean"
+            error = future.exception()
+            failures += error is not None
+            verdict = "clean" if error is None else f"FAILED\n{error}"
             print(f"[{time.monotonic() - start:3.0f} s] {names[future]}: {verdict}", flush=True)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        runner.stop()
     print(f"{len(jobs) - failures} of {len(jobs)} runs are clean")
     return int(failures > 0)
 
