@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -31,14 +32,49 @@ def test_merge_attention(lib, rng, parts, heads, dtype):
     lib.check(merge_attention_call(rng, parts, heads=heads, dtype=FLOAT_TYPES[dtype]))
 
 
+@pytest.mark.parametrize("marks", [[-np.inf], [np.inf], [-np.inf, np.inf]], ids=str)
 @pytest.mark.parametrize("with_sinks", [False, True])
-def test_empty_parts_are_ignored_whatever_they_hold(lib, rng, with_sinks):
+def test_empty_parts_are_ignored_whatever_they_hold(lib, rng, with_sinks, marks):
     call = merge_attention_call(rng, 3)
     is_empty = rng.random(call["lses"].shape) < 0.5
     is_empty[:, 0] = True
-    call["lses"][is_empty], call["outs"][is_empty] = -np.inf, np.nan
+    call["lses"][is_empty], call["outs"][is_empty] = rng.choice(marks, is_empty.sum()), np.nan
     sinks = np.float32([np.inf, -np.inf, 200, -200, *normal(rng, 12, deviation=3)])
     lib.check(call.but(sinks=sinks if with_sinks else None))
+
+
+def merge_constants(lib, outs, lses, dtype=np.float32):
+    """The (out, lse) of one head whose parts each hold one value in all channels."""
+    outs = np.repeat(np.array(outs, dtype).reshape(-1, 1, 1, 1), 512, axis=-1)
+    out, lse = lib.run(Call("merge_attention", outs=outs, lses=np.float32(lses).reshape(-1, 1, 1)))
+    (value,) = np.unique(out.astype(np.float64))
+    return value, lse.item()
+
+
+def test_an_lse_of_plus_infinity_marks_an_empty_part(lib):
+    assert merge_constants(lib, [1, 0], [0, np.inf]) == (1, 0)
+    assert merge_constants(lib, [7, 7], [np.inf, np.inf]) == (0, -np.inf)
+
+
+@pytest.mark.parametrize(
+    "lses", [[np.nan], [np.nan, 0], [0, np.nan], [np.inf, np.nan, -np.inf], [np.nan, 3e38]], ids=str
+)
+def test_an_lse_of_nan_shows(lib, lses):
+    assert np.isnan(merge_constants(lib, [1] * len(lses), lses)).all()
+
+
+@pytest.mark.parametrize("parts", [2, 3, 70])
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_the_largest_outs_do_not_overflow(lib, rng, dtype, parts):
+    largest = float(ml_dtypes.finfo(FLOAT_TYPES[dtype]).max)
+    out, _ = merge_constants(lib, [largest] * parts, normal(rng, parts), FLOAT_TYPES[dtype])
+    assert out == pytest.approx(largest, rel=1e-4)
+
+
+def test_the_largest_lses(lib):
+    huge = float(np.float32(3e38))
+    assert merge_constants(lib, [5, 1, 9, 3], [-huge, huge, 0, huge]) == (2, huge)
+    assert merge_constants(lib, [1, 3], [-huge, -huge]) == (2, -huge)
 
 
 @pytest.mark.parametrize("shift", [-500, 500])

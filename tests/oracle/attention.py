@@ -99,6 +99,7 @@ def attention(q, keys, batch=None, *, scale, extra=None, mask=None, sinks=None, 
 
 
 def merge_attention(outs, lses, *, sinks=None):
+    lses = np.where(np.isinf(lses), -np.inf, lses)
     values = np.where(np.isneginf(lses)[..., None], 0, outs.astype(np.float64))
     shares, lse, _ = _softmax(np.moveaxis(lses.astype(np.float64), 0, -1), sinks)
     return np.einsum("thp,pthc->thc", shares, values), lse

@@ -106,9 +106,11 @@ void merge_attention_row(const MergeAttentionProblem& problem, int32_t row) {
   for (int32_t head = 0; head < problem.heads; ++head) {
     SoftmaxMean mean;
     for (int32_t part = 0; part < problem.parts; ++part) {
+      const float lse = problem.lses.row(part, row)[head];
+      if (std::isinf(lse)) continue;  // An empty part, which FlashMLA marks with +inf.
       float value[kValueChannels];
       load_floats(problem.outs.row(part, row, head), problem.outs.dtype, kValueChannels, value);
-      mean.add(problem.lses.row(part, row)[head], value);
+      mean.add(lse, value);
     }
     mean.store(problem.out.row(row, head), problem.out.dtype, problem.sinks, head);
     problem.lse.row(row)[head] = mean.lse();

@@ -10,23 +10,26 @@ namespace {
 template <DType kType>
 inline constexpr int kChannels = 16 / size_of(kType);
 
-// The sums of the parts so far, relative to the largest lse among them.
+// The weighted mean of the parts so far. Unlike a sum, it stays within the range of their values.
 template <int kCount>
 struct Merged {
   float largest = -kInfinity;
-  float total = 0.0F;
-  Chunk<kCount> sums{};
+  float total = 0.0F;  // Relative to the largest lse, so between 1 and the number of parts.
+  Chunk<kCount> mean{};
 
   __device__ __forceinline__ void add(float lse, const Chunk<kCount>& part) {
-    if (lse == -kInfinity) return;
+    if (fabsf(lse) == kInfinity) return;  // An empty part, which FlashMLA marks with +inf.
     const float next_largest = fmaxf(largest, lse);
-    const float shrink = expf(largest - next_largest);
+    const float earlier = total * expf(largest - next_largest);
     const float weight = expf(lse - next_largest);
     largest = next_largest;
-    total = total * shrink + weight;
+    total = earlier + weight;
+    const float reciprocal = __fdividef(1.0F, total);
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      sums.values[index] = sums.values[index] * shrink + weight * part.values[index];
+      // Rounding toward zero cannot overflow, even if the two shares add up to a little more than 1.
+      mean.values[index] =
+          __fmaf_rz(mean.values[index], earlier * reciprocal, weight * reciprocal * part.values[index]);
     }
   }
 };
@@ -64,10 +67,10 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
 
   const float sink = problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
   auto merged = merge_parts<kType>(problem, row, head, channel);
-  const float factor = merged.total == 0.0F ? 0.0F : 1.0F / (merged.total + expf(sink - merged.largest));
+  const float factor = merged.total == 0.0F ? 0.0F : merged.total / (merged.total + expf(sink - merged.largest));
 #pragma unroll
-  for (float& sum : merged.sums.values) sum *= factor;
-  store_as<kType>(problem.out.row(row, head), channel, merged.sums);
+  for (float& value : merged.mean.values) value *= factor;
+  store_as<kType>(problem.out.row(row, head), channel, merged.mean);
   if (channel == 0) problem.lse.row(row)[head] = merged.largest + logf(merged.total);
 }
 
