@@ -29,7 +29,8 @@ nb::object call_gather(handle cache, handle slots, handle out, handle backend, h
 }
 
 nb::object call_append_pooled(handle cache, handle keys, handle gates, handle ape, handle tail, handle batch,
-                              handle tail_slots, handle scale_rule, handle hadamard, handle backend, handle workspace) {
+                              handle max_drafts, handle tail_slots, handle scale_rule, handle hadamard, handle backend,
+                              handle workspace) {
   Call call("append_pooled", backend, workspace);
   const AppendPooledArgs args{.cache = to_cache(call, ARG(cache), Access::kWrite),
                               .keys = call.input(ARG(keys), kAnyFloat),
@@ -39,25 +40,24 @@ nb::object call_append_pooled(handle cache, handle keys, handle gates, handle ap
                               .batch = to_batch(call, ARG(batch)),
                               .tail_slots = call.optional_indices(ARG(tail_slots)),
                               .scale_rule = to_scale_rule(ARG(scale_rule)),
-                              .hadamard = ARG(hadamard).flag()};
+                              .hadamard = ARG(hadamard).flag(),
+                              .max_drafts = ARG(max_drafts).integer(0)};
   return call.run(append_pooled, args);
 }
 
-struct ValidateArgs {
-  Batch batch;
-  PagedCache cache;
-  int kpool;
-};
-
-Status run_validate(const ValidateArgs& args, const Execution& execution) {
-  return validate(args.batch, args.cache, args.kpool, execution);
-}
-
-nb::object call_validate(handle batch, handle cache, handle kpool, handle backend) {
+nb::object call_validate(handle batch, handle cache, handle kpool, handle require_pages, handle slots, handle tail,
+                         handle tail_slots, handle parents, handle backend) {
   Call call("validate", backend, nb::none());
   call.forbid_tracing();
-  const ValidateArgs args{to_batch(call, ARG(batch)), to_cache(call, ARG(cache)), ARG(kpool).integer(1)};
-  return call.run(run_validate, args);
+  const ValidateArgs args{.batch = batch.is_none() ? Batch{} : to_batch(call, ARG(batch)),
+                          .keys = to_keys(call, ARG(cache)),
+                          .kpool = ARG(kpool).integer(1),
+                          .require_pages = ARG(require_pages).flag(),
+                          .slots = call.optional_indices(ARG(slots)),
+                          .tail = call.optional_input(ARG(tail), kAnyFloat),
+                          .tail_slots = call.optional_indices(ARG(tail_slots)),
+                          .parents = call.optional_indices(ARG(parents))};
+  return call.run(validate, args);
 }
 
 }  // namespace

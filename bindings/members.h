@@ -29,12 +29,15 @@ auto members(PerRow<T>& x) {
   return std::tie(x.value, x.values);
 }
 
+inline auto members(Seed& x) { return std::tie(x.value, x.values); }
+
 inline auto members(AppendArgs& x) { return std::tie(x.cache, x.rows, x.batch, x.slots, x.scale_rule, x.hadamard); }
 
 inline auto members(GatherArgs& x) { return std::tie(x.cache, x.slots, x.out); }
 
 inline auto members(AppendPooledArgs& x) {
-  return std::tie(x.cache, x.keys, x.gates, x.ape, x.tail, x.batch, x.tail_slots, x.scale_rule, x.hadamard);
+  return std::tie(x.cache, x.keys, x.gates, x.ape, x.tail, x.batch, x.tail_slots, x.scale_rule, x.hadamard,
+                  x.max_drafts);
 }
 
 inline auto members(QuantizeIndexQueriesArgs& x) {

@@ -98,11 +98,13 @@ nb::object call_sample(handle logits, handle top_k, handle temperature, handle t
   call.expect_outputs(out, 2);
   args.out_tokens = call.output("tokens", rows, DType::kInt32, {.types = "int32", .contiguous = true});
   args.out_valid = call.output("valid", rows, DType::kBool, {.types = "bool", .contiguous = true});
+  PerRow<uint64_t> words;
   if (!seed.is_none()) {
-    args.seed = to_words(call, ARG(seed));
+    words = to_words(call, ARG(seed));
   } else if (!call.only_measures()) {
-    args.seed = call.random_seed();
+    words = call.random_seed();
   }
+  args.seed = {words.value, words.values};
   return call.run(sample, args);
 }
 

@@ -94,7 +94,7 @@ PagedCache to_cache(Call& call, const Argument& cache, Access access) {
   }
   result.data = cache_data(call, SLOT(cache, "data"), result.format, access);
   result.page_table = call.optional_indices(SLOT(cache, "page_table"));
-  result.scale = SLOT(cache, "scale").real();
+  if (const Argument scale = SLOT(cache, "scale"); !scale.is_none()) result.scale = scale.real();
   if (const Argument scales = SLOT(cache, "scales"); !scales.is_none()) {
     const View view = view_in_place(call, scales, access);
     if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <tuple>
 #include <type_traits>
 
@@ -29,7 +30,14 @@ class Fingerprint {
     for (MaskStep& step : steps) add(step);
   }
 
-  void add(PerRow<uint64_t>& seed) { add(seed.values); }
+  void add(Seed& seed) { add(seed.values); }
+  void add(PerRow<uint64_t>& offset) { add(offset.values); }
+
+  template <class T>
+  void add(std::optional<T>& value) {
+    mix(value.has_value() ? 1 : 0);
+    if (value.has_value()) add(*value);
+  }
 
   template <class T>
   void add(T& value) {

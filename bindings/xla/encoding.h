@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <tuple>
 #include <type_traits>
@@ -25,6 +26,12 @@ class Encoder {
 
   void write(Tensor& tensor);
   void write(python::MaskSteps& steps);
+
+  template <class T>
+  void write(std::optional<T>& value) {
+    words_.push_back(value.has_value() ? 1 : 0);
+    if (value.has_value()) write(*value);
+  }
 
   template <class T>
   void write(T& value) {
@@ -49,6 +56,11 @@ class Decoder {
   void read(Tensor& tensor);
   void read(python::MaskSteps& steps);
   void expect_end() const;
+
+  template <class T>
+  void read(std::optional<T>& value) {
+    if (next() != 0) read(value.emplace());
+  }
 
   template <class T>
   void read(T& value) {

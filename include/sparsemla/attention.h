@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 
 #include "sparsemla/batch.h"
 #include "sparsemla/cache.h"
@@ -22,12 +23,12 @@ struct AttentionArgs {
   Tensor q;       // bf16 or fp16 [T, H, width], or [T, H, 512] with `q_rope`; 16-byte aligned.
   Tensor q_rope;  // Optional [T, H, 64]; 16-byte aligned.
   Keys keys;
-  Batch batch;  // Not needed for slots.
-  float scale = 1.0F;
-  Keys extra;      // Optional.
-  Mask mask;       // Causal unless given.
-  Tensor sinks;    // Optional f32 [H]
-  int splits = 0;  // 0 leaves the choice to the back end.
+  Batch batch;                                            // Not needed for slots.
+  float scale = std::numeric_limits<float>::quiet_NaN();  // Required.
+  Keys extra;                                             // Optional.
+  Mask mask;                                              // Causal unless given.
+  Tensor sinks;                                           // Optional f32 [H]
+  int splits = 0;                                         // 0 leaves the choice to the back end.
   bool batch_invariant = false;
   Tensor out;         // [T, H, 512] in q's type; 16-byte aligned.
   Tensor lse;         // f32 [T, H]

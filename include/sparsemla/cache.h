@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "sparsemla/batch.h"
@@ -18,9 +19,9 @@ Status parse_format(std::string_view name, Format& format);
 struct PagedCache {
   Tensor data;  // [pages, page_size, row] or [pages, page_size, 1, row]
   Format format = Format::kBf16;
-  Tensor page_table;   // Optional int32 [requests, pages a request]; -1 is a hole.
-  float scale = 1.0F;  // fp8 only.
-  Tensor scales;       // index_fp8 only: optional f32 [pages, page_size], when `data` holds the keys alone.
+  Tensor page_table;           // Optional int32 [requests, pages a request]; -1 is a hole.
+  std::optional<float> scale;  // fp8 only. Writing requires it; reading without it takes 1.
+  Tensor scales;               // index_fp8 only: optional f32 [pages, page_size], when `data` holds the keys alone.
 
   bool given() const { return data.given(); }
 };
@@ -28,7 +29,7 @@ struct PagedCache {
 // The channels of one entry of `cache`.
 Status cache_width(const PagedCache& cache, int& width);
 
-// Checks the values of the lengths, offsets and page ids. The one call that waits for the stream.
+// Checks the values of the lengths, offsets and page ids, and waits for the stream. validate.h can check more.
 Status validate(const Batch& batch, const PagedCache& cache, const Execution& execution = {});
 // Likewise for a cache that holds one entry for every `kpool` tokens.
 Status validate(const Batch& batch, const PagedCache& cache, int kpool, const Execution& execution = {});

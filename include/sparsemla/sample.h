@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "sparsemla/execution.h"
 
@@ -15,6 +16,12 @@ struct PerRow {
   Tensor values{};
 };
 
+// Like PerRow<uint64_t>, but one of the two is required: a default would give the same tokens at every call.
+struct Seed {
+  std::optional<uint64_t> value{};
+  Tensor values{};
+};
+
 // Which sum top_p is a share of.
 enum class SampleRule { kMinPFirst, kTopPFirst, kJoint };
 
@@ -25,7 +32,7 @@ struct SampleArgs {
   PerRow<float> top_p{1.0F};
   PerRow<float> min_p{0.0F};
   SampleRule rule = SampleRule::kMinPFirst;
-  PerRow<uint64_t> seed{0};
+  Seed seed;
   PerRow<uint64_t> offset{0};
   Tensor out_tokens;  // Contiguous int32, one entry a row.
   Tensor out_valid;   // Contiguous bool, one entry a row.

@@ -13,3 +13,4 @@
 #include "sparsemla/status.h"
 #include "sparsemla/tensor.h"
 #include "sparsemla/top_k.h"
+#include "sparsemla/validate.h"

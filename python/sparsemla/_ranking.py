@@ -47,9 +47,10 @@ def sample(
     backend: str = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Draw a token from each row, and return `(tokens, valid)`. A row without candidates gives 0 and False.
+    """Draw a token from each row, and return `(tokens, valid)`.
 
-    Every parameter but `rule` is a number or a tensor with one entry per row.
+    Every parameter but `rule` is a number or a tensor with one entry per row. A row without candidates, or with NaN
+    for a parameter, gives 0 and False.
 
     Args:
         logits: float32, bfloat16 or float16 `[..., vocabulary]`.

@@ -44,7 +44,7 @@ class PagedCache(Structure):
         data: `[pages, page_size, row]` or `[pages, page_size, 1, row]`.
         format: "bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4" or "index_fp8".
         page_table: `[requests, pages a request]`, where -1 is a hole. Not needed to work with slots.
-        scale: What the values of an "fp8" cache are multiplied by.
+        scale: What the values of an "fp8" cache are multiplied by. Writing requires it; reading without it takes 1.
         scales: float32 `[pages, page_size]`, for an "index_fp8" cache whose `data` holds the keys alone.
     """
 
@@ -52,7 +52,7 @@ class PagedCache(Structure):
     format: str
     page_table: Tensor | None = None
     _: KW_ONLY
-    scale: float = 1.0
+    scale: float | None = None
     scales: Tensor | None = None
 
 

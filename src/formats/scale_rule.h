@@ -13,6 +13,16 @@ SPARSEMLA_PORTABLE float finite_magnitude(float value) {
   return magnitude < kInfinity ? magnitude : 0.0F;
 }
 
+// What an FP8 format stores in place of `value`. e4m3 has no infinity, and saturating would hide one.
+SPARSEMLA_PORTABLE float nan_if_infinite(float value) { return value * 0.0F + value; }
+
+// The e4m3 byte of `value` under `scale`. A finite value reads back finite.
+SPARSEMLA_PORTABLE uint8_t quantize_value(float value, float scale) {
+  const uint8_t code = float_to_e4m3(nan_if_infinite(value) / scale);
+  const bool overflows = fabsf(value) >= 0x1p127F && fabsf(e4m3_to_float(code) * scale) == kInfinity;
+  return overflows ? code - 1 : code;
+}
+
 inline constexpr float kLeastAmax = 1e-4F;
 
 SPARSEMLA_PORTABLE float rounded_scale(float scale, ScaleRule rule) {

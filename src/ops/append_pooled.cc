@@ -13,8 +13,10 @@ void describe_tail(Checker& check, const AppendPooledArgs& args, Axis& width, Ap
   Axis ring{"ring", kMaxColumns};
   Axis requests = requests_of(problem.batch);
   problem.tail = check.output("tail", args.tail, args.keys.dtype, {slots, planes, ring, width}).any_rows();
-  check.require(ring.size >= problem.kpool, "tail has ring ", ring.size, ", but pools of ", problem.kpool,
-                " tokens need a ring at least as long");
+  check.require(args.max_drafts.has_value(), "max_drafts is required; it is 0 if no token is ever taken back");
+  const int32_t drafts = check.parameter("max_drafts", args.max_drafts.value_or(0), 0, kMaxColumns);
+  check.require(ring.size >= problem.kpool + drafts, "tail has ring ", ring.size, ", but pools of ", problem.kpool,
+                " tokens with max_drafts ", drafts, " need a ring of at least ", problem.kpool + drafts);
   problem.ring = ring.size;
   problem.tail_slot_count = slots.size;
   problem.tail_slots = check.optional_ints("tail_slots", args.tail_slots, requests);
@@ -30,6 +32,10 @@ bool describe(Checker& check, const AppendPooledArgs& args, AppendPooledProblem&
   Axis kpool{"kpool", kMaxPool, 1};
   problem.keys = check.input("keys", args.keys, kFloats, {rows, width}).any_rows();
   problem.gates = check.input("gates", args.gates, kFloats, {rows, width}).any_rows();
+  if (args.gates.dtype != args.keys.dtype) {
+    check.fail(StatusCode::kInvalidType, "gates has type ", args.gates.dtype, ", but keys has type ", args.keys.dtype,
+               ", and tail stores both in one type");
+  }
   problem.ape = check.input("ape", args.ape, DType::kFloat32, {kpool, width}).matrix<const float>();
   problem.rows = rows.size;
   problem.kpool = kpool.size;

@@ -95,7 +95,7 @@ bool describe(Checker& check, const AttentionArgs& args, AttentionProblem& probl
     MaskAccess::lower(check, args.mask, {axes.rows, axes.heads, requests_of(problem.batch)}, problem.mask);
   }
 
-  check.require(std::isfinite(args.scale), "scale is ", args.scale, ", but must be finite");
+  check.require(std::isfinite(args.scale), "scale is ", args.scale, ", but must be given and finite");
   problem.scale = args.scale;
   if (args.sinks.given()) {
     problem.sinks = check.input("sinks", args.sinks, DType::kFloat32, {axes.heads}).pointer<const float>();

@@ -53,13 +53,14 @@ CheckedTensor check_data(Checker& check, const Name& name, const Tensor& data, D
 void place_scales(Checker& check, const Name& name, const PagedCache& cache, Axis& pages, Axis& page_size,
                   CacheView& view) {
   const Scales& scales = view.layout.scales;
+  const float scale = cache.scale.value_or(1.0F);
   if (scales.type == ScaleType::kWholeCache) {
-    check.require(std::isfinite(cache.scale) && cache.scale > 0, name.member(".scale"), " is ", cache.scale,
+    check.require(std::isfinite(scale) && scale > 0, name.member(".scale"), " is ", scale,
                   ", but must be positive and finite");
-    view.whole_cache_scale = cache.scale;
+    view.whole_cache_scale = scale;
     return;
   }
-  check.require(cache.scale == 1.0F, name.member(".scale"), " is ", cache.scale, ", but ", kind_of(cache),
+  check.require(scale == 1.0F, name.member(".scale"), " is ", scale, ", but ", kind_of(cache),
                 " takes no scale for the whole cache");
   if (scales.type == ScaleType::kNone) return;
 
@@ -149,6 +150,8 @@ void check_scale_rule(Checker& check, ScaleRule rule) {
 void check_write_options(Checker& check, const PagedCache& cache, const CacheView& view, ScaleRule rule,
                          bool hadamard) {
   if (!check.ok()) return;
+  check.require(cache.scale.has_value() || view.layout.scales.type != ScaleType::kWholeCache,
+                "cache.scale is required to write to ", kind_of(cache), ", whose values saturate at 448 times it");
   check_scale_rule(check, rule);
   check.require(rule == ScaleRule::kPow2 || view.layout.scales.type != ScaleType::kE8m0, "scale_rule is amax, but ",
                 kind_of(cache), " has e8m0 scales, which need pow2");

@@ -29,7 +29,9 @@ bool describe(Checker& check, const SampleArgs& args, SampleProblem& problem) {
   problem.temperature = check_per_row(check, "temperature", args.temperature, DType::kFloat32, rows);
   problem.top_p = check_per_row(check, "top_p", args.top_p, DType::kFloat32, rows);
   problem.min_p = check_per_row(check, "min_p", args.min_p, DType::kFloat32, rows);
-  problem.seed = check_per_row(check, "seed", args.seed, DType::kInt64, rows);
+  check.require(args.seed.value.has_value() || args.seed.values.given(), "seed is required");
+  const PerRow<uint64_t> seed{args.seed.value.value_or(0), args.seed.values};
+  problem.seed = check_per_row(check, "seed", seed, DType::kInt64, rows);
   problem.offset = check_per_row(check, "offset", args.offset, DType::kInt64, rows);
   problem.rule = args.rule;
   check.require(args.rule >= SampleRule::kMinPFirst && args.rule <= SampleRule::kJoint, "rule is ",

@@ -43,6 +43,7 @@ def _sample_by_numbers(rng):
 
 CALLS = EXAMPLES | {
     "append_to_slots": _append_to_slots,
+    "append_scaled": lambda rng: append_call(rng, REQUESTS, layout="fp8_512"),
     "append_pooled_split": lambda rng: pooled_call(rng, REQUESTS, layout="split_128").but(
         scale_rule="amax", hadamard=True
     ),

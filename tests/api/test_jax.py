@@ -161,6 +161,13 @@ def test_wide_integers(arrays, rng):
         assert_same_bits(arrays.run(call), arrays.peer.run(call))
 
 
+def test_a_traced_append_needs_the_scale_of_an_fp8_cache(arrays):
+    cache = sparsemla.PagedCache(arrays.put(np.zeros((1, 4, 512), np.uint8)), "fp8")
+    rows, slots = arrays.put(np.full((1, 512), 3000, np.float32)), arrays.put(np.int32([0]))
+    with pytest.raises(ValueError, match="scale is required"):
+        jax.jit(sparsemla.append)(cache, rows, slots=slots)
+
+
 def test_validate_reads_concrete_arrays(arrays):
     cache = sparsemla.PagedCache(arrays.put(np.ones((1, 4, 512), np.float16)), "fp16", arrays.put(np.int32([[0, 7]])))
     offsets = arrays.put(np.int32([0, 1]))

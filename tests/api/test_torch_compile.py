@@ -60,6 +60,13 @@ def test_each_call_compiles_to_one_operator_that_passes_opcheck(tensors, rng, na
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
+def test_a_compiled_append_needs_the_scale_of_an_fp8_cache(tensors, rng):
+    call = CALLS["append_scaled"](rng)
+    call["cache"].scale = None
+    with pytest.raises(ValueError, match="scale is required"):
+        compiled(sparsemla.append)(**tensors.place(call))
+
+
 def test_one_graph_serves_every_size_and_step(tensors, rng):
     def step(logits, k, offset):
         return sparsemla.top_k(logits, k)[1], sparsemla.sample(logits, top_k=k, seed=1, offset=offset)[0]

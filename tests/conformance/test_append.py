@@ -1,11 +1,14 @@
 """`append` writes exact bytes, and `gather` reads them back."""
 
+from dataclasses import replace
+
+import ml_dtypes
 import numpy as np
 import pytest
 
 import oracle
 
-from .harness import Call
+from .harness import Call, assert_same_bits
 from .harness.caches import (
     INDEX_LAYOUTS,
     LAYOUTS,
@@ -61,6 +64,71 @@ def test_any_scale_for_the_whole_cache(lib, rng, scale):
     call = append_call(rng, layout="fp8_576")
     call["cache"].scale = scale = float(np.float32(scale))
     lib.check(call.but(rows=(call["rows"].astype(np.float32) * scale).astype(call["rows"].dtype)))
+
+
+def read_back(lib, rng, layout, rows, scale=None, **options):
+    """`rows`, as `gather` finds them after `append`."""
+    cache, slots = random_cache(rng, layout, [len(rows)]), np.arange(len(rows), dtype=np.int32)
+    cache.scale = scale or cache.scale
+    (cache,) = lib.check(Call("append", cache=cache, rows=rows, slots=slots, **options))
+    return lib.run(Call("gather", cache=cache, slots=slots))[0]
+
+
+def test_an_fp8_cache_is_written_only_with_a_scale(lib, rng):
+    call = append_call(rng, layout="fp8_576")
+    call["cache"].scale = None
+    staged = lib.stage(call.but(cache=replace(call["cache"], scale=1.0)))
+    staged.arguments["cache"].scale = None
+    with pytest.raises(ValueError, match=r"cache\.scale is required"):
+        staged.launch()
+    assert_same_bits(staged.results()[0].data, call["cache"].data)
+    lib.check(Call("gather", cache=call["cache"], slots=np.int32([0, 5])))
+
+
+@pytest.mark.parametrize("layout", QUANTISED)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_infinity_reads_back_as_nan(lib, rng, layout, dtype):
+    rows = np.ones((4, LAYOUTS[layout].width), FLOAT_TYPES[dtype])
+    rows[0, 3], rows[1, -1], rows[2] = np.inf, -np.inf, np.inf
+    np.testing.assert_array_equal(read_back(lib, rng, layout, rows), np.where(rows == 1, 1, np.nan))
+
+
+@pytest.mark.parametrize("layout", ["fp8_512", "glm5_528", "deepseek_v4", "index_128"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_the_largest_values_read_back_finite(lib, rng, layout, dtype):
+    """Their nearest e4m3 number, times the scale, is past the range of f32."""
+    rows = np.zeros((2, LAYOUTS[layout].width), FLOAT_TYPES[dtype])
+    rows[:, :100] = np.outer([1, -1], np.linspace(0.9, 1, 100)) * float(ml_dtypes.finfo(rows.dtype).max)
+    got = read_back(lib, rng, layout, rows, scale=2.0**120 if layout == "fp8_512" else None)
+    np.testing.assert_allclose(got.astype(np.float64), rows.astype(np.float64), rtol=2**-4)
+
+
+def test_a_quotient_past_the_range_of_f32_saturates(lib, rng):
+    got = read_back(lib, rng, "fp8_512", np.full((1, 512), -1e30, np.float32), scale=2.0**-100)
+    assert (got == -448 * 2.0**-100).all()
+
+
+@pytest.mark.parametrize("scale_rule", ["pow2", "amax"])
+@pytest.mark.parametrize("layout", ["index_128", "index_32"])
+def test_a_rotation_may_pass_the_range_of_fp16(lib, rng, layout, scale_rule):
+    width = LAYOUTS[layout].width
+    rows = rng.uniform(-60_000, 60_000, (9, width)).astype(np.float16)
+    rows[0], rows[1], rows[2, 5] = 60_000, 1e-3, np.inf
+    got = read_back(lib, rng, layout, rows, hadamard=True, scale_rule=scale_rule)
+    np.testing.assert_allclose(got[0], np.eye(width)[0] * 60_000 * width**0.5, rtol=2**-4)
+    assert np.isnan(got[2]).all()
+    assert np.isfinite(np.delete(got, 2, axis=0)).all()
+    weights = np.ones((3, 3), np.float32)
+    queries = Call("quantize_index_queries", q=rows.reshape(3, 3, width), weights=weights)
+    lib.check(queries.but(hadamard=True, scale_rule=scale_rule))
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_infinity_in_an_index_query_becomes_nan(lib, dtype):
+    q = np.ones((2, 3, 128), FLOAT_TYPES[dtype])
+    q[0, 1, 7], q[1, 2, 100] = np.inf, -np.inf
+    codes, _ = lib.check(Call("quantize_index_queries", q=q, weights=np.ones((2, 3), np.float32)))
+    np.testing.assert_array_equal(np.isnan(codes.astype(np.float32)), q != 1)
 
 
 def test_quotients_next_to_a_rounding_boundary(lib, rng):

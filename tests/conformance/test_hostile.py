@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import oracle
-import sparsemla
 
 from .harness import Call
 from .harness.caches import normal, punch_holes
-from .harness.call import arrays_in, members
-from .harness.cases import INT32_MAX, INT32_MIN, append_call
+from .harness.call import arrays_in
+from .harness.cases import INT32_MAX, INT32_MIN
 from .harness.examples import BATCH_EXAMPLES, EXAMPLES, REQUESTS, ROWS
 
 HOSTILE = np.int32([-1, -2, -(2**20), INT32_MIN, INT32_MAX, INT32_MAX - 3, 2**30, 2**26, 10**6])
@@ -113,35 +112,3 @@ def test_sampling_parameters_that_are_not_numbers(lib, rng):
     parameters = {name: rng.choice(odd, 100) for name in ("temperature", "top_p", "min_p")}
     tokens, _ = lib.run(Call("sample", logits=normal(rng, (100, 3000)), seed=0, **parameters))
     assert ((tokens >= 0) & (tokens < 3000)).all()
-
-
-def validate(lib, call):
-    staged = lib.stage(call).arguments
-    sparsemla.validate(staged["batch"], staged["cache"], backend=lib.backend)
-
-
-def test_validate_accepts_holes_and_padding(lib, rng):
-    call = append_call(rng, include_new=True)
-    punch_holes(rng, call["cache"])
-    call["batch"].cache_lengths[:2] = -1, 0
-    validate(lib, call)
-    lib.check(call)
-
-
-@pytest.mark.parametrize(
-    ("array", "at", "value"),
-    [
-        ("page_table", (1, 0), 10**6),
-        ("page_table", (0, 3), -2),
-        ("cache_lengths", 1, 10**6),
-        ("cache_lengths", 1, INT32_MAX),
-        ("row_offsets", 2, 0),
-        ("row_offsets", 0, -1),
-    ],
-    ids=str,
-)
-def test_validate_names_a_wrong_value(lib, rng, array, at, value):
-    call = append_call(rng)
-    (members(call["batch"]) | members(call["cache"]))[array][at] = value
-    with pytest.raises(ValueError, match=array):
-        validate(lib, call)

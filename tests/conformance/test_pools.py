@@ -1,5 +1,7 @@
 """`append_pooled` and `expand_pools`."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 
@@ -68,11 +70,22 @@ def test_alignment_does_not_change_the_bytes(lib, rng, dtype, name):
     assert_same_bits(lib.run(call.but(**{name: with_gaps(call[name])})), lib.run(call))
 
 
-def test_gates_are_rounded_to_the_keys_type(lib, rng):
-    call = pooled_call(rng, [(3, 50), (6, 2)], dtype=FLOAT_TYPES["bf16"])
-    gates = normal(rng, call["gates"].shape, np.float32)
-    rounded = call.but(gates=gates.astype(call["keys"].dtype))
-    assert_same_bits(lib.run(call.but(gates=gates)), lib.check(rounded))
+@pytest.mark.parametrize(("keys", "gates"), list(permutations(FLOAT_TYPES, 2)))
+def test_gates_of_another_type_than_the_keys_are_refused(lib, rng, keys, gates):
+    call = pooled_call(rng, [(3, 6)], dtype=FLOAT_TYPES[keys])
+    with pytest.raises(TypeError, match="gates has type"):
+        lib.run(call.but(gates=call["gates"].astype(FLOAT_TYPES[gates])))
+
+
+@pytest.mark.parametrize("kpool", [4, 6])
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize(("name", "value"), [("keys", np.inf), ("keys", -np.inf), ("gates", np.inf), ("gates", np.nan)])
+def test_infinity_in_a_pool_reads_back_as_nan(lib, rng, name, value, dtype, kpool):
+    call = pooled_call(rng, [(0, 2 * kpool)], kpool=kpool, dtype=FLOAT_TYPES[dtype])
+    call[name][kpool + 1, 9] = value
+    cache, _ = lib.run(call)
+    pooled = cache.read(cache.slots_of(0, [0, 1]))
+    assert np.argwhere(~np.isfinite(pooled)).tolist() == np.argwhere(np.isnan(pooled)).tolist() == [[1, 9]]
 
 
 @pytest.mark.parametrize("kpool", [4, 6])
@@ -110,13 +123,24 @@ def test_a_prompt_cut_at_every_offset_gives_the_same_bytes(lib, rng, ring, dtype
     assert_same_bits(in_steps(lib, call, [step(call, at, at + 1) for at in range(18)]), whole)
 
 
-def test_rejected_drafts_are_undone(lib, rng):
-    call = pooled_call(rng, [(0, 8)], ring=7)
-    drafts = (3, *normal(rng, (2, 3, 128), call["keys"].dtype))
-    plain = [step(call, at, at + 1) for at in range(8)]
-    with_drafts = [step(call, 0, 3), drafts, *plain[3:]]
-    assert_same_bits(in_steps(lib, call, with_drafts), in_steps(lib, call, plain))
-    lib.check(call)
+@pytest.mark.parametrize("committed", [3, 4, 5, 6])
+@pytest.mark.parametrize("max_drafts", [1, 3, 6])
+def test_rejected_drafts_are_undone(lib, rng, max_drafts, committed):
+    call = pooled_call(rng, [(0, 12)], ring=4 + max_drafts)
+    drafts = (committed, *normal(rng, (2, max_drafts, 128), call["keys"].dtype))
+    with_drafts = [step(call, 0, committed), drafts, step(call, committed, 12)]
+    assert_same_bits(in_steps(lib, call, with_drafts), lib.check(call)[0])
+
+
+def test_a_ring_too_short_for_the_drafts_is_refused(lib, rng):
+    call = pooled_call(rng, [(0, 3)], ring=4)
+    with pytest.raises(ValueError, match="max_drafts 3 need a ring of at least 7"):
+        lib.run(call.but(max_drafts=3))
+    with pytest.raises(ValueError, match="max_drafts is -1"):
+        lib.run(call.but(max_drafts=-1))
+    del call.arguments["max_drafts"]
+    with pytest.raises(TypeError, match="max_drafts"):
+        lib.run(call)
 
 
 @pytest.mark.parametrize(

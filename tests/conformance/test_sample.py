@@ -132,6 +132,46 @@ def test_rows_with_infinities_and_nan(lib, rng, dtype, name):
     lib.check(call.but(temperature=0.0))
 
 
+@pytest.mark.parametrize("others", [{}, {"top_k": 1}, {"temperature": 0.0}, {"top_k": 20, "top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("name", ["temperature", "top_p", "min_p"])
+@pytest.mark.parametrize("vocabulary", [300, 70_000])
+def test_a_row_with_nan_for_a_parameter_is_not_valid(lib, rng, vocabulary, name, others):
+    call = sample_call(rng, 3, vocabulary, **others).but(**{name: np.float32([0.5, np.nan, 0.5])})
+    tokens, valid = lib.check(call)
+    assert (tokens[1], valid.tolist()) == (0, [True, False, True])
+    assert not np.any(lib.run(call.but(**{name: np.array(np.nan, np.float32)})))
+    with pytest.raises(ValueError, match=f"{name} is NaN"):
+        lib.run(call.but(**{name: float("nan")}))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_infinite_and_subnormal_parameters(lib, rng, rule):
+    rows, odd = 200, [np.inf, -np.inf, 1e-45, 1e-39, -0.0, 3e38]
+    call = sample_call(rng, rows, 700, rule=rule).but(
+        top_k=rng.choice(np.int32([0, 0, 9]), rows),
+        temperature=rng.choice(np.float32([*odd, np.inf, 1]), rows),
+        top_p=rng.choice(np.float32([*odd, 0.5, 1]), rows),
+        min_p=rng.choice(np.float32([*odd, 0, 0, 0.1]), rows),
+    )
+    call["logits"][::3, ::5] = -np.inf
+    call["logits"][::7, 3::100] = np.inf
+    lib.check(call)
+
+
+@pytest.mark.parametrize("min_p", [0.0, 1.0])
+def test_an_infinite_temperature_weighs_all_candidates_alike(lib, min_p):
+    logits = np.tile(np.float32([5, -3e38, -np.inf, 0, np.nan]), (300, 1))
+    call = Call("sample", logits=logits, seed=1)
+    alike = call.but(logits=np.where(np.isfinite(logits), logits * np.float32(1e-45), logits))
+    assert_same_bits(lib.run(call.but(temperature=np.inf, min_p=min_p)), alike.expected())
+
+
+def test_a_subnormal_temperature_keeps_the_best_tokens(lib):
+    logits = np.tile(np.float32([0, 1e-40, -1, 1e-40]), (100, 1))
+    tokens, _ = lib.run(Call("sample", logits=logits, seed=1, temperature=1e-45))
+    assert set(tokens.tolist()) == {1, 3}
+
+
 def test_a_dead_row_leaves_the_others_alone(lib, rng):
     call = sample_call(rng, 5, 9000, top_p=0.9)
     expected = lib.run(call)

@@ -50,6 +50,15 @@ TEST_P(Allocation, NoCallAllocates) {
     EXPECT_OK(call());
   });
   EXPECT_EQ(allocations_of([&] { return validate(layer.batch(), layer.latent_cache()); }), 0);
+  const ValidateArgs everything{.batch = layer.batch(),
+                                .keys = {.cache = layer.latent_cache(), .indices = layer.best_indices},
+                                .require_pages = true,
+                                .slots = layer.slots,
+                                .tail = layer.tail,
+                                .tail_slots = layer.tail_slots,
+                                .parents = layer.parents};
+  for (int32_t next = 0; int32_t & index : layer.best_indices.as<int32_t>()) index = next++ % Layer::kChosen;
+  EXPECT_EQ(allocations_of([&] { return validate(everything); }), 0);
 }
 
 TEST_P(Allocation, TheCountSeesAnErrorsMessage) {

@@ -171,6 +171,7 @@ Outputs masked_case(Call& call) {
 
 Outputs sample_case(Call& call, const Tensor& logits, SampleArgs args) {
   args.logits = logits;
+  args.seed.value = 0;
   args.out_tokens = call.dirty(DType::kInt32, {logits.shape[0]});
   args.out_valid = call.dirty(DType::kBool, {logits.shape[0]});
   return call.run(sample, args, {args.out_tokens});
@@ -292,6 +293,7 @@ TEST_F(Cpu, WorksInAForkedChild) {
 TEST_F(Cpu, WorkspaceIgnoresTheThreadCount) {
   Call call(Backend::kCpu);
   const SampleArgs args{.logits = call.dirty(DType::kFloat32, {64, 1000}),
+                        .seed = {7},
                         .out_tokens = call.dirty(DType::kInt32, {64}),
                         .out_valid = call.dirty(DType::kBool, {64})};
   size_t bytes[2] = {};

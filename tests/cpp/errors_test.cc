@@ -100,10 +100,34 @@ TEST_F(Errors, OptionsThatDoNotGoTogether) {
             "attention: the mask's Chunked size is 0, but must be at least 1");
   EXPECT_EQ(MESSAGE(select, layer.select(), args.query.causal = false),
             "select: always_select_tail needs causal and expand, but causal is false");
-  EXPECT_EQ(MESSAGE(append_pooled, layer.append_pooled(), args.tail.shape[2] = 3),
-            "append_pooled: tail has ring 3, but pools of 4 tokens need a ring at least as long");
+  EXPECT_EQ(MESSAGE(append_pooled, layer.append_pooled(), args.max_drafts = 3),
+            "append_pooled: tail has ring 6, but pools of 4 tokens with max_drafts 3 need a ring of at least 7");
+  EXPECT_EQ(MESSAGE(append_pooled, layer.append_pooled(), args.gates.dtype = DType::kFloat16),
+            "append_pooled: gates has type float16, but keys has type bfloat16, and tail stores both in one type");
   EXPECT_EQ(MESSAGE(sample, layer.sample(), args.temperature = {NAN}),
             "sample: temperature is NaN, but must be a number");
+}
+
+TEST_F(Errors, WhatHasNoSafeDefaultCannotBeLeftOut) {
+  EXPECT_EQ(MESSAGE(attention, attending, args.scale = AttentionArgs().scale),
+            "attention: scale is nan, but must be given and finite");
+  EXPECT_EQ(MESSAGE(sample, layer.sample(), args.seed = SampleArgs().seed), "sample: seed is required");
+  EXPECT_EQ(MESSAGE(append_pooled, layer.append_pooled(), args.max_drafts = AppendPooledArgs().max_drafts),
+            "append_pooled: max_drafts is required; it is 0 if no token is ever taken back");
+  EXPECT_EQ(MESSAGE(append, layer.append(), args.cache.format = Format::kFp8, args.cache.data.shape[2] = 576),
+            "append: cache.scale is required to write to an fp8 cache, whose values saturate at 448 times it");
+
+  // The defaults of these disagree with the tensors.
+  EXPECT_EQ(MESSAGE(append, layer.append(), args.cache.format = PagedCache().format),
+            "append: cache.data has type uint8, but must be bfloat16");
+  EXPECT_EQ(MESSAGE(top_k, layer.top_k(), args.k = TopKArgs().k),
+            "top_k: out_values has shape [9, 3], but the result has shape [9, 0]");
+  EXPECT_EQ(MESSAGE(select, layer.select(), args.k = SelectArgs().k),
+            "select: out.indices has 15 columns, but the result has 3 columns");
+  EXPECT_EQ(MESSAGE(merge_top_k, layer.merge_top_k(), args.k = MergeTopKArgs().k),
+            "merge_top_k: out.indices has 3 columns, but the result has 0 columns");
+  EXPECT_EQ(MESSAGE(expand_pools, layer.expand_pools(), args.kpool = ExpandPoolsArgs().kpool),
+            "expand_pools: out has 15 columns, but the result has 3 columns");
 }
 
 TEST_F(Errors, LimitsAreNamed) {

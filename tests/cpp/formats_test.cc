@@ -52,7 +52,7 @@ TEST_P(FormatBytes, EveryFormatGivesBackWhatWasAppended) {
     const Layout& layout = variant.layout;
     const DType dtype = layout.quantized.channels > 0 ? DType::kUInt8 : layout.plain.dtype;
     const Array data(dtype, {2, 3, variant.row_bytes / size_of(dtype)});
-    const PagedCache cache{data, spec.format};
+    const PagedCache cache{.data = data, .format = spec.format, .scale = 1.0F};
     int width = 0;
     ASSERT_OK(cache_width(cache, width));
     ASSERT_EQ(width, layout.width());

@@ -76,7 +76,8 @@ TEST_P(Operations, AttentionCountsARepeatedKeyTwiceAndGivesTheSinkItsShare) {
   const Array out(DType::kBFloat16, {2, 1, 512});
   const Array lse(DType::kFloat32, {2, 1});
   const Keys chosen{.cache = {data, Format::kBf16}, .indices = slots, .physical = true};
-  ASSERT_OK(run(attention, {.q = q, .keys = chosen, .sinks = sinks, .out = out, .lse = lse}, GetParam()));
+  ASSERT_OK(
+      run(attention, {.q = q, .keys = chosen, .scale = 1.0F, .sinks = sinks, .out = out, .lse = lse}, GetParam()));
 
   Floats expected(512, (1.0F + 6.0F + 1.0F) / 4);
   expected.resize(1024, 0.0F);

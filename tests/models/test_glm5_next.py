@@ -61,7 +61,7 @@ def select_step_by_step(lib, rng, model, hadamard):
     for cached, new in STEPS:
         rows, batch = slice(cached, cached + new), make_batch([(cached, new)])
         pooling = {"keys": model.keys[rows], "gates": model.gates[rows], "ape": model.ape, "hadamard": hadamard}
-        cache, tail = lib.run(Call("append_pooled", cache=cache, tail=tail, batch=batch, **pooling))
+        cache, tail = lib.run(Call("append_pooled", cache=cache, tail=tail, batch=batch, max_drafts=0, **pooling))
         call = Call("select", q=q[rows], weights=weights[rows], cache=cache, batch=batch, k=SELECTED // KPOOL)
         yield from lib.run(call.but(kpool=KPOOL, always_select_tail=True))[0]
 

@@ -7,6 +7,7 @@ import numpy as np
 from .numbers import BF16, E4M3_VALUES, dequantize, encode_e4m3, quantize, walsh_hadamard
 
 PLAIN_TYPES = {"bf16": BF16, "fp16": np.dtype(np.float16)}
+BF16_NAN = 0x7FFF
 
 
 @dataclass
@@ -14,7 +15,7 @@ class PagedCache:
     data: np.ndarray
     format: str
     page_table: np.ndarray | None = None
-    scale: float = 1.0
+    scale: float | None = None
     scales: np.ndarray | None = None
 
     @property
@@ -98,7 +99,7 @@ class PagedCache:
             return parts["scales"].view(np.float32).astype(np.float64)
         if "e8m0" in parts:
             return np.exp2(parts["e8m0"].astype(np.float64) - 127)
-        return np.full((len(parts["codes"]), 1), np.float32(self.scale), np.float64)
+        return np.full((len(parts["codes"]), 1), np.float32(self.scale or 1), np.float64)
 
     def encode(self, rows, scale_rule="pow2"):
         """The bytes of `rows`, keyed as `planes` are."""
@@ -107,7 +108,10 @@ class PagedCache:
         quantised = planes["codes"].shape[-1] if "codes" in planes else 0
         parts = {}
         if "plain" in planes:
-            parts["plain"] = rows[:, quantised:].astype(self._plain_type, order="C").view(np.uint8)
+            plain = rows[:, quantised:].astype(self._plain_type, order="C")
+            if quantised:
+                plain.view(np.uint16)[np.isinf(rows[:, quantised:])] = BF16_NAN
+            parts["plain"] = plain.view(np.uint8)
         if "scales" in planes:
             parts["codes"], scales = quantize(rows[:, :quantised], min(quantised, 128), scale_rule)
             parts["scales"] = np.ascontiguousarray(scales).view(np.uint8)
@@ -115,7 +119,7 @@ class PagedCache:
             parts["codes"], scales = quantize(rows[:, :quantised], 64, "pow2")
             parts["e8m0"] = (np.log2(scales.astype(np.float64)) + 127).astype(np.uint8)
         elif "codes" in planes:
-            parts["codes"] = encode_e4m3(rows / np.float32(self.scale))
+            parts["codes"] = encode_e4m3(rows, np.float32(self.scale))
         return parts
 
     @property

@@ -11,10 +11,12 @@ E4M3_NAN = 0x7F
 E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 
 
-def encode_e4m3(x):
-    """Bytes of f32 values: rounded to nearest even, saturating."""
-    codes = np.clip(x, -E4M3_MAX, E4M3_MAX).astype(E4M3).view(np.uint8)
-    return np.where(np.isnan(x), np.uint8(E4M3_NAN), codes)
+def encode_e4m3(x, scale=1.0):
+    """Bytes of `x / scale` in f32: rounded to nearest even, saturating, and finite when multiplied by `scale` again."""
+    with np.errstate(over="ignore"):
+        codes = np.clip(x / scale, -E4M3_MAX, E4M3_MAX).astype(E4M3).view(np.uint8)
+        codes = codes - np.isinf(E4M3_VALUES[codes] * scale)
+    return np.where(np.isfinite(x), codes, np.uint8(E4M3_NAN))
 
 
 def group_scales(groups, rule):
@@ -30,7 +32,7 @@ def quantize(x, group, rule):
     """(e4m3 bytes, f32 scales), with one scale for each `group` channels of the last axis."""
     groups = x.astype(np.float32).reshape(*x.shape[:-1], x.shape[-1] // group, group)
     scales = group_scales(groups, rule)
-    return encode_e4m3(groups / scales[..., None]).reshape(x.shape), scales
+    return encode_e4m3(groups, scales[..., None]).reshape(x.shape), scales
 
 
 def dequantize(codes, scales):
@@ -41,6 +43,7 @@ def dequantize(codes, scales):
 
 
 def walsh_hadamard(x):
+    """f32 values with the precision of `x`, which may pass the range of fp16."""
     width = x.shape[-1]
     y = x.astype(np.float32)
     stride = 1
@@ -48,4 +51,8 @@ def walsh_hadamard(x):
         pairs = y.reshape(-1, 2, stride)
         y = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
         stride *= 2
-    return (y.reshape(x.shape) * np.float32(width**-0.5)).astype(x.dtype)
+    y = y.reshape(x.shape) * np.float32(width**-0.5)
+    with np.errstate(over="ignore"):
+        overflows = np.isfinite(y) & np.isinf(y.astype(x.dtype)) & (x.dtype == np.float16)
+        headroom = np.where(overflows.any(axis=-1, keepdims=True), np.float32(16), np.float32(1))
+        return (y / headroom).astype(x.dtype).astype(np.float32) * headroom

@@ -14,8 +14,11 @@ def pool(keys, gates, ape):
     return (shares * keys.astype(np.float64)).sum(axis=0) / shares.sum(axis=0)
 
 
-def append_pooled(cache, keys, gates, ape, tail, batch, *, tail_slots=None, scale_rule="pow2", hadamard=False):
+def append_pooled(
+    cache, keys, gates, ape, tail, batch, *, max_drafts, tail_slots=None, scale_rule="pow2", hadamard=False
+):
     size, ring = len(ape), tail.shape[2]
+    assert ring >= size + max_drafts
     for request, tokens in groupby(batch.tokens(), lambda token: token.request):
         slot = request if tail_slots is None else int(tail_slots[request])
         if not 0 <= slot < len(tail):

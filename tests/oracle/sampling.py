@@ -14,6 +14,8 @@ class _Row:
         self.tokens = ranked_columns(logits)
         if temperature <= 0:
             self.tokens = self.tokens[:1]
+        if np.isnan([temperature, top_p, min_p]).any():
+            self.tokens = self.tokens[:0]
         x = logits[self.tokens].astype(np.float64)
         if len(x) <= 1 or x[0] == np.inf:
             self.all_weights = (x == x[:1]).astype(np.float64)

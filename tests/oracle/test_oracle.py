@@ -71,8 +71,8 @@ def test_e4m3_rounds_ties_to_even_and_saturates():
     codes = np.arange(126)
     midpoints = (E4M3_VALUES[codes] + E4M3_VALUES[codes + 1]) / 2
     assert encode_e4m3(midpoints).tolist() == (codes + codes % 2).tolist()
-    special = np.float32([448, 1e9, -np.inf, -np.nan, -0.0, 2**-9])
-    assert encode_e4m3(special).tolist() == [0x7E, 0x7E, 0xFE, 0x7F, 0x80, 0x01]
+    special = np.float32([448, 1e9, -1e9, -np.inf, -np.nan, -0.0, 2**-9])
+    assert encode_e4m3(special).tolist() == [0x7E, 0x7E, 0xFE, 0x7F, 0x7F, 0x80, 0x01]
 
 
 def test_scales_round_up_and_ignore_what_is_not_finite():

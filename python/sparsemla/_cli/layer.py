@@ -50,12 +50,13 @@ class Layer:
         if model.index_heads:
             self.index_keys = self._cache(self._entry_table, "index_fp8", model.index_width + 4, "uint8")
         if model.index_heads and model.pooled:
-            ring = model.kpool + workload.widest_step  # Long enough for a step to be repeated.
+            self.max_drafts = workload.widest_step  # Repeating a step takes back all of its tokens.
+            ring = model.kpool + self.max_drafts
             self.tail = engine.put(np.zeros((len(workload.capacities), 2, ring, model.index_width), np.float32))
 
     def _cache(self, table: np.ndarray, cache_format: str, row: int, dtype: str) -> PagedCache:
         data = np.zeros((int(table.max()) + 1, PAGE_SIZE, row), dtype)
-        return PagedCache(self.engine.put(data), cache_format, self.engine.put(table))
+        return PagedCache(self.engine.put(data), cache_format, self.engine.put(table), scale=1.0)
 
     def _latent_cache(self, table: np.ndarray) -> PagedCache:
         return self._cache(table, self.model.cache_format, *_latent_row(self.model))
@@ -105,8 +106,8 @@ class Call:
         if self._model.compressed:
             sparsemla.append(cache, keys, slots=self._entry_slots, backend=backend)
         elif self._model.pooled:
-            gates, ape = self._inputs["index_gates"], self._layer.parameters["index_ape"]
-            sparsemla.append_pooled(cache, keys, gates, ape, self._layer.tail, self._batch, backend=backend)
+            pooling = keys, self._inputs["index_gates"], self._layer.parameters["index_ape"], self._layer.tail
+            sparsemla.append_pooled(cache, *pooling, self._batch, max_drafts=self._layer.max_drafts, backend=backend)
         else:
             sparsemla.append(cache, keys, self._batch, backend=backend)
 

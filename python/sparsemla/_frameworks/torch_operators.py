@@ -38,7 +38,7 @@ PARAMETERS: dict[str, dict[str, Parameter]] = {
     },
     "append_pooled": {
         "cache": UPDATED_CACHE, "keys": TENSOR, "gates": TENSOR, "ape": TENSOR, "tail": UPDATED_TAIL, "batch": BATCH,
-        "tail_slots": OPTIONAL_TENSOR, **_QUANTIZATION,
+        "max_drafts": INTEGER, "tail_slots": OPTIONAL_TENSOR, **_QUANTIZATION,
     },
     "gather": {"cache": CACHE, "slots": TENSOR},
     "quantize_index_queries": {"q": TENSOR, "weights": TENSOR, **_QUANTIZATION},

@@ -217,7 +217,7 @@ class MaskSteps(Parameter):
 
 def _cache(data: Parameter, scales: Parameter) -> Structure:
     return Structure(
-        PagedCache, data=data, format=TEXT, page_table=OPTIONAL_TENSOR, scale=REAL, scales=Optional(scales)
+        PagedCache, data=data, format=TEXT, page_table=OPTIONAL_TENSOR, scale=Optional(REAL), scales=Optional(scales)
     )
 
 

@@ -42,7 +42,7 @@ class Server:
 
         def cache(cache_format: str, page_size: int, row: int) -> PagedCache:
             data = _not_numbers((geometry.pages, page_size, row), PLAIN_TYPES.get(cache_format, "uint8"))
-            return PagedCache(put(data), cache_format, self.plan.page_table)
+            return PagedCache(put(data), cache_format, self.plan.page_table, scale=1.0)
 
         latent_row = PACKED_ROW_BYTES.get(model.cache_format, model.width)
         self.latents = cache(model.cache_format, geometry.page_tokens, latent_row)
@@ -62,7 +62,7 @@ class Server:
                 sparsemla.append(cache, keys[name], slots=self.plan.entry_slots[:rows], backend=backend)
         elif self._model.pooled:
             pooling = keys["index_keys"], keys["index_gates"], self._parameters["index_ape"], self._tail
-            sparsemla.append_pooled(self.index_keys, *pooling, batch, backend=backend)
+            sparsemla.append_pooled(self.index_keys, *pooling, batch, max_drafts=MOST_DRAFTS, backend=backend)
         elif self._model.sparse:
             sparsemla.append(self.index_keys, keys["index_keys"], batch, backend=backend)
 

@@ -20,7 +20,8 @@ constexpr int32_t kLargestShortlist = 4096;
 // The least logit that weighs `min_p`, which is at most 1.
 float least_logit(float top, float temperature, float min_p) {
   if (!(min_p > 0.0F)) return -FLT_MAX;
-  if (top == kInfinity || min_p == 1.0F) return top;
+  if (top == kInfinity) return top;
+  if (temperature == kInfinity) return -FLT_MAX;
   const double bound = std::max(top + temperature * std::log(double{min_p}), double{-FLT_MAX});
   const auto nearest = static_cast<float>(bound);
   return nearest < bound ? std::nextafter(nearest, kInfinity) : nearest;
@@ -49,6 +50,7 @@ class Sample {
   }
 
   int32_t sample_row(int32_t row, int worker) const {
+    if (problem_.has_nan_parameter(row)) return kNoToken;
     const Logits logits = logits_of(row);
     const bool only_first = !(problem_.temperature.at(row) > 0.0F) || problem_.min_p.at(row) > 1.0F;
     const int32_t top_k = only_first ? 1 : problem_.top_k.at(row);
@@ -64,8 +66,9 @@ class Sample {
   // Returns a column of `logits`, which are the row's or the best of them. `top` is the largest.
   int32_t draw(const Logits& logits, float top, int32_t row, int worker) const {
     const float temperature = problem_.temperature.at(row);
-    // Between these limits no product of the rate and a difference of logits is NaN.
-    const Weighting weighting{top, std::clamp(std::numbers::log2e_v<float> / temperature, FLT_MIN, FLT_MAX)};
+    // A rate of 0 would make NaN of an infinite difference of logits.
+    const float rate = top == kInfinity ? 1.0F : std::max(std::numbers::log2e_v<float> / temperature, FLT_TRUE_MIN);
+    const Weighting weighting{top, rate};
     const Ranking ranking(logits, weighting, windows_.row(worker));
 
     const int32_t top_k = problem_.top_k.at(row);

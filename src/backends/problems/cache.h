@@ -38,18 +38,13 @@ struct GatherProblem {
 
 enum TailPlane { kKeyPlane, kGatePlane };
 
-struct TypedRow {
-  const std::byte* data;
-  DType dtype;
-};
-
 struct PooledRequest {
   Request request;
   int32_t tail_slot = 0;
   Range fresh;  // The positions of its new tokens; none if the request is skipped.
 };
 
-// Gates are rounded to the keys' type even when they are new, or the result would depend on how a sequence is cut.
+// The keys, the gates and the tail have one type.
 struct AppendPooledProblem {
   CacheView cache;
   AnyRows keys;   // [rows, width]
@@ -77,10 +72,10 @@ struct AppendPooledProblem {
   }
 
   // A new token's key or gate is in the call's tensors, an earlier one's in the tail.
-  SPARSEMLA_PORTABLE TypedRow token_row(const PooledRequest& pooled, TailPlane plane, int32_t position) const {
-    if (position < pooled.fresh.begin) return {tail_row(pooled, plane, position), tail.dtype};
+  SPARSEMLA_PORTABLE const std::byte* token_row(const PooledRequest& pooled, TailPlane plane, int32_t position) const {
+    if (position < pooled.fresh.begin) return tail_row(pooled, plane, position);
     const AnyRows& source = plane == kKeyPlane ? keys : gates;
-    return {source.row(pooled.request.first_row + (position - pooled.request.cached)), source.dtype};
+    return source.row(pooled.request.first_row + (position - pooled.request.cached));
   }
 };
 

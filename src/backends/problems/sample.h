@@ -1,6 +1,7 @@
 // Checked arguments of sampling. Rows are aligned only to their element size.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/philox.h"
@@ -31,6 +32,11 @@ struct SampleProblem {
   RowParameter<uint64_t> offset;
   int32_t* out_tokens = nullptr;
   uint8_t* out_valid = nullptr;
+
+  // Such a row has no distribution to draw from.
+  SPARSEMLA_PORTABLE bool has_nan_parameter(int32_t row) const {
+    return std::isnan(temperature.at(row)) || std::isnan(top_p.at(row)) || std::isnan(min_p.at(row));
+  }
 
   // The row's u, times 2^31.
   SPARSEMLA_PORTABLE uint32_t draw(int32_t row) const {

@@ -38,11 +38,12 @@ void store_entry(const CacheView& cache, Entry entry, const float* values, Scale
     const int32_t first = group * scales.group_channels;
     const float scale = store_scale(cache, entry, group, values + first, rule);
     for (int32_t channel = first; channel < first + scales.group_channels; ++channel) {
-      store_float(row + quantized.offset, quantized.dtype, channel, values[channel] / scale);
+      row[quantized.offset + channel] = std::byte{quantize_value(values[channel], scale)};
     }
   }
   for (int32_t channel = 0; channel < plain.channels; ++channel) {
-    store_float(row + plain.offset, plain.dtype, channel, values[quantized.channels + channel]);
+    const float value = values[quantized.channels + channel];
+    store_float(row + plain.offset, plain.dtype, channel, quantized.channels > 0 ? nan_if_infinite(value) : value);
   }
 }
 
@@ -82,7 +83,7 @@ void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
     if (problem.hadamard) hadamard_transform(values, problem.width, problem.q.dtype);
     const float scale = scale_of_group(values, problem.width, problem.scale_rule);
     uint8_t* out = problem.out_q.row(row, head);
-    for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = float_to_e4m3(values[channel] / scale);
+    for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = quantize_value(values[channel], scale);
     problem.out_weights.row(row)[head] = load_float(problem.weights.row(row), problem.weights.dtype, head) * scale;
   }
 }

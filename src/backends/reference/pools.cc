@@ -12,11 +12,10 @@
 namespace sparsemla::reference {
 namespace {
 
-// One channel of a request's key or gate at a position, in the keys' type wherever it comes from.
+// One channel of a request's key or gate at a position.
 float token_value(const AppendPooledProblem& problem, const PooledRequest& request, TailPlane plane, int32_t position,
                   int32_t channel) {
-  const TypedRow source = problem.token_row(request, plane, position);
-  return round_to(problem.keys.dtype, load_float(source.data, source.dtype, channel));
+  return load_float(problem.token_row(request, plane, position), problem.keys.dtype, channel);
 }
 
 float pool_channel(const AppendPooledProblem& problem, const PooledRequest& request, int32_t pool, int32_t channel) {

@@ -70,7 +70,7 @@ Status sample(const SampleProblem& problem, const Launch& launch) {
     for (int32_t token = 0; token < problem.vocabulary; ++token) {
       candidates.offer(load_float(logits, problem.logits.dtype, token), token);
     }
-    const bool valid = !candidates.all().empty();
+    const bool valid = !candidates.all().empty() && !problem.has_nan_parameter(row);
     problem.out_tokens[row] = valid ? draw_token(problem, row, candidates) : 0;
     problem.out_valid[row] = valid ? 1 : 0;
   }

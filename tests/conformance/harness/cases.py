@@ -166,6 +166,7 @@ def pooled_call(rng, requests=MIXED, *, kpool=4, ring=8, layout="index_128", **o
         gates=normal(rng, keys.shape, keys.dtype, 2),
         ape=normal(rng, (kpool, keys.shape[1])),
         tail=normal(rng, (len(requests), 2, ring, keys.shape[1]), keys.dtype),
+        max_drafts=ring - kpool,
     )
 
 

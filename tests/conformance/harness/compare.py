@@ -75,7 +75,7 @@ def assert_attention_close(got, want, out_bound=OUT_BOUND, lse_bound=LSE_BOUND):
 
 def _scales_are_powers_of_two(cache):
     planes = cache.planes()
-    scales = planes["scales"].view(np.float32) if "scales" in planes else np.float32([cache.scale])
+    scales = planes["scales"].view(np.float32) if "scales" in planes else np.float32([cache.scale or 1])
     return np.isin(np.abs(np.frexp(scales[np.isfinite(scales)])[0]), (0, 0.5)).all()
 
 

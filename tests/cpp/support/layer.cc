@@ -56,7 +56,8 @@ AppendPooledArgs Layer::append_pooled() const {
           .ape = ape,
           .tail = tail,
           .batch = batch(),
-          .tail_slots = tail_slots};
+          .tail_slots = tail_slots,
+          .max_drafts = 2};
 }
 
 ExpandPoolsArgs Layer::expand_pools() const {
@@ -122,7 +123,12 @@ MergeAttentionArgs Layer::merge_attention() const {
 }
 
 SampleArgs Layer::sample() const {
-  return {.logits = logits, .top_k = {.values = counts}, .top_p = {0.9F}, .out_tokens = tokens, .out_valid = valid};
+  return {.logits = logits,
+          .top_k = {.values = counts},
+          .top_p = {0.9F},
+          .seed = {0},
+          .out_tokens = tokens,
+          .out_valid = valid};
 }
 
 }  // namespace sparsemla::test

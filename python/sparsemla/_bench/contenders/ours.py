@@ -192,7 +192,9 @@ def _append(work: Append, backend: str) -> Step:
     def step(layer: int) -> Output:
         inputs = work.inputs[layer]
         if row.kpool > 1:
-            sparsemla.append_pooled(caches[layer], inputs[0], inputs[1], work.ape, tail, batch, **settings)
+            sparsemla.append_pooled(
+                caches[layer], inputs[0], inputs[1], work.ape, tail, batch, max_drafts=0, **settings
+            )
         else:
             sparsemla.append(caches[layer], inputs[0], batch, **settings)
         return Output(cache=work.rows.data[layer].view(torch.int8))

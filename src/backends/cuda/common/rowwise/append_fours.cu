@@ -186,9 +186,8 @@ __global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMulti
 bool suits_append_fours(const AppendPooledProblem& problem) {
   const bool ape_aligned =
       (reinterpret_cast<uintptr_t>(problem.ape.data) | problem.ape.stride * sizeof(float)) % kLoadBytes == 0;
-  return problem.kpool == kPool && problem.gates.dtype == problem.keys.dtype && ape_aligned &&
-         rows_aligned(problem.keys) && rows_aligned(problem.gates) && rows_aligned(problem.tail) &&
-         problem.cache.rows_aligned();
+  return problem.kpool == kPool && ape_aligned && rows_aligned(problem.keys) && rows_aligned(problem.gates) &&
+         rows_aligned(problem.tail) && problem.cache.rows_aligned();
 }
 
 Status append_fours(const AppendPooledProblem& problem, const Launch& launch) {

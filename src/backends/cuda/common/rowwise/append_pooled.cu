@@ -8,7 +8,7 @@
 namespace sparsemla::gpu::rowwise {
 namespace {
 
-// One thread's channels of one share. kType is that of the keys and the tail.
+// One thread's channels of one share. kType is that of the keys, the gates and the tail.
 template <DType kType>
 struct ShareChannels {
   static constexpr int kChannels = kChannelsOf<kType>;
@@ -19,14 +19,7 @@ struct ShareChannels {
   uint32_t channel;
 
   __device__ __forceinline__ AnyMember load(int32_t position) const {
-    const TokenRows source = rows.source(position);
-    const DType gate_type = rows.problem.gates.dtype;
-    if (!rows.is_new(position) || gate_type == kType) return AnyMember::load(source, channel);
-    Chunk<kChannels> gate;
-#pragma unroll
-    for (int index = 0; index < kChannels; ++index)
-      gate.values[index] = load_float(source.gate, gate_type, channel + index);
-    return {AnyMember::Stored::load(source.key, channel), AnyMember::Stored::pack(gate)};
+    return AnyMember::load(rows.source(position), channel);
   }
 
   // Takes the members from `done` on.

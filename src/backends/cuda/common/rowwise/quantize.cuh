@@ -16,6 +16,21 @@ inline constexpr int kWideChunk = 16;
 inline constexpr int kWidestGroup = 128;
 inline constexpr int kNarrowestGroup = 32;
 
+__device__ __forceinline__ float reciprocal_of_pow2(float power) {
+  return __uint_as_float((254U << 23) - __float_as_uint(power));
+}
+
+// The largest among the lanes whose chunks make up a group.
+template <int kChannels>
+__device__ __forceinline__ float largest_of_group(float own, int32_t group_channels) {
+#pragma unroll
+  for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
+    const float other = __shfl_xor_sync(kAllLanes, own, distance);
+    if (distance * kChannels < kNarrowestGroup || distance * kChannels < group_channels) own = fmaxf(own, other);
+  }
+  return own;
+}
+
 // The butterflies between a chunk's own values, at strides from kFirst to below kEnd.
 template <int kFirst, int kEnd, int kChannels>
 __device__ __forceinline__ void butterflies_within(Chunk<kChannels>& chunk) {
@@ -31,10 +46,11 @@ __device__ __forceinline__ void butterflies_within(Chunk<kChannels>& chunk) {
 }
 
 // The same butterflies in the same order as hadamard_transform, so the same bits. A chunk may be kRuns runs of
-// channels, one from each equal part of the row. `factor` is hadamard_factor(width).
+// channels, one from each equal part of the row. `factor` is hadamard_factor(width). The result of an fp16 row is
+// divided by `headroom`, which this sets; other types leave it alone.
 template <int kRuns = 1, DType kType, int kChannels>
 __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChunk<kType, kChannels>& stored,
-                                                                 int32_t width, float factor) {
+                                                                 int32_t width, float factor, float& headroom) {
   Chunk<kChannels> chunk = stored.unpack();
   butterflies_within<1, kChannels / kRuns>(chunk);
 #pragma unroll
@@ -45,6 +61,13 @@ __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChu
     for (float& value : chunk.values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
   }
   butterflies_within<kChannels / kRuns, kChannels>(chunk);
+  if constexpr (kType == DType::kFloat16) {
+    float amax = 0.0F;
+#pragma unroll
+    for (const float value : chunk.values) amax = fmaxf(amax, fabsf(value));
+    headroom = fp16_headroom(largest_of_group<kChannels>(amax, width) * factor);
+    factor *= reciprocal_of_pow2(headroom);
+  }
 #pragma unroll
   for (float& value : chunk.values) value = __fmul_rn(value, factor);
   return StoredChunk<kType, kChannels>::pack(chunk);
@@ -93,17 +116,6 @@ __device__ __forceinline__ float largest_magnitude(const StoredChunk<kType, kCha
   }
 }
 
-// The largest among the lanes whose chunks make up a group.
-template <int kChannels>
-__device__ __forceinline__ float largest_of_group(float own, int32_t group_channels) {
-#pragma unroll
-  for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
-    const float other = __shfl_xor_sync(kAllLanes, own, distance);
-    if (distance * kChannels < kNarrowestGroup || distance * kChannels < group_channels) own = fmaxf(own, other);
-  }
-  return own;
-}
-
 template <int kChannels>
 using E4m3Chunk = StoredChunk<DType::kFloat8E4M3, kChannels>;
 
@@ -145,12 +157,15 @@ __device__ __noinline__ E4m3Chunk<kChannels> divided_slowly(StoredChunk<kType, k
   // Both arrays move down a run at each step, because a run-time index would take them out of the registers.
 #pragma unroll 1
   for (int step = 0; step < kChannels / kRun; ++step) {
-    const auto run = divided(stored.template run<kRun>(0), [&](float value) { return __fdiv_rn(value, scale); });
+    const Chunk<kRun> run = stored.template run<kRun>(0).unpack();
+    uint32_t codes = 0;
+#pragma unroll
+    for (int index = 0; index < kRun; ++index) codes |= uint32_t{quantize_value(run.values[index], scale)} << 8 * index;
 #pragma unroll
     for (int word = kRunWords; word < stored.kWords; ++word) stored.words[word - kRunWords] = stored.words[word];
 #pragma unroll
     for (int word = 1; word < bytes.kWords; ++word) bytes.words[word - 1] = bytes.words[word];
-    bytes.words[bytes.kWords - 1] = run.words[0];
+    bytes.words[bytes.kWords - 1] = codes;
   }
   return bytes;
 }
@@ -190,7 +205,7 @@ __device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kTyp
   const float exact_scale = Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
   if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
   const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);
-  const float reciprocal = __uint_as_float((254U << 23) - __float_as_uint(scale));
+  const float reciprocal = reciprocal_of_pow2(scale);
   return {divided(stored, [&](float value) { return value * reciprocal; }), scale};
 }
 

@@ -69,11 +69,16 @@ class RopeRun {
   StoredChunk<kType, kRun> values_;
 };
 
-template <DType kTo>
+template <DType kTo, bool kNanIfInfinite = false>
 struct ConvertTo {
   template <DType kFrom, int kChannels>
   __device__ __forceinline__ StoredChunk<kTo, kChannels> operator()(const StoredChunk<kFrom, kChannels>& stored) const {
-    return StoredChunk<kTo, kChannels>::pack(stored.unpack());
+    Chunk<kChannels> chunk = stored.unpack();
+    if constexpr (kNanIfInfinite) {
+#pragma unroll
+      for (float& value : chunk.values) value = nan_if_infinite(value);
+    }
+    return StoredChunk<kTo, kChannels>::pack(chunk);
   }
 };
 
@@ -137,10 +142,11 @@ class GroupWriter {
     constexpr DType kPlain = DType::kBFloat16;
     const auto& [quantized, plain, scales] = rules.cache.layout;
     std::byte* as_if_all_plain = in_global(to.row) + (plain.offset - quantized.channels * size_of(kPlain));
-    rope_.store(as_if_all_plain, ConvertTo<kPlain>());
+    const ConvertTo<kPlain, /*kNanIfInfinite=*/true> to_plain{};
+    rope_.store(as_if_all_plain, to_plain);
     if (runs_.first >= quantized.channels) {
       // Loading them again costs these few lanes less than keeping them would cost all.
-      runs_.store(as_if_all_plain, ConvertTo<kPlain>()(runs_.template load<kType>(source_)));
+      runs_.store(as_if_all_plain, to_plain(runs_.template load<kType>(source_)));
       return;
     }
     runs_.store(in_global(to.row), group_.bytes);
@@ -178,8 +184,10 @@ class KeyWriter {
                                        uint32_t member)
       : runs_(runs_of(rules, member)) {
     const int32_t width = rules.cache.layout.quantized.channels;
-    if (rules.hadamard) values = rotated<KeyRuns::kCount>(values, width, rules.hadamard_factor);
+    float headroom = 1.0F;
+    if (rules.hadamard) values = rotated<KeyRuns::kCount>(values, width, rules.hadamard_factor, headroom);
     key_ = quantized(values, width, rules.scale_rule);
+    if constexpr (kType == DType::kFloat16) key_.scale *= headroom;
   }
 
   __device__ __forceinline__ void store(const WriteRules& /*rules*/, Destination to) const {

@@ -14,6 +14,7 @@ struct Filters {
   float min_p_depth;   // How far below the best logit min_p cuts; +inf or NaN for never.
   float search_depth;  // No search by mass is expected to end further below the best logit.
   bool has_top_p;
+  bool has_nan;  // If so, nothing else counts.
   SampleRule rule;
   Fraction top_p;
   Fraction draw;
@@ -37,6 +38,7 @@ struct Filters {
             .min_p_depth = min_p > 0.0F && !greedy ? -temperature * logf(min_p) : kInfinity,
             .search_depth = temperature * __logf(__fdividef(static_cast<float>(problem.vocabulary), spare)),
             .has_top_p = has_top_p,
+            .has_nan = problem.has_nan_parameter(row),
             .rule = has_top_p ? problem.rule : SampleRule::kMinPFirst,  // The rules differ only in top_p's sum.
             .top_p = __float2ull_rz(top_p * 0x1p64F),
             .draw = Fraction{draw} << 33};

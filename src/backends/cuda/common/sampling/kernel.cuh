@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  const bool valid = shared.survey.best != -kInfinity;
+  const bool valid = shared.survey.best != -kInfinity && !shared.filters.has_nan;
   const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.part.first_position : 0;
   if (!valid) team.sync_shared();  // No block may leave while another reads its survey. A gather ends with a barrier.
   if (threadIdx.x == 0 && team.rank == 0) {
