@@ -15,10 +15,10 @@ CONTEXT = PAGES_EACH * PAGE_SIZE
 def decode_step(q, index_q, weights, latent_cache, index_cache, block_table, lengths):
     """`lengths` is [requests, 1]. Returns the attention output and the slots that were attended to."""
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
-    logits = deep_gemm.fp8_paged_mqa_logits(index_q, index_cache, weights, lengths, block_table, schedule, CONTEXT)
-    _, positions = flashinfer.top_k(logits, K)
-    slots = block_table.gather(1, positions // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
-    slots = slots.masked_fill(positions >= lengths, -1).int()
+    logits = deep_gemm.fp8_fp4_paged_mqa_logits(
+        (index_q, None), index_cache, weights, lengths, block_table, schedule, CONTEXT
+    )
+    slots = flashinfer.top_k_page_table_transform(logits, block_table, lengths[:, 0], K, page_size=PAGE_SIZE)
     metadata, _ = flash_mla.get_mla_metadata()
     out, _ = flash_mla.flash_mla_with_kvcache(
         q, latent_cache, None, None, 512, metadata, is_fp8_kvcache=True, indices=slots[:, None]

@@ -12,7 +12,7 @@ import pytest
 import sparsemla
 
 from .installed import assert_patched_on_import, require_engine
-from .step import DECODE, DRAFTS, PREFILL, STAGE_SETS, K, Step
+from .step import DECODE, DRAFTS, MAX_LENGTH, PREFILL, STAGE_SETS, K, Step
 
 require_engine("sglang")
 
@@ -153,12 +153,26 @@ def test_top_k_of_the_zeros_that_stand_for_the_scores_of_a_short_prompt(start, r
     assert not left_to_sglang
 
 
-def test_flash_attention_gets_only_valid_slots_for_a_row_of_nan(start, rng):
+@pytest.mark.parametrize("is_fused", [False, True], ids=["apart", "fused"])
+def test_a_row_of_nan_scores_gets_a_full_selection(start, rng, is_fused):
+    start("scores,top_k" if is_fused else "top_k")
+    layer = Layer(Step(rng, DECODE), "DECODE")
+    layer.step.weights[:] = np.nan
+    if is_fused:
+        indices = layer.select()
+    else:
+        scores = torch.full((len(DECODE), MAX_LENGTH), torch.nan)
+        indices = layer.backend.get_indexer_metadata(0, layer.batch).topk_transform(scores, K)
+    for chosen, length in zip(layer.positions(indices), layer.step.lengths, strict=True):
+        assert sorted(chosen[:length]) == list(range(min(K, length)))
+        assert (chosen[length:] == -1).all()
+
+
+def test_flash_attention_gets_no_negative_slot(start, rng):
     start("scores,top_k", "fa3")
     layer = Layer(Step(rng, DECODE, "bf16_576"), "DECODE")
-    layer.step.weights[1] = np.nan
     indices = layer.select()
-    assert (indices[1] == -1).all()
+    indices[1] = -1
     assert np.isfinite(layer.attend(indices)).all()
 
 

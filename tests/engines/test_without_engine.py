@@ -15,6 +15,7 @@ from .step import DECODE, DRAFTS, MAX_LENGTH, PAGE, PREFILL, K, Step
 torch = pytest.importorskip("torch")
 
 from sparsemla import PagedCache
+from sparsemla.compat._top_k import top_k_into
 from sparsemla.integrations._engines import routing, tensors
 from sparsemla.integrations.sglang import _attention as sglang_attention
 from sparsemla.integrations.sglang import _indexer as sglang_indexer
@@ -27,10 +28,10 @@ class Selector:
     """Stands for vLLM's choice among its top-k kernels."""
 
     def __call__(self, scores, lengths, next_n, out, k, max_length):
-        tensors.top_k_into(out, scores, None, lengths.view(-1))
+        top_k_into(out, scores, None, lengths.view(-1))
 
     def forward_prefill(self, scores, starts, ends, out, k):
-        tensors.top_k_into(out, scores, starts, ends)
+        top_k_into(out, scores, starts, ends)
 
 
 def tensors_of(kind, step):
@@ -85,7 +86,7 @@ def sglang_layer(t, cache_format, is_prefill, is_fused):
     if is_fused:
         index_rows.select_into(slots, as_slots=True)
     else:
-        tensors.top_k_into(slots, index_rows.scores(), torch.zeros_like(t.visible), t.visible)
+        top_k_into(slots, index_rows.scores(), torch.zeros_like(t.visible), t.visible)
         slots = sglang_top_k.slots_of(slots, metadata.real_page_table, t.requests if is_prefill else None, PAGE)
     backend, data = SimpleNamespace(num_splits=int(is_fused)), t.data.flatten(0, 1)[:, None]
     return slots, sglang_attention.attend(backend, query(t), data, slots, SOFTMAX_SCALE, t.visible.clamp(max=K))

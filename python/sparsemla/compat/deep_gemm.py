@@ -1,9 +1,12 @@
-"""The indexer calls of DeepGEMM 2.6, for FP8 input.
+"""The indexer calls of DeepGEMM, as vLLM 0.36 and SGLang 1.0 make them, for FP8 input with float32 scales.
 
 Every result is clean, whatever `clean_logits` says: a column outside its row's range holds -inf.
 """
 
+import functools
+from collections.abc import Callable
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,17 +16,21 @@ from sparsemla.compat._arguments import check_shape, even_row_offsets
 
 __all__ = [
     "fp8_fp4_mqa_logits",
+    "fp8_fp4_mqa_logits_legacy",
     "fp8_fp4_paged_mqa_logits",
     "fp8_mqa_logits",
     "fp8_paged_mqa_logits",
+    "get_mqa_logits_metadata",
+    "get_mqa_logits_metadata_legacy",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
 ]
 
-_RAGGED = "fp8_mqa_logits"
-_PAGED = "fp8_paged_mqa_logits"
 _FAST_PAGE_MULTIPLE = 64
-_ROW_ALIGNMENT = 256  # In columns. Kernels that read DeepGEMM's logits may count on aligned rows.
+_ROW_ALIGNMENT = 1024  # In bytes. Kernels that read DeepGEMM's logits count on aligned rows.
+_TEMPORARY_BYTES = 256 << 20
+
+_Scorer = Callable[..., Tensor]
 
 
 def get_num_sms() -> int:
@@ -37,8 +44,127 @@ def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
     """Return int32 zeros in the shape of DeepGEMM's schedule, `[num_sms + 1, 2]`. No call reads them."""
-    _refuse_indices("get_paged_mqa_logits_metadata", indices)
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
+
+
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """Return an empty schedule for `fp8_fp4_mqa_logits`, which divides its own work."""
+    return cu_seq_len_k_start.new_empty(0, dtype=torch.int32)
+
+
+def _also_with_clean_logits(position: int) -> Callable[[_Scorer], _Scorer]:
+    """Take SGLang's form of a call too, which has the bool `clean_logits` where vLLM's has a count or a dtype."""
+
+    def decorate(score: _Scorer) -> _Scorer:
+        @functools.wraps(score)
+        def either_form(*args: Any, clean_logits: bool = True, **kwargs: Any) -> Tensor:
+            if len(args) > position and isinstance(args[position], bool):
+                args = args[:position] + args[position + 1 :]
+            return score(*args, **kwargs)
+
+        return either_form
+
+    return decorate
+
+
+@_also_with_clean_logits(position=5)
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, None] | Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+) -> Tensor:
+    """Return `[tokens, max_seqlen_k]`: each token's index scores for the keys from its start up to its end.
+
+    Args:
+        q: e4m3 `[tokens, heads, width]`, alone or paired with None.
+        kv: e4m3 keys `[keys, width]` and their float32 scales `[keys]`.
+        weights: float32 or bfloat16 `[tokens, heads]`.
+        max_seqlen_k: Each row begins with its first key. With 0, the result is `[tokens, keys]` and is not shifted.
+    """
+    call = "fp8_fp4_mqa_logits"
+    q = _fp8_queries(call, q, logits_dtype)
+    check_shape(call, "q", q, "tokens", "heads", "width")
+    if not isinstance(kv, tuple | list) or len(kv) != 2:
+        raise TypeError(f"{call}: kv is of type {type(kv).__name__}, but must be a pair (values, scales)")
+    keys, scales = kv
+    check_shape(call, "kv[0]", keys, "keys", q.shape[-1])
+    check_shape(call, "kv[1]", scales, len(keys))
+    if scales.dtype != torch.float32:
+        raise TypeError(f"{call}: kv[1] is {scales.dtype}, but must be float32: MX scales are not supported")
+    check_shape(call, "weights", weights, *q.shape[:2])
+    check_shape(call, "cu_seq_len_k_start", cu_seq_len_k_start, len(q))
+    check_shape(call, "cu_seq_len_k_end", cu_seq_len_k_end, len(q))
+    _check_count(call, "max_seqlen_k", max_seqlen_k)
+    per_token = (q, weights.float(), cu_seq_len_k_start, cu_seq_len_k_end)
+    if max_seqlen_k == 0:
+        return _rounded(_ragged_scores(keys, scales, 0, *per_token), logits_dtype)
+
+    # Callers budget for the result alone, so the wider matrix that it is cut from is made a few rows at a time.
+    stride = _row_stride(max_seqlen_k, logits_dtype)
+    logits = q.new_empty((len(q), stride), dtype=logits_dtype)
+    step = max(_TEMPORARY_BYTES // (4 * (len(keys) + stride)), 1)
+    for first in range(0, len(q), step):
+        span = slice(first, first + step)
+        windows = _ragged_scores(keys, scales, stride, *(x[span] for x in per_token)).unfold(1, stride, 1)
+        starts = cu_seq_len_k_start[span].clamp(0, len(keys))
+        logits[span] = windows[torch.arange(len(starts), device=q.device), starts]
+    return logits[:, :max_seqlen_k]
+
+
+@_also_with_clean_logits(position=7)
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, None] | Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """Return `[requests * tokens, max_context_len]`: index scores over a paged cache.
+
+    Args:
+        q: e4m3 `[requests, tokens, heads, width]`, alone or paired with None.
+        kv_cache: `[pages, page_size, 1, width + 4]` in the format "index_fp8".
+        weights: float32 or bfloat16 `[requests * tokens, heads]`.
+        context_lens: `[requests, tokens]`, how many keys each token scores. It may be `[requests]`: the count for a
+            request's last token, with one less for each token before.
+        indices: `[requests]`, equal for neighbours that have the same pages. It changes no score.
+    """
+    call = "fp8_fp4_paged_mqa_logits"
+    q = _fp8_queries(call, q, logits_dtype)
+    check_shape(call, "q", q, "requests", "tokens" if indices is None else 1, "heads", "width")
+    requests, tokens, heads, width = q.shape
+    check_shape(call, "kv_cache", kv_cache, "pages", "page_size", 1, width + 4)
+    check_shape(call, "weights", weights, requests * tokens, heads)
+    check_shape(call, "block_table", block_table, requests, "pages")
+    is_per_request = isinstance(context_lens, Tensor) and context_lens.ndim == 1
+    check_shape(call, "context_lens", context_lens, *((requests,) if is_per_request else (requests, tokens)))
+    if indices is not None:
+        check_shape(call, "indices", indices, requests)
+    _check_count(call, "max_context_len", max_context_len)
+
+    offsets, ends = even_row_offsets(requests, tokens, q.device), None
+    if is_per_request or tokens == 1:
+        batch = Batch(offsets, context_lens.flatten(), lengths_include_new=True)
+    else:
+        batch, ends = Batch(offsets, context_lens.amax(dim=1)), context_lens.flatten()
+    page_size, rows = kv_cache.shape[1], q.flatten(0, 1)
+    page_table = block_table[:, : _divide_up(max_context_len, page_size)]
+    capacity = page_table.shape[1] * page_size
+    logits = _new_logits(rows, max(capacity, max_context_len), written=capacity)
+    cache = PagedCache(kv_cache, "index_fp8", page_table)
+    index_scores(rows, weights.float(), cache, batch, ends=ends, out=logits[:, :capacity])
+    return _rounded(logits[:, :max_context_len], logits_dtype)
 
 
 def fp8_mqa_logits(
@@ -50,37 +176,8 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Tensor:
-    """Return float32 `[tokens, keys]`: each token's index scores for the keys from its start up to its end.
-
-    Args:
-        q: e4m3 `[tokens, heads, width]`.
-        kv: e4m3 keys `[keys, width]` and their float32 scales `[keys]`.
-        weights: float32 `[tokens, heads]`.
-        max_seqlen_k: If positive, the result has this many columns, and each row begins with its first key.
-    """
-    check_shape(_RAGGED, "q", q, "tokens", "heads", "width")
-    keys, scales = _pair(_RAGGED, "kv", kv)
-    check_shape(_RAGGED, "kv[0]", keys, "keys", q.shape[-1])
-    check_shape(_RAGGED, "kv[1]", scales, len(keys))
-    check_shape(_RAGGED, "cu_seq_len_k_start", cu_seq_len_k_start, len(q))
-    check_shape(_RAGGED, "cu_seq_len_k_end", cu_seq_len_k_end, len(q))
-    _check_count(_RAGGED, "max_seqlen_k", max_seqlen_k)
-    count = len(keys)
-    logits = _new_logits(q, count + max_seqlen_k, written=count)
-
-    # The keys are read in place as one page that suits the fastest kernel, and a second with the few left over.
-    page_table = torch.zeros((1, 1), dtype=torch.int32, device=q.device)
-    batch = Batch(even_row_offsets(1, len(q), q.device), page_table.new_full((1,), count))
-    cut = count - count % _FAST_PAGE_MULTIPLE
-    for first, last in ((0, cut), (cut, count)):
-        if first < last:
-            page = PagedCache(keys[None, first:last], "index_fp8", page_table, scales=scales[None, first:last])
-            starts, ends = (x.clamp(min=0) - first if first else x for x in (cu_seq_len_k_start, cu_seq_len_k_end))
-            index_scores(q, weights, page, batch, causal=False, starts=starts, ends=ends, out=logits[:, first:last])
-    if max_seqlen_k == 0:
-        return logits
-    windows = logits.unfold(1, max_seqlen_k, 1)
-    return windows[torch.arange(len(q), device=q.device), cu_seq_len_k_start.clamp(0, count)]
+    """`fp8_fp4_mqa_logits` with float32 logits."""
+    return fp8_fp4_mqa_logits(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k=max_seqlen_k)
 
 
 def fp8_paged_mqa_logits(
@@ -94,97 +191,60 @@ def fp8_paged_mqa_logits(
     clean_logits: bool = False,
     indices: Tensor | None = None,
 ) -> Tensor:
-    """Return float32 `[requests * tokens, max_context_len]`: index scores over a paged cache.
-
-    Args:
-        q: e4m3 `[requests, tokens, heads, width]`.
-        kv_cache: `[pages, page_size, 1, width + 4]` in the format "index_fp8".
-        weights: float32 `[requests * tokens, heads]`.
-        context_lens: `[requests, tokens]`, how many keys each token scores. As in earlier versions of DeepGEMM it may
-            be `[requests]`: the count for a request's last token, with one less for each token before.
-    """
-    _refuse_indices(_PAGED, indices)
-    check_shape(_PAGED, "q", q, "requests", "tokens", "heads", "width")
-    requests, tokens, _, width = q.shape
-    check_shape(_PAGED, "kv_cache", kv_cache, "pages", "page_size", 1, width + 4)
-    check_shape(_PAGED, "block_table", block_table, requests, "pages")
-    is_per_request = isinstance(context_lens, Tensor) and context_lens.ndim == 1
-    check_shape(_PAGED, "context_lens", context_lens, *((requests,) if is_per_request else (requests, tokens)))
-    _check_count(_PAGED, "max_context_len", max_context_len)
-
-    offsets, ends = even_row_offsets(requests, tokens, q.device), None
-    if is_per_request or tokens == 1:
-        batch = Batch(offsets, context_lens.flatten(), lengths_include_new=True)
-    else:
-        batch, ends = Batch(offsets, context_lens.amax(dim=1)), context_lens.flatten()
-    page_size, rows = kv_cache.shape[1], q.flatten(0, 1)
-    page_table = block_table[:, : _divide_up(max_context_len, page_size)]
-    capacity = page_table.shape[1] * page_size
-    logits = _new_logits(rows, max(capacity, max_context_len), written=capacity)
-    cache = PagedCache(kv_cache, "index_fp8", page_table)
-    index_scores(rows, weights, cache, batch, ends=ends, out=logits[:, :capacity])
-    return logits[:, :max_context_len]
-
-
-def fp8_fp4_mqa_logits(
-    q: tuple[Tensor, None],
-    kv: tuple[Tensor, Tensor],
-    weights: Tensor,
-    cu_seq_len_k_start: Tensor,
-    cu_seq_len_k_end: Tensor,
-    clean_logits: bool = True,
-    max_seqlen_k: int = 0,
-    logits_dtype: torch.dtype = torch.float32,
-) -> Tensor:
-    """`fp8_mqa_logits` for `q = (e4m3 queries, None)`, rounded to `logits_dtype`."""
-    queries = _fp8_queries("fp8_fp4_mqa_logits", q, logits_dtype)
-    logits = fp8_mqa_logits(queries, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k)
-    return logits.to(logits_dtype)
-
-
-def fp8_fp4_paged_mqa_logits(
-    q: tuple[Tensor, None],
-    kv_cache: Tensor,
-    weights: Tensor,
-    context_lens: Tensor,
-    block_table: Tensor,
-    schedule_meta: Tensor,
-    max_context_len: int,
-    clean_logits: bool = False,
-    logits_dtype: torch.dtype = torch.float32,
-    indices: Tensor | None = None,
-) -> Tensor:
-    """`fp8_paged_mqa_logits` for `q = (e4m3 queries, None)`, rounded to `logits_dtype`."""
-    queries = _fp8_queries("fp8_fp4_paged_mqa_logits", q, logits_dtype)
-    logits = fp8_paged_mqa_logits(
-        queries, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, clean_logits, indices
+    """`fp8_fp4_paged_mqa_logits` with float32 logits."""
+    return fp8_fp4_paged_mqa_logits(
+        q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, indices=indices
     )
-    return logits.to(logits_dtype)
+
+
+# SGLang's names for the form with `clean_logits`.
+fp8_fp4_mqa_logits_legacy = fp8_fp4_mqa_logits
+get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
+
+
+def _ragged_scores(
+    keys: Tensor, scales: Tensor, padding: int, q: Tensor, weights: Tensor, starts: Tensor, ends: Tensor
+) -> Tensor:
+    """Float32 `[tokens, keys + padding]`."""
+    count = len(keys)
+    logits = _new_logits(q, count + padding, written=count)
+    # The keys are read in place as one page that suits the fastest kernel, and a second with the few left over.
+    page_table = torch.zeros((1, 1), dtype=torch.int32, device=q.device)
+    batch = Batch(even_row_offsets(1, len(q), q.device), page_table.new_full((1,), count))
+    cut = count - count % _FAST_PAGE_MULTIPLE
+    for first, last in ((0, cut), (cut, count)):
+        if first < last:
+            page = PagedCache(keys[None, first:last], "index_fp8", page_table, scales=scales[None, first:last])
+            low, high = (x.clamp(min=0) - first if first else x for x in (starts, ends))
+            index_scores(q, weights, page, batch, causal=False, starts=low, ends=high, out=logits[:, first:last])
+    return logits
 
 
 def _divide_up(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _new_logits(rows: Tensor, columns: int, written: int) -> Tensor:
-    stride = _divide_up(columns, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    logits = rows.new_empty((len(rows), stride), dtype=torch.float32)[:, :columns]
+def _row_stride(columns: int, dtype: torch.dtype) -> int:
+    return _divide_up(columns * dtype.itemsize, _ROW_ALIGNMENT) * _ROW_ALIGNMENT // dtype.itemsize
+
+
+def _new_logits(rows: Tensor, columns: int, written: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    logits = rows.new_empty((len(rows), _row_stride(columns, dtype)), dtype=dtype)[:, :columns]
     if written < columns:
         logits[:, written:].fill_(-inf)
     return logits
 
 
-def _pair(call: str, name: str, value: object) -> tuple[Tensor, Tensor]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise TypeError(f"{call}: {name} is of type {type(value).__name__}, but must be a pair (values, scales)")
-    return value[0], value[1]
+def _rounded(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    columns = logits.shape[1]
+    return logits if dtype == logits.dtype else _new_logits(logits, columns, columns, dtype).copy_(logits)
 
 
-def _fp8_queries(call: str, q: object, logits_dtype: torch.dtype) -> Tensor:
-    values, scales = _pair(call, "q", q)
+def _fp8_queries(call: str, q: Any, logits_dtype: object) -> Tensor:
+    values, scales = q if isinstance(q, tuple | list) and len(q) == 2 else (q, None)
     if scales is not None:
-        raise ValueError(f"{call}: q[1] holds FP4 scales, but only FP8 is supported, for which it is None")
-    if logits_dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"{call}: q[1] holds MXFP4 or MXFP8 scales, but only FP8 is supported, for which it is None")
+    if logits_dtype is not torch.float32 and logits_dtype is not torch.bfloat16:
         raise TypeError(f"{call}: logits_dtype is {logits_dtype}, but must be float32 or bfloat16")
     return values
 
@@ -192,8 +252,3 @@ def _fp8_queries(call: str, q: object, logits_dtype: torch.dtype) -> Tensor:
 def _check_count(call: str, name: str, count: int) -> None:
     if count < 0:
         raise ValueError(f"{call}: {name} is {count}, but must be 0 or more")
-
-
-def _refuse_indices(call: str, indices: Tensor | None) -> None:
-    if indices is not None:
-        raise ValueError(f"{call}: indices is given, but must be None, as in DeepGEMM on Hopper")

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from sparsemla import Batch, PagedCache, index_scores, select, top_k
+from sparsemla import Batch, PagedCache, index_scores, select
 
 Query: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
@@ -38,14 +38,6 @@ def batch_of_rows(request_of_row: Tensor, lengths: Tensor) -> Batch:
     """A batch for some of a step's rows, in request order. It knows each row's request, but not its position."""
     requests = torch.arange(len(lengths) + 1, dtype=request_of_row.dtype, device=lengths.device)
     return Batch(torch.searchsorted(request_of_row, requests, out_int32=True), lengths, lengths_include_new=True)
-
-
-def top_k_into(indices: Tensor, scores: Tensor, starts: Tensor | None, ends: Tensor) -> None:
-    """Write each row's best columns, counted from its start, and then -1."""
-    values = scores.new_empty(indices.shape)
-    top_k(scores, indices.shape[1], starts=starts, ends=ends, order="index", out=(values, indices))
-    if starts is not None:
-        indices.sub_(starts[:, None]).clamp_(min=-1)
 
 
 def first_part(q: Query) -> Tensor:

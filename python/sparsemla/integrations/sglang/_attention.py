@@ -59,7 +59,7 @@ def _accepts(backend: Any, q: Query, data: Tensor, value_width: int, logit_cap: 
 
 
 def _fa3_without_holes(original: Callable[..., Tensor], self: Any, *, page_table: Tensor, **call: Any) -> Tensor:
-    # The top-k here never picks a NaN, so a padding row may hold -1 within its length. FlashAttention would read there.
+    # A padding row gets no selection, whatever length SGLang gives it. FlashAttention would read at its -1.
     return original(self, page_table=page_table.clamp(min=0), **call)
 
 

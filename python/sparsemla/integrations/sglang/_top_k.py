@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsemla.compat._top_k import top_k_into
 from sparsemla.integrations._engines.patching import on_import, wrap
 from sparsemla.integrations._engines.routing import accepts
-from sparsemla.integrations._engines.tensors import top_k_into
 
 
 def route() -> None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from sparsemla import Batch, PagedCache
+from sparsemla.compat._top_k import top_k_into
 from sparsemla.integrations._engines.patching import on_import, wrap
 from sparsemla.integrations._engines.routing import accepts
-from sparsemla.integrations._engines.tensors import IndexRows, top_k_into
+from sparsemla.integrations._engines.tensors import IndexRows
 
 
 def route_scores(with_top_k: bool) -> None:

@@ -1,0 +1,47 @@
+"""Which of the library's formats a FlashMLA cache has."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Format(NamedTuple):
+    width: int  # of a query
+    row_bytes: int
+    name: str | None  # in the library
+
+
+_PLAIN = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+# By `kv_format`. Without one, FlashMLA takes the first that fits, so 528 bytes are DeepSeek-V4.1's e8m0-scaled rows.
+_PACKED = {
+    "V32": _Format(576, 656, "deepseek_v32"),
+    "V4": _Format(512, 584, "deepseek_v4"),
+    "V41": _Format(512, 528, None),
+    "V41_FP4": _Format(512, 288, None),
+    "V32_NO_ROPE": _Format(512, 528, "glm5_nope"),
+    "V32_NVFP4_FP8ROPE": _Format(576, 352, None),
+}
+
+
+def plain_format(call: str, name: str, data: Tensor, hint: str = "") -> str:
+    if data.dtype not in _PLAIN:
+        raise TypeError(f"{call}: {name} is {data.dtype}, but must be bfloat16 or float16{hint}")
+    return _PLAIN[data.dtype]
+
+
+def packed_format(call: str, name: str, data: Tensor, width: int, kv_format: str | None) -> str:
+    """The format of rows that hold their own scales, for queries of `width` channels."""
+    if kv_format is not None and kv_format not in _PACKED:
+        raise ValueError(f"{call}: kv_format is {kv_format!r}, but must be one of {', '.join(_PACKED)}")
+    found = f"{call}: {name} has rows of {data.shape[-1]} and q is {width} wide"
+    fitting = [key for key, known in _PACKED.items() if (known.width, known.row_bytes) == (width, data.shape[-1])]
+    if not fitting or kv_format not in (None, *fitting):
+        needed = [kv_format] if kv_format else [key for key, known in _PACKED.items() if known.name]
+        sizes = (f"{key} needs {_PACKED[key].row_bytes} bytes and a width of {_PACKED[key].width}" for key in needed)
+        raise ValueError(f"{found}, but kv_format {'; '.join(sizes)}")
+    chosen = kv_format or fitting[0]
+    if (cache_format := _PACKED[chosen].name) is None:
+        hint = '. For rows with four f32 scales, pass kv_format="V32_NO_ROPE"' if "V32_NO_ROPE" in fitting else ""
+        raise ValueError(f"{found}, which is kv_format {chosen}, but that format is not supported{hint}")
+    return cache_format
