@@ -13,6 +13,8 @@ from sparsemla.integrations.transformers import enable
 
 # Relative L2 error of a token's logits. Queries, latents and results are rounded to bf16 (2^-9) in each layer.
 F32_ERROR = 0.015
+# In bf16 the model's own arithmetic is the larger error. FP8 latents keep four significant bits.
+BF16_ERROR, FP8_ERROR = 0.035, 0.09
 # FP8 index keys and queries swap some entries at the cut, and one swapped pool is a sixth of these selections.
 # An unrelated selection would share less than half.
 MIN_OVERLAP = 0.95
@@ -27,7 +29,8 @@ def indexers(model):
 
 
 class Replay:
-    def __init__(self):
+    def __init__(self, model):
+        self.is_eager = model.config._attn_implementation == "eager"
         self.recorded = deque()
         self.errors, self.overlaps = [], []
         self.mask = None  # Of the unchanged model's current call.
@@ -47,12 +50,16 @@ class Replay:
     def replay_logits(self, module, inputs, theirs):
         ours = self.recorded.popleft()
         assert ours.isfinite().all()
-        self.errors.append(relative_errors(ours, theirs)[self.new_tokens(theirs)])
+        # At padding that sees no key, eager attention averages all values. Padding's logits can be exactly zero.
+        is_compared = self.new_tokens(theirs) if self.is_eager else (ours != theirs).any(-1)
+        self.errors.append(relative_errors(ours, theirs)[is_compared])
         return ours.to(theirs.dtype)
 
     def replay_selection(self, module, inputs, theirs):
         indices, lengths, _ = self.recorded.popleft()
         is_token = self.new_tokens(theirs)
+        if len(indices) > is_token.sum():  # Padding after a token has selected too.
+            is_token = self.mask.cumsum(1)[:, -is_token.shape[1] :] > 0
         columns = indices.long().clamp(min=0)
         if self.mask is not None:  # Our indices do not count padding.
             column_of_token = (1 - self.mask.int()).argsort(dim=1, stable=True)
@@ -62,7 +69,8 @@ class Replay:
         self.overlaps.append((is_shared.sum(1) / lengths)[lengths >= module.index_topk])
         self.check_lengths(module, lengths, is_token)
 
-        replayed = theirs.new_zeros(*is_token.shape, columns.shape[1])
+        # Other padding sees no key in the unchanged model either: its first index is -1, or is masked.
+        replayed = theirs[:, :, :1].repeat(1, 1, columns.shape[1])
         # Not every release takes -1, but all take a repeated index.
         replayed[is_token] = torch.where(columns < 0, columns[:, :1], columns).to(theirs.dtype)
         return replayed
@@ -77,7 +85,7 @@ class Replay:
 
 def compare(model, scenario, *, max_error=F32_ERROR, enabled=None):
     """Run `scenario(model)` with and without sparsemla, and return the first result. `model` stays unchanged."""
-    enabled, unchanged, replay = enabled or enable(copy.deepcopy(model)), copy.deepcopy(model), Replay()
+    enabled, unchanged, replay = enabled or enable(copy.deepcopy(model)), copy.deepcopy(model), Replay(model)
     for module in (enabled.lm_head, *indexers(enabled)):
         module.register_forward_hook(replay.record)
     unchanged.register_forward_pre_hook(replay.note_mask, with_kwargs=True)

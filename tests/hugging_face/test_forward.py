@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from hugging_face.replay import F32_ERROR, compare, relative_errors
+from hugging_face.replay import BF16_ERROR, F32_ERROR, FP8_ERROR, compare, relative_errors
 from hugging_face.tiny import (
     CACHE,
     FAMILIES,
@@ -17,9 +17,6 @@ from hugging_face.tiny import (
     transformers,
 )
 from sparsemla.integrations.transformers import _cache, _step, enable
-
-# In bf16 the model's own arithmetic is the larger error. FP8 latents keep four significant bits.
-BF16_ERROR, FP8_ERROR = 0.035, 0.09
 
 
 def padded_chunks_and_steps(model):
@@ -91,24 +88,6 @@ def test_fp8_cache(family, row_bytes, device):
 def test_long_prompts_go_in_pieces_that_cut_requests(family, device, monkeypatch):
     monkeypatch.setattr(_step, "CHUNK_ROWS", 37)
     compare(tiny_model(family, device), padded_chunks_and_steps)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_chunk_of_nothing_but_padding(family, device):
-    model, (ids, mask) = enable(tiny_model(family, device, index_topk=128)), prompts([70, 50], device)
-    cache = feed(model, ids[1:], mask[1:], [15, 69])
-    logits = model(
-        ids[1:, -1:], attention_mask=mask[1:], position_ids=mask[1:].sum(1)[None] - 1, **{CACHE: cache}
-    ).logits
-    expected = tiny_model(family, device, index_topk=128)(ids[1:, -50:]).logits[:, -1:]
-    assert relative_errors(logits, expected).max() <= F32_ERROR
-
-
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm_moe_dsa"])
-def test_padding_on_the_right_and_between_turns(family, device):
-    ids, mask = prompts([80, 80], device)
-    mask[0, 31:45] = mask[1, 70:] = mask[1, 3] = 0
-    compare(tiny_model(family, device), lambda model: feed(model, ids, mask, [40, 78, 79, 80]))
 
 
 @pytest.mark.parametrize(
@@ -206,6 +185,55 @@ def test_autocast(family, device):
     enabled = enable(copy.deepcopy(model))
     enabled.forward = torch.autocast(device, torch.bfloat16)(enabled.forward)
     compare(model, padded_chunks_and_steps, enabled=enabled, max_error=BF16_ERROR)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("large", ["absorbed queries", "latents"])
+def test_absorbed_intermediates_beyond_float16(large, autocast, device):
+    """The scales cancel, so the model's own queries, keys and values stay in range."""
+    model, (ids, _) = tiny_model("deepseek_v3", device, num_hidden_layers=1), prompts([40], device)
+    attention = model.model.layers[0].self_attn
+    if large == "absorbed queries":
+        attention.kv_a_layernorm.weight /= 2**12
+        attention.kv_b_proj.weight *= 2**12
+        attention.q_b_proj.weight *= 2**8
+        attention.scaling /= 2**8
+    else:  # 65,504 rounds up to 65,536 in bf16.
+        attention.kv_a_layernorm.register_forward_hook(lambda module, args, x: x.sign() * 65504)
+        attention.kv_b_proj.weight /= 2**10
+        attention.q_b_proj.weight /= 2**6
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        expected = (model if autocast else model.half())(ids).logits
+        assert 0 < relative_errors(enable(model)(ids).logits, expected).max() <= F32_ERROR
+
+
+def test_autocast_for_the_prompt_alone(device):
+    model, (ids, mask) = croppable_model("glm5_next", device), prompts([50, 41], device)
+    enabled = enable(copy.deepcopy(model))
+
+    def scenario(model):
+        with torch.autocast(device, torch.bfloat16, enabled=model is enabled):
+            cache = feed(model, ids, mask, [42])
+        feed(model, ids, mask, [50], cache)
+
+    compare(model, scenario, enabled=enabled, max_error=BF16_ERROR)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_forks_made_of_shallow_copies_of_the_layers(family, device):
+    model, (ids, mask) = enable(croppable_model(family, device)), prompts([60, 47], device)
+
+    def logits(duplicate):
+        with torch.inference_mode():
+            first = feed(model, ids, mask, [42])
+        second = copy.copy(first)
+        second.layers = [duplicate(layer) for layer in first.layers]
+        feed(model, ids, mask, [51], first)
+        second.crop(-5)
+        feed(model, ids.flip(1), mask, [51], second)
+        return torch.cat([model(ids[:, 51:], attention_mask=mask, **{CACHE: c}).logits for c in (first, second)])
+
+    assert torch.equal(logits(copy.copy), logits(copy.deepcopy))
 
 
 def test_an_image_in_the_prompt(device):

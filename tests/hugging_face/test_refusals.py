@@ -43,10 +43,10 @@ def test_wrong_arguments(model):
 
 
 def test_other_releases(model, monkeypatch):
-    monkeypatch.setattr("sparsemla.integrations.transformers._enable.transformers.__version__", "5.9.0")
+    monkeypatch.setattr("sparsemla.integrations.transformers._release.transformers.__version__", "5.9.0")
     with pytest.raises(ImportError, match=r"5\.17 or later is needed, but 5\.9\.0"):
         enable(model)
-    monkeypatch.setattr("sparsemla.integrations.transformers._enable.transformers.__version__", "6.0.0.dev0")
+    monkeypatch.setattr("sparsemla.integrations.transformers._release.transformers.__version__", "6.0.0.dev0")
     with pytest.warns(UserWarning, match=r"but 6\.0\.0\.dev0 is installed"):
         enable(model)
 
@@ -60,6 +60,7 @@ def test_other_releases(model, monkeypatch):
         ({"attention_mask": MASK[:, 1:]}, r"= \[2, 12\], not \[2, 11\]"),
         ({"attention_mask": {}}, "not a dict"),
         ({"position_ids": torch.arange(12)[None] % 5}, "one sequence in each row"),
+        ({"position_bias": torch.ones(2, 4, 12, 12)}, "takes no position_bias"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 12])}, "one sequence in each row"),
     ],
 )
@@ -75,6 +76,40 @@ def test_other_kinds_of_cache(model):
     cache.offloading = True  # The constructor's argument needs a GPU.
     with pytest.raises(ValueError, match="not an offloaded one"):
         model(IDS, **{CACHE: cache})
+
+
+def test_caches_that_do_more_than_store(model):
+    class Rounding(transformers.DynamicCache):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys.round(), values.round(), *args, **kwargs)
+
+    with pytest.raises(ValueError, match=r"never call Rounding\.update"):
+        model(IDS, **{CACHE: Rounding()})
+    with pytest.raises(ValueError, match="not a DynamicSlidingWindowLayer"):
+        enable(tiny_model("deepseek_v3", sliding_window=4))(IDS)
+
+
+def test_a_cache_is_not_copied_through_its_keys_and_values(model):
+    cache = feed(model, IDS, MASK, [8])
+    with pytest.raises(AttributeError, match="pages in place of keys and values"):
+        transformers.DynamicCache(cache)
+    with pytest.raises(AttributeError, match="pages in place of keys and values"):
+        cache.layers[0].values = torch.zeros(2, 1, 8, 64)
+
+
+def test_other_attention_implementations(model):
+    model.config._attn_implementation_internal = "streaming"
+    with pytest.raises(ValueError, match="attn_implementation, 'streaming'"):
+        model(IDS)
+    model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.raises(ValueError, match="one sequence in each row"):
+        model(IDS, attention_mask=torch.ones_like(IDS), position_ids=torch.arange(12)[None] % 5)
+
+
+def test_a_layer_that_is_not_causal(model):
+    model.model.layers[1].self_attn.is_causal = False
+    with pytest.raises(ValueError, match="is_causal is False in layer 1"):
+        model(IDS)
 
 
 def test_caches_do_not_pass_between_formats(model):
@@ -117,6 +152,14 @@ def test_training(model):
         loss.backward()
     with pytest.raises(ValueError, match=r"no attention_dropout, which is 0\.1"):
         enable(tiny_model("deepseek_v3", attention_dropout=0.1)).train()(IDS)
+
+
+@pytest.mark.parametrize("name", ["q_b_proj", "kv_a_layernorm", "kv_b_proj"])
+def test_training_what_a_hook_adds(name):
+    model, shift = enable(tiny_model("deepseek_v3").requires_grad_(False)), torch.zeros(1, requires_grad=True)
+    getattr(model.model.layers[-1].self_attn, name).register_forward_hook(lambda module, args, x: x + shift)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        model(IDS, labels=IDS).loss.backward()
 
 
 def test_float64(model):

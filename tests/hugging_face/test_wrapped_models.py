@@ -1,4 +1,4 @@
-"""Models as they are deployed: saved, compiled, spread over devices, or with adapters."""
+"""Models as they are deployed: saved, compiled, spread over devices, or quantised."""
 
 import copy
 import pickle
@@ -32,8 +32,9 @@ def test_a_copy_uses_its_own_weights(duplicate):
     compare(tiny_model("glm_moe_dsa"), chunks_and_a_step, enabled=twin)
 
 
-def test_torch_compile_runs_attention_outside_the_graph():
-    model, (ids, mask) = enable(tiny_model("deepseek_v32", num_hidden_layers=1)), prompts([40, 31])
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_torch_compile_runs_attention_outside_the_graph(family):
+    model, (ids, mask) = enable(tiny_model(family, num_hidden_layers=1)), prompts([40, 31])
     compiled = torch.compile(model, backend="eager")
     assert torch.equal(compiled(ids, attention_mask=mask).logits, model(ids, attention_mask=mask).logits)
 
@@ -65,23 +66,34 @@ def test_layers_on_two_devices_share_indices(device):
     compare(model, lambda model: chunks_and_a_step(model, device), enabled=spread)
 
 
-def test_an_adapter_on_the_absorbed_projection():
-    peft = pytest.importorskip("peft")
-    model = tiny_model("deepseek_v32")
-    enabled = enable(copy.deepcopy(model))
-    for target in (model, enabled):
-        torch.manual_seed(0)
-        adapter = peft.LoraConfig(target_modules=["kv_b_proj", "q_b_proj", "wk"], init_lora_weights=False)
-        peft.inject_adapter_in_model(adapter, target)
-    compare(model, chunks_and_a_step, enabled=enabled)
+def test_offloading_after_enable(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = tiny_model("glm_moe_dsa")
+    offloaded = accelerate.disk_offload(enable(copy.deepcopy(model)), tmp_path, execution_device="cpu")
+    compare(model, chunks_and_a_step, enabled=enable(offloaded))
 
 
-def test_a_linear_layer_quantised_in_place():
+def quantise(projection, *, activations):
+    def to_fp8(x):
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+        return (x / scale).to(torch.float8_e4m3fn), scale
+
+    def forward(x):
+        if activations:
+            x, scale = to_fp8(x)
+            x = x.float() * scale
+        return x @ (projection.weight.float() * projection.scale).T
+
+    projection.weight.data, projection.scale = to_fp8(projection.weight)
+    projection.forward = forward
+
+
+@pytest.mark.parametrize("activations", [False, True])
+def test_a_linear_layer_quantised_in_place(activations):
+    """Absorbed, it has no activations to round, so the reference has the same weights in float32."""
     model = tiny_model("deepseek_v3", num_hidden_layers=1)
     enabled = enable(copy.deepcopy(model))
     projection = enabled.model.layers[0].self_attn.kv_b_proj
-    projection.scale = torch.nn.Buffer(projection.weight.abs().amax(1, keepdim=True) / 448)
-    projection.weight.data = (projection.weight / projection.scale).to(torch.float8_e4m3fn)
-    projection.forward = lambda x: x @ (projection.weight.float() * projection.scale).T
+    quantise(projection, activations=activations)
     model.model.layers[0].self_attn.kv_b_proj.weight.copy_(projection.weight.float() * projection.scale)
     compare(model, chunks_and_a_step, enabled=enabled)

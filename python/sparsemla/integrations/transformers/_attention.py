@@ -3,29 +3,43 @@
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import sparsemla
 from sparsemla import Keys, PagedCache, Selection
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PagedLayer, cache_in, paged_layer
 from sparsemla.integrations.transformers._families import Family, Module
+from sparsemla.integrations.transformers._mask import FOREIGN_MASK, UnbuiltMask
+from sparsemla.integrations.transformers._patches import check_methods, has_hooks
+from sparsemla.integrations.transformers._release import CACHES_EXPANDED_KEYS
 from sparsemla.integrations.transformers._rotary import rotate, rotations
 from sparsemla.integrations.transformers._step import Step, join
+from sparsemla.integrations.transformers._up_projection import TOLERANCES, UpProjection, up_projection
+
+# What Transformers' attention functions take from the model's keyword arguments.
+UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux", "sliding_window")
+FOREIGN_SELECTION = (
+    "a hook or a replaced forward on the indexer of layer {} expects Transformers' arguments or indices, "
+    "but sparsemla's indexer has its own"
+)
 
 
 class LatentAttention:
-    """Attends to cached latents. `kv_b_proj` is applied to queries and results, so no key or value is expanded."""
+    """Attends to cached latents. `kv_b_proj` is applied to queries and results, so no key or value is expanded.
+
+    Submodules get `[requests, new, width]`, padding included, because hooks and adapters index those axes.
+    """
 
     def __init__(self, module: Module, family: Family) -> None:
         self.module = module
         self.family = family
-        self.is_interleaved = family.indexer is not None or module.config.rope_interleave
 
     @torch.compiler.disable
     def __call__(
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor] | None = None,
+        attention_mask: Tensor | None = None,
         *,
         prev_topk_indices: Selection | None = None,
         sparsemla_step: Step | None = None,
@@ -33,71 +47,100 @@ class LatentAttention:
     ) -> tuple[Any, ...]:
         if sparsemla_step is None:
             raise ValueError("with sparsemla, attention runs only within a call of the whole model, as in model(...)")
-        _check_input(hidden_states)
+        module = self.module
+        _check_module(module, attention_mask, kwargs)
+        _check_input(hidden_states, sparsemla_step)
         step = sparsemla_step.on(hidden_states.device)
-        layer = paged_layer(cache_in(kwargs), self.module.layer_idx, step.cache_format)
+        if module.q_lora_rank is None:
+            q_resid, q = hidden_states, module.q_proj(hidden_states)
+        else:
+            q_resid = module.q_a_layernorm(module.q_a_proj(hidden_states))
+            q = module.q_b_proj(q_resid)
+        latents, rope = module.kv_a_proj_with_mqa(hidden_states).tensor_split([LATENT_WIDTH], dim=-1)
+        latents = module.kv_a_layernorm(latents)
+        up, up_sources = up_projection(module, latents)
+        rotation = None if position_embeddings is None else rotations(position_embeddings)
+
+        layer = paged_layer(cache_in(kwargs), module.layer_idx, step.cache_format)
+        if CACHES_EXPANDED_KEYS and self.family.indexer and cache_in(kwargs) is not None:
+            _check_same_projection(up, layer, len(latents))
         layer.advance(step)
-        with torch.no_grad():
-            rows, selection = step.pack(hidden_states.detach()), None
-            if len(rows) > 0:  # A chunk of a prompt can be all padding.
-                rotation = None if position_embeddings is None else rotations(position_embeddings, step)
-                rows, selection = self._attend(rows, rotation, step, layer, prev_topk_indices)
-            output = step.unpack(rows)
+        if len(step.queries) == 0:  # A chunk of a prompt can be all padding.
+            selection, rows = None, q.new_zeros(0, up.matrices.shape[1] * module.v_head_dim)
+        else:
+            cache = self._store(latents, rope, rotation, step, layer)
+            selection = self._select(hidden_states, q_resid, rotation, step, layer, prev_topk_indices)
+            rows = self._attend(q, rotation, up, cache, selection, step)
+        values = step.queries.unpack(rows)
         if torch.is_grad_enabled():
-            output = _WithoutGradient.apply(output, hidden_states, *self.module.parameters())
+            values = _WithoutGradient.apply(values, q, latents, rope, rotation, *up_sources)
+        output = module.o_proj(values)
         return (output, None, selection) if self.family.shares_indices else (output, None)
 
-    def _attend(
-        self, hidden: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer, selection: Selection | None
-    ) -> tuple[Tensor, Selection | None]:
-        module = self.module
-        cache = self._store(hidden, rotation, step, layer)
-        if module.q_lora_rank is None:
-            q_input, q_proj = hidden, module.q_proj
-        else:
-            q_input, q_proj = module.q_a_layernorm(module.q_a_proj(hidden)), module.q_b_proj
-        if self.family.indexer and module.indexer is not None:
-            selection = module.indexer(hidden, q_input, rotation, step, layer)
-        elif self.family.indexer and selection is None:
-            raise ValueError(f"layer {module.layer_idx} shares its indices, but the layer before it selected none")
-
-        key_up, value_up = self._up_projections(hidden)
-        outputs = []
-        for rows, batch in step.chunks:
-            heads = q_proj(q_input[rows]).unflatten(1, (-1, module.qk_head_dim))
-            content, rope = heads.tensor_split([module.qk_nope_head_dim], dim=-1)
-            q: Any = _per_head_product(content, key_up).bfloat16()
-            if rotation is not None:
-                q = q, rotate(rope, rotation[rows], interleaved=self.is_interleaved).bfloat16()
-            keys = Keys(cache) if selection is None else Keys(cache, selection.indices[rows], selection.lengths[rows])
-            latents, _ = sparsemla.attention(q, keys, batch, scale=module.scaling)
-            outputs.append(module.o_proj(_per_head_product(latents.to(value_up.dtype), value_up.mT).flatten(1)))
-        return join(outputs), selection
-
-    def _store(self, hidden: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer) -> PagedCache:
-        latents, rope = self.module.kv_a_proj_with_mqa(hidden).tensor_split([LATENT_WIDTH], dim=-1)
-        rows = self.module.kv_a_layernorm(latents)
+    def _store(
+        self, latents: Tensor, rope: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer
+    ) -> PagedCache:
+        tokens = step.tokens
+        rows = tokens.pack(latents)
         if rotation is not None:
-            rows = torch.cat([rows, rotate(rope[:, None], rotation, interleaved=self.is_interleaved)[:, 0]], dim=-1)
-        return sparsemla.append(layer.latents(rows.shape[1]), rows, step.batch)
+            rows = torch.cat([rows, self._rotate(tokens.pack(rope)[:, None], tokens.pack(rotation))[:, 0]], dim=-1)
+        cache = layer.latents(rows.shape[1])
+        return sparsemla.append(cache, rows, tokens.batch) if len(tokens) > 0 else cache
 
-    def _up_projections(self, like: Tensor) -> tuple[Tensor, ...]:
-        """Return `kv_b_proj` as `[heads, key width, 512]` and `[heads, value width, 512]`."""
-        module, projection = self.module, self.module.kv_b_proj
-        if _is_its_weight(projection) and projection.weight.device == like.device:
-            matrix = projection.weight
-        else:
-            # Quantised, offloaded, sharded or with an adapter: any linear map shows its matrix on the identity.
-            matrix = projection(torch.eye(LATENT_WIDTH, dtype=like.dtype, device=like.device)).T
-        widths = [module.qk_nope_head_dim, module.v_head_dim]
-        return matrix.unflatten(0, (-1, sum(widths))).split(widths, dim=1)
+    def _select(
+        self, hidden: Tensor, q_resid: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer, earlier: Any
+    ) -> Selection | None:
+        if self.family.indexer is None:
+            return None
+        indexer, index, selection = self.module.indexer, self.module.layer_idx, earlier
+        if indexer is not None:
+            try:
+                selection = indexer(hidden, q_resid, rotation, step, layer)
+            except (TypeError, AttributeError, LookupError) as error:
+                if has_hooks(indexer) or indexer.forward is not getattr(indexer, "_sparsemla", None):
+                    raise ValueError(f"{FOREIGN_SELECTION.format(index)}: {error}") from error
+                raise
+        elif earlier is None:
+            raise ValueError(f"layer {index} shares its indices, but the layer before it selected none")
+        if not isinstance(selection, Selection):
+            raise ValueError(FOREIGN_SELECTION.format(index))
+        return selection
+
+    def _attend(
+        self,
+        q: Tensor,
+        rotation: Tensor | None,
+        up: UpProjection,
+        cache: PagedCache,
+        selection: Selection | None,
+        step: Step,
+    ) -> Tensor:
+        """Return `[queries, heads * value width]`."""
+        heads = step.queries.pack(q).unflatten(1, (-1, self.module.qk_head_dim))
+        rotation = None if rotation is None else step.queries.pack(rotation)
+        outputs = []
+        for chunk in step.chunks:
+            content, rope = heads[chunk.rows].tensor_split([up.key_width], dim=-1)
+            absorbed: Any = up.absorb(content, chunk.requests).bfloat16()
+            if rotation is not None:
+                absorbed = absorbed, self._rotate(rope, rotation[chunk.rows]).bfloat16()
+            if selection is None:
+                keys = Keys(cache, lengths=chunk.visible)
+            else:
+                keys = Keys(cache, selection.indices[chunk.rows], selection.lengths[chunk.rows])
+            latents, lse = sparsemla.attention(absorbed, keys, chunk.batch, scale=self.module.scaling)
+            outputs.append(up.expand(latents, lse, chunk.requests, q.dtype).flatten(1))
+        return join(outputs)
+
+    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        return rotate(x, rotation, interleaved=self.family.indexer is not None or self.module.config.rope_interleave)
 
 
 class _WithoutGradient(torch.autograd.Function):
     """Lets a forward pass run outside `no_grad`, and a backward pass fail instead of leaving attention out."""
 
     @staticmethod
-    def forward(context: Any, output: Tensor, *sources: Tensor) -> Tensor:
+    def forward(context: Any, output: Tensor, *sources: Tensor | None) -> Tensor:
         return output.detach()
 
     @staticmethod
@@ -105,19 +148,39 @@ class _WithoutGradient(torch.autograd.Function):
         raise RuntimeError("sparsemla's attention has no backward pass: train a model that was not passed to enable()")
 
 
-def _check_input(hidden_states: Tensor) -> None:
+def _check_module(module: Module, mask: Tensor | None, options: dict[str, Any]) -> None:
+    check_methods(module)
+    if not isinstance(mask, UnbuiltMask):
+        raise ValueError(FOREIGN_MASK)
+    if not module.is_causal or options.get("is_causal") is False:
+        raise ValueError(f"sparsemla's attention is causal, but is_causal is False in layer {module.layer_idx}")
+    if module.training and module.attention_dropout:
+        raise ValueError(f"sparsemla has no attention_dropout, which is {module.attention_dropout}: call model.eval()")
+    for name in UNSUPPORTED_OPTIONS:
+        if options.get(name) is not None:
+            raise ValueError(f"sparsemla's attention in this model takes no {name}")
+
+
+def _check_input(hidden_states: Tensor, step: Step) -> None:
+    if hidden_states.shape[:2] != step.tokens.shape:
+        raise ValueError(
+            f"the model got {list(step.tokens.shape)} tokens, but attention got {list(hidden_states.shape[:2])}: "
+            "with sparsemla, no hook may add or drop any between them"
+        )
     if hidden_states.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         raise TypeError(f"sparsemla needs a model in float32, bfloat16 or float16, not {hidden_states.dtype}")
     if hidden_states.device.type not in ("cpu", "cuda"):
         raise ValueError(f"sparsemla needs a model on the CPU or a CUDA device, not on {hidden_states.device}")
 
 
-def _is_its_weight(projection: Module) -> bool:
-    """Quantisers and wrappers change the module's class or the weight's, or add a scale."""
-    kinds = [type(tensor) for tensor in (*projection.parameters(), *projection.buffers())]
-    return type(projection) is nn.Linear and kinds == [nn.Parameter]
-
-
-def _per_head_product(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply `[rows, heads, m]` by `[heads, m, n]`."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+def _check_same_projection(up: UpProjection, layer: PagedLayer, requests: int) -> None:
+    """A model that caches keys and values leaves them as an earlier adapter made them, which latents cannot do."""
+    earlier, tolerance = layer.tensors.get("projection"), TOLERANCES[torch.bfloat16]
+    layer.is_probed |= up.is_probed
+    if earlier is None:
+        layer.tensors["projection"] = up.fingerprint().expand(requests, -1, -1)
+    elif layer.is_probed and ((up.fingerprint() - earlier).norm(dim=-1) > tolerance * earlier.norm(dim=-1)).any():
+        raise ValueError(
+            "kv_b_proj's adapters or hooks have changed since the cache was filled. Transformers 5.17 would apply "
+            "the change to new tokens alone, which sparsemla cannot: start a new cache, or upgrade Transformers"
+        )

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 from sparsemla import PagedCache
+from sparsemla.integrations.transformers._patches import is_original
 from sparsemla.integrations.transformers._step import Step
 
 LATENT_WIDTH = 512
@@ -17,6 +18,9 @@ PAGE_SIZE = 64
 MAX_POOLED_CROP = 1024
 # For each width of a cached row: the FP8 format and its bytes.
 FP8_FORMATS = {576: ("deepseek_v32", 656), 512: ("glm5_nope", 528)}
+NO_KEYS = "sparsemla's cache has pages in place of keys and values: use its methods, copy.copy or copy.deepcopy"
+# Those that keep every token as it was given.
+PLAIN_LAYERS = ("DynamicLayer", "DynamicIndexedLayer", "DynamicCompressedLayer")
 
 
 class PagedLayer(CacheLayerMixin):
@@ -24,12 +28,15 @@ class PagedLayer(CacheLayerMixin):
 
     Attributes:
         mask: bool `[requests, columns]`. Transformers counts padding as cached, but it is not stored.
-        tensors: "latents", and "index" and "tail" if the indexer needs them. The first axis is the request.
+        tensors: "latents", "index" and "tail" if the indexer needs them, and "projection" if `kv_b_proj` must not
+            change. The first axis is the request.
+        is_probed: Whether `kv_b_proj` has ever been more than a plain linear layer.
     """
 
     is_sliding = False
     is_croppable = True
     supports_early_init = False
+    is_probed = False
 
     def __init__(self, cache_format: str) -> None:
         super().__init__()
@@ -42,9 +49,29 @@ class PagedLayer(CacheLayerMixin):
         self._tables: dict[str, Tensor] = {}
         self._longest = 0
 
+    def __copy__(self) -> PagedLayer:
+        # Shallow copies of Transformers' own layers are independent, because those never write in place.
+        fork = PagedLayer(self.cache_format)
+        fork.mask, fork._longest, fork.is_probed = self.mask, self._longest, self.is_probed
+        fork.tensors = {name: tensor.clone() for name, tensor in self.tensors.items()}
+        return fork
+
+    @property
+    def keys(self) -> None:
+        """None would pass for an empty layer, so code that copies a cache through it would drop every token."""
+        if self.get_seq_length() > 0:
+            raise AttributeError(NO_KEYS)
+
+    @keys.setter
+    def keys(self, tensor: Tensor | None) -> None:
+        if tensor is not None:
+            raise AttributeError(NO_KEYS)
+
+    values = keys
+
     def advance(self, step: Step) -> None:
         """Count the step's tokens as cached."""
-        expected = step.mask.shape[1] - step.new
+        expected = step.mask.shape[1] - step.tokens.shape[1]
         if self.get_seq_length() != expected:
             raise ValueError(
                 f"the cache's layers hold {expected} and {self.get_seq_length()} tokens, "
@@ -62,9 +89,12 @@ class PagedLayer(CacheLayerMixin):
     def index_keys(self, width: int, kpool: int) -> PagedCache:
         return self._pages("index", "index_fp8", -(-self.get_seq_length() // kpool), width + 4, torch.uint8)
 
-    def tail(self, keys: Tensor, kpool: int) -> Tensor:
-        if "tail" not in self.tensors:
-            self.tensors["tail"] = keys.new_empty(len(self.mask), 2, kpool + MAX_POOLED_CROP, keys.shape[1])
+    def tail(self, width: int, kpool: int, dtype: torch.dtype) -> Tensor:
+        """Return the ring, in `dtype` or a wider type: autocast can change it between calls."""
+        tail = self.tensors.get("tail")
+        if tail is None:
+            tail = self.mask.new_empty((len(self.mask), 2, kpool + MAX_POOLED_CROP, width), dtype=dtype)
+        self.tensors["tail"] = tail.to(torch.promote_types(tail.dtype, dtype))
         return self.tensors["tail"]
 
     def _pages(self, name: str, format_name: str, entries: int, row: int, dtype: torch.dtype) -> PagedCache:
@@ -73,7 +103,8 @@ class PagedLayer(CacheLayerMixin):
         if data is None or data.shape[1] * PAGE_SIZE < entries:
             # An eighth to spare makes the copying linear in the length.
             pages = (entries + entries // 8) // PAGE_SIZE + 1
-            larger = self.mask.new_empty((len(self.mask), pages, PAGE_SIZE, row), dtype=dtype)
+            # Zeros, because padded queries make a request look longer than what it has stored.
+            larger = self.mask.new_zeros((len(self.mask), pages, PAGE_SIZE, row), dtype=dtype)
             if data is not None:
                 larger[:, : data.shape[1]] = data
             data = self.tensors[name] = larger
@@ -134,11 +165,12 @@ def cached_mask(cache: Any, layer_indices: list[int], cache_format: str) -> Tens
     if not isinstance(cache, DynamicCache) or cache.offloading:
         found = "an offloaded one" if isinstance(cache, DynamicCache) else f"a {type(cache).__name__}"
         raise ValueError(f"sparsemla needs the default DynamicCache, not {found}")
+    if not is_original(cache.update):
+        raise ValueError(f"sparsemla would never call {type(cache).__name__}.update, which has been replaced")
     layers = [cache.layers[index] for index in layer_indices if index < len(cache.layers)]
     for layer in layers:
         if not isinstance(layer, PagedLayer):
-            if not isinstance(layer, DynamicLayer) or layer.get_seq_length() > 0:
-                raise ValueError("the cache was filled without sparsemla, or made for another model: start a new one")
+            _check_replaceable(layer)
         elif layer.cache_format != cache_format:
             raise ValueError(f"the cache's format is {layer.cache_format!r}, but the model's is {cache_format!r}")
     return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
@@ -148,7 +180,15 @@ def paged_layer(cache: DynamicCache | None, index: int, cache_format: str) -> Pa
     """Return the cache's layer, putting a `PagedLayer` in place of an empty one. Without a cache it is a temporary."""
     if cache is None:
         return PagedLayer(cache_format)
-    cache.layers.extend(DynamicLayer() for _ in range(len(cache.layers), index + 1))
+    cache.layers.extend((cache.layer_class_to_replicate or DynamicLayer)() for _ in range(len(cache.layers), index + 1))
     if not isinstance(cache.layers[index], PagedLayer):
+        _check_replaceable(cache.layers[index])
         cache.layers[index] = PagedLayer(cache_format)
     return cache.layers[index]
+
+
+def _check_replaceable(layer: Any) -> None:
+    if type(layer).__name__ not in PLAIN_LAYERS or not is_original(layer.update):
+        raise ValueError(f"sparsemla needs the default layers of a DynamicCache, not a {type(layer).__name__}")
+    if layer.get_seq_length() > 0:
+        raise ValueError("the cache was filled without sparsemla: start a new one")

@@ -1,20 +1,24 @@
 """Checks a model and replaces its attention."""
 
-import warnings
-from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-import transformers
-from packaging.version import Version
 from torch import nn
 
 from sparsemla.integrations.transformers._attention import LatentAttention
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH
-from sparsemla.integrations.transformers._decoder import DecoderHook
-from sparsemla.integrations.transformers._families import FAMILIES, Family, Module, family_of, latent_attentions
+from sparsemla.integrations.transformers._decoder import DecoderForward
+from sparsemla.integrations.transformers._families import (
+    FAMILIES,
+    Family,
+    Module,
+    family_of,
+    indexers,
+    latent_attentions,
+)
 from sparsemla.integrations.transformers._indexer import Indexer
+from sparsemla.integrations.transformers._patches import check_forward, forward_name
+from sparsemla.integrations.transformers._release import check_release
 
-OLDEST_RELEASE, NEWEST_RELEASE = "5.17", "5.27"
 MAX_HEADS = 128
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,7 +33,7 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
         model: A deepseek_v3, deepseek_v32, glm_moe_dsa, glm5_next or youtu model, or a module that holds one.
         cache_format: How cached latents are stored. Index keys are always FP8.
     """
-    _check_release()
+    check_release()
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable: model must be a torch.nn.Module, but is a {type(model).__name__}")
     if cache_format not in ("bf16", "fp8"):
@@ -42,21 +46,11 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
         )
     for decoder, family in decoders:
         _check_sizes(decoder.config, family)
+        for module, _ in _replacements(decoder):
+            check_forward(module)
     for decoder, family in decoders:
         _install(decoder, family, cache_format)
     return model
-
-
-def _check_release() -> None:
-    found = transformers.__version__
-    release = Version(found).release[:2]
-    if release < Version(OLDEST_RELEASE).release:
-        raise ImportError(f"enable: Transformers {OLDEST_RELEASE} or later is needed, but {found} is installed")
-    if release > Version(NEWEST_RELEASE).release:
-        warnings.warn(
-            f"sparsemla is tested with Transformers {OLDEST_RELEASE} to {NEWEST_RELEASE}, but {found} is installed",
-            stacklevel=3,
-        )
 
 
 def _check_sizes(config: Any, family: Family) -> None:
@@ -74,17 +68,23 @@ def _check_sizes(config: Any, family: Family) -> None:
             raise ValueError(f"enable: the model's {name} is {getattr(config, name)}, but the limit is {MAX_HEADS}")
 
 
+def _replacements(decoder: Module) -> list[tuple[Module, type]]:
+    """Return the modules that are not yet enabled, each with the class of its new `forward`."""
+    kinds: list[tuple[list[Module], type]] = [
+        (latent_attentions(decoder), LatentAttention),
+        (indexers(decoder), Indexer),
+    ]
+    return [(module, kind) for modules, kind in kinds for module in modules if "_sparsemla" not in vars(module)]
+
+
 def _install(decoder: Module, family: Family, cache_format: str) -> None:
-    for attention in latent_attentions(decoder):
-        _replace_forward(attention, LatentAttention(attention, family))
-        if getattr(attention, "indexer", None) is not None:
-            _replace_forward(attention.indexer, Indexer(attention.indexer, family))
-    if not hasattr(decoder, "_sparsemla_hook"):
-        decoder._sparsemla_hook = DecoderHook(decoder, family)
-        decoder.register_forward_pre_hook(decoder._sparsemla_hook, with_kwargs=True)
-    decoder._sparsemla_hook.cache_format = cache_format
+    for module, kind in _replacements(decoder):
+        _replace_forward(module, kind(module, family))
+    if "_sparsemla" not in vars(decoder):
+        _replace_forward(decoder, DecoderForward(decoder, family, getattr(decoder, forward_name(decoder))))
+    decoder._sparsemla.cache_format = cache_format
 
 
-def _replace_forward(module: Module, forward: Callable[..., Any]) -> None:
-    # Under a device map, Accelerate wraps `forward` to move inputs and weights, and its wrapper must stay outermost.
-    setattr(module, "_old_forward" if hasattr(module, "_hf_hook") else "forward", forward)
+def _replace_forward(module: Module, forward: object) -> None:
+    module._sparsemla = forward  # Found again even after the user has wrapped it.
+    setattr(module, forward_name(module), forward)

@@ -23,6 +23,10 @@ class Family:
     indexer: Literal["halves", "interleaved", "pooled"] | None = None
     shares_indices: bool = False
 
+    @property
+    def module(self) -> str:
+        return f"transformers.models.{self.name}.modeling_{self.name}"
+
 
 FAMILIES = (
     Family("deepseek_v3", "DeepseekV3Model"),
@@ -33,7 +37,7 @@ FAMILIES = (
 )
 
 # With the module's name, because remote code uses the same class names for other code.
-_BY_CLASS = {(f"transformers.models.{f.name}.modeling_{f.name}", f.decoder): f for f in FAMILIES}
+_BY_CLASS = {(f.module, f.decoder): f for f in FAMILIES}
 
 
 def family_of(module: Module) -> Family | None:
@@ -44,4 +48,14 @@ def family_of(module: Module) -> Family | None:
 
 def latent_attentions(decoder: Module) -> list[Module]:
     """Return a decoder's attention modules, without those of linear attention."""
-    return [module for module in decoder.modules() if hasattr(module, "kv_b_proj")]
+    return _parents_of("kv_b_proj", decoder)
+
+
+def indexers(decoder: Module) -> list[Module]:
+    """Return a decoder's indexers."""
+    return _parents_of("wq_b", decoder)
+
+
+def _parents_of(child: str, decoder: Module) -> list[Module]:
+    # Not `hasattr`, which a wrapper passes on to the module that it holds.
+    return [module for module in decoder.modules() if child in module._modules]

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 
 import sparsemla
-from sparsemla import Selection
+from sparsemla import PagedCache, Selection
 from sparsemla.integrations.transformers._cache import PagedLayer
 from sparsemla.integrations.transformers._families import Family, Module
+from sparsemla.integrations.transformers._patches import check_methods
 from sparsemla.integrations.transformers._rotary import rotate
-from sparsemla.integrations.transformers._step import Step, join
+from sparsemla.integrations.transformers._step import Rows, Step, join
 
 
 class Indexer:
@@ -19,34 +20,49 @@ class Indexer:
         self.is_pooled = family.indexer == "pooled"
         self.is_interleaved = family.indexer == "interleaved"
 
+    @torch.no_grad()
     def __call__(
-        self, hidden: Tensor, low_rank_q: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer
+        self, hidden_states: Tensor, q_resid: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer
     ) -> Selection:
-        module = self.module
+        module, queries = self.module, step.queries
+        check_methods(module)
         kpool = module.index_kpool if self.is_pooled else 1
         with_tail = kpool > 1 and module.index_kpool_always_select_tail
         cache = layer.index_keys(module.head_dim, kpool)
-        keys = module.k_norm(module.wk(hidden))
-        if rotation is not None:
-            keys = self._rotate(keys[:, None], rotation)[:, 0]
-        if self.is_pooled:
-            gates = nn.functional.linear(hidden, module.index_kpool_compress_gate).to(keys.dtype)
-            ape = module.index_kpool_compress_ape.detach().float()
-            sparsemla.append_pooled(cache, keys, gates, ape, layer.tail(keys, kpool), step.batch)
-        else:
-            sparsemla.append(cache, keys, step.batch)
+        self._store(hidden_states, rotation, step.tokens, layer, cache)
 
+        all_q = queries.pack(module.wq_b(q_resid)).unflatten(1, (-1, module.head_dim))
+        rotation = None if rotation is None else queries.pack(rotation)
         # Transformers may keep this projection in float32.
-        weights = module.weights_proj(hidden.to(module.weights_proj.weight.dtype)).float()
+        weights = queries.pack(module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype))).float()
         weights = weights * (module.softmax_scale * module.n_heads**-0.5)
         k, parts = module.index_topk // kpool, []
-        for rows, batch in step.chunks:
-            q = module.wq_b(low_rank_q[rows]).unflatten(1, (-1, module.head_dim))
-            if rotation is not None:
-                q = self._rotate(q, rotation[rows])
-            quantized = sparsemla.quantize_index_queries(q, weights[rows])
-            parts.append(sparsemla.select(*quantized, cache, batch, k, kpool=kpool, always_select_tail=with_tail))
+        for chunk in step.chunks:
+            q = all_q[chunk.rows] if rotation is None else self._rotate(all_q[chunk.rows], rotation[chunk.rows])
+            quantized = sparsemla.quantize_index_queries(q, weights[chunk.rows])
+            parts.append(
+                sparsemla.select(
+                    *quantized, cache, chunk.batch, k, kpool=kpool, always_select_tail=with_tail, ends=chunk.visible
+                )
+            )
         return Selection(join([part.indices for part in parts]), join([part.lengths for part in parts]))
+
+    def _store(
+        self, hidden: Tensor, rotation: Tensor | None, tokens: Rows, layer: PagedLayer, cache: PagedCache
+    ) -> None:
+        module = self.module
+        keys = tokens.pack(module.k_norm(module.wk(hidden)))
+        if len(tokens) == 0:
+            return
+        if rotation is not None:
+            keys = self._rotate(keys[:, None], tokens.pack(rotation))[:, 0]
+        if self.is_pooled:
+            gates = tokens.pack(nn.functional.linear(hidden, module.index_kpool_compress_gate))
+            ape = module.index_kpool_compress_ape.detach().float()
+            tail = layer.tail(module.head_dim, module.index_kpool, torch.promote_types(keys.dtype, gates.dtype))
+            sparsemla.append_pooled(cache, keys.to(tail.dtype), gates.to(tail.dtype), ape, tail, tokens.batch)
+        else:
+            sparsemla.append(cache, keys, tokens.batch)
 
     def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
         leading, rest = x.tensor_split([self.module.qk_rope_head_dim], dim=-1)

@@ -1,15 +1,13 @@
-"""Rotary position embeddings of packed rows."""
+"""Rotary position embeddings."""
 
 import torch
 from torch import Tensor
 
-from sparsemla.integrations.transformers._step import Step
 
-
-def rotations(position_embeddings: tuple[Tensor, Tensor], step: Step) -> Tensor:
-    """Return complex `[rows, 1, pairs]`. Transformers gives each cosine and sine twice."""
+def rotations(position_embeddings: tuple[Tensor, Tensor]) -> Tensor:
+    """Return complex `[requests or 1, new, 1, pairs]`. Transformers gives each cosine and sine twice."""
     cos, sin = (part.chunk(2, dim=-1)[0].float() for part in position_embeddings)
-    return step.pack(torch.complex(cos, sin))[:, None]
+    return torch.complex(cos, sin)[:, :, None]
 
 
 def rotate(x: Tensor, rotation: Tensor, *, interleaved: bool) -> Tensor:

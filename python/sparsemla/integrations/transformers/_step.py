@@ -1,8 +1,9 @@
-"""One forward pass's tokens, as packed rows. Padding is dropped, so it takes no arithmetic and no place in a cache."""
+"""One forward pass's tokens, as packed rows. Padding takes no place in a cache."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,63 +15,111 @@ CHUNK_ROWS = 2048
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Some of a call's `[requests, new]` positions.
+
+    Attributes:
+        shape: `(requests, new)`.
+        places: `[rows]`, where each row is in the flattened `[requests, new]`. None for all of them.
+        batch: Each request's rows, after its cached tokens.
+    """
+
+    shape: tuple[int, int]
+    places: Tensor | None
+    batch: Batch
+
+    @classmethod
+    def where(cls, chosen: Tensor, cache_lengths: Tensor, *, is_all: bool) -> Rows:
+        ends = chosen.sum(1).cumsum(0, dtype=torch.int32)
+        batch = Batch(torch.nn.functional.pad(ends, (1, 0)), cache_lengths)
+        return cls((len(chosen), chosen.shape[1]), None if is_all else chosen.flatten().nonzero()[:, 0], batch)
+
+    def __len__(self) -> int:
+        return self.shape[0] * self.shape[1] if self.places is None else len(self.places)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """Turn `[requests or 1, new, ...]` into `[rows, ...]`."""
+        flat = padded.detach().expand(*self.shape, *padded.shape[2:]).flatten(0, 1)
+        return flat if self.places is None else flat[self.places]
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        """Turn `[rows, width]` into `[requests, new, width]`, with zeros at the other positions."""
+        if self.places is not None:
+            rows = rows.new_zeros(self.shape[0] * self.shape[1], rows.shape[1]).index_copy_(0, self.places, rows)
+        return rows.unflatten(0, self.shape)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """At most `CHUNK_ROWS` queries.
+
+    Attributes:
+        rows: Their range among the step's queries.
+        batch: These rows alone.
+        requests: `[rows]`, each row's request.
+        visible: int32 `[rows]`, how many tokens each sees. None if no row is padding, so that its position tells.
+    """
+
+    rows: slice
+    batch: Batch
+    requests: Tensor
+    visible: Tensor | None
+
+
+@dataclass(frozen=True)
 class Step:
     """What all layers share in one forward pass.
 
     Attributes:
         mask: bool `[requests, cached + new]`, false at padding.
-        new: The number of new columns.
         cache_format: As given to `enable`.
-        places: `[rows]`, where each row is in the flattened `[requests, new]`. None without padding.
-        batch: All rows.
-        chunks: The same, in pieces of at most `CHUNK_ROWS`.
+        tokens: The rows that are stored, which are all but padding.
+        queries: The rows that attend. In some models, padding does so to the tokens before it.
+        chunks: The queries, in pieces.
     """
 
     mask: Tensor
-    new: int
     cache_format: str
-    places: Tensor | None
-    batch: Batch
-    chunks: list[tuple[slice, Batch]]
+    tokens: Rows
+    queries: Rows
+    chunks: list[Chunk]
 
     @classmethod
-    def from_mask(cls, mask: Tensor, new: int, cache_format: str, *, has_padding: bool) -> Step:
+    def from_mask(cls, mask: Tensor, new: int, cache_format: str, *, has_padding: bool, padding_attends: bool) -> Step:
         cached_mask, new_mask = mask.tensor_split([mask.shape[1] - new], dim=1)
-        places = new_mask.flatten().nonzero()[:, 0] if has_padding else None
-        rows = new_mask.numel() if places is None else len(places)
-        ends = new_mask.sum(1).cumsum(0, dtype=torch.int32)
-        batch = Batch(torch.nn.functional.pad(ends, (1, 0)), cached_mask.sum(1, dtype=torch.int32))
-        pieces = [slice(start, min(start + CHUNK_ROWS, rows)) for start in range(0, rows, CHUNK_ROWS)]
-        chunks = [(piece, _part_of(batch, piece) if len(pieces) > 1 else batch) for piece in pieces]
-        return cls(mask, new, cache_format, places, batch, chunks)
+        cache_lengths = cached_mask.sum(1, dtype=torch.int32)
+        tokens = queries = Rows.where(new_mask, cache_lengths, is_all=not has_padding)
+        visible = None
+        if has_padding and padding_attends:
+            counts = cache_lengths[:, None] + new_mask.cumsum(1, dtype=torch.int32)
+            with_padding = Rows.where(counts > 0, cache_lengths, is_all=False)
+            if len(with_padding) > len(tokens):
+                queries, visible = with_padding, with_padding.pack(counts)
+
+        requests = queries.pack(torch.arange(len(mask), device=mask.device)[:, None])
+        pieces = [slice(start, min(start + CHUNK_ROWS, len(queries))) for start in range(0, len(queries), CHUNK_ROWS)]
+        chunks = []
+        for rows in pieces:
+            batch = _part_of(queries.batch, rows) if len(pieces) > 1 else queries.batch
+            chunks.append(Chunk(rows, batch, requests[rows], None if visible is None else visible[rows]))
+        return cls(mask, cache_format, tokens, queries, chunks)
 
     def on(self, device: torch.device) -> Step:
         """Return the step for a layer on `device`."""
-        if device == self.mask.device:
-            return self
-
-        def move(batch: Batch) -> Batch:
-            return Batch(batch.row_offsets.to(device), batch.cache_lengths.to(device))
-
-        places = None if self.places is None else self.places.to(device)
-        chunks = [(rows, move(batch)) for rows, batch in self.chunks]
-        return replace(self, mask=self.mask.to(device), places=places, batch=move(self.batch), chunks=chunks)
-
-    def pack(self, padded: Tensor) -> Tensor:
-        """Turn `[requests or 1, new, width]` into `[rows, width]`."""
-        flat = padded.expand(len(self.mask), -1, -1).flatten(0, 1)
-        return flat if self.places is None else flat[self.places]
-
-    def unpack(self, rows: Tensor) -> Tensor:
-        """Turn `[rows, width]` into `[requests, new, width]`, with zeros at padding."""
-        if self.places is not None:
-            rows = rows.new_zeros(len(self.mask) * self.new, rows.shape[1]).index_copy_(0, self.places, rows)
-        return rows.unflatten(0, (len(self.mask), self.new))
+        return self if device == self.mask.device else _moved(self, device)
 
 
 def join(pieces: list[Tensor]) -> Tensor:
     """Concatenate the results of the chunks."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
+    if isinstance(value, Step | Rows | Chunk | Batch):
+        return replace(value, **{field.name: _moved(getattr(value, field.name), device) for field in fields(value)})
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _part_of(batch: Batch, rows: slice) -> Batch:

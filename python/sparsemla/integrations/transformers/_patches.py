@@ -1,0 +1,69 @@
+"""Finds a user's changes to the code that sparsemla stands in for, which would otherwise have no effect."""
+
+import inspect
+import sys
+from typing import Any
+
+from torch import nn
+
+from sparsemla.integrations.transformers._families import Family, Module
+
+# The methods of attention and the indexer, in any release, and the functions that they call.
+METHODS = (
+    "forward",
+    "expand_kv",
+    "build_attention_mask_from_topk",
+    "get_visible_tokens",
+    "get_pooled_states",
+    "append_visible_tail",
+)
+FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "eager_attention_forward")
+LIBRARIES = ("transformers", "torch")
+
+
+def is_original(function: Any) -> bool:
+    """Whether a function and its decorators are all Transformers' or PyTorch's. `functools.wraps` hides the rest."""
+    function = getattr(function, "__func__", function)
+    if not inspect.isfunction(function) or function.__globals__["__name__"].split(".")[0] not in LIBRARIES:
+        return False
+    return not hasattr(function, "__wrapped__") or is_original(function.__wrapped__)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module runs any forward hook, its own or a global one."""
+    shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(shared or module._forward_hooks or module._forward_pre_hooks)
+
+
+def forward_name(module: nn.Module) -> str:
+    """Under a device map, Accelerate wraps `forward` to move inputs and weights. Its wrapper must stay outermost."""
+    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def check_forward(module: Module) -> None:
+    """Raise if installing a `forward` would discard another."""
+    if getattr(getattr(module, forward_name(module)), "__func__", None) is not type(module).forward:
+        raise _replaced(f"{type(module).__name__}.forward")
+    check_methods(module)
+
+
+def check_methods(module: Module) -> None:
+    """Raise if the class or the instance has a method of its own, the instance's `forward` aside."""
+    for name in METHODS:
+        method = getattr(type(module), name, None)
+        if method is not None and (not is_original(method) or (name != "forward" and name in vars(module))):
+            raise _replaced(f"{type(module).__name__}.{name}")
+
+
+def check_functions(family: Family) -> None:
+    for name in FUNCTIONS:
+        function = getattr(sys.modules[family.module], name, None)
+        # With the package `kernels`, some are modules that hold the function.
+        if function is not None and not isinstance(function, nn.Module) and not is_original(function):
+            raise _replaced(f"{family.module}.{name}")
+
+
+def _replaced(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has been replaced, but sparsemla computes Transformers' own attention and never calls it"
+    )

@@ -1,0 +1,29 @@
+"""The supported releases of Transformers, and where their models differ."""
+
+import warnings
+
+import transformers
+from packaging.version import Version
+
+OLDEST_RELEASE, NEWEST_RELEASE = "5.17", "5.27"
+
+
+def _parse(version: str) -> tuple[int, ...]:
+    return Version(version).release[:2]
+
+
+# The sparse models cached the results of `kv_b_proj`. Now they cache its inputs, as the dense ones do.
+CACHES_EXPANDED_KEYS = _parse(transformers.__version__) < (5, 18)
+# Indexers drop padding: it selects nothing, and takes no place in a pool.
+INDEXERS_DROP_PADDING = _parse(transformers.__version__) >= (5, 26)
+
+
+def check_release() -> None:
+    found = transformers.__version__
+    if _parse(found) < _parse(OLDEST_RELEASE):
+        raise ImportError(f"enable: Transformers {OLDEST_RELEASE} or later is needed, but {found} is installed")
+    if _parse(found) > _parse(NEWEST_RELEASE):
+        warnings.warn(
+            f"sparsemla is tested with Transformers {OLDEST_RELEASE} to {NEWEST_RELEASE}, but {found} is installed",
+            stacklevel=3,
+        )
