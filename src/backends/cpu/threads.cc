@@ -1,10 +1,17 @@
+// OpenMP gives only the default thread count, so that OMP_NUM_THREADS and torch.set_num_threads apply. Its own threads
+// do not suit: a parallel region waits for each of them to be scheduled, which is slow on busy cores, and forever in
+// a forked child.
 #include "backends/cpu/threads.h"
 
 #include <omp.h>
 #include <pthread.h>
+#include <semaphore.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <memory>
 #include <thread>
 
 #include "sparsemla/execution.h"
@@ -14,19 +21,100 @@ namespace {
 
 std::atomic<int> chosen_threads{0};
 
-// A forked child inherits libgomp's record of its threads but not the threads, and would wait for them forever.
-// The handler is set at load time, because another library may be the one that starts them.
-std::atomic<bool> forked{false};
-const bool kWatchingForks = pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
-
 thread_local bool inside_parallel_for = false;
+
+// Spins briefly before it sleeps. std::counting_semaphore yields instead, which costs a time slice on a busy core.
+class Semaphore {
+ public:
+  Semaphore() { sem_init(&count_, 0, 0); }
+
+  void release() { sem_post(&count_); }
+  bool try_acquire() { return sem_trywait(&count_) == 0; }
+
+  void acquire() {
+    constexpr std::chrono::microseconds kSpin{50};  // Bridges the gap between two loops of one call.
+    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (try_acquire()) return;
+    }
+    while (sem_wait(&count_) != 0) continue;  // A signal interrupted it.
+  }
+
+ private:
+  sem_t count_;
+};
+
+struct Loop {
+  void work() {
+    const int worker = next_worker++;
+    inside_parallel_for = true;
+    for (int64_t index = next_task++; index < tasks; index = next_task++) task(body, index, worker);
+    inside_parallel_for = false;
+  }
+
+  int64_t tasks;
+  cpu::threads_detail::Task task;
+  const void* body;
+  std::fenv_t arithmetic{};  // The caller's, so that a task's result does not depend on who runs it.
+  std::atomic<int64_t> next_task{0};
+  std::atomic<int> next_worker{0};
+};
+
+// The caller invites helpers and starts on the tasks at once. When none is left it withdraws the invitations that are
+// still open, so it never waits for a thread that has not started. The threads last as long as the process.
+class Pool {
+ public:
+  // Returns false, having done nothing, if another caller has the pool.
+  bool try_run(Loop& loop, int helpers) {
+    if (taken_.test_and_set(std::memory_order_acquire)) return false;
+    while (threads_ < helpers && start_thread()) ++threads_;
+    helpers = std::min(helpers, threads_);
+    std::fegetenv(&loop.arithmetic);
+    loop_ = &loop;
+    for (int helper = 0; helper < helpers; ++helper) invitations_.release();
+    loop.work();
+    while (helpers > 0 && invitations_.try_acquire()) --helpers;
+    for (; helpers > 0; --helpers) finished_.acquire();
+    taken_.clear(std::memory_order_release);
+    return true;
+  }
+
+ private:
+  // std::thread would allocate, and throw if the process may have no more threads.
+  bool start_thread() {
+    pthread_t thread{};
+    const auto entry = [](void* pool) -> void* { static_cast<Pool*>(pool)->help(); };
+    return pthread_create(&thread, nullptr, entry, this) == 0 && pthread_detach(thread) == 0;
+  }
+
+  [[noreturn]] void help() {
+    for (;;) {
+      invitations_.acquire();
+      std::fesetenv(&loop_->arithmetic);
+      loop_->work();
+      finished_.release();
+    }
+  }
+
+  std::atomic_flag taken_;
+  int threads_ = 0;
+  Loop* loop_ = nullptr;
+  Semaphore invitations_;
+  Semaphore finished_;
+};
+
+// A forked child has none of the threads, so it starts with a new pool.
+Pool& pool() {
+  static Pool pool;
+  [[maybe_unused]] static const int watching = pthread_atfork(nullptr, nullptr, [] { std::construct_at(&pool); });
+  return pool;
+}
 
 }  // namespace
 
 void set_cpu_threads(int threads) { chosen_threads = std::max(threads, 0); }
 
 int cpu_threads() {
-  if (forked || !kWatchingForks) return 1;
   const int chosen = chosen_threads;
   return chosen > 0 ? chosen : omp_get_max_threads();
 }
@@ -42,19 +130,12 @@ int max_workers() {
 int available_workers() { return inside_parallel_for ? 1 : std::min(cpu_threads(), max_workers()); }
 
 void threads_detail::run(int64_t tasks, int workers, Task task, const void* body) {
-  const auto team = static_cast<int>(std::min<int64_t>(tasks, std::min(workers, available_workers())));
-  if (team <= 1) {
-    for (int64_t index = 0; index < tasks; ++index) task(body, index, 0);
-    return;
+  if (const auto team = std::min<int64_t>(tasks, std::min(workers, available_workers())); team > 1) {
+    Loop loop{tasks, task, body};
+    if (pool().try_run(loop, static_cast<int>(team) - 1)) return;
+    return loop.work();
   }
-  std::atomic<int64_t> next{0};
-  // libgomp ends the threads that a smaller team leaves out, so all are woken and the spare ones do nothing.
-#pragma omp parallel num_threads(available_workers())
-  if (const int worker = omp_get_thread_num(); worker < team) {
-    inside_parallel_for = true;
-    for (int64_t index = next++; index < tasks; index = next++) task(body, index, worker);
-    inside_parallel_for = false;
-  }
+  for (int64_t index = 0; index < tasks; ++index) task(body, index, 0);
 }
 
 }  // namespace cpu
