@@ -103,6 +103,18 @@ bool Checker::workspace(const Execution& execution, size_t bytes) {
                  "workspace must be aligned to ", kVectorAlignment, " bytes");
 }
 
+bool Checker::no_overlap(const Execution& execution) {
+  const auto bytes = static_cast<int64_t>(execution.workspace != nullptr ? execution.workspace_bytes : 0);
+  if (!note("workspace", {.data = execution.workspace, .element_bytes = bytes}, /*written=*/true)) return false;
+  if (const auto complaint = tensors_.complaint()) require(false, *complaint);
+  return ok();
+}
+
+bool Checker::note(const Name& name, const Footprint& footprint, bool written) {
+  return require(tensors_.add(name, footprint, written), name, " is past the limit of ", OverlapCheck::kCapacity,
+                 " tensors in a call");
+}
+
 // All that does not depend on what the axes mean.
 bool Checker::check_kind(const Name& name, const Tensor& tensor, DTypes dtypes) {
   require(tensor.given(), name, " is required");
@@ -154,7 +166,7 @@ bool Checker::check_memory(const Name& name, const Tensor& tensor, int alignment
               stride, " elements on axis ", axis, ", but its rows must be aligned to ", alignment, " bytes");
     }
   }
-  return ok();
+  return note(name, Footprint::of(tensor), /*written=*/false);
 }
 
 bool Checker::check_writable(const Name& name, const Tensor& tensor) {
@@ -163,6 +175,7 @@ bool Checker::check_writable(const Name& name, const Tensor& tensor) {
     require(tensor.shape[axis] == 1 || tensor.strides[axis] != 0, name, " has stride 0 on axis ", axis,
             ", but the elements of an output must not share memory");
   }
+  mark_written(tensor);
   return ok();
 }
 

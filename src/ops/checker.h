@@ -8,6 +8,7 @@
 #include "core/limits.h"
 #include "ops/checked_tensor.h"
 #include "ops/message.h"
+#include "ops/overlap.h"
 #include "sparsemla/execution.h"
 #include "sparsemla/status.h"
 
@@ -39,6 +40,7 @@ inline constexpr int kVectorAlignment = 16;
 enum class Purpose { kRun, kShapesOnly };
 
 // Keeps the first failure and ignores every later check, so that an operation reads as a plain list of demands.
+// It refers to the tensors that it has checked, so they must outlive it.
 class Checker {
  public:
   Checker(const char* operation, Purpose purpose) : operation_(operation), purpose_(purpose) {}
@@ -82,10 +84,17 @@ class Checker {
   // That the caller's workspace serves a kernel that needs `bytes`. Returns ok().
   bool workspace(const Execution& execution, size_t bytes);
 
+  // Notes that the call writes a tensor that was checked as an input, if it is given. Outputs need no such note.
+  void mark_written(const Tensor& tensor) { tensors_.mark_written(tensor); }
+
+  // That nothing written, the workspace included, overlaps itself or any other tensor. Comes last. Returns ok().
+  bool no_overlap(const Execution& execution);
+
  private:
   bool check_kind(const Name& name, const Tensor& tensor, DTypes dtypes);
   bool check_axis(const Name& name, int64_t size, Axis& axis);
   bool check_memory(const Name& name, const Tensor& tensor, int alignment);
+  bool note(const Name& name, const Footprint& footprint, bool written);
   bool check_writable(const Name& name, const Tensor& tensor);
 
   const char* operation_;
@@ -94,6 +103,7 @@ class Checker {
   Device device_;
   Name device_source_;
   bool has_device_ = false;
+  OverlapCheck tensors_;
 };
 
 }  // namespace sparsemla::ops

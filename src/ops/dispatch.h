@@ -20,7 +20,7 @@ class Operation {
   Status run(const Args& args, const Execution& execution) const {
     Checker check(name_, Purpose::kRun);
     plan(check, args, execution.backend, [&](const Kernel<Problem>& kernel, const Problem& problem, size_t bytes) {
-      if (!check.workspace(execution, bytes)) return Status();
+      if (!check.workspace(execution, bytes) || !check.no_overlap(execution)) return Status();
       return kernel.run(problem, {.device = check.device().index,
                                   .stream = execution.stream,
                                   .workspace = static_cast<std::byte*>(execution.workspace),
