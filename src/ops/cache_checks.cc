@@ -152,6 +152,8 @@ void check_write_options(Checker& check, const PagedCache& cache, const CacheVie
   if (!check.ok()) return;
   check.require(cache.scale.has_value() || view.layout.scales.type != ScaleType::kWholeCache,
                 "cache.scale is required to write to ", kind_of(cache), ", whose values saturate at 448 times it");
+  check.mark_written(cache.data);
+  check.mark_written(cache.scales);
   check_scale_rule(check, rule);
   check.require(rule == ScaleRule::kPow2 || view.layout.scales.type != ScaleType::kE8m0, "scale_rule is amax, but ",
                 kind_of(cache), " has e8m0 scales, which need pow2");

@@ -38,6 +38,8 @@ bool describe(Checker& check, const SampleArgs& args, SampleProblem& problem) {
                 static_cast<int>(args.rule), ", but must be min_p_first, top_p_first or joint");
   problem.out_tokens = check.one_per_row("out_tokens", args.out_tokens, DType::kInt32, rows).pointer<int32_t>();
   problem.out_valid = check.one_per_row("out_valid", args.out_valid, DType::kBool, rows).pointer<uint8_t>();
+  check.mark_written(args.out_tokens);
+  check.mark_written(args.out_valid);
   return problem.rows > 0;
 }
 
