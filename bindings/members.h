@@ -70,6 +70,14 @@ inline auto members(SampleArgs& x) {
                   x.out_valid);
 }
 
+struct ValidateArgs {
+  Batch batch;
+  PagedCache cache;
+  int kpool;
+};
+
+inline auto members(ValidateArgs& x) { return std::tie(x.batch, x.cache, x.kpool); }
+
 template <class T>
 concept HasMembers = requires(T& value) {
   members(value);
