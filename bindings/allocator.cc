@@ -1,11 +1,11 @@
 #include "allocator.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
+
+#include "interpreter.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
 #include "backends/cuda/common/device.h"
@@ -74,12 +74,10 @@ Allocator::~Allocator() {
 
 // Results do not come from DLPack's table: PyTorch would wrap them as foreign memory, which record_stream ignores.
 nb::object Allocator::empty(std::span<const int64_t> shape, DType dtype) const {
-  if (direct_ == nullptr) return framework_.module().attr("empty")(like_, to_tuple(shape), element_type(dtype).name);
+  if (direct_ == nullptr) return framework_.empty(like_, to_tuple(shape), dtype);
   const nb::handle allocate = on_gpu_ ? direct_->on_current_gpu : direct_->on_cpu;
   const nb::object arguments = allocation_arguments(shape, direct_->dtypes[static_cast<size_t>(dtype)]);
-  PyObject* const tensor = PyObject_CallObject(allocate.ptr(), arguments.ptr());
-  if (tensor == nullptr) throw nb::python_error();
-  return nb::steal(tensor);
+  return take_result(stop_at_exit(PyObject_CallObject, allocate.ptr(), arguments.ptr()));
 }
 
 void* Allocator::scratch(size_t bytes, void* stream) {

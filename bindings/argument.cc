@@ -5,12 +5,17 @@
 #include <limits>
 #include <stdexcept>
 
+#include "interpreter.h"
+
 namespace sparsemla::python {
 namespace {
 
 // NumPy's scalars pass. Tensors do not, though they convert to numbers, because that would wait for the device.
 bool is_abstract_number(nb::handle value, const char* kind) {
-  return nb::isinstance(value, nb::module_::import_("numbers").attr(kind));
+  const nb::object numbers = take_result(stop_at_exit(PyImport_ImportModule, "numbers"));
+  const int answer = stop_at_exit(PyObject_IsInstance, value.ptr(), nb::getattr(numbers, kind).ptr());
+  if (answer < 0) throw nb::python_error();
+  return answer != 0;
 }
 
 }  // namespace

@@ -10,7 +10,6 @@ constexpr size_t kUsualReferences = 32;
 constexpr const char* kNotUnderJax = "is given, but must be None with JAX arrays, whose memory XLA manages";
 
 nb::handle workspace_measured;
-alignas(kVectorBytes) std::byte nowhere;
 
 Backend to_backend(const Argument& argument) {
   using enum Backend;
@@ -19,7 +18,7 @@ Backend to_backend(const Argument& argument) {
 }
 
 bool suits(const View& view, const Needs& needs) {
-  return view.rows_aligned(needs.alignment) && (!needs.contiguous || view.contiguous());
+  return !view.lazy && view.rows_aligned(needs.alignment) && (!needs.contiguous || view.contiguous());
 }
 
 std::string attribute_text(const Argument& argument, const char* attribute) {
@@ -34,13 +33,6 @@ View view_dense(const Argument& argument, const Framework& framework) {
     const std::string reason = nb::str(error.value()).c_str();
     argument.raise_type_error("must be a dense tensor with storage: " + reason.substr(0, reason.find('\n')));
   }
-}
-
-// Stands for an output while only its shape matters.
-Tensor placeholder(void* address, Shape shape, DType dtype, Device device) {
-  View view{.tensor = {.data = address, .dtype = dtype, .device = device}};
-  view.set_layout(shape, packed_strides(shape));
-  return view.tensor;
 }
 
 }  // namespace
@@ -76,7 +68,7 @@ void Call::adopt(const Framework& framework, const Argument& first) {
   device_ = trace_.emplace(framework, backend_).device();
 }
 
-View Call::view(const Argument& argument) {
+const View& Call::add(const Argument& argument, Role role) {
   const Framework* framework = Framework::of(argument.value);
   if (framework == nullptr) argument.raise_wrong_class("a PyTorch tensor, a NumPy array or a JAX array");
   const bool is_first = framework_ == nullptr;
@@ -85,7 +77,16 @@ View Call::view(const Argument& argument) {
     argument.raise_type_error(std::string("is a ") + framework->kind() + ", but " + first_.name + " is a " +
                               framework_->kind());
   }
-  return trace_ ? trace_->add_operand(argument.value) : view_memory(argument, *framework, is_first);
+  if (framework->intercepts() && may_trace_ && !only_measures()) throw Intercepted{framework};
+  const Operand& operand = operands_.add(argument, role, [&] {
+    return trace_ ? trace_->add_operand(argument.value) : view_memory(argument, *framework, is_first);
+  });
+  if (operand.written()) {
+    if (!operand.view.writable) argument.raise_value_error("is read-only, but the call writes to it");
+    if (operand.view.repeats_elements()) argument.raise_value_error("has a stride of 0, but the call writes to it");
+    if (trace_) trace_->update_last_operand();
+  }
+  return operand.view;
 }
 
 View Call::view_memory(const Argument& argument, const Framework& framework, bool is_first) {
@@ -93,32 +94,23 @@ View Call::view_memory(const Argument& argument, const Framework& framework, boo
   if (!view.on_known_device) {
     argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but must be on cpu or cuda");
   }
-  if (view.tensor.data == nullptr && view.elements() > 0) argument.raise_value_error("has no storage");
+  if (const Autograd* autograd = framework.autograd()) autograd->read_flags(argument.value, view);
+  if (view.lazy && !view.writable) view.tensor.data = nullptr;  // A zero tensor, whose slices have offsets from null.
+  if (view.tensor.data == nullptr && !view.lazy && view.elements() > 0) argument.raise_value_error("has no storage");
   if (is_first) device_ = view.tensor.device;
   return view;
 }
 
-View Call::view_to_write(const Argument& argument) {
-  const View found = view(argument);
-  if (!found.writable) argument.raise_value_error("is read-only, but the call writes to it");
-  if (found.repeats_elements()) argument.raise_value_error("has a stride of 0, but the call writes to it");
-  if (trace_) trace_->update_last_operand();
-  return found;
-}
-
-Allocator& Call::allocator() {
-  return allocator_ ? *allocator_ : allocator_.emplace(*framework_, first_.value, device_);
-}
-
-Tensor Call::keep(nb::object tensor) {
-  alive_.push_back(std::move(tensor));
-  return view(arg(alive_.back(), "a copy")).tensor;
+Tensor Call::plan_copy(const ElementType& type) {
+  has_copies_ = true;
+  operands_.last().copy_type = &type;
+  return operands_.placeholder(type.dtype.value_or(DType::kUInt8));
 }
 
 Tensor Call::input(const Argument& argument, const Needs& needs) {
-  const View found = view(argument);
+  const View& found = add(argument, Role::kInput);
   if (!found.has_dtype()) raise_wrong_dtype(argument, needs.types);
-  return suits(found, needs) ? found.tensor : keep(framework_->copy(argument.value, *found.type));
+  return suits(found, needs) ? found.tensor : plan_copy(*found.type);
 }
 
 Tensor Call::optional_input(const Argument& argument, const Needs& needs) {
@@ -126,44 +118,33 @@ Tensor Call::optional_input(const Argument& argument, const Needs& needs) {
 }
 
 Tensor Call::indices(const Argument& argument, bool contiguous) {
-  const View found = view(argument);
+  const View& found = add(argument, Role::kInput);
   if (found.type != nullptr && found.type->dtype == DType::kInt32) {
-    if (suits(found, {.contiguous = contiguous})) return found.tensor;
-    return keep(framework_->copy(argument.value, *found.type));
+    return suits(found, {.contiguous = contiguous}) ? found.tensor : plan_copy(*found.type);
   }
   if (!found.is("int64") && !found.is("uint32")) raise_wrong_dtype(argument, "int32, int64 or uint32");
-  return keep(framework_->saturate_to_int32(argument.value));
+  operands_.last().saturate = true;
+  return plan_copy(element_type(DType::kInt32));
 }
 
 Tensor Call::optional_indices(const Argument& argument, bool contiguous) {
   return argument.is_none() ? Tensor{} : indices(argument, contiguous);
 }
 
-Tensor Call::contiguous_as(const Argument& argument, const View& view, DType dtype) {
-  if (view.type->dtype == dtype && suits(view, {.contiguous = true})) return view.tensor;
-  const Tensor copy = keep(framework_->copy(argument.value, element_type(dtype)));
-  if (!trace_) return copy;
-  Tensor same_shape = view.tensor;  // JAX gives an int64 as two halves, on one more axis.
-  same_shape.data = copy.data;
-  same_shape.dtype = dtype;
-  return same_shape;
+Tensor Call::contiguous_as(const Argument& /*argument*/, const View& view, DType dtype) {
+  return view.type->dtype == dtype && suits(view, {.contiguous = true}) ? view.tensor : plan_copy(element_type(dtype));
 }
 
 PerRow<uint64_t> Call::random_seed() {
   if (trace_) arg(Py_None, "seed").raise_value_error("is None, but JAX has no generator: pass jax.random.bits(key)");
-  nb::object seed = framework_->random_seed(first_.value);
-  if (PyLong_Check(seed.ptr())) return {arg(seed, "seed").bits()};
-  return {.values = keep(std::move(seed))};
+  draws_seed_ = true;
+  return {};
 }
 
-Tensor Call::updated(const Argument& argument, const Needs& needs) {
-  const View found = view_to_write(argument);
+Tensor Call::written(const Argument& argument, const Needs& needs, Role role) {
+  const View& found = add(argument, role);
   if (!found.has_dtype()) raise_wrong_dtype(argument, needs.types);
-  if (suits(found, needs)) return found.tensor;
-
-  const Tensor stand_in = keep(framework_->copy(argument.value, *found.type));
-  write_backs_.emplace_back(argument.value, alive_.back());
-  return stand_in;
+  return suits(found, needs) ? found.tensor : plan_copy(*found.type);
 }
 
 void Call::expect_outputs(nb::handle out, int count, bool spare) {
@@ -184,27 +165,87 @@ void Call::expect_outputs(nb::handle out, int count, bool spare) {
 }
 
 Tensor Call::output(const char* name, Shape shape, DType dtype, const Needs& needs) {
-  nb::object& result = results_[next_result_++];
-  if (!result.is_none()) return updated({result, operation_, name, results_.size() > 1 ? "out" : nullptr}, needs);
-  if (trace_) return placeholder(trace_->add_result(shape, dtype), shape, dtype, device_);
-  if (only_measures()) return placeholder(&nowhere, shape, dtype, device_);
-  result = allocator().empty(shape, dtype);
-  return view(arg(result, name)).tensor;
+  const size_t index = next_result_++;
+  const Argument argument{results_[index], operation_, name, results_.size() > 1 ? "out" : nullptr};
+  if (!argument.is_none()) return written(argument, needs, Role::kGivenResult);
+  Operand& operand =
+      operands_.add(argument, Role::kNewResult, [&] { return View{.tensor = {.dtype = dtype, .device = device_}}; });
+  operand.view.set_layout(shape, /*strides=*/shape);  // Any will do, as a placeholder has its own.
+  operand.result_index = index;
+  return operands_.placeholder(dtype);
+}
+
+Status Call::check_own_backend() const {
+  const Status status = check_backend(backend_, device_);
+  return status.ok() ? status : Status(status.code(), std::string(operation_) + ": " + status.message());
+}
+
+// What the C++ API cannot check, or would check too late.
+void Call::check_memory() {
+  if (!workspace_.is_none()) add_workspace();
+  operands_.refuse_lazy();
+  const Autograd* autograd = framework_->autograd();
+  followed_by_autograd_ = autograd != nullptr && autograd->follows(operands_.all());
+  if (has_copies_ || followed_by_autograd_) operands_.refuse_overlap();
+}
+
+void Call::add_workspace() {
+  const Argument argument = arg(workspace_, "workspace");
+  const View& given = add(argument, Role::kWorkspace);
+  if (!given.is("uint8")) raise_wrong_dtype(argument, "uint8");
+  if (!given.contiguous()) argument.raise_value_error("has gaps, but must be contiguous");
+  if (given.tensor.device != device_) {
+    argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but " + first_.name + " is on " +
+                               attribute_text(first_, "device"));
+  }
+}
+
+Allocator& Call::allocator() {
+  return allocator_ ? *allocator_ : allocator_.emplace(*framework_, first_.value, device_);
+}
+
+View Call::view_made(nb::handle tensor) {
+  if (trace_) return trace_->add_operand(tensor);
+  const Argument argument = arg(tensor, "a new tensor");
+  const Framework* framework = Framework::of(tensor);
+  if (framework == nullptr) argument.raise_wrong_class(framework_->kind());
+  View view = view_dense(argument, *framework);
+  if (view.tensor.data == nullptr && view.elements() > 0) argument.raise_value_error("has no storage");
+  return view;
+}
+
+void Call::make_tensors() {
+  for (Operand& operand : operands_.all()) {
+    const nb::handle given = operand.argument.value;
+    if (operand.copy_type != nullptr) {
+      operand.made =
+          operand.saturate ? framework_->saturate_to_int32(given) : framework_->copy(given, *operand.copy_type);
+    } else if (operand.role != Role::kNewResult) {
+      continue;
+    } else if (trace_) {
+      operand.address = trace_->add_result(operand.view.shape(), operand.view.tensor.dtype);
+      continue;
+    } else {
+      operand.made = results_[operand.result_index] =
+          allocator().empty(operand.view.shape(), operand.view.tensor.dtype);
+    }
+    operand.address = view_made(operand.made).tensor.data;
+  }
+}
+
+PerRow<uint64_t> Call::draw_seed() {
+  const nb::handle seed = alive_.emplace_back(framework_->random_seed(first_.value));
+  if (PyLong_Check(seed.ptr())) return {arg(seed, "seed").bits()};
+  return {.values = view_made(seed).tensor};
 }
 
 Execution Call::prepare(size_t workspace_bytes) {
+  // Ahead of the work, since autograd may refuse a write.
+  if (followed_by_autograd_) framework_->autograd()->refuse_gradients(operation_, operands_.all());
   Execution execution{.backend = backend_, .stream = framework_->current_stream(device_)};
   if (!workspace_.is_none()) {
-    const Argument argument = arg(workspace_, "workspace");
-    const View given = view_to_write(argument);
-    if (!given.is("uint8")) raise_wrong_dtype(argument, "uint8");
-    if (!given.contiguous()) argument.raise_value_error("has gaps, but must be contiguous");
-    if (given.tensor.device != device_) {
-      argument.raise_value_error("is on " + attribute_text(argument, "device") + ", but " + first_.name + " is on " +
-                                 attribute_text(first_, "device"));
-    }
-    execution.workspace = given.tensor.data;
-    execution.workspace_bytes = given.elements();
+    execution.workspace = operands_.last().view.tensor.data;
+    execution.workspace_bytes = operands_.last().view.elements();
   } else if (workspace_bytes > 0) {
     execution.workspace = allocator().scratch(workspace_bytes, execution.stream);
     execution.workspace_bytes = workspace_bytes;
@@ -213,7 +254,10 @@ Execution Call::prepare(size_t workspace_bytes) {
 }
 
 nb::object Call::finish() {
-  for (const auto& [destination, source] : write_backs_) framework_->assign(destination, source);
+  for (const Operand& operand : operands_.all()) {
+    if (operand.written() && operand.copy_type != nullptr) framework_->assign(operand.argument.value, operand.made);
+  }
+  if (const Autograd* autograd = framework_->autograd()) autograd->advance_versions(operands_.all());
   switch (results_.size()) {
     case 0: return nb::none();
     case 1: return results_[0];

@@ -1,5 +1,6 @@
 // One call of an operation from Python: turns its tensors into views that the C++ API accepts, keeps them alive,
-// supplies outputs and the workspace, and runs it. On JAX arrays it is checked alike, but then traced.
+// supplies outputs and the workspace, and runs it. Nothing is allocated or copied until `run` has checked the
+// arguments. On JAX arrays it is checked alike, but then traced.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,12 +10,15 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "allocator.h"
 #include "argument.h"
 #include "framework.h"
+#include "interpreter.h"
+#include "operands.h"
 #include "sparsemla/sparsemla.h"
 #include "trace.h"
 #include "workspace_sizes.h"
@@ -49,19 +53,19 @@ class Call {
   void forbid_tracing() { may_trace_ = false; }  // For a call that needs its tensors' values at once.
 
   // The first tensor viewed decides the framework and the device.
-  View view(const Argument& argument);
-  View view_to_write(const Argument& argument);
+  View view(const Argument& argument) { return add(argument, Role::kInput); }
+  View view_to_write(const Argument& argument) { return add(argument, Role::kUpdated); }
 
   // Inputs are copied or converted if they must be. The optional forms take None.
   Tensor input(const Argument& argument, const Needs& needs);
   Tensor optional_input(const Argument& argument, const Needs& needs);
   Tensor indices(const Argument& argument, bool contiguous = false);
   Tensor optional_indices(const Argument& argument, bool contiguous = false);
-  Tensor contiguous_as(const Argument& argument, const View& view, DType dtype);
-  PerRow<uint64_t> random_seed();
+  Tensor contiguous_as(const Argument& argument, const View& view, DType dtype);  // Right after `view(argument)`.
+  PerRow<uint64_t> random_seed();                                                 // Asks `run` to draw `args.seed`.
 
   // A tensor that the call writes. If the C++ API cannot do so directly, a copy stands in and is written back.
-  Tensor updated(const Argument& argument, const Needs& needs);
+  Tensor updated(const Argument& argument, const Needs& needs) { return written(argument, needs, Role::kUpdated); }
 
   // Takes `out=` for an operation with `count` results, which `output` then yields in order. With `spare`,
   // one more entry that is None may follow.
@@ -74,37 +78,76 @@ class Call {
   // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
   template <class Args, class GivenArgs>
   nb::object run(Status (*operation)(const Args&, const Execution&), GivenArgs& args) {
-    size_t bytes = 0;
-    if constexpr (requires { workspace_size(args, backend_, bytes); }) {
-      if (trace_ || only_measures()) {
-        raise_if_failed(workspace_size(args, backend_, bytes));
-      } else if (workspace_.is_none()) {
-        raise_if_failed(recall_workspace_size(args, backend_, bytes));
+    if constexpr (std::is_const_v<GivenArgs>) {
+      std::remove_const_t<GivenArgs> own = args;
+      return run(operation, own);
+    } else {
+      const size_t bytes = check(operation, args);
+      if (only_measures()) raise_measured(bytes);
+      if (!trace_) check_memory();
+      if (operands_.has_placeholders()) {
+        make_tensors();
+        operands_.fill_in(args);
+        if constexpr (requires { args.mask_steps; }) {
+          if (has_copies_) args.mask = build_mask(args.mask_steps);
+        }
       }
-    } else if (trace_) {
-      raise_if_failed(trace_->check(operation, args));
-    }
-    if (only_measures()) raise_measured(bytes);
-    if constexpr (HasMembers<std::remove_const_t<GivenArgs>>) {
       if (trace_) return finish_traced(trace_->emit(operation_, args, bytes));
-    }
+      if constexpr (requires { args.seed; }) {
+        if (draws_seed_) {
+          const PerRow<uint64_t> seed = draw_seed();
+          args.seed = {seed.value, seed.values};
+        }
+      }
 
-    const Execution execution = prepare(bytes);
-    Status status;
-    {
-      const nb::gil_scoped_release unlocked;
-      status = operation(args, execution);
+      const Execution execution = prepare(bytes);
+      Status status;
+      {
+        const WithoutGil unlocked;
+        status = operation(args, execution);
+      }
+      raise_if_failed(status);
+      return finish();
     }
-    raise_if_failed(status);
-    return finish();
   }
 
  private:
+  // Checks shapes, types and limits ahead of the call, if anything is to be allocated. Returns the workspace's size.
+  template <class Args, class GivenArgs>
+  size_t check(Status (*operation)(const Args&, const Execution&), GivenArgs& args) const {
+    size_t bytes = 0;
+    constexpr bool kHasWorkspace = requires { workspace_size(args, backend_, bytes); };
+    const auto measure = [&] {
+      if constexpr (kHasWorkspace) {
+        return workspace_size(args, backend_, bytes);
+      } else {
+        // A back end for the other kind of device is refused once all arguments have passed.
+        const bool on_gpu = device_.kind == DeviceKind::kCuda;
+        const Status status = operation(args, {.backend = on_gpu ? Backend::kReference : Backend::kSm80});
+        return status.code() == StatusCode::kUnsupported ? check_own_backend() : status;
+      }
+    };
+    if (trace_ || only_measures()) {
+      raise_if_failed(measure());
+    } else if (operands_.has_placeholders() || draws_seed_ || (kHasWorkspace && workspace_.is_none())) {
+      raise_if_failed(recall_workspace_size(args, backend_, bytes, measure));
+    }
+    return bytes;
+  }
+
   [[noreturn]] static void raise_measured(size_t bytes);
+  Status check_own_backend() const;
   void adopt(const Framework& framework, const Argument& first);
+  const View& add(const Argument& argument, Role role);
   View view_memory(const Argument& argument, const Framework& framework, bool is_first);
+  Tensor plan_copy(const ElementType& type);
+  Tensor written(const Argument& argument, const Needs& needs, Role role);
+  void check_memory();
+  void add_workspace();
   Allocator& allocator();
-  Tensor keep(nb::object tensor);
+  View view_made(nb::handle tensor);
+  void make_tensors();
+  PerRow<uint64_t> draw_seed();
   Execution prepare(size_t workspace_bytes);
   nb::object finish();
   nb::object finish_traced(nb::object arrays);
@@ -117,11 +160,14 @@ class Call {
   Argument first_{};
   Device device_;
   bool may_trace_ = true;
+  bool has_copies_ = false;
+  bool draws_seed_ = false;
+  bool followed_by_autograd_ = false;
   std::optional<Trace> trace_;
   std::optional<Allocator> allocator_;
 
   std::vector<nb::object> alive_;  // Another thread may rebind a member of a Batch while the GIL is released.
-  std::vector<std::pair<nb::handle, nb::handle>> write_backs_;
+  Operands operands_;
   std::vector<nb::object> results_;  // None until allocated.
   size_t next_result_ = 0;
 };

@@ -3,6 +3,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include "framework.h"
+#include "interpreter.h"
+
 namespace sparsemla::python {
 
 void define_cache_operations(nanobind::module_& module);
@@ -15,7 +18,17 @@ void define_xla_handlers(nanobind::module_& module);
 // Defines a function all of whose arguments may be None, which nanobind refuses by default.
 template <class... Handles>
 void define_operation(nanobind::module_& module, const char* name, nanobind::object (*function)(Handles...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Handles)), nanobind::arg().none())...);
+  const auto call = [name, function](Handles... arguments) {
+    note_calling_thread();
+    const Framework* framework = nullptr;
+    try {
+      return function(arguments...);
+    } catch (const Intercepted& intercepted) {
+      framework = intercepted.framework;
+    }
+    return framework->dispatch(name, nanobind::make_tuple(arguments...));
+  };
+  module.def(name, call, (static_cast<void>(sizeof(Handles)), nanobind::arg().none())...);
 }
 
 }  // namespace sparsemla::python

@@ -10,6 +10,7 @@
 
 #include "argument.h"
 #include "definitions.h"
+#include "interpreter.h"
 #include "view.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
@@ -25,7 +26,7 @@ namespace {
 
 template <class Action>
 void on_gpu(const char* doing, Action action) {
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   if (const Status status = gpu::check_device(0); !status.ok()) throw std::runtime_error(status.message());
   const gpu::DeviceScope scope(0);
   const cudaError_t error = action();

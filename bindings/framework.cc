@@ -3,13 +3,18 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <list>
+#include <utility>
 #include <vector>
+
+#include "interpreter.h"
 
 namespace sparsemla::python {
 namespace {
 
 nb::handle framework_finder;
+thread_local bool dispatching = false;
 
 const dlpack::ExchangeTable* find_table(nb::handle type) {
   const nb::object capsule = nb::getattr(type, dlpack::kTableAttribute, nb::none());
@@ -45,24 +50,35 @@ View view_from_description(nb::handle description) {
   auto strides = nb::cast<std::vector<int64_t>>(description.attr("byte_strides"));
   for (size_t axis = 0; axis < shape.size() && view.element_bytes > 0; ++axis) {
     if (shape[axis] > 1 && strides[axis] % view.element_bytes != 0) view.strides_known = false;
-    strides[axis] /= view.element_bytes;
   }
+  if (!view.strides_known) {
+    view.given_shape = shape;
+    view.given_byte_strides = strides;
+  }
+  for (int64_t& stride : strides) stride /= std::max(view.element_bytes, 1);
   view.set_layout(shape, strides);
   return view;
 }
 
 }  // namespace
 
-Framework::Framework(nb::handle type, nb::handle module)
-    : type_(type.inc_ref()),
+template <class... Arguments>
+nb::object Framework::call(const char* function, Arguments&&... arguments) const {
+  return call_python(nb::getattr(module_, function), std::forward<Arguments>(arguments)...);
+}
+
+Framework::Framework(nb::handle tensor, nb::handle module)
+    : type_(tensor.type().inc_ref()),
       module_(module.inc_ref()),
       traced_(nb::hasattr(module, "custom_call")),
-      table_(traced_ ? nullptr : find_table(type)) {
+      table_(traced_ ? nullptr : find_table(type_)),
+      intercepts_(nb::hasattr(module, "intercepts") && call("intercepts", type_).is(Py_True)) {
+  if (nb::hasattr(module, "autograd")) autograd_.emplace(call("autograd", tensor));
   if (nb::hasattr(module, "direct_allocator")) find_direct_allocator();
 }
 
 void Framework::find_direct_allocator() {
-  const nb::object found = module_.attr("direct_allocator")(type_);
+  const nb::object found = call("direct_allocator", type_);
   if (found.is_none()) return;
   direct_.on_cpu = nb::getattr(found, "on_cpu").release();
   direct_.on_current_gpu = nb::getattr(found, "on_current_gpu").release();
@@ -82,17 +98,27 @@ const Framework* Framework::of(nb::handle object) {
   for (const Framework& framework : known) {
     if (framework.type_.is(type)) return &framework;
   }
-  const nb::object module = framework_finder(type);
-  return module.is_none() ? nullptr : &known.emplace_back(Framework(type, module));
+  const nb::object module = call_python(framework_finder, type);
+  return module.is_none() ? nullptr : &known.emplace_back(Framework(object, module));
 }
 
 const char* Framework::kind() const { return nb::borrow<nb::str>(module_.attr("KIND")).c_str(); }
 
-View Framework::view(nb::handle tensor) const {
-  return table_ != nullptr ? view_from_table(tensor) : view_from_description(module_.attr("describe")(tensor));
+bool Framework::intercepts() const { return intercepts_ && !dispatching; }
+
+nb::object Framework::dispatch(const char* operation, const nb::tuple& arguments) const {
+  struct Scope {
+    Scope() { dispatching = true; }
+    ~Scope() { dispatching = false; }
+  } const scope;
+  return call("dispatch", operation, arguments);
 }
 
-View Framework::outline(nb::handle tensor) const { return view_from_description(module_.attr("outline")(tensor)); }
+View Framework::view(nb::handle tensor) const {
+  return table_ != nullptr ? view_from_table(tensor) : view_from_description(call("describe", tensor));
+}
+
+View Framework::outline(nb::handle tensor) const { return view_from_description(call("outline", tensor)); }
 
 View Framework::view_from_table(nb::handle tensor) const {
   dlpack::Tensor source;
@@ -115,21 +141,23 @@ View Framework::view_from_table(nb::handle tensor) const {
 void* Framework::current_stream(Device device) const {
   if (device.kind == DeviceKind::kCpu) return nullptr;
   if (table_ == nullptr) {
-    return reinterpret_cast<void*>(nb::cast<uintptr_t>(module_.attr("current_stream")(device.index)));
+    return reinterpret_cast<void*>(nb::cast<uintptr_t>(call("current_stream", device.index)));
   }
   void* stream = nullptr;
   if (table_->current_stream(nb::device::cuda::value, device.index, &stream) != 0) throw nb::python_error();
   return stream;
 }
 
-nb::object Framework::random_seed(nb::handle like) const { return module_.attr("random_seed")(like); }
-
-nb::object Framework::copy(nb::handle tensor, const ElementType& type) const {
-  return module_.attr("copy")(tensor, type.name);
+nb::object Framework::empty(nb::handle like, const nb::object& shape, DType dtype) const {
+  return call("empty", like, shape, element_type(dtype).name);
 }
 
-nb::object Framework::saturate_to_int32(nb::handle tensor) const { return module_.attr("saturate_to_int32")(tensor); }
+nb::object Framework::random_seed(nb::handle like) const { return call("random_seed", like); }
 
-void Framework::assign(nb::handle destination, nb::handle source) const { module_.attr("assign")(destination, source); }
+nb::object Framework::copy(nb::handle tensor, const ElementType& type) const { return call("copy", tensor, type.name); }
+
+nb::object Framework::saturate_to_int32(nb::handle tensor) const { return call("saturate_to_int32", tensor); }
+
+void Framework::assign(nb::handle destination, nb::handle source) const { call("assign", destination, source); }
 
 }  // namespace sparsemla::python

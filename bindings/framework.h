@@ -5,7 +5,9 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <optional>
 
+#include "autograd.h"
 #include "dlpack.h"
 #include "view.h"
 
@@ -35,20 +37,30 @@ class Framework {
   const char* kind() const;
   nb::handle module() const { return module_; }
   const DirectAllocator* direct_allocator() const { return direct_.on_cpu ? &direct_ : nullptr; }
+  const Autograd* autograd() const { return autograd_ ? &*autograd_ : nullptr; }
   bool is_traced() const { return traced_; }
+
+  // Whether the type redefines its framework's operators, so that a call must go through `dispatch`. No type does
+  // during a dispatch, which ends in the extension again.
+  bool intercepts() const;
+  nb::object dispatch(const char* operation, const nb::tuple& arguments) const;
 
   View view(nb::handle tensor) const;
   View outline(nb::handle tensor) const;  // Only the type and the shape of a tensor that is traced.
   void* current_stream(Device device) const;
 
   // New tensors are contiguous, and on the device of their source.
+  nb::object empty(nb::handle like, const nb::object& shape, DType dtype) const;
   nb::object random_seed(nb::handle like) const;  // An integer or a tensor.
   nb::object copy(nb::handle tensor, const ElementType& type) const;
   nb::object saturate_to_int32(nb::handle tensor) const;
   void assign(nb::handle destination, nb::handle source) const;
 
  private:
-  Framework(nb::handle type, nb::handle module);
+  Framework(nb::handle tensor, nb::handle module);
+
+  template <class... Arguments>
+  nb::object call(const char* function, Arguments&&... arguments) const;
 
   void find_direct_allocator();
   View view_from_table(nb::handle tensor) const;
@@ -58,7 +70,14 @@ class Framework {
   nb::handle module_;
   bool traced_;
   const dlpack::ExchangeTable* table_;
+  bool intercepts_;
   DirectAllocator direct_;
+  std::optional<Autograd> autograd_;
+};
+
+// Ends a call whose arguments must go to `framework.dispatch` instead.
+struct Intercepted {
+  const Framework* framework;
 };
 
 }  // namespace sparsemla::python

@@ -1,6 +1,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "definitions.h"
+#include "interpreter.h"
 #include "structures.h"
 
 namespace sparsemla::python {
@@ -27,6 +28,7 @@ nb::list usable_backends() {
 
 void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // The classes and frameworks registered here are kept until the process ends.
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(prepare_for_exit));
   module.attr("__version__") = SPARSEMLA_VERSION;
   module.def("set_framework_finder", Framework::set_finder);
   module.def("set_structure_classes", set_structure_classes);

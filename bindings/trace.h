@@ -22,14 +22,6 @@ class Trace {
   void update_last_operand();
   void* add_result(std::span<const int64_t> shape, DType dtype);
 
-  // Checks the arguments of an operation that has no workspace_size to do so, without running it.
-  template <class Args>
-  Status check(Status (*operation)(const Args&, const Execution&), const Args& args) const {
-    // A back end for the other kind of device is refused once all arguments have passed.
-    const Status status = operation(args, {.backend = on_gpu() ? Backend::kReference : Backend::kSm80});
-    return status.code() == StatusCode::kUnsupported ? check_backend(backend_, device_) : status;
-  }
-
   // Returns the results, and then the updated operands.
   template <class Args>
   nb::object emit(const char* operation, Args args, size_t workspace_bytes) {

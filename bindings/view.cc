@@ -60,6 +60,10 @@ std::vector<int64_t> packed_strides(std::span<const int64_t> shape) {
 
 void View::set_layout(std::span<const int64_t> shape, std::span<const int64_t> strides) {
   const int folded = std::max(static_cast<int>(shape.size()) - Tensor::kMaxRank, 0);
+  if (folded > 0 && given_shape.empty()) {
+    given_shape.assign(shape.begin(), shape.end());
+    for (const int64_t stride : strides) given_byte_strides.push_back(stride * element_bytes);
+  }
   tensor.rank = static_cast<int>(shape.size()) - folded;
   for (int axis = 0; axis < tensor.rank; ++axis) {
     tensor.shape[axis] = shape[folded + axis];
@@ -79,6 +83,23 @@ void View::set_layout(std::span<const int64_t> shape, std::span<const int64_t> s
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
     if (empty || tensor.shape[axis] == 1) tensor.strides[axis] = packed_stride(tensor, axis);
   }
+}
+
+Tensor View::packed(void* address, DType dtype) const {
+  Tensor result = tensor;
+  result.data = address;
+  result.dtype = dtype;
+  for (int axis = result.rank - 1; axis >= 0; --axis) result.strides[axis] = packed_stride(result, axis);
+  return result;
+}
+
+std::span<const int64_t> View::shape() const {
+  return given_shape.empty() ? std::span(tensor.shape.data(), tensor.rank) : std::span(given_shape);
+}
+
+ops::Footprint View::footprint() const {
+  if (!given_shape.empty()) return {tensor.data, given_shape, given_byte_strides, 1, element_bytes};
+  return {tensor.data, shape(), std::span(tensor.strides.data(), tensor.rank), element_bytes, element_bytes};
 }
 
 int64_t View::elements() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "dlpack.h"
+#include "ops/overlap.h"
 #include "sparsemla/tensor.h"
 
 namespace sparsemla::python {
@@ -34,10 +35,20 @@ struct View {
   bool writable = true;
   bool on_known_device = true;
   bool strides_known = true;  // False if a Tensor cannot express them.
+  bool lazy = false;          // True if the values are not those in memory: PyTorch's negated views and zero tensors.
+
+  // The layout as it was given, if `tensor` has folded axes or strides that split an element. Otherwise empty.
+  std::vector<int64_t> given_shape;
+  std::vector<int64_t> given_byte_strides;
 
   // Folds axes beyond Tensor::kMaxRank into the first, and replaces strides that no address depends on.
   void set_layout(std::span<const int64_t> shape, std::span<const int64_t> strides);
 
+  // A tensor of this shape at `address`, without gaps.
+  Tensor packed(void* address, DType dtype) const;
+
+  ops::Footprint footprint() const;
+  std::span<const int64_t> shape() const;  // With no axis folded.
   bool is(std::string_view type_name) const { return type != nullptr && type->name == type_name; }
   bool has_dtype() const { return type != nullptr && type->dtype.has_value(); }
   int64_t elements() const;

@@ -59,9 +59,10 @@ class Fingerprint {
   uint64_t value_ = 1;
 };
 
-// For a call that is about to run, which checks the arguments and the workspace again. Needs the GIL.
-template <class Args>
-Status recall_workspace_size(Args& args, Backend backend, size_t& bytes) {
+// Calls `measure`, which checks the arguments and sets `bytes`, unless such arguments have passed recently. For a call
+// that is about to run, which checks the arguments and the workspace again. Needs the GIL.
+template <class Args, class Measure>
+Status recall_workspace_size(Args& args, Backend backend, size_t& bytes, const Measure& measure) {
   struct Entry {
     uint64_t fingerprint;
     size_t bytes;
@@ -73,7 +74,7 @@ Status recall_workspace_size(Args& args, Backend backend, size_t& bytes) {
   fingerprint.add(args);
   Entry& entry = recent[fingerprint.value() % recent.size()];
   if (entry.fingerprint != fingerprint.value()) {
-    if (Status status = workspace_size(args, backend, bytes); !status.ok()) return status;
+    if (Status status = measure(); !status.ok()) return status;
     entry = {fingerprint.value(), bytes};
   }
   bytes = entry.bytes;

@@ -7,13 +7,23 @@ from sparsemla import _native
 
 
 def operations() -> Any:
-    """Return the extension, unless PyTorch is tracing. An eager call so never pays for PyTorch's dispatcher."""
+    """Return the extension, unless something in PyTorch has to see the call. So eager calls skip its dispatcher."""
     torch = sys.modules.get("torch")
     if torch is None:
         return _native
-    # torch.export traces under a dispatch mode, without Dynamo. is_compiling alone is true in other threads too.
-    if torch.compiler.is_dynamo_compiling() or (torch._C._len_torch_dispatch_stack() and torch.compiler.is_compiling()):
+    if torch.compiler.is_dynamo_compiling():
         from sparsemla._frameworks import torch_calls
 
         return torch_calls
+    state = torch._C
+    if (
+        state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        from sparsemla._frameworks import torch_modes
+
+        return torch_modes
     return _native

@@ -42,6 +42,7 @@ TYPE_ERRORS = {
     "top_k: x has type float64, but must be float32, bfloat16": lambda: top_k(np.zeros(3), 1),
     "top_k: x has type >f4": lambda: top_k(X.astype(">f4"), 1),
     "top_k: x has type object": lambda: top_k(X.astype(object), 1),
+    "top_k: x must be a dense tensor with storage: it is a masked array": lambda: top_k(np.ma.masked_less(X, 1), 1),
     "top_k: k is of type float, but must be an integer": lambda: top_k(X, 1.0),
     "top_k: row_k has type int16, but must be int32, int64 or uint32": lambda: top_k(X, 1, row_k=np.int16([1, 1])),
     "top_k: out is of type ndarray, but must be a tuple": lambda: top_k(X, 5, out=X),

@@ -77,7 +77,7 @@ def test_tensors_that_require_grad(torch):
     for source, expected in [(x, [[3], [2]]), (x.T, [[2], [3]])]:
         values, _ = sparsemla.top_k(source, 1)
         assert values.tolist() == expected
-        assert type(values) is torch.Tensor and not values.requires_grad
+        assert type(values) is torch.Tensor
 
 
 def test_inference_mode(torch):

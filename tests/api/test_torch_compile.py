@@ -129,12 +129,6 @@ def test_an_unseeded_draw_follows_the_generator(tensors):
     assert draws[0] == draws[2] != draws[1] and draws[0][0] != draws[0][1]
 
 
-def test_results_have_no_gradient(tensors):
-    x = tensors.put(ROW).requires_grad_()
-    values, _ = compiled(lambda x: sparsemla.top_k(x * 2, 1))(x)
-    assert values.tolist() == [6] and not values.requires_grad
-
-
 ERRORS = {
     "top_k: k is of type float": (TypeError, lambda x: sparsemla.top_k(x, 1.5)),
     "top_k: k is -1": (ValueError, lambda x: sparsemla.top_k(x, -1)),

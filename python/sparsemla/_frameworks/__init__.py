@@ -11,6 +11,9 @@ and a `dtype` is a name such as "bfloat16".
 - `assign(destination, source)`.
 - `random_seed(like)`, an integer or an int64 tensor of rank 0 from the framework's generator.
 - Optionally `direct_allocator(tensor_class)`, a `DirectAllocator` or None.
+- Optionally `autograd(tensor)`, an `Autograd`, for a framework that records operations as they run.
+- Optionally `intercepts(tensor_class)`. If it is true, a call with such a tensor becomes
+  `dispatch(operation, arguments)`.
 
 A framework that traces has `outline`, `first_gpu` and `custom_call` in place of `empty`, `assign` and `random_seed`.
 """
@@ -59,6 +62,24 @@ class DirectAllocator(NamedTuple):
     reserve_on_gpu: Callable[[int, int], int]
     release_on_gpu: Callable[[int], None]
     dtype: Callable[[str], Any]
+
+
+class Autograd(NamedTuple):
+    """What a call owes to PyTorch beyond its tensors' memory.
+
+    A tensor's object points to its TensorImpl at `implementation_offset`, which has its dispatch keys at `keys_offset`.
+    While `is_recording()`, a call runs `refuse_gradients` if one of its tensors requires grad or `histories` has an
+    entry. `advance_versions` takes the tensors that a call has overwritten.
+    """
+
+    implementation_offset: int
+    keys_offset: int
+    negative_key: int
+    zero_key: int
+    is_recording: Callable[[], bool]
+    histories: dict[int, Any]
+    refuse_gradients: Callable[..., None]
+    advance_versions: Callable[[tuple[Any, ...]], None]
 
 
 def find(tensor_class: type) -> ModuleType | None:

@@ -16,6 +16,8 @@ def dtype_name(dtype: np.dtype) -> str:
 
 
 def describe(array: np.ndarray) -> Description:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise RuntimeError("it is a masked array, so pass its filled()")
     address, read_only = array.__array_interface__["data"]
     return Description(
         address, dtype_name(array.dtype), array.itemsize, array.shape, array.strides, writable=not read_only

@@ -1,18 +1,21 @@
 """PyTorch tensors. Nothing here waits for the device, so all of it can be captured in a CUDA graph."""
 
+import ctypes
 import functools
+import inspect
 import threading
 from typing import Any
 
 import torch
 
-from sparsemla._frameworks import INT32_MAX, INT32_MIN, Description, DirectAllocator
+from sparsemla._frameworks import INT32_MAX, INT32_MIN, Autograd, Description, DirectAllocator, torch_gradients
 
 KIND = "PyTorch tensor"
 
 # Odd, with bits that look random, so that no two pairs of a small seed and an offset mix to the same number.
 _SEED_STEP = 0x9E3779B97F4A7C15
 _PHILOX_WORDS = 4
+_TENSOR_IMPL_BYTES = 26 * 8  # At most, by an assertion in c10/core/TensorImpl.h.
 _generator_lock = threading.Lock()
 
 
@@ -54,6 +57,44 @@ def direct_allocator(tensor_class: type) -> DirectAllocator | None:
     reserve = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", _reserve)
     release = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete)
     return DirectAllocator(on_cpu, on_gpu, current_gpu, reserve, release, functools.partial(getattr, torch))
+
+
+def _offset_of(word: int, address: int, size: int) -> int:
+    for offset in range(0, size, 8):
+        if ctypes.c_uint64.from_address(address + offset).value == word:
+            return offset
+    raise RuntimeError(f"sparsemla cannot read the dispatch keys of PyTorch {torch.__version__}'s tensors")
+
+
+def autograd(tensor: torch.Tensor) -> Autograd:
+    """Finds where tensors keep their dispatch keys. `is_neg()` would give up the GIL for every tensor of a call."""
+    state: Any = torch._C
+    with state.DisableTorchFunction():
+        address, keys = tensor._cdata, state._dispatch_keys(tensor).raw_repr()
+    return Autograd(
+        implementation_offset=_offset_of(address, id(tensor), torch.Tensor.__basicsize__),
+        keys_offset=_offset_of(keys, address, _TENSOR_IMPL_BYTES),
+        negative_key=state.DispatchKeySet(state.DispatchKey.Negative).raw_repr(),
+        zero_key=state.DispatchKeySet(state.DispatchKey.ZeroTensor).raw_repr(),
+        is_recording=torch.is_grad_enabled,
+        histories=torch_gradients.histories,
+        refuse_gradients=torch_gradients.refuse_gradients,
+        advance_versions=state._increment_version,
+    )
+
+
+def intercepts(tensor_class: type) -> bool:
+    for hook in ("__torch_function__", "__torch_dispatch__"):
+        own = inspect.getattr_static(tensor_class, hook)
+        if all(own is not inspect.getattr_static(plain, hook) for plain in (torch.Tensor, torch.nn.Parameter)):
+            return True
+    return False
+
+
+def dispatch(operation: str, arguments: tuple[Any, ...]) -> Any:
+    from sparsemla._frameworks import torch_calls
+
+    return getattr(torch_calls, operation)(*arguments)
 
 
 def copy(tensor: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -1,11 +1,14 @@
 """Registers each operation as `torch.ops.sparsemla.<name>`, with the extension as its kernel on every device."""
 
+from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from sparsemla import _native
-from sparsemla._frameworks import torch_shapes
+from sparsemla._frameworks import torch_gradients, torch_shapes
 from sparsemla._frameworks.torch_parameters import (
     BATCH,
     CACHE,
@@ -62,7 +65,25 @@ PARAMETERS: dict[str, dict[str, Parameter]] = {
     },
 }  # fmt: skip
 
+_DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 _library = torch.library.Library("sparsemla", "DEF")
+
+
+def refuse_shared_outputs(name: str, arguments: list[Any], out: Any) -> None:
+    """Results are copied into `out` after the operator, so the extension cannot see that one is given twice."""
+    others = list(zip(PARAMETERS[name], arguments, strict=True))
+    for index, given in enumerate(out if isinstance(out, (tuple, list)) else [out]):
+        if not isinstance(given, torch.Tensor):
+            continue
+        for key, other in others:
+            if isinstance(other, torch.Tensor) and other is given:
+                raise ValueError(f"{name}: out[{index}] overlaps {key}, but the call writes to it")
+        others.append((f"out[{index}]", given))
+
+
+def _tensors_in(arguments: Iterable[Any]) -> list[torch.Tensor]:
+    items = (item for value in arguments for item in (value if isinstance(value, list) else [value]))
+    return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def _without_negatives(shape: tuple[Any, ...]) -> list[Any]:
@@ -90,11 +111,24 @@ def _register(name: str, parameters: dict[str, Parameter]) -> None:
         results = shapes(**dict(zip(parameters, rebuild(flat), strict=True)))
         return [flat[0].new_empty(_without_negatives(shape), dtype=dtype) for shape, dtype in results]
 
+    def record(keys: torch._C.DispatchKeySet, *flat: Any) -> list[torch.Tensor] | None:
+        """The kernel at autograd's level of the dispatcher."""
+        below = keys & torch._C._after_autograd_keyset
+        if below.highestPriorityTypeId() in _DEVICES and forward_ad._current_level < 0:
+            return run(*flat)  # Only the extension is left, which sees to backward by itself.
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator.redispatch(below, *flat)
+        inputs = _tensors_in([value for value, written in zip(flat, writes, strict=True) if not written])
+        torch_gradients.refuse_gradients(name, inputs, _tensors_in(compress(flat, writes)), results or [])
+        return results
+
     declared = ", ".join(entry for key, parameter in parameters.items() for entry in parameter.declare(key))
     schema = f"{name}({declared}, str backend) -> {'()' if shapes is None else 'Tensor[]'}"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     _library.impl(name, run, "CompositeExplicitAutograd")
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # As in an eager call, no result has a gradient.
+    operator = getattr(torch.ops.sparsemla, name).default
+    writes = [argument.alias_info is not None for argument in operator._schema.arguments]
+    _library.impl(name, record, "Autograd", with_keyset=True)
     torch.library.register_fake(f"sparsemla::{name}", fake, lib=_library)
 
 

@@ -1,0 +1,60 @@
+#include "operands.h"
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#include "ops/overlap.h"
+
+namespace sparsemla::python {
+namespace {
+
+// Placeholders lie in the kernel's half of the address space, where no tensor can be, and pass every alignment check.
+constexpr uintptr_t kFirstPlaceholder = uintptr_t{1} << 63;
+constexpr uintptr_t kPlaceholderStep = 256;
+
+}  // namespace
+
+Tensor Operands::placeholder(DType dtype) {
+  ++placeholders_;
+  return last().view.packed(reinterpret_cast<void*>(kFirstPlaceholder + (all_.size() - 1) * kPlaceholderStep), dtype);
+}
+
+void Operands::refuse_lazy() const {
+  for (const Operand& operand : all_) {
+    if (!operand.view.lazy || operand.copy_type != nullptr) continue;
+    operand.argument.raise_value_error("is a negated view or a zero tensor, but is used in place: pass its clone()");
+  }
+}
+
+void Operands::refuse_overlap() const {
+  ops::OverlapCheck check;
+  for (const Operand& operand : all_) {
+    if (operand.role == Role::kNewResult || operand.view.tensor.data == nullptr) continue;
+    const Argument& argument = operand.argument;
+    const ops::Name name = argument.owner != nullptr ? ops::Name(argument.owner, ".", argument.name) : argument.name;
+    check.add(name, operand.view.footprint(), operand.written());  // The C++ API refuses a call with too many.
+  }
+  if (const auto complaint = check.complaint()) {
+    throw nb::value_error((std::string(all_.front().argument.operation) + ": " + *complaint).c_str());
+  }
+}
+
+int Operands::fill(Tensor& tensor) const {
+  const uintptr_t index = (reinterpret_cast<uintptr_t>(tensor.data) - kFirstPlaceholder) / kPlaceholderStep;
+  if (index >= all_.size()) return 0;
+  tensor.data = all_[index].address;
+  return 1;
+}
+
+int Operands::fill(MaskSteps& steps) const {
+  int found = 0;
+  for (MaskStep& step : steps) found += fill(step);
+  return found;
+}
+
+void Operands::expect_all(int found) const {
+  if (found < placeholders_) throw std::logic_error("sparsemla: bindings/members.h leaves out a tensor of this call");
+}
+
+}  // namespace sparsemla::python
