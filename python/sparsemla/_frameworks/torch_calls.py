@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sparsemla._frameworks.torch_operators import PARAMETERS
+from sparsemla._frameworks.torch_operators import PARAMETERS, refuse_shared_outputs
 from sparsemla._frameworks.torch_parameters import OPTIONAL_TENSOR, TENSOR, TEXT, expect
 from sparsemla._types import Selection
 
@@ -32,6 +32,7 @@ def _store(name: str, result: torch.Tensor, out: Any, may_widen: bool) -> torch.
 
 def _compute(name: str, *arguments: Any) -> Any:
     *own, out, backend, workspace = arguments
+    refuse_shared_outputs(name, own, out)
     results = _call_operator(name, *own, backend, workspace)
     if len(results) == 1:
         return _store(name, results[0], out, may_widen=False)
