@@ -77,7 +77,7 @@ const View& Call::add(const Argument& argument, Role role) {
     argument.raise_type_error(std::string("is a ") + framework->kind() + ", but " + first_.name + " is a " +
                               framework_->kind());
   }
-  if (framework->intercepts() && may_trace_ && !only_measures()) throw Intercepted{framework};
+  if (framework->intercepts() && may_trace_ && !only_measures()) throw Intercepted(framework);
   const Operand& operand = operands_.add(argument, role, [&] {
     return trace_ ? trace_->add_operand(argument.value) : view_memory(argument, *framework, is_first);
   });

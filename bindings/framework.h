@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <exception>
 #include <optional>
 
 #include "autograd.h"
@@ -76,7 +77,9 @@ class Framework {
 };
 
 // Ends a call whose arguments must go to `framework.dispatch` instead.
-struct Intercepted {
+struct Intercepted : std::exception {
+  explicit Intercepted(const Framework* framework) : framework(framework) {}
+
   const Framework* framework;
 };
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <set>
 #include <string>
 #include <utility>
@@ -31,8 +32,8 @@ struct Strided {
 
   // The address of each byte of each element.
   std::vector<int64_t> bytes() const {
-    std::vector<int64_t> found;
-    for (int byte = 0; byte < element_bytes; ++byte) found.push_back(address + byte);
+    std::vector<int64_t> found(element_bytes);
+    std::iota(found.begin(), found.end(), address);
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       for (const int64_t start : std::exchange(found, {})) {
         for (int64_t index = 0; index < shape[axis]; ++index) found.push_back(start + index * byte_strides[axis]);
