@@ -26,6 +26,7 @@ def test_a_child_of_a_process_that_ran_parallel_pytorch_has_threads_of_its_own(t
         if os.fork() == 0:
             signal.alarm(60)
             import sparsemla
+            sparsemla.set_cpu_threads(3)  # LLVM's OpenMP forgets its count in a child.
             right = sparsemla.top_k(x, 9)[0].tolist() == expected
             os._exit(0 if right and len(os.listdir("/proc/self/task")) == 3 else 1)
         assert os.wait()[1] == 0
