@@ -117,6 +117,8 @@ def test_metadata_is_read_in_any_letter_case(run_file, rng, spell):
     ("options", "stored", "unused", "scale"),
     [
         ((), {"softmax_scale": "0.1", "format": "pt"}, "'format', 'softmax_scale'", "0.135234, the model's default"),
+        ((), {"Model": "my-finetune", "scale": "0.1"}, "'Model'", "0.1"),
+        ((), {"SCALE": "0.1", "Scale": "0.2"}, "'SCALE', 'Scale'", "0.135234, the model's default"),
         ((), {"scale": "0.1", "Scale": "0.2"}, "'Scale'", "0.1"),
         (("--scale", 0.3), {"Scale": "0.2"}, "'Scale'", "0.3"),
         (("--model", "kimi-k2"), {"Model": "GLM-5", "TOP_K": "9", "Scale": "0.2"}, "'Model', 'TOP_K'", "0.2"),

@@ -72,8 +72,8 @@ class _Reader:
 def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> tuple[Model, set[str]]:
     """Return the model, and the keys of the metadata that have no effect on it."""
     names = [name for name in settings.PARSERS if name not in given]
-    model_key = storage.find_key(metadata, "model")
-    used = {storage.find_key(metadata, "format_version")}
+    model_key = storage.find_key(metadata, "model", settings.PARSERS["model"])
+    used = {storage.version_key(metadata)}
     if "model" in given and model_key:
         if metadata[model_key].strip().lower() == given["model"]:
             used.add(model_key)
@@ -81,7 +81,7 @@ def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> tup
             names = [name for name in names if name == "scale"]  # The rest suit another model.
     stored = {}
     for name in names:
-        if key := storage.find_key(metadata, name):
+        if key := storage.find_key(metadata, name, settings.PARSERS[name]):
             used.add(key)
             try:
                 stored[name] = settings.PARSERS[name](metadata[key].strip())

@@ -1,7 +1,7 @@
 """Opens and writes versioned safetensors files."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +20,45 @@ FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _MOST_NAMES = 20
 
 
-def find_key(metadata: Mapping[str, str], name: str) -> str | None:
-    """Return the key that spells `name` exactly, or else in another letter case or with hyphens."""
+def _is_valid(text: str, parse: Callable[[str], object]) -> bool:
+    try:
+        parse(text.strip())
+    except ValueError:
+        return False
+    return True
+
+
+def find_key(metadata: Mapping[str, str], name: str, parse: Callable[[str], object]) -> str | None:
+    """Return the key that spells `name` exactly, or else in another letter case or with hyphens.
+
+    Another spelling may be the author's own note, as in `Model: my-finetune`, and such a file must open. So it counts
+    only if its value is valid, and if no third spelling has another.
+    """
     if name in metadata:
         return name
-    keys = sorted(key for key in metadata if key.strip().lower().replace("-", "_") == name)
-    if len({metadata[key] for key in keys}) > 1:
-        raise CommandError(f"metadata {' and '.join(map(repr, keys))} give different values for {name}")
-    return keys[0] if keys else None
+    spellings = (key for key in metadata if key.strip().lower().replace("-", "_") == name)
+    keys = sorted(key for key in spellings if _is_valid(metadata[key], parse))
+    return keys[0] if len({metadata[key] for key in keys}) == 1 else None
+
+
+def _parse_version(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"format_version is {text!r}, but must be a whole number from 1 up")
+    return int(text)
+
+
+def version_key(metadata: Mapping[str, str]) -> str | None:
+    return find_key(metadata, "format_version", _parse_version)
 
 
 def _check_version(metadata: Mapping[str, str]) -> None:
-    key = find_key(metadata, "format_version")
+    key = version_key(metadata)
     text = metadata[key].strip() if key else "1"
-    if not text.isdecimal() or int(text) < 1:
-        raise CommandError(f"format_version is {text!r}, but must be a whole number from 1 up")
-    if int(text) > FORMAT_VERSION:
+    try:
+        version = _parse_version(text)
+    except ValueError as error:
+        raise CommandError(str(error)) from error
+    if version > FORMAT_VERSION:
         raise CommandError(
             f"format_version is {text}, but sparsemla {__version__} reads up to {FORMAT_VERSION}: upgrade sparsemla"
         )
