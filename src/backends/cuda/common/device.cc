@@ -1,10 +1,13 @@
 #include "backends/cuda/common/device.h"
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <array>
 #include <string>
+
+#include "backends/cuda/common/driver.h"
 
 namespace sparsemla::gpu {
 namespace {
@@ -56,14 +59,19 @@ Status check_device(int device) {
 const DeviceInfo& device_info(int device) { return devices().info[device]; }
 
 DeviceScope::DeviceScope(int device) {
-  int current = device;
-  if (cudaGetDevice(&current) == cudaSuccess && current != device && cudaSetDevice(device) == cudaSuccess) {
-    previous_ = current;
-  }
+  static const auto get_context = find_in_driver<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  int current = -1;
+  if (get_context == nullptr || get_context(&context) != CUDA_SUCCESS) return;
+  if (context != nullptr && cudaGetDevice(&current) == cudaSuccess && current == device) return;
+  previous_ = context;
+  switched_ = cudaSetDevice(device) == cudaSuccess;
 }
 
+// cudaSetDevice would create a context on the device that a new thread has by default.
 DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  static const auto set_context = find_in_driver<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+  if (switched_) set_context(static_cast<CUcontext>(previous_));
 }
 
 Status copy_to_host(void* host, const void* device, size_t bytes, void* stream) {

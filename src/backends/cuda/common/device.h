@@ -21,7 +21,7 @@ Status check_device(int device);
 // For a device that passed check_device.
 const DeviceInfo& device_info(int device);
 
-// Makes a device current until the end of the scope.
+// Makes a device current until the end of the scope. The thread then has its earlier context again, or none.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -30,7 +30,8 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = -1;
+  void* previous_ = nullptr;  // A CUcontext.
+  bool switched_ = false;
 };
 
 // Copies after the stream's earlier work, and waits for the copy.

@@ -47,16 +47,24 @@ Status launch_as(void (*)(Parameters...), KernelHandle kernel, const Launch& lau
 
 }  // namespace launch_detail
 
-// How many clusters of such a grid run at once; 0 if none can, or on an error. Clusters do not span the groups that
-// multiprocessors come in, whose sizes differ from card to card.
 template <auto kKernel>
-int clusters_that_fit(int device, const Grid& grid) {
-  return count_clusters(launch_detail::handle_of<kKernel>(), device, grid);
+const ClusterCounts& cluster_counts(const Launch& launch) {
+  return count_clusters(launch_detail::handle_of<kKernel>(), launch);
 }
 
 template <auto kKernel, class... Arguments>
 Status launch_kernel(const Launch& launch, const Grid& grid, const Arguments&... arguments) {
   return launch_detail::launch_as(kKernel, launch_detail::handle_of<kKernel>(), launch, grid, arguments...);
+}
+
+// For a kernel that gives each row one cluster, of any power of two. Halves the clusters until the stream can run them.
+template <auto kKernel, class... Arguments>
+Status launch_row_clusters(const Launch& launch, Grid grid, const Arguments&... arguments) {
+  while (grid.cluster_blocks > 1 && cluster_counts<kKernel>(launch)[grid.cluster_blocks] == 0) {
+    grid.cluster_blocks /= 2;
+    grid.blocks.x /= 2;
+  }
+  return launch_kernel<kKernel>(launch, grid, arguments...);
 }
 
 }  // namespace sparsemla::gpu

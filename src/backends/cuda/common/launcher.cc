@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -12,23 +13,21 @@
 namespace sparsemla::gpu {
 namespace {
 
-// Empty if the thread has no context yet.
-std::optional<unsigned long long> current_context() {
+// Null stands for the thread's context. Empty if it has none yet.
+std::optional<unsigned long long> context_id(CUcontext context = nullptr) {
   static const auto get_id = find_in_driver<PFN_cuCtxGetId_v12000>("cuCtxGetId");
   unsigned long long id = 0;
-  if (get_id == nullptr || get_id(nullptr, &id) != CUDA_SUCCESS) return std::nullopt;
+  if (get_id == nullptr || get_id(context, &id) != CUDA_SUCCESS) return std::nullopt;
   return id;
 }
 
 cudaError_t raise_limits(const void* symbol, int device, bool& hopper_code) {
   cudaFuncAttributes attributes{};
-  cudaError_t error = cudaFuncGetAttributes(&attributes, symbol);
+  const cudaError_t error = cudaFuncGetAttributes(&attributes, symbol);
   if (error != cudaSuccess) return error;
   hopper_code = attributes.ptxVersion >= 90;
   const int dynamic_bytes = device_info(device).shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
-  error = cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes);
-  if (error != cudaSuccess || !hopper_code) return error;
-  return cudaFuncSetAttribute(symbol, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  return cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes);
 }
 
 [[gnu::cold]] Status load(KernelHandle kernel, int device) {
@@ -40,7 +39,7 @@ cudaError_t raise_limits(const void* symbol, int device, bool& hopper_code) {
   cudaError_t error = raise_limits(kernel.symbol, device, loaded.overlaps);
   if (error == cudaSuccess) error = cudaGetFuncBySymbol(&function, kernel.symbol);
   if (error != cudaSuccess) return cuda_status(error, "loading a kernel");
-  if (const auto context = current_context()) {
+  if (const auto context = context_id()) {
     loaded.context = *context;
     loaded.function = function;
   }
@@ -67,11 +66,26 @@ cudaLaunchConfig_t config_of(const Grid& grid, void* stream, cudaLaunchAttribute
           .numAttrs = count};
 }
 
+// A handle that belongs to no context makes the stream's count.
+[[gnu::cold]] ClusterCounts ask_for_cluster_counts(const void* symbol, const Launch& launch) {
+  ClusterCounts counts{};
+  cudaKernel_t kernel = nullptr;
+  cudaError_t error = cudaGetKernel(&kernel, symbol);
+  for (int size = 1; size <= kMaxClusterSize && error == cudaSuccess; ++size) {
+    const Grid grid{dim3(size), 1, device_info(launch.device).shared_bytes_per_block * 3 / 4, size};
+    cudaLaunchAttribute attribute = cluster_attribute(grid);
+    const cudaLaunchConfig_t config = config_of(grid, launch.stream, &attribute, 1);
+    error = cudaOccupancyMaxActiveClusters(&counts[size], kernel, &config);
+  }
+  static_cast<void>(cuda_status(error, "counting clusters"));  // A size that is refused has none.
+  return counts;
+}
+
 // Spares the runtime's search for the kernel, a tenth of a launch. Empty if the handle does not serve this context.
 std::optional<cudaError_t> launch_by_driver(const LoadedKernel& loaded, const cudaLaunchConfig_t& config,
                                             void** arguments) {
   static const auto launch = find_in_driver<PFN_cuLaunchKernelEx_v11060>("cuLaunchKernelEx");
-  if (launch == nullptr || loaded.function == nullptr || current_context() != loaded.context) return std::nullopt;
+  if (launch == nullptr || loaded.function == nullptr || context_id() != loaded.context) return std::nullopt;
   // The runtime's attributes and error codes are the driver's under other names.
   static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
   const CUlaunchConfig same{.gridDimX = config.gridDim.x,
@@ -106,13 +120,17 @@ Status launch_handle(KernelHandle kernel, const Launch& launch, const Grid& grid
   return cuda_status(error ? *error : cudaLaunchKernelExC(&config, kernel.symbol, arguments), "launching a kernel");
 }
 
-int count_clusters(KernelHandle kernel, int device, const Grid& grid) {
-  if (!ensure_loaded(kernel, device).ok()) return 0;
-  cudaLaunchAttribute attribute = cluster_attribute(grid);
-  const cudaLaunchConfig_t config = config_of(grid, nullptr, &attribute, 1);
-  int clusters = 0;
-  const cudaError_t error = cudaOccupancyMaxActiveClusters(&clusters, kernel.symbol, &config);
-  return cuda_status(error, "counting clusters").ok() ? clusters : 0;
+const ClusterCounts& count_clusters(KernelHandle kernel, const Launch& launch) {
+  static const auto get_context = find_in_driver<PFN_cuStreamGetCtx_v9020>("cuStreamGetCtx");
+  static constexpr ClusterCounts kNone{};
+  thread_local std::map<unsigned long long, ClusterCounts> known;
+  CUcontext context = nullptr;
+  if (get_context(static_cast<CUstream>(launch.stream), &context) != CUDA_SUCCESS) return kNone;
+  const auto id = context_id(context);
+  if (!id || !ensure_loaded(kernel, launch.device).ok()) return kNone;
+  const auto [entry, is_new] = known.try_emplace(*id);
+  if (is_new) entry->second = ask_for_cluster_counts(kernel.symbol, launch);
+  return entry->second;
 }
 
 }  // namespace sparsemla::gpu

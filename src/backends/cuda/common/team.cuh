@@ -9,7 +9,7 @@
 
 namespace sparsemla::gpu {
 
-inline constexpr int kMaxTeamSize = 16;
+inline constexpr int kMaxTeamSize = kMaxClusterSize;
 
 struct Team {
   int rank = 0;

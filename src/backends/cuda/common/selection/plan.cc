@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
-#include "backends/cuda/common/device.h"
+#include "backends/cuda/common/launcher.h"
 
 namespace sparsemla::gpu::selection {
 
 int team_size_for(int32_t rows, Target target, int device) {
   if (target == Target::kPortable) return 1;
   const int multiprocessors = device_info(device).multiprocessors;
-  // A cluster lies within one of at most 8 processing clusters, and only 8 blocks are promised on every device.
-  int size = multiprocessors >= 8 * 16 ? 16 : 8;
+  int size = kMaxClusterSize;
   while (size > 1 && rows * size > multiprocessors) size /= 2;
   return size;
 }
@@ -23,7 +22,8 @@ Plan plan_selection(const Workload& workload, Target target, int device) {
   if (plan.team_size == 1 && all_fit_in_pairs && workload.columns > 2 * kMaxItemsAlone) plan.team_size = 2;
   plan.by_groups = workload.has_maxima && searches_by_groups(workload.columns, workload.k, plan.team_size);
 
-  const int32_t listed = round_up(ceil_div(workload.k, plan.team_size), kShareUnit / kGroupColumns);
+  // One block may have to list all groups, if the stream's context cannot run a cluster.
+  const int32_t listed = round_up(workload.k, kShareUnit / kGroupColumns);
   const int32_t list_bytes = plan.by_groups ? listed * static_cast<int>(sizeof(int32_t)) : 0;
   const int32_t staged_bytes = round_up(std::min(workload.k, kTileItems), 8) * static_cast<int>(sizeof(uint16_t));
   plan.sort_offset = std::max(kListOffset + list_bytes, kTileOffset + staged_bytes);

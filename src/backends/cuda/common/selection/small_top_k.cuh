@@ -157,7 +157,7 @@ Status run_small_top_k(const TopKProblem& problem, int team_size, const Launch& 
   const int spans = problem.columns / kSpanColumns + 1;
   const Grid grid{dim3(problem.rows * team_size), kThreads,
                   static_cast<int>(sizeof(SmallTopKStorage) + spans * sizeof(uint32_t)), team_size};
-  return launch_kernel<small_top_k_kernel<T>>(launch, grid, problem);
+  return launch_row_clusters<small_top_k_kernel<T>>(launch, grid, problem);
 }
 
 }  // namespace sparsemla::gpu::selection

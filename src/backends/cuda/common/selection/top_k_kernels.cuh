@@ -116,7 +116,7 @@ Status run_top_k(const TopKProblem& problem, const TopKPlan& plan, const Launch&
       SPARSEMLA_TRY(launch_kernel<group_maxima_kernel<T>>(launch, {blocks, kMaximaThreads}, params));
     }
     const Grid grid = grid_for(plan.selection, rows);
-    SPARSEMLA_TRY(launch_kernel<top_k_kernel<T>>(launch, grid, params));
+    SPARSEMLA_TRY(launch_row_clusters<top_k_kernel<T>>(launch, grid, params));
     params.first_row += rows;
   }
   return plan.sort_team_size > 0 ? sort_top_k<T>(problem, plan.sort_team_size, launch) : Status{};

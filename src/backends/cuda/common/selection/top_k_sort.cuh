@@ -62,7 +62,7 @@ Status sort_top_k(const TopKProblem& problem, int team_size, const Launch& launc
   if (result_bytes == 0) team_size = 1;
   const int shared_bytes = static_cast<int>(offsetof(TopKSortStorage<T>, results)) + result_bytes;
   const Grid grid{dim3(problem.rows * team_size), kThreads, shared_bytes, team_size};
-  return launch_kernel<sort_top_k_kernel<T>>(launch, grid, problem);
+  return launch_row_clusters<sort_top_k_kernel<T>>(launch, grid, problem);
 }
 
 }  // namespace sparsemla::gpu::selection
