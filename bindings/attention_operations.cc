@@ -28,16 +28,13 @@ nb::object call_attention(handle q, handle keys, handle batch, handle scale, han
                           handle splits, handle batch_invariant, handle return_max_logits, handle out, handle backend,
                           handle workspace) {
   Call call("attention", backend, workspace);
-  MaskedAttentionArgs args;
+  Masked<AttentionArgs> args;
   read_queries(call, ARG(q), args);
   args.keys = to_keys(call, ARG(keys));
   if (!batch.is_none()) args.batch = to_batch(call, ARG(batch));
   args.scale = ARG(scale).real();
   if (!extra.is_none()) args.extra = to_keys(call, ARG(extra));
-  if (!mask.is_none()) {
-    args.mask_steps = to_mask_steps(call, ARG(mask));
-    args.mask = build_mask(args.mask_steps);
-  }
+  args.set_mask(to_mask_steps(call, ARG(mask)));
   args.sinks = call.optional_input(ARG(sinks), kFloat32);
   if (!splits.is_none()) args.splits = ARG(splits).integer(1);
   args.batch_invariant = ARG(batch_invariant).flag();

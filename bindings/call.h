@@ -89,7 +89,7 @@ class Call {
         make_tensors();
         operands_.fill_in(args);
         if constexpr (requires { args.mask_steps; }) {
-          if (has_copies_) args.mask = build_mask(args.mask_steps);
+          if (has_copies_) args.set_mask(args.mask_steps);
         }
       }
       if (trace_) return finish_traced(trace_->emit(operation_, args, bytes));

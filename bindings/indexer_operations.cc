@@ -46,9 +46,10 @@ nb::object call_quantize(handle q, handle weights, handle scale_rule, handle had
 }
 
 nb::object call_index_scores(handle q, handle weights, handle cache, handle batch, handle kpool, handle causal,
-                             handle starts, handle ends, handle out, handle backend, handle workspace) {
+                             handle starts, handle ends, handle mask, handle out, handle backend, handle workspace) {
   Call call("index_scores", backend, workspace);
-  IndexScoresArgs args{.query = to_query(call, q, weights, cache, batch, kpool, causal, starts, ends)};
+  Masked<IndexScoresArgs> args{{.query = to_query(call, q, weights, cache, batch, kpool, causal, starts, ends)}};
+  args.set_mask(to_mask_steps(call, ARG(mask)));
   const int64_t capacity = extent(args.query.cache.page_table, 1) * extent(args.query.cache.data, 1);
   call.expect_outputs(out, 1);
   args.out = call.output("out", {extent(args.query.q, 0), capacity}, DType::kFloat32, kFloat32);
@@ -56,14 +57,15 @@ nb::object call_index_scores(handle q, handle weights, handle cache, handle batc
 }
 
 nb::object call_select(handle q, handle weights, handle cache, handle batch, handle k, handle kpool, handle causal,
-                       handle expand, handle always_select_tail, handle starts, handle ends, handle slots_in,
-                       handle return_scores, handle out, handle backend, handle workspace) {
+                       handle expand, handle always_select_tail, handle starts, handle ends, handle mask,
+                       handle slots_in, handle return_scores, handle out, handle backend, handle workspace) {
   Call call("select", backend, workspace);
-  SelectArgs args{.query = to_query(call, q, weights, cache, batch, kpool, causal, starts, ends),
-                  .k = ARG(k).integer(0, kMaxColumns),
-                  .expand = ARG(expand).flag(),
-                  .always_select_tail = ARG(always_select_tail).flag(),
-                  .slots_in = slots_in.is_none() ? PagedCache{} : to_cache(call, ARG(slots_in))};
+  Masked<SelectArgs> args{{.query = to_query(call, q, weights, cache, batch, kpool, causal, starts, ends),
+                           .k = ARG(k).integer(0, kMaxColumns),
+                           .expand = ARG(expand).flag(),
+                           .always_select_tail = ARG(always_select_tail).flag(),
+                           .slots_in = slots_in.is_none() ? PagedCache{} : to_cache(call, ARG(slots_in))}};
+  args.set_mask(to_mask_steps(call, ARG(mask)));
   const int64_t columns = args.expand ? expanded_columns(args.k, args.query.kpool, args.always_select_tail) : args.k;
   args.out = selection_outputs(call, out, extent(args.query.q, 0), columns, args.k, ARG(return_scores).flag());
   return to_selection(call.run<SelectArgs>(select, args));

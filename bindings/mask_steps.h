@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "sparsemla/attention.h"
+#include "sparsemla/indexer.h"
 
 namespace sparsemla::python {
 
@@ -23,8 +25,20 @@ using MaskSteps = std::vector<MaskStep>;
 // No steps give a mask that is not given.
 Mask build_mask(const MaskSteps& steps);
 
-struct MaskedAttentionArgs : AttentionArgs {
+// The arguments of an operation that takes a mask, with its steps.
+template <class Args>
+struct Masked : Args {
   MaskSteps mask_steps;
+
+  void set_mask(MaskSteps steps) {
+    mask_steps = std::move(steps);
+    if (mask_steps.empty()) return;
+    if constexpr (requires { this->query; }) {
+      this->query.mask = build_mask(mask_steps);
+    } else {
+      this->mask = build_mask(mask_steps);
+    }
+  }
 };
 
 }  // namespace sparsemla::python

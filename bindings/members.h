@@ -44,9 +44,11 @@ inline auto members(QuantizeIndexQueriesArgs& x) {
   return std::tie(x.q, x.weights, x.scale_rule, x.hadamard, x.out_q, x.out_weights);
 }
 
-inline auto members(IndexScoresArgs& x) { return std::tie(x.query, x.out); }
+inline auto members(Masked<IndexScoresArgs>& x) { return std::tie(x.query, x.mask_steps, x.out); }
 
-inline auto members(SelectArgs& x) { return std::tie(x.query, x.k, x.expand, x.always_select_tail, x.slots_in, x.out); }
+inline auto members(Masked<SelectArgs>& x) {
+  return std::tie(x.query, x.mask_steps, x.k, x.expand, x.always_select_tail, x.slots_in, x.out);
+}
 
 inline auto members(ExpandPoolsArgs& x) {
   return std::tie(x.pool_ids, x.batch, x.kpool, x.always_select_tail, x.packed, x.out);
@@ -54,7 +56,7 @@ inline auto members(ExpandPoolsArgs& x) {
 
 inline auto members(MergeTopKArgs& x) { return std::tie(x.scores, x.indices, x.k, x.out); }
 
-inline auto members(MaskedAttentionArgs& x) {
+inline auto members(Masked<AttentionArgs>& x) {
   return std::tie(x.q, x.q_rope, x.keys, x.batch, x.scale, x.extra, x.mask_steps, x.sinks, x.splits, x.batch_invariant,
                   x.out, x.lse, x.max_logits);
 }
@@ -70,13 +72,9 @@ inline auto members(SampleArgs& x) {
                   x.out_valid);
 }
 
-struct ValidateArgs {
-  Batch batch;
-  PagedCache cache;
-  int kpool;
-};
-
-inline auto members(ValidateArgs& x) { return std::tie(x.batch, x.cache, x.kpool); }
+inline auto members(ValidateArgs& x) {
+  return std::tie(x.batch, x.keys, x.kpool, x.require_pages, x.slots, x.tail, x.tail_slots, x.parents);
+}
 
 template <class T>
 concept HasMembers = requires(T& value) {

@@ -116,7 +116,7 @@ Keys to_keys(Call& call, const Argument& keys) {
 
 MaskSteps to_mask_steps(Call& call, const Argument& mask) {
   MaskSteps steps;
-  add_mask_steps(call, mask, 0, steps);
+  if (!mask.is_none()) add_mask_steps(call, mask, 0, steps);
   return steps;
 }
 

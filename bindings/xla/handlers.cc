@@ -55,7 +55,7 @@ Status run(const abi::Frame& frame, Device device, void* stream) {
   decoder.read(execution.backend);
   decoder.read(args);
   decoder.expect_end();
-  if constexpr (requires { args.mask_steps; }) args.mask = python::build_mask(args.mask_steps);
+  if constexpr (requires { args.mask_steps; }) args.set_mask(args.mask_steps);
 
   // On the host the size depends on the number of cores, so it is not fixed in a program that may be cached.
   std::unique_ptr<std::byte[]> on_host;
@@ -112,15 +112,15 @@ nb::dict all_handlers() {
   nb::dict all;
   all["append"] = by_platform<AppendArgs, append>();
   all["append_pooled"] = by_platform<AppendPooledArgs, append_pooled>();
-  all["attention"] = by_platform<AttentionArgs, attention, python::MaskedAttentionArgs>();
+  all["attention"] = by_platform<AttentionArgs, attention, python::Masked<AttentionArgs>>();
   all["expand_pools"] = by_platform<ExpandPoolsArgs, expand_pools>();
   all["gather"] = by_platform<GatherArgs, gather>();
-  all["index_scores"] = by_platform<IndexScoresArgs, index_scores>();
+  all["index_scores"] = by_platform<IndexScoresArgs, index_scores, python::Masked<IndexScoresArgs>>();
   all["merge_attention"] = by_platform<MergeAttentionArgs, merge_attention>();
   all["merge_top_k"] = by_platform<MergeTopKArgs, merge_top_k>();
   all["quantize_index_queries"] = by_platform<QuantizeIndexQueriesArgs, quantize_index_queries>();
   all["sample"] = by_platform<SampleArgs, sample>();
-  all["select"] = by_platform<SelectArgs, select>();
+  all["select"] = by_platform<SelectArgs, select, python::Masked<SelectArgs>>();
   all["top_k"] = by_platform<TopKArgs, top_k>();
   return all;
 }

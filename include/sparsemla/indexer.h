@@ -4,6 +4,7 @@
 
 #include "sparsemla/batch.h"
 #include "sparsemla/cache.h"
+#include "sparsemla/masks.h"
 
 namespace sparsemla {
 
@@ -27,6 +28,7 @@ struct IndexQuery {
   bool causal = true;
   Tensor starts;  // Optional int32 [T]
   Tensor ends;    // Optional int32 [T]
+  Mask mask;      // Optional: a tree, which keeps each draft from the other branches.
 };
 
 struct IndexScoresArgs {

@@ -2,6 +2,7 @@
 
 from sparsemla._dispatch import operations
 from sparsemla._types import Batch, PagedCache, Selection, Tensor
+from sparsemla.masks import Mask
 
 
 def quantize_index_queries(
@@ -31,6 +32,7 @@ def index_scores(
     causal: bool = True,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
+    mask: Mask | None = None,
     out: Tensor | None = None,
     backend: str = "auto",
     workspace: Tensor | None = None,
@@ -47,8 +49,11 @@ def index_scores(
         causal: Whether a row's candidates end at its own position, or at its request's last.
         starts: `[T]`, each row's first candidate.
         ends: `[T]`, where each row's candidates end.
+        mask: A `Tree`, which leaves a draft the cached entries, its ancestors and itself. Not with pools.
     """
-    return operations().index_scores(q, weights, cache, batch, kpool, causal, starts, ends, out, backend, workspace)
+    return operations().index_scores(
+        q, weights, cache, batch, kpool, causal, starts, ends, mask, out, backend, workspace
+    )
 
 
 def select(
@@ -64,6 +69,7 @@ def select(
     always_select_tail: bool = False,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
+    mask: Mask | None = None,
     slots_in: PagedCache | None = None,
     return_scores: bool = False,
     out: tuple[Tensor, ...] | None = None,
@@ -72,6 +78,7 @@ def select(
 ) -> Selection:
     """Choose each row's `k` best entries by `index_scores`, exactly, without keeping the score matrix.
 
+    A row gets `min(k, candidates)` results: a score of NaN or -inf ranks last.
     The arguments not listed here are those of `index_scores`.
 
     Args:
@@ -83,8 +90,8 @@ def select(
         out: `(indices, lengths)`, with `scores` if they are asked for. An earlier `Selection` will do.
     """
     return operations().select(
-        q, weights, cache, batch, k, kpool, causal, expand, always_select_tail, starts, ends, slots_in, return_scores,
-        out, backend, workspace,
+        q, weights, cache, batch, k, kpool, causal, expand, always_select_tail, starts, ends, mask, slots_in,
+        return_scores, out, backend, workspace,
     )  # fmt: skip
 
 

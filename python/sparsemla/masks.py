@@ -69,7 +69,7 @@ class Tree(Mask):
     """Shows a draft token the cached tokens, its ancestors and itself.
 
     `parents[row]` is the parent's index among the request's new tokens; unless it is an earlier one, there is no
-    parent. A request with more than 64 new tokens is causal.
+    parent. For the other masks, a draft's position is that of the first new token plus its depth.
     """
 
     _kind = "tree"

@@ -10,6 +10,7 @@
 #include "backends/problems/indexer.h"
 #include "backends/problems/sample.h"
 #include "backends/problems/top_k.h"
+#include "backends/problems/trees.h"
 #include "sparsemla/status.h"
 
 namespace sparsemla {
@@ -21,7 +22,7 @@ struct Launch {
   size_t workspace_bytes = 0;
 };
 
-// The most that an operation asks for, unless the caller forces splits.
+// The most that an operation asks for, unless the caller forces splits. The nodes of trees come on top.
 inline constexpr size_t kWorkspaceLimit = size_t{256} << 20;
 
 // `supports` and `workspace_size` look at shapes alone. Left null, they mean "always" and "none".
@@ -49,7 +50,7 @@ class KernelTable {
   std::tuple<Kernel<AppendProblem>, Kernel<GatherProblem>, Kernel<AppendPooledProblem>, Kernel<ExpandPoolsProblem>,
              Kernel<QuantizeQueriesProblem>, Kernel<IndexScoresProblem>, Kernel<SelectProblem>,
              Kernel<MergeTopKProblem>, Kernel<TopKProblem>, Kernel<AttentionProblem>, Kernel<MergeAttentionProblem>,
-             Kernel<SampleProblem>>
+             Kernel<SampleProblem>, Kernel<TraceTreeProblem>>
       kernels_;
 };
 

@@ -97,9 +97,11 @@ class GroupKeys {
     if (!problem.keys.sparse && index >= problem.keys.list_length(query.request, query.row())) return false;
     if (!problem.mask.shows(problem.batch, query, index)) return false;
     // A key that the bias hides from every head must not be loaded, for it may hold NaN.
+    if (!problem.mask.has_bias()) return true;
+    const masks::BiasPlace place = problem.mask.bias_place(query, index);
     SPARSEMLA_KEEP_LOOP
     for (int32_t head = 0; head < problem.heads; ++head) {
-      if (problem.mask.bias(query.row(), query.position(), head, index) != -kInfinity) return true;
+      if (problem.mask.bias(place, head) != -kInfinity) return true;
     }
     return false;
   }

@@ -21,6 +21,7 @@
 namespace sparsemla {
 
 inline constexpr float kInfinity = HUGE_VALF;
+inline constexpr float kNaN = NAN;
 
 template <class T>
 SPARSEMLA_PORTABLE constexpr T min_of(T a, T b) {

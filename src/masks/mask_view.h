@@ -12,11 +12,12 @@
 
 namespace sparsemla::masks {
 
-enum class RuleKind { kCausal, kCausalWindow, kOpenWindow, kChunked, kPadding, kTree };
+enum class RuleKind : uint8_t { kCausal, kCausalWindow, kOpenWindow, kChunked, kPadding, kTree };
 
 struct Rule {
   RuleKind kind = RuleKind::kCausal;
-  int32_t size = 0;                 // A window or chunk.
+  uint8_t earlier_trees = 0;
+  Divisor size;                     // A window or chunk.
   const int32_t* values = nullptr;  // Padding lengths or tree parents.
 };
 
@@ -40,6 +41,7 @@ struct MaskView {
   int32_t rule_count = 0;
   int32_t bias_count = 0;
   int32_t term_count = 1;
+  TreeView tree;  // The first, which gives the positions. The nodes of any others follow its own.
 
   SPARSEMLA_PORTABLE bool has_bias() const { return bias_count > 0; }
 
@@ -50,18 +52,14 @@ struct MaskView {
   }
 
   // Whether every query sees one unbroken range of keys.
-  bool is_interval() const {
-    bool unbroken = term_count == 1 && !has_bias();
-    for (int rule = 0; rule < rule_count; ++rule) unbroken = unbroken && rules[rule].kind != RuleKind::kTree;
-    return unbroken;
-  }
+  bool is_interval() const { return term_count == 1 && !has_bias() && !tree.given(); }
 
   // A bound on the size of any query's `possible` range.
   int32_t widest_range() const {
     int32_t widest = kNoEnd;
-    for (int rule = 0; rule < rule_count && term_count == 1; ++rule) {
+    for (int rule = 0; rule < rule_count && term_count == 1 && !tree.given(); ++rule) {
       const bool bounds = rules[rule].kind == RuleKind::kCausalWindow || rules[rule].kind == RuleKind::kChunked;
-      if (bounds && ((terms[0] >> rule) & 1) != 0) widest = min_of(widest, rules[rule].size);
+      if (bounds && ((terms[0] >> rule) & 1) != 0) widest = min_of(widest, rules[rule].size.value());
     }
     return widest;
   }
@@ -70,7 +68,7 @@ struct MaskView {
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
     // The usual masks skip the loops, which take a GPU thread half a microsecond.
     if (shows_all()) return {{0, kNoEnd}, {0, kNoEnd}};
-    if (is_causal()) return {causal_keys(query), causal_keys(query)};
+    if (is_causal()) return {causal_keys(query.position()), causal_keys(query.position())};
     VisibleKeys keys;
     SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
@@ -95,10 +93,14 @@ struct MaskView {
 
   // The rule for one key, biases aside.
   SPARSEMLA_PORTABLE bool shows(const BatchView& batch, const Token& query, int32_t key) const {
-    uint32_t showing = 0;
+    uint32_t showing = trees_showing(query, key);
+    const int32_t query_position = position_of(query, query.position());
+    const int32_t cache_start = batch.cache_start(query.request);
+    const int32_t key_position = position_of(query, key);
     SPARSEMLA_KEEP_LOOP
     for (int rule = 0; rule < rule_count; ++rule) {
-      if (rule_shows(rules[rule], batch, query, key)) showing |= 1U << rule;
+      if (rule_positions(rules[rule], query.request.index, cache_start, query_position).contains(key_position))
+        showing |= 1U << rule;
     }
     SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
@@ -107,12 +109,16 @@ struct MaskView {
     return false;
   }
 
+  SPARSEMLA_PORTABLE BiasPlace bias_place(const Token& query, int32_t key) const {
+    return {query.row(), key, position_of(query, query.position()) - position_of(query, key)};
+  }
+
   // The sum of the biases; -inf hides the key from that head.
-  SPARSEMLA_PORTABLE float bias(int32_t row, int32_t position, int32_t head, int32_t key) const {
+  SPARSEMLA_PORTABLE float bias(const BiasPlace& place, int32_t head) const {
     float sum = 0.0F;
     SPARSEMLA_KEEP_LOOP
     for (int table = 0; table < bias_count; ++table) {
-      const float value = biases[table].at(row, position, head, key);
+      const float value = biases[table].at(place, head);
       if (value == -kInfinity) return value;
       sum += value;
     }
@@ -120,37 +126,58 @@ struct MaskView {
   }
 
  private:
-  SPARSEMLA_PORTABLE static VisibleKeys rule_keys(const Rule& rule, const BatchView& batch, const Token& query) {
-    Range keys = causal_keys(query);
-    switch (rule.kind) {
-      case RuleKind::kCausal: break;
-      case RuleKind::kCausalWindow: keys = window_keys(query, rule.size, true); break;
-      case RuleKind::kOpenWindow: keys = window_keys(query, rule.size, false); break;
-      case RuleKind::kChunked: keys = chunk_keys(query, batch.cache_start(query.request), rule.size); break;
-      case RuleKind::kPadding:
-        keys = unpadded_keys(batch.cache_start(query.request), rule.values[query.request.index]);
-        break;
-      case RuleKind::kTree:
-        if (query.request.new_tokens <= kMaxTreeTokens) return {{0, query.request.cached}, keys};
-        break;
-    }
-    return {keys, keys};
+  SPARSEMLA_PORTABLE TreeView tree_of(const Rule& rule) const {
+    return {tree.nodes + int64_t{rule.earlier_trees} * tree.rows, tree.rows};
   }
 
-  SPARSEMLA_PORTABLE static bool rule_shows(const Rule& rule, const BatchView& batch, const Token& query, int32_t key) {
-    const VisibleKeys keys = rule_keys(rule, batch, query);
-    if (keys.certain.contains(key)) return true;
-    // Only a tree has keys that are possible and not certain.
-    return keys.possible.contains(key) && ((tree_lineage(query, rule.values) >> (key - query.request.cached)) & 1) != 0;
+  SPARSEMLA_PORTABLE int32_t position_of(const Token& query, int32_t key) const {
+    return tree.position(query.row(), query.position(), key);
+  }
+
+  // A bit for each rule that is a tree and shows the key.
+  SPARSEMLA_PORTABLE uint32_t trees_showing(const Token& query, int32_t key) const {
+    uint32_t showing = 0;
+    SPARSEMLA_KEEP_LOOP
+    for (int rule = 0; rule < rule_count && tree.given(); ++rule) {
+      if (rules[rule].kind != RuleKind::kTree) continue;
+      if (tree_of(rules[rule]).shows(query.row(), query.position(), key)) showing |= 1U << rule;
+    }
+    return showing;
+  }
+
+  // What a rule shows to the query at `position`. A tree does not go by positions, and has none.
+  SPARSEMLA_PORTABLE static Range rule_positions(const Rule& rule, int32_t request, int32_t cache_start,
+                                                 int32_t position) {
+    switch (rule.kind) {
+      case RuleKind::kCausal: return causal_keys(position);
+      case RuleKind::kCausalWindow: return window_keys(position, rule.size.value(), true);
+      case RuleKind::kOpenWindow: return window_keys(position, rule.size.value(), false);
+      case RuleKind::kChunked: return chunk_keys(position, cache_start, rule.size);
+      case RuleKind::kPadding: return unpadded_keys(cache_start, rule.values[request]);
+      case RuleKind::kTree: break;
+    }
+    return {};
   }
 
   SPARSEMLA_PORTABLE VisibleKeys term_keys(uint32_t term, const BatchView& batch, const Token& query) const {
-    VisibleKeys keys{{0, kNoEnd}, {0, kNoEnd}};
+    const int32_t position = position_of(query, query.position());
+    const int32_t cache_start = batch.cache_start(query.request);
+    Range positions{0, kNoEnd};
     SPARSEMLA_KEEP_LOOP
     for (int rule = 0; rule < rule_count; ++rule) {
-      if (((term >> rule) & 1) == 0) continue;
-      const VisibleKeys shown = rule_keys(rules[rule], batch, query);
-      keys = {keys.certain.intersect(shown.certain), keys.possible.intersect(shown.possible)};
+      if (((term >> rule) & 1) == 0 || rules[rule].kind == RuleKind::kTree) continue;
+      positions = positions.intersect(rule_positions(rules[rule], query.request.index, cache_start, position));
+    }
+    if (!tree.given()) return {positions, positions};
+
+    // A draft's position lies between the cached tokens' and its own logical index.
+    VisibleKeys keys{positions.intersect({0, tree.first_branch(query.row(), query.position())}),
+                     {positions.begin, positions.end <= query.request.cached ? positions.end : kNoEnd}};
+    SPARSEMLA_KEEP_LOOP
+    for (int rule = 0; rule < rule_count; ++rule) {
+      if (((term >> rule) & 1) == 0 || rules[rule].kind != RuleKind::kTree) continue;
+      keys.certain.end = min_of(keys.certain.end, tree_of(rules[rule]).first_branch(query.row(), query.position()));
+      keys.possible.end = min_of(keys.possible.end, query.visible());
     }
     return keys;
   }

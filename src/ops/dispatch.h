@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/status_macros.h"
 #include "ops/backends.h"
 #include "ops/checker.h"
+#include "ops/trees.h"
 
 namespace sparsemla::ops {
 
@@ -19,12 +21,14 @@ class Operation {
 
   Status run(const Args& args, const Execution& execution) const {
     Checker check(name_, Purpose::kRun);
-    plan(check, args, execution.backend, [&](const Kernel<Problem>& kernel, const Problem& problem, size_t bytes) {
-      if (!check.workspace(execution, bytes) || !check.no_overlap(execution)) return Status();
-      return kernel.run(problem, {.device = check.device().index,
-                                  .stream = execution.stream,
-                                  .workspace = static_cast<std::byte*>(execution.workspace),
-                                  .workspace_bytes = bytes});
+    plan(check, args, execution.backend, [&](const Plan& plan) {
+      if (!check.workspace(execution, plan.workspace_size()) || !check.no_overlap(execution)) return Status();
+      const Launch launch{.device = check.device().index,
+                          .stream = execution.stream,
+                          .workspace = static_cast<std::byte*>(execution.workspace),
+                          .workspace_bytes = plan.kernel_bytes};
+      SPARSEMLA_TRY(plan.trees.trace(plan.choice, launch));
+      return plan.kernel.run(plan.problem, launch);
     });
     return check.status();
   }
@@ -32,15 +36,25 @@ class Operation {
   Status workspace_size(const Args& args, Backend backend, size_t& bytes) const {
     Checker check(name_, Purpose::kShapesOnly);
     bytes = 0;
-    plan(check, args, backend, [&](const Kernel<Problem>& /*kernel*/, const Problem& /*problem*/, size_t needed) {
-      bytes = needed;
+    plan(check, args, backend, [&](const Plan& plan) {
+      bytes = plan.workspace_size();
       return Status();
     });
     return check.status();
   }
 
  private:
-  // Calls `use` with the kernel, the problem and its workspace size, if there is work to do.
+  struct Plan {
+    const Problem& problem;
+    const BackendChoice& choice;
+    const Kernel<Problem>& kernel;
+    size_t kernel_bytes;
+    Trees trees;
+
+    size_t workspace_size() const { return trees.workspace_size(kernel_bytes); }
+  };
+
+  // Calls `use` with the plan, if there is work to do.
   template <class Use>
   void plan(Checker& check, const Args& args, Backend backend, const Use& use) const {
     Problem problem;
@@ -50,7 +64,8 @@ class Operation {
     check.adopt(on_device(check.device(), [&] {
       const Kernel<Problem>* kernel = find_kernel(check, choice, problem);
       if (kernel == nullptr) return Status();
-      return use(*kernel, problem, kernel->workspace_size ? kernel->workspace_size(problem, check.device().index) : 0);
+      const size_t bytes = kernel->workspace_size ? kernel->workspace_size(problem, check.device().index) : 0;
+      return use(Plan{problem, choice, *kernel, bytes, Trees(problem)});
     }));
   }
 

@@ -2,6 +2,7 @@
 
 #include "ops/batch_checks.h"
 #include "ops/cache_checks.h"
+#include "ops/mask_access.h"
 
 namespace sparsemla::ops {
 
@@ -20,6 +21,14 @@ ScoringView check_index_query(Checker& check, const IndexQuery& query, Axis& row
   view.kpool = Divisor(check.parameter("kpool", query.kpool, 1, kMaxPool));
   view.causal = query.causal;
   view.bounds = {check.optional_ints("starts", query.starts, rows), check.optional_ints("ends", query.ends, rows)};
+
+  check.require(query.causal || !query.mask.given(), "mask is given, but causal is false");
+  if (const Tensor* parents = MaskAccess::lone_tree(check, query.mask)) {
+    check.require(query.kpool == 1, "mask is a Tree, but kpool is ", query.kpool,
+                  ": a pool of consecutive drafts would mix their branches");
+    view.parents = check.input("the mask's Tree parents", *parents, DType::kInt32, {rows}).pointer<const int32_t>();
+    view.tree.rows = rows.size;
+  }
   return view;
 }
 

@@ -26,6 +26,9 @@ struct MaskAccess {
   // A mask that was not given is causal.
   static void lower(ops::Checker& check, const Mask& mask, Axes axes, masks::MaskView& view);
 
+  // For the indexer, whose mask is causal or one tree. Returns that tree's parents, or null.
+  static const Tensor* lone_tree(ops::Checker& check, const Mask& mask);
+
  private:
   static const Mask& or_default(const Mask& mask);
   static Mask failed(const char* error);

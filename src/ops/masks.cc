@@ -2,6 +2,7 @@
 #include "sparsemla/masks.h"
 
 #include <algorithm>
+#include <span>
 
 #include "ops/mask_access.h"
 
@@ -28,16 +29,20 @@ masks::Rule check_rule(ops::Checker& check, Kind kind, int64_t size, const Tenso
   const auto values = [&](const char* name, ops::Axis& axis) {
     return check.input(name, tensor, DType::kInt32, {axis}).pointer<const int32_t>();
   };
+  const auto divisor = [&](const char* name, int64_t value) {
+    return Divisor(check.parameter(name, value, 1, INT32_MAX));
+  };
   switch (kind) {
     case Kind::kCausalWindow:
     case Kind::kOpenWindow:
       // No two positions are further apart than the largest int32, so all wider windows are alike.
-      return {kind == Kind::kOpenWindow ? RuleKind::kOpenWindow : RuleKind::kCausalWindow,
-              check.parameter("the mask's SlidingWindow size", std::min<int64_t>(size, INT32_MAX), 1, INT32_MAX)};
-    case Kind::kChunked: return {RuleKind::kChunked, check.parameter("the mask's Chunked size", size, 1, INT32_MAX)};
-    case Kind::kPadding: return {RuleKind::kPadding, 0, values("the mask's Padding lengths", axes.requests)};
-    case Kind::kTree: return {RuleKind::kTree, 0, values("the mask's Tree parents", axes.rows)};
-    default: return {RuleKind::kCausal};
+      return {.kind = kind == Kind::kOpenWindow ? RuleKind::kOpenWindow : RuleKind::kCausalWindow,
+              .size = divisor("the mask's SlidingWindow size", std::min<int64_t>(size, INT32_MAX))};
+    case Kind::kChunked: return {.kind = RuleKind::kChunked, .size = divisor("the mask's Chunked size", size)};
+    case Kind::kPadding:
+      return {.kind = RuleKind::kPadding, .values = values("the mask's Padding lengths", axes.requests)};
+    case Kind::kTree: return {.kind = RuleKind::kTree, .values = values("the mask's Tree parents", axes.rows)};
+    default: return {.kind = RuleKind::kCausal};
   }
 }
 
@@ -107,6 +112,7 @@ void MaskAccess::lower(ops::Checker& check, const Mask& given, Axes axes, masks:
   const Mask& mask = or_default(given);
   if (!check.require(mask.error_ == nullptr, mask.error_)) return;
   view.term_count = mask.term_count_;
+  uint8_t trees = 0;
   for (int index = 0; index < mask.part_count_; ++index) {
     const Mask::Part& part = mask.parts_[index];
     const auto kind = static_cast<Kind>(part.kind);
@@ -116,9 +122,25 @@ void MaskAccess::lower(ops::Checker& check, const Mask& given, Axes axes, masks:
       for (int term = 0; term < mask.term_count_; ++term) {
         view.terms[term] |= ((mask.terms_[term] >> index) & 1) << view.rule_count;
       }
-      view.rules[view.rule_count++] = check_rule(check, kind, part.size, part.tensor, axes);
+      masks::Rule& rule = view.rules[view.rule_count++] = check_rule(check, kind, part.size, part.tensor, axes);
+      if (kind != Kind::kTree) continue;
+      rule.earlier_trees = trees++;
+      view.tree.rows = axes.rows.size;
     }
   }
+}
+
+const Tensor* MaskAccess::lone_tree(ops::Checker& check, const Mask& mask) {
+  if (!check.require(mask.error_ == nullptr, mask.error_)) return nullptr;
+  const Tensor* parents = nullptr;
+  bool is_plain = mask.term_count_ <= 1;
+  for (const Mask::Part& part : std::span(mask.parts_).first(mask.part_count_)) {
+    const auto kind = static_cast<Kind>(part.kind);
+    is_plain = is_plain && (kind == Kind::kCausal || (kind == Kind::kTree && parents == nullptr));
+    if (kind == Kind::kTree) parents = &part.tensor;
+  }
+  check.require(is_plain, "mask must be a Tree or Causal; other masks apply to attention alone");
+  return parents;
 }
 
 Mask operator&(const Mask& a, const Mask& b) { return MaskAccess::both(a, b); }

@@ -38,7 +38,13 @@ CALLS = {
     ),
     "append: rows has 16777217 rows": lambda: sparsemla.append(LATENTS, zeros(MANY, 512), BATCH),
     "append_pooled: ape has kpool 1025": lambda: sparsemla.append_pooled(
-        INDEX, zeros(4, 128), zeros(4, 128), zeros(1025, 128), np.zeros((1, 2, 4, 256), np.float32)[..., ::2], BATCH
+        INDEX,
+        zeros(4, 128),
+        zeros(4, 128),
+        zeros(1025, 128),
+        np.zeros((1, 2, 4, 256), np.float32)[..., ::2],
+        BATCH,
+        max_drafts=0,
     ),
     "gather: slots has 16777217 rows": lambda: sparsemla.gather(LATENTS, ints(MANY)),
     "validate: cache.page_table spans": lambda: sparsemla.validate(BATCH, TOO_LONG),

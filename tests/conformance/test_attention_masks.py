@@ -82,6 +82,11 @@ MASKS = {
     "window|padding": lambda rng: SlidingWindow(20) | Padding(np.int32([4, 4, 2])),
     "window|chunked": lambda rng: SlidingWindow(4) | Chunked(64),
     "tree&window": lambda rng: tree(rng) & SlidingWindow(70),
+    "tree&window2": lambda rng: tree(rng) & SlidingWindow(2),
+    "tree&relative": lambda rng: tree(rng) & relative_bias(rng),
+    "tree&padding": lambda rng: tree(rng) & Padding(np.int32([200, 127, 2])),
+    "tree|tree": lambda rng: (tree(rng) & SlidingWindow(3)) | tree(rng),
+    "tree|causal": lambda rng: tree(rng) | Causal(),
     "tree|chunked": lambda rng: tree(rng) | Chunked(2),
     "causal&bias": lambda rng: Causal() & bias(rng),
     "bias&bias&relative": lambda rng: bias(rng) & bias(rng, heads=1) & relative_bias(rng),
@@ -133,12 +138,6 @@ def test_a_bias_may_hide_everything_from_one_head(lib, rng, heads, k):
     mask.t[:, 3] = mask.t[2] = mask.t[:, -1, :128] = -np.inf
     call = masked_call(rng, k, heads=heads)
     lib.check(call.but(mask=mask, sinks=normal(rng, heads), return_max_logits=True))
-
-
-@pytest.mark.parametrize("new", [33, 64, 65])
-def test_a_tree_of_more_than_64_tokens_is_causal(lib, rng, new):
-    requests = [(30, new), (10, 3)]
-    lib.check(masked_call(rng, None, requests, heads=4).but(mask=Tree(random_parents(rng, requests))))
 
 
 def test_a_parent_that_is_not_an_earlier_token_means_none(lib, rng):

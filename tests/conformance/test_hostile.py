@@ -10,7 +10,7 @@ import oracle
 from .harness import Call
 from .harness.caches import normal, punch_holes
 from .harness.call import arrays_in
-from .harness.cases import INT32_MAX, INT32_MIN
+from .harness.cases import INT32_MAX, INT32_MIN, attention_call, extra_keys, indexer_call
 from .harness.examples import BATCH_EXAMPLES, EXAMPLES, REQUESTS, ROWS
 
 HOSTILE = np.int32([-1, -2, -(2**20), INT32_MIN, INT32_MAX, INT32_MAX - 3, 2**30, 2**26, 10**6])
@@ -45,6 +45,35 @@ def test_lengths_past_the_page_table_and_below_zero(lib, rng, name):
     call["batch"].row_offsets[:] = 0, 2, 4, 6, 8
     call["batch"].cache_lengths[:] = 10**6, -1, 2**30, INT32_MIN
     lib.check(call)
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 2}, {"batch_invariant": True}], ids=["fastest", "2", "invariant"])
+@pytest.mark.parametrize(("layout", "heads"), [("deepseek_v32", 16), ("deepseek_v4", 64), ("bf16_576", 64)])
+@pytest.mark.parametrize("k", [None, 200], ids=["dense", "sparse"])
+def test_a_request_longer_than_its_page_table_gets_nan(lib, rng, k, layout, heads, options):
+    call = attention_call(rng, [(62, 2), (20, 2), (63, 1)], k=k, layout=layout, heads=heads, capacity=64)
+    call["batch"].cache_lengths[1] = 98
+    results = lib.check(call.but(return_max_logits=True, **options))
+    for result in results:
+        is_nan = np.isnan(result.astype(np.float32)).reshape(5, -1)
+        assert is_nan[2:4].all() and not is_nan[[0, 1, 4]].any()
+
+
+@pytest.mark.parametrize("layout", ["deepseek_v4", "bf16_512"])
+def test_dense_extra_keys_past_their_page_table_give_nan(lib, rng, layout):
+    call = attention_call(rng, [(100, 3)], layout="deepseek_v4")
+    extra = extra_keys(rng, call, layout)
+    extra.lengths[:2] = extra.cache.capacity, extra.cache.capacity + 1
+    _, lse = lib.check(call.but(extra=extra))
+    assert np.isnan(lse).all(axis=1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("kpool", [1, 4])
+def test_a_request_longer_than_its_index_table_scores_nan(lib, rng, kpool):
+    call = indexer_call(rng, [(9, 1), (9, 1)], kpool=kpool, capacity=64)
+    call["batch"].cache_lengths[:] = 65 * kpool - 2, 65 * kpool - 1
+    (scores,) = lib.check(call)
+    assert np.isfinite(scores[0]).all() and np.isnan(scores[1]).all()
 
 
 @pytest.mark.parametrize("include_new", [False, True])

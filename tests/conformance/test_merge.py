@@ -118,3 +118,11 @@ def test_shards_give_the_unsharded_result(lib, rng, ranks, chosen_on):
     outs, lses = map(np.stack, zip(*(lib.check(whole.but(keys=k)) for k in keys), strict=True))
     merged = lib.run(Call("merge_attention", outs=outs, lses=lses, sinks=sinks))
     lib.compare(whole.but(keys=oracle.Keys(cache, selection[0]), sinks=sinks), merged)
+
+
+@pytest.mark.parametrize(("count", "k"), [(40, 100), (40, 300), (4000, 2048), (4000, 11_000)])
+def test_merge_top_k_ranks_nan_and_minus_infinity_last(lib, rng, count, k):
+    call = merge_top_k_call(rng, 3, count, k)
+    is_unranked = rng.random(call["scores"].shape) < np.float32([0.1, 0.9, 1, 0.5])[:, None]
+    call["scores"][is_unranked] = rng.choice(np.float32([np.nan, -np.inf, -3.4028235e38]), is_unranked.sum())
+    lib.check(call)

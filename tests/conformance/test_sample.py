@@ -241,3 +241,11 @@ def test_frequencies(lib, rng, varying, name):
     probabilities = oracle.token_probabilities(row, **FILTERS[name])
     assert not counts[probabilities == 0].any()
     assert chi_square_excess(counts, draws * probabilities) < 4.5
+
+
+@pytest.mark.parametrize(("temperature", "deviation"), [(1e-44, 3e-44), (1e-38, 3e-38), (1e-35, 1), (1e38, 3e38)])
+def test_logits_as_small_or_large_as_the_temperature(lib, rng, temperature, deviation):
+    logits = np.clip(rng.standard_normal((40, 3000)) * deviation, -3.4e38, 3.4e38).astype(np.float32)
+    temperature = np.full(40, temperature, np.float32)
+    min_p, top_p = rng.choice(np.float32([0, 0.02]), 40), rng.choice(np.float32([0.9, 1]), 40)
+    lib.check(Call("sample", logits=logits, temperature=temperature, min_p=min_p, top_p=top_p, seed=5))

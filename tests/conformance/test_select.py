@@ -110,6 +110,30 @@ def test_padding_rows(lib, rng, kpool):
     assert lengths.nonzero()[0].tolist() == [0, 1, 6]
 
 
+@pytest.mark.parametrize("k", [50, 2048])
+def test_a_nan_query_still_gets_a_full_selection(lib, rng, k):
+    call = indexer_call(rng, [(20_000, 2), (30, 1)], heads=16, k=k)
+    call["q"].view(np.uint8)[[0, 2], 5, 7] = 0x7F
+    indices, lengths, scores = lib.check(call.but(return_scores=True))
+    assert lengths.tolist() == [k, k, 31] and (indices[0] == np.arange(k)).all() and np.isnan(scores[0]).all()
+
+
+@pytest.mark.parametrize("columns", [900, 40_000, 300_000])
+@pytest.mark.parametrize("ranked", [0, 100, 511, 512])
+def test_nan_and_minus_infinity_rank_last_and_holes_never(lib, rng, ranked, columns):
+    scores = rng.choice(np.float32([np.nan, -np.inf]), (2, columns))
+    scores[:, rng.choice(columns, ranked, replace=False)] = rng.choice(np.float32([1, -3e38, np.inf]), ranked)
+    call = select_call_with_scores(rng, scores, k=512, heads=16)
+    call["cache"].page_table[1, ::3] = -1
+    lib.check(call.but(starts=np.int32([0, 70]), slots_in=call["cache"]))
+
+
+def test_pools_with_nan_scores_are_expanded(lib, rng):
+    call = indexer_call(rng, [(3001, 2)], k=600, kpool=4)
+    call["weights"][0, 0] = np.nan
+    lib.check(call.but(always_select_tail=True))
+
+
 def test_stale_memory(lib, rng):
     call = indexer_call(rng, [(130, 2)], k=100)
     poison_all_but(call["cache"], call["cache"].slots_of(0, np.arange(132)))

@@ -38,6 +38,19 @@ def _row_keys(keys, row, token, mask):
     return slots[seen], bias[:, seen]
 
 
+def _overrunning_rows(keys, extra, batch):
+    """Those with entries past a page table."""
+    if batch is None:
+        return []
+    rows = []
+    if not keys.physical:
+        for request, total in enumerate(batch.totals()):
+            rows += range(*batch.row_offsets[request : request + 2]) if total > keys.cache.capacity else []
+    if extra is not None and extra.indices is None:
+        rows += [token.row for token in batch.tokens() if extra.lengths[token.row] > extra.cache.capacity]
+    return rows
+
+
 def _live_rows(count, batch):
     return dict.fromkeys(range(count)) if batch is None else batch.tokens_by_row()
 
@@ -95,6 +108,8 @@ def attention(q, keys, batch=None, *, scale, extra=None, mask=None, sinks=None, 
         logits = scale * (q[row].astype(np.float64) @ latents.T) + np.concatenate(biases, axis=1)
         shares, lse[i], largest[i] = _softmax(logits, sinks)
         out[i] = shares @ latents[:, :VALUE_WIDTH]
+    overruns = np.isin(rows, _overrunning_rows(as_keys(keys), as_keys(extra), batch))
+    out[overruns] = lse[overruns] = largest[overruns] = np.nan
     return out, lse, largest
 
 

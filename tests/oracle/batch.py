@@ -46,5 +46,11 @@ class Batch:
                 if length >= 0 and token.visible > 0:
                     yield token
 
+    def totals(self):
+        """L + S of each request, or 0 where its length marks padding."""
+        lengths = self.cache_lengths.astype(np.int64)
+        totals = lengths if self.lengths_include_new else lengths + np.diff(self.row_offsets)
+        return np.where((lengths >= 0) & (totals < 2**31), totals, 0)
+
     def tokens_by_row(self):
         return {token.row: token for token in self.tokens()}

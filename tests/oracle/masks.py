@@ -8,13 +8,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MAX_TREE_TOKENS = 64
-
 
 class Mask:
     def bias(self, token, keys):
-        visible = self.visible(token, token.start + token.position, token.start + keys)
-        return np.where(visible, 0.0, -np.inf)[None]
+        trees = self.trees()
+        if not trees:
+            return self.added(token, keys, token.start + token.position, token.start + keys)
+        positions = trees[0].positions(token)
+        steps = keys - token.cached
+        k = np.where((steps >= 0) & (steps < token.new), positions[np.clip(steps, 0, token.new - 1)], keys)
+        return self.added(token, keys, token.start + positions[token.step], token.start + k)
+
+    def added(self, token, keys, q, k):
+        """`q` and `k` are the positions of the token and of the keys."""
+        return np.where(self.visible(token, q, k), 0.0, -np.inf)[None]
+
+    def trees(self):
+        return []
 
     def __and__(self, other):
         return Both(self, other)
@@ -64,14 +74,27 @@ class Padding(Mask):
 class Tree(Mask):
     parents: np.ndarray
 
-    def visible(self, token, q, k):
-        if token.new > MAX_TREE_TOKENS:
-            return k <= q
+    def trees(self):
+        return [self]
+
+    def parent(self, token, step):
+        """Another new token of `token`'s request, or None. A padding row is no parent."""
+        parent = int(self.parents[token.row - token.step + step])
+        return parent if max(0, -token.cached) <= parent < step else None
+
+    def positions(self, token):
+        positions = []
+        for step in range(token.new):
+            parent = self.parent(token, step)
+            positions.append(max(token.cached, 0) if parent is None else positions[parent] + 1)
+        return np.int64(positions)
+
+    def added(self, token, keys, q, k):
         lineage = [token.step]
-        while 0 <= (parent := self.parents[token.row - token.step + lineage[-1]]) < lineage[-1]:
-            lineage.append(int(parent))
-        steps = k - token.start - token.cached
-        return (steps < 0) | np.isin(steps, lineage)
+        while (parent := self.parent(token, lineage[-1])) is not None:
+            lineage.append(parent)
+        steps = keys - token.cached
+        return np.where((steps < 0) | np.isin(steps, lineage), 0.0, -np.inf)[None]
 
 
 def _look_up(table, columns, outside):
@@ -85,7 +108,7 @@ def _look_up(table, columns, outside):
 class Bias(Mask):
     t: np.ndarray
 
-    def bias(self, token, keys):
+    def added(self, token, keys, q, k):
         return _look_up(self.t[token.row], keys, outside=-np.inf)
 
 
@@ -93,23 +116,24 @@ class Bias(Mask):
 class RelativeBias(Mask):
     t: np.ndarray
 
-    def bias(self, token, keys):
-        return _look_up(self.t[token.row], token.position - keys, outside=0.0)
+    def added(self, token, keys, q, k):
+        return _look_up(self.t[token.row], q - k, outside=0.0)
 
 
 @dataclass
-class Both(Mask):
+class Pair(Mask):
     a: Mask
     b: Mask
 
-    def bias(self, token, keys):
-        return self.a.bias(token, keys) + self.b.bias(token, keys)
+    def trees(self):
+        return self.a.trees() + self.b.trees()
 
 
-@dataclass
-class Either(Mask):
-    a: Mask
-    b: Mask
+class Both(Pair):
+    def added(self, *place):
+        return self.a.added(*place) + self.b.added(*place)
 
-    def bias(self, token, keys):
-        return np.maximum(self.a.bias(token, keys), self.b.bias(token, keys))
+
+class Either(Pair):
+    def added(self, *place):
+        return np.maximum(self.a.added(*place), self.b.added(*place))

@@ -39,6 +39,8 @@ def _attention_paths(rng):
     yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
     yield attention_call(rng, [(700, 2)], heads=128, layout="bf16_576")
+    for layout in ("deepseek_v32", "bf16_576"):  # The sums are carried over to the workspace.
+        yield attention_call(rng, [(33_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
     call = attention_call(rng, requests, layout="bf16_512")
     yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
 
@@ -60,6 +62,9 @@ def _selection(rng):
     yield Call("top_k", x=np.zeros((1, 9000), np.float32), k=300)
     yield indexer_call(rng, [(9000, 1), (20, 1)], heads=16, k=300)
     yield indexer_call(rng, [(700, 1)], heads=16, k=600)
+    unranked = indexer_call(rng, [(9000, 1)], heads=16, k=600)
+    unranked["weights"][:] = np.nan
+    yield unranked
     yield indexer_call(rng, [(300, 1)], heads=16, k=16, capacity=1 << 19, pages=8)
 
 

@@ -45,10 +45,10 @@ PARAMETERS: dict[str, dict[str, Parameter]] = {
     },
     "gather": {"cache": CACHE, "slots": TENSOR},
     "quantize_index_queries": {"q": TENSOR, "weights": TENSOR, **_QUANTIZATION},
-    "index_scores": {**_QUERY, "kpool": INTEGER, "causal": FLAG, **_RANGE},
+    "index_scores": {**_QUERY, "kpool": INTEGER, "causal": FLAG, **_RANGE, "mask": MaskSteps()},
     "select": {
         **_QUERY, "k": INTEGER, "kpool": INTEGER, "causal": FLAG, "expand": FLAG, "always_select_tail": FLAG, **_RANGE,
-        "slots_in": Optional(CACHE), "return_scores": FLAG,
+        "mask": MaskSteps(), "slots_in": Optional(CACHE), "return_scores": FLAG,
     },
     "expand_pools": {"pool_ids": TENSOR, "batch": BATCH, "kpool": INTEGER, "always_select_tail": FLAG, "packed": FLAG},
     "merge_top_k": {"scores": TENSOR, "indices": TENSOR, "k": INTEGER},

@@ -10,6 +10,7 @@
 #include "backends/cpu/simd/attention_tile.h"
 #include "backends/cpu/simd/convert.h"
 #include "backends/cpu/threads.h"
+#include "backends/reference/kernels.h"
 
 namespace sparsemla::cpu {
 namespace {
@@ -23,13 +24,17 @@ class PartRule {
   explicit PartRule(const AttentionProblem& problem)
       : most_(problem.splits > 0 ? problem.splits : kMostParts), least_keys_(least_keys(problem)) {}
 
-  int32_t part_keys(int32_t keys) const { return std::max(least_keys_, ceil_div(keys, most_)); }
+  int32_t part_keys(int32_t keys) const { return std::clamp(ceil_div(keys, most_), least_keys_, kMostPartKeys); }
 
   // Enough for any number of keys up to `keys`.
-  int32_t parts(int32_t keys) const { return std::clamp(ceil_div(keys, least_keys_), 1, most_); }
+  int32_t parts(int32_t keys) const {
+    return std::max(std::clamp(ceil_div(keys, least_keys_), 1, most_), ceil_div(keys, kMostPartKeys));
+  }
 
  private:
   static constexpr int32_t kMostParts = 64;
+  // The rounding errors of an f32 sum grow with its length, so even forced splits are cut further here.
+  static constexpr int32_t kMostPartKeys = 1 << 18;
 
   // Small parts spread one row over many cores, and large ones spare many rows the merging.
   static int32_t least_keys(const AttentionProblem& problem) {
@@ -173,11 +178,17 @@ class Attention {
     return count > 0;
   }
 
+  // A result that is not finite may be an overflow of f32, so the reference's double sums decide.
   void merge(const WaveRow& row, Range heads) const {
-    for (int32_t head = heads.begin; head < heads.end; ++head) merge_head(row.keys.row(), head, row.parts);
+    bool finite = !row.keys.overruns();
+    for (int32_t head = heads.begin; head < heads.end && finite; ++head) {
+      finite = merge_head(row.keys.row(), head, row.parts);
+    }
+    if (!finite) reference::attend_with_heads(problem_, row.keys.row(), heads);
   }
 
-  void merge_head(int32_t row, int32_t head, Range parts) const {
+  // Returns whether the result is finite.
+  bool merge_head(int32_t row, int32_t head, Range parts) const {
     float maximum = -kInfinity;
     for (int32_t part = parts.begin; part < parts.end; ++part) {
       maximum = std::max(maximum, partial_of(part).maxima[head]);
@@ -198,6 +209,7 @@ class Attention {
     narrow_values(mean, problem_.dtype, problem_.out.row(row, head));
     problem_.lse.row(row)[head] = maximum + std::log(total);
     if (problem_.max_logits.data != nullptr) problem_.max_logits.row(row)[head] = maximum;
+    return std::all_of(mean, mean + kValueChannels, [](float value) { return std::isfinite(value); });
   }
 
   const AttentionProblem& problem_;

@@ -62,12 +62,28 @@ class Select {
   void choose(const Scorer::Row& scored, int32_t row, int worker) const {
     const Chosen<float> chosen = selector_.choose({scored.scores}, scored.candidates, problem_.k, worker);
     const SelectionView& out = problem_.out;
-    std::copy_n(chosen.columns, chosen.count, out.indices.row(row));
+    int32_t* columns = out.indices.row(row);
+    const bool is_short = chosen.count < std::min(problem_.k, scored.candidates.size());
+    const int32_t count = is_short ? list_with_unranked(scored, problem_.k - chosen.count, columns) : chosen.count;
+    if (!is_short) std::copy_n(chosen.columns, count, columns);
     if (out.scores.data != nullptr) {
-      float* unused = std::copy_n(chosen.keys, chosen.count, out.scores.row(row));
-      std::fill_n(unused, problem_.k - chosen.count, -kInfinity);
+      float* unused =
+          std::transform(columns, columns + count, out.scores.row(row), [&](int32_t at) { return scored.scores[at]; });
+      std::fill_n(unused, problem_.k - count, -kInfinity);
     }
-    reference::finish_selection(problem_, scored.token, row, chosen.count);
+    reference::finish_selection(problem_, scored.token, row, count);
+  }
+
+  // Lists every column that has a score to rank by, and the first `spare` candidates that have NaN or -inf.
+  int32_t list_with_unranked(const Scorer::Row& scored, int32_t spare, int32_t* columns) const {
+    int32_t count = 0;
+    for (int32_t column = scored.candidates.begin; column < scored.candidates.end; ++column) {
+      const bool ranked = scored.scores[column] > -kInfinity;
+      if (!ranked && (spare == 0 || !problem_.scoring.is_candidate(scored.token, column))) continue;
+      spare -= ranked ? 0 : 1;
+      columns[count++] = column;
+    }
+    return count;
   }
 
   const SelectProblem& problem_;

@@ -68,6 +68,7 @@ const KernelTable& kernels() {
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = by_rows<reference::expand_pools_row, 16>},
       Kernel<MergeAttentionProblem>{.run = by_rows<reference::merge_attention_row, 1>},
+      Kernel<TraceTreeProblem>{.run = by_rows<trace_tree_row, 256>},
       kernel_of<MergeTopK, MergeTopKProblem>(),
       index_scores_kernel(),
       select_kernel(),

@@ -23,13 +23,14 @@ class KeyList {
   static int32_t most_places(const AttentionProblem& problem);
 
   int32_t row() const { return row_; }
+  bool overruns() const { return problem_->overruns(token_); }
   Range places() const { return {0, own_.size() + extra_count_}; }
 
   // Takes places off the front of `places` up to and including the first visible key. False if there is none.
   bool take(Range& places, VisibleKey& key) const;
 
   float bias(const VisibleKey& key, int32_t head) const {
-    return key.biased ? problem_->mask.bias(row_, token_.position(), head, key.index) : 0.0F;
+    return key.biased ? problem_->mask.bias(problem_->mask.bias_place(token_, key.index), head) : 0.0F;
   }
 
  private:

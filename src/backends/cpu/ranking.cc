@@ -40,7 +40,7 @@ Survey Logits::survey(float low, float high, Weighting weighting) const {
 
 double Ranking::weight(float logit) const {
   if (logit == weighting_.top) return 1.0;
-  const float power = (logit - weighting_.top) * weighting_.rate;
+  const float power = (logit * weighting_.gain - weighting_.top * weighting_.gain) * weighting_.rate;
   return power >= FLT_MIN_EXP - 1 ? std::exp2(power) : 0.0;
 }
 
@@ -61,7 +61,7 @@ Logits Ranking::copy_between(const Logits& from, float low, float high) const {
 // goes on among them alone.
 void Ranking::try_likely_logits(double target, Band& open, Logits& source) const {
   constexpr float kLikelyPowers = 16.0F;
-  const float low = weighting_.top - kLikelyPowers / weighting_.rate;
+  const float low = weighting_.top - kLikelyPowers / weighting_.rate / weighting_.gain;
   if (!(low > open.low)) return;
   const Logits likely = copy_between(source, low, open.high);
   const Band band = likely.survey(low, open.high, weighting_).band;

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <numbers>
 
 #include "backends/cpu/arena.h"
 #include "backends/cpu/kernels.h"
@@ -66,9 +65,9 @@ class Sample {
   // Returns a column of `logits`, which are the row's or the best of them. `top` is the largest.
   int32_t draw(const Logits& logits, float top, int32_t row, int worker) const {
     const float temperature = problem_.temperature.at(row);
+    const Tempering tempering = Tempering::of(temperature).given_best(top);
     // A rate of 0 would make NaN of an infinite difference of logits.
-    const float rate = top == kInfinity ? 1.0F : std::max(std::numbers::log2e_v<float> / temperature, FLT_TRUE_MIN);
-    const Weighting weighting{top, rate};
+    const Weighting weighting{top, tempering.gain, std::max(tempering.rate, FLT_TRUE_MIN)};
     const Ranking ranking(logits, weighting, windows_.row(worker));
 
     const int32_t top_k = problem_.top_k.at(row);

@@ -50,23 +50,26 @@ void take_entries(const CacheView& cache, int32_t request, Range& columns, TileE
   entries.count = count;
 }
 
-void score_entries(const TileEntries& entries, int width, Rows rows) {
+void score_entries(const ScoringView& scoring, const TileEntries& entries, Rows rows) {
   IndexTile tile;
-  decode_index_keys(entries.keys, entries.count, width, tile);
+  decode_index_keys(entries.keys, entries.count, scoring.cache.layout.width(), tile);
   const Range columns{entries.columns[0], entries.columns[entries.count - 1] + 1};
   for (const Scorer::Row& row : rows) {
     if (row.candidates.intersect(columns).empty()) continue;
     float sums[IndexTile::kKeys];
     score_index_tile(tile, row.query, sums);
+    if (scoring.overruns(row.token.request)) std::fill_n(sums, entries.count, kNaN);
     for (int key = 0; key < entries.count; ++key) {
       const int32_t column = entries.columns[key];
-      if (row.candidates.contains(column)) row.scores[column] = entries.scales[key] * sums[key];
+      if (!row.candidates.contains(column) || !scoring.on_own_branch(row.token, column)) continue;
+      row.scores[column] = entries.scales[key] * sums[key];
     }
   }
 }
 
 // `rows` belong to one request.
-void score_request(const CacheView& cache, Rows rows, Range columns) {
+void score_request(const ScoringView& scoring, Rows rows, Range columns) {
+  const CacheView& cache = scoring.cache;
   for (const Scorer::Row& row : rows) {
     const Range own = row.candidates.intersect(columns);
     if (!own.empty()) std::fill_n(row.scores + own.begin, own.size(), -kInfinity);
@@ -78,15 +81,15 @@ void score_request(const CacheView& cache, Rows rows, Range columns) {
   take_entries(cache, request, columns, entries[0]);
   for (int turn = 0; entries[turn].count > 0; turn ^= 1) {
     take_entries(cache, request, columns, entries[turn ^ 1]);
-    score_entries(entries[turn], cache.layout.width(), rows);
+    score_entries(scoring, entries[turn], rows);
   }
 }
 
-void score_rows(const CacheView& cache, Rows rows, Range columns) {
+void score_rows(const ScoringView& scoring, Rows rows, Range columns) {
   while (!rows.empty()) {
     size_t run = 1;
     while (run < rows.size() && rows[run].token.request.index == rows[0].token.request.index) ++run;
-    score_request(cache, rows.first(run), columns);
+    score_request(scoring, rows.first(run), columns);
     rows = rows.subspan(run);
   }
 }
@@ -116,7 +119,7 @@ void Scorer::score(int32_t count) const {
   parallel_for(int64_t{spans} * ceil_div(count, kTaskRows), [&](int64_t task) {
     const auto first_row = static_cast<int32_t>(task / spans * kTaskRows);
     const auto first_column = static_cast<int32_t>(hull.begin + task % spans * kTaskColumns);
-    score_rows(scoring_.cache, rows.subspan(first_row, std::min(kTaskRows, count - first_row)),
+    score_rows(scoring_, rows.subspan(first_row, std::min(kTaskRows, count - first_row)),
                {first_column, first_column + kTaskColumns});
   });
 }

@@ -23,7 +23,7 @@ class Scorer {
   Scorer(const ScoringView& scoring, Arena& arena, int32_t wave_rows);
 
   // For each wave in turn, writes the scores of every row's candidates to destination(row, place in the wave), with
-  // -inf for holes. Then calls finish(first row of the wave, its Rows, their count).
+  // -inf for holes and other branches. Then calls finish(first row of the wave, its Rows, their count).
   template <class Destination, class Finish>
   void for_each_wave(const Destination& destination, const Finish& finish) const {
     for (int32_t first = 0; first < scoring_.rows; first += wave_rows_) {

@@ -26,6 +26,13 @@ struct KeysView {
     return bounded_by_request ? min_of(request.length(), cache.capacity()) : cache.capacity();
   }
 
+  // Whether the row has entries past the page table, which it would miss.
+  SPARSEMLA_PORTABLE bool overruns(const Token& token) const {
+    if (!given || physical) return false;
+    if (bounded_by_request) return token.request.length() > cache.capacity();
+    return !sparse && !token.is_padding() && lengths[token.row()] > cache.capacity();
+  }
+
   // The places in the list of a row that is not padding.
   SPARSEMLA_PORTABLE int32_t list_length(const Request& request, int32_t row) const {
     if (!given) return 0;
@@ -66,6 +73,9 @@ struct AttentionProblem {
   bool is_plainly_sparse() const {
     return keys.sparse && (extra.sparse || !extra.given) && !mask.has_bias() && (mask.shows_all() || mask.is_causal());
   }
+
+  // All results of such a row are NaN.
+  SPARSEMLA_PORTABLE bool overruns(const Token& token) const { return keys.overruns(token) || extra.overruns(token); }
 
   // Without a batch each row is a request of its own, and none is padding.
   SPARSEMLA_PORTABLE Token token(int32_t row) const {

@@ -6,6 +6,7 @@
 #include "core/batch_view.h"
 #include "core/views.h"
 #include "formats/cache_view.h"
+#include "masks/tree.h"
 
 namespace sparsemla {
 
@@ -31,8 +32,24 @@ struct ScoringView {
   Divisor kpool;
   bool causal = true;
   RowBounds bounds;
+  const int32_t* parents = nullptr;
+  masks::TreeView tree;  // Only with `causal` and without pools.
 
-  // The columns that a row scores, holes included. It lies within the capacity, and begin <= end.
+  // Whether the request has entries past its page table. All of its scores are then NaN.
+  SPARSEMLA_PORTABLE bool overruns(const Request& request) const {
+    return kpool.quotient(request.length()) > cache.capacity();
+  }
+
+  // These two are for a column within `candidates`.
+  SPARSEMLA_PORTABLE bool on_own_branch(const Token& token, int32_t column) const {
+    return !tree.given() || tree.shows(token.row(), token.position(), column);
+  }
+
+  SPARSEMLA_PORTABLE bool is_candidate(const Token& token, int32_t column) const {
+    return cache.logical_entry(token.request.index, column).valid() && on_own_branch(token, column);
+  }
+
+  // The columns that a row scores, holes and other branches included. It lies within the capacity, and begin <= end.
   SPARSEMLA_PORTABLE Range candidates(const Token& token) const {
     if (token.is_padding()) return {};
     const int32_t entries = kpool.quotient(causal ? token.visible() : token.request.length());

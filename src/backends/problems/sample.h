@@ -19,6 +19,24 @@ struct RowParameter {
   SPARSEMLA_PORTABLE T at(int32_t row) const { return values == nullptr ? value : values[per_row ? row : 0]; }
 };
 
+// A logit weighs 2^((logit * gain - best * gain) * rate). The gain is a power of two that keeps the difference and the
+// rate within f32 at the temperatures near its ends.
+struct Tempering {
+  float gain = 1.0F;
+  float rate = 0.0F;
+
+  SPARSEMLA_PORTABLE static Tempering of(float temperature) {
+    const float gain = temperature < 0x1p-100F ? 0x1p64F : temperature > 0x1p100F ? 0.25F : 1.0F;
+    return {gain, 1.442695041F / (temperature * gain)};
+  }
+
+  // Beside a larger best logit the gain could overflow, and such a temperature leaves the others no weight anyway.
+  SPARSEMLA_PORTABLE Tempering given_best(float best) const {
+    const bool only_best = best == kInfinity || (gain > 1.0F && fabsf(best) >= 0x1p-60F);
+    return only_best ? Tempering{1.0F, kInfinity} : *this;
+  }
+};
+
 struct SampleProblem {
   FlatRows logits;
   int32_t rows = 0;

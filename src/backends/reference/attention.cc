@@ -1,6 +1,6 @@
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
-#include <new>
 #include <span>
 
 #include "backends/reference/kernels.h"
@@ -25,8 +25,8 @@ class SoftmaxMean {
     for (int channel = 0; channel < kValueChannels; ++channel) sums_[channel] += weight * value[channel];
   }
 
-  float largest() const { return static_cast<float>(largest_); }
-  float lse() const { return static_cast<float>(largest_ + std::log(total_)); }
+  float largest() const { return std::isnan(total_) ? kNaN : saturated(largest_); }
+  float lse() const { return saturated(largest_ + std::log(total_)); }
 
   // The head's sink, if there is one, takes its share of the weight.
   void store(void* out, DType dtype, const float* sinks, int32_t head) const {
@@ -37,26 +37,29 @@ class SoftmaxMean {
   }
 
  private:
+  // An infinite lse would mark the result as empty.
+  static float saturated(double logit) {
+    return static_cast<float>(std::isfinite(logit) ? std::clamp<double>(logit, -FLT_MAX, FLT_MAX) : logit);
+  }
+
   double largest_ = -kInfinity;
   double total_ = 0.0;
   double sums_[kValueChannels] = {};
 };
 
 struct Head {
+  int32_t number = 0;
   float query[kMaxWidth] = {};
   SoftmaxMean mean;
 };
 
-std::span<Head> load_heads(const AttentionProblem& problem, int32_t row, std::byte* workspace) {
-  auto* heads = reinterpret_cast<Head*>(workspace);
-  for (int32_t head = 0; head < problem.heads; ++head) {
-    float* query = (new (heads + head) Head)->query;
-    load_floats(problem.q_latent.row(row, head), problem.dtype, kValueChannels, query);
-    if (problem.width > kValueChannels) {
-      load_floats(problem.q_rope.row(row, head), problem.dtype, kRopeChannels, query + kValueChannels);
-    }
-  }
-  return {heads, static_cast<size_t>(problem.heads)};
+// So many heads share the decoding of each key.
+constexpr int32_t kHeadsAtOnce = 16;
+
+void load_query(const AttentionProblem& problem, int32_t row, Head& head) {
+  load_floats(problem.q_latent.row(row, head.number), problem.dtype, kValueChannels, head.query);
+  if (problem.width == kValueChannels) return;
+  load_floats(problem.q_rope.row(row, head.number), problem.dtype, kRopeChannels, head.query + kValueChannels);
 }
 
 void attend(const AttentionProblem& problem, const KeysView& keys, const masks::MaskView& mask, const Token& token,
@@ -69,35 +72,45 @@ void attend(const AttentionProblem& problem, const KeysView& keys, const masks::
     if (!entry.valid() || !mask.shows(problem.batch, token, index)) continue;
     float key[kMaxWidth];
     load_entry(keys.cache, entry, key);
-    for (int32_t head = 0; head < problem.heads; ++head) {
-      const float bias = mask.bias(row, token.position(), head, index);
-      if (bias == -kInfinity) continue;
-      heads[head].mean.add(problem.scale * dot(heads[head].query, key, problem.width) + bias, key);
+    for (Head& head : heads) {
+      const float bias = mask.bias(mask.bias_place(token, index), head.number);
+      if (bias != -kInfinity) head.mean.add(problem.scale * dot(head.query, key, problem.width) + bias, key);
     }
+  }
+}
+
+void attend_with(const AttentionProblem& problem, int32_t row, Range numbers) {
+  Head storage[kHeadsAtOnce];
+  const std::span<Head> heads(storage, numbers.size());
+  for (Head& head : heads) {
+    head.number = numbers.begin++;
+    load_query(problem, row, head);
+  }
+  const Token token = problem.token(row);
+  if (problem.overruns(token)) {
+    for (Head& head : heads) head.mean.add(kNaN, head.query);
+  } else if (!token.is_padding()) {
+    attend(problem, problem.keys, problem.mask, token, heads);
+    attend(problem, problem.extra, masks::MaskView(), token, heads);
+  }
+  for (const Head& head : heads) {
+    head.mean.store(problem.out.row(row, head.number), problem.dtype, problem.sinks, head.number);
+    problem.lse.row(row)[head.number] = head.mean.lse();
+    if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head.number] = head.mean.largest();
   }
 }
 
 }  // namespace
 
-size_t attention_workspace(const AttentionProblem& problem, int /*device*/) { return problem.heads * sizeof(Head); }
+void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads) {
+  for (; !heads.empty(); heads.begin += kHeadsAtOnce) {
+    attend_with(problem, row, heads.intersect({0, heads.begin + kHeadsAtOnce}));
+  }
+}
 
 // Splits change only the rounding, so there are none here.
-Status attention(const AttentionProblem& problem, const Launch& launch) {
-  const masks::MaskView no_mask;
-  for (int32_t row = 0; row < problem.rows; ++row) {
-    const std::span<Head> heads = load_heads(problem, row, launch.workspace);
-    const Token token = problem.token(row);
-    if (!token.is_padding()) {
-      attend(problem, problem.keys, problem.mask, token, heads);
-      attend(problem, problem.extra, no_mask, token, heads);
-    }
-    for (int32_t head = 0; head < problem.heads; ++head) {
-      const SoftmaxMean& mean = heads[head].mean;
-      mean.store(problem.out.row(row, head), problem.dtype, problem.sinks, head);
-      problem.lse.row(row)[head] = mean.lse();
-      if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head] = mean.largest();
-    }
-  }
+Status attention(const AttentionProblem& problem, const Launch& /*launch*/) {
+  for (int32_t row = 0; row < problem.rows; ++row) attend_with_heads(problem, row, {0, problem.heads});
   return {};
 }
 

@@ -34,11 +34,14 @@ class Candidates {
     *last_++ = {value, index};
   }
 
+  // As select ranks them, NaN and -inf come last and tie.
+  void admit(Value value, int32_t index) { *last_++ = {value, index}; }
+
   // The best `k`, best first. Among equal values the lowest index wins.
   std::span<Candidate> best(int32_t k) {
     const auto better = [largest = largest_](const Candidate& a, const Candidate& b) {
-      if (a.value == b.value) return a.index < b.index;
-      return largest ? a.value > b.value : a.value < b.value;
+      if (rank(a) == rank(b)) return a.index < b.index;
+      return largest ? rank(a) > rank(b) : rank(a) < rank(b);
     };
     Candidate* cut = first_ + std::min<ptrdiff_t>(k, last_ - first_);
     std::nth_element(first_, cut, last_, better);
@@ -55,6 +58,13 @@ class Candidates {
   std::span<Candidate> all() { return {first_, last_}; }
 
  private:
+  static Value rank(const Candidate& candidate) {
+    if constexpr (std::is_floating_point_v<Value>) {
+      if (std::isnan(candidate.value)) return -kInfinity;
+    }
+    return candidate.value;
+  }
+
   Candidate* first_;
   Candidate* last_;
   bool largest_;

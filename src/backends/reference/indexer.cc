@@ -11,7 +11,7 @@
 namespace sparsemla::reference {
 namespace {
 
-// Calls `use(score, column)` for each candidate of a row that is not in a hole.
+// Calls `use(score, column)` for each candidate of a row.
 template <class Use>
 void score_row(const ScoringView& scoring, const Token& token, int32_t row, const Use& use) {
   const CacheView& cache = scoring.cache;
@@ -22,11 +22,11 @@ void score_row(const ScoringView& scoring, const Token& token, int32_t row, cons
   }
   const Range columns = scoring.candidates(token);
   for (int32_t column = columns.begin; column < columns.end; ++column) {
+    if (!scoring.is_candidate(token, column)) continue;
     const Entry entry = cache.logical_entry(token.request.index, column);
-    if (!entry.valid()) continue;
     float key[kMaxIndexWidth];
     load_floats(cache.row(entry) + stored.offset, stored.dtype, stored.channels, key);
-    double sum = 0.0;
+    double sum = scoring.overruns(token.request) ? kNaN : 0.0;
     for (int32_t head = 0; head < scoring.heads; ++head) {
       sum += scoring.weights.row(row)[head] * std::max(dot(queries[head], key, stored.channels), 0.0);
     }
@@ -91,7 +91,7 @@ Status select(const SelectProblem& problem, const Launch& launch) {
   for (int32_t row = 0; row < problem.scoring.rows; ++row) {
     const Token token = problem.scoring.batch.token(row);
     Candidates<float> candidates(launch.workspace);
-    score_row(problem.scoring, token, row, [&](float score, int32_t column) { candidates.offer(score, column); });
+    score_row(problem.scoring, token, row, [&](float score, int32_t column) { candidates.admit(score, column); });
     finish_selection(problem, token, row, write_best(candidates, problem.k, problem.out, row));
   }
   return {};
@@ -106,7 +106,7 @@ void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* wo
   for (int32_t part = 0; part < problem.parts; ++part) {
     for (int32_t column = 0; column < problem.candidates; ++column) {
       const int32_t index = problem.indices.row(part, row)[column];
-      if (index >= 0) candidates.offer(problem.scores.row(part, row)[column], index);
+      if (index >= 0) candidates.admit(problem.scores.row(part, row)[column], index);
     }
   }
   problem.out.lengths[row] = write_best(candidates, problem.k, problem.out, row);

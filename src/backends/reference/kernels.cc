@@ -1,6 +1,14 @@
 #include "backends/reference/kernels.h"
 
 namespace sparsemla::reference {
+namespace {
+
+Status trace_tree(const TraceTreeProblem& problem, const Launch& /*launch*/) {
+  for (int32_t row = 0; row < problem.rows; ++row) trace_tree_row(problem, row);
+  return {};
+}
+
+}  // namespace
 
 const KernelTable& kernels() {
   static const KernelTable table{
@@ -13,9 +21,10 @@ const KernelTable& kernels() {
       Kernel<SelectProblem>{.workspace_size = select_workspace, .run = select},
       Kernel<MergeTopKProblem>{.workspace_size = merge_top_k_workspace, .run = merge_top_k},
       Kernel<TopKProblem>{.workspace_size = top_k_workspace, .run = top_k},
-      Kernel<AttentionProblem>{.workspace_size = attention_workspace, .run = attention},
+      Kernel<AttentionProblem>{.run = attention},
       Kernel<MergeAttentionProblem>{.run = merge_attention},
       Kernel<SampleProblem>{.workspace_size = sample_workspace, .run = sample},
+      Kernel<TraceTreeProblem>{.run = trace_tree},
   };
   return table;
 }

@@ -24,7 +24,6 @@ Status top_k(const TopKProblem& problem, const Launch& launch);
 size_t top_k_workspace(const TopKProblem& problem, int device);
 
 Status attention(const AttentionProblem& problem, const Launch& launch);
-size_t attention_workspace(const AttentionProblem& problem, int device);
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
 
 Status sample(const SampleProblem& problem, const Launch& launch);
@@ -35,6 +34,7 @@ void append_row(const AppendProblem& problem, int32_t row);
 void gather_row(const GatherProblem& problem, int32_t row);
 void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row);
 void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row);
+void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads);
 void merge_attention_row(const MergeAttentionProblem& problem, int32_t row);
 void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* workspace);
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import oracle
-from oracle.attention import as_keys
-from oracle.indexer import select_from_scores
+from oracle.indexer import candidates, select_from_scores
 
 from .call import Call
 from .report import Mismatch, assert_equal, describe, fail, spans
@@ -14,7 +13,9 @@ from .report import Mismatch, assert_equal, describe, fail, spans
 # Relative L2 error per token, or absolute error for lse.
 SCORE_BOUND = 5e-4
 OUT_BOUND, LSE_BOUND = 4e-3, 1e-3
-OUT_BOUND_ANY_SCALE, LSE_BOUND_ANY_SCALE = 1e-2, 2e-2
+# For every input, relative to the norms of the query and the key. docs/guarantees.md has the formulas.
+LOGIT_NORM_BOUND, OUT_NORM_BOUND = 6e-5, 1e-2
+SCORE_NORM_BOUND, HOPPER_SCORE_NORM_BOUND = 2e-5, 2e-2
 # Below this many candidates, a score's error is relative to the sum with absolute weights.
 FEW_CANDIDATES = 32
 # A sampler's boundary may move by this fraction of the probability mass.
@@ -56,7 +57,7 @@ def assert_rows_close(name, got, want, bound, axes, basis=None):
 
 def _statistic_problem(name, got, want, bound):
     with np.errstate(invalid="ignore"):
-        wrong = ~((got == want) | (np.abs(got - want) <= bound))
+        wrong = ~np.isclose(got, want, rtol=0, atol=bound, equal_nan=True)
     return describe(name, got, want, wrong, ("rows", "heads")) if wrong.any() else None
 
 
@@ -73,19 +74,34 @@ def assert_attention_close(got, want, out_bound=OUT_BOUND, lse_bound=LSE_BOUND):
         fail("\n".join([*problems, "out is right"]))
 
 
-def _scales_are_powers_of_two(cache):
-    planes = cache.planes()
-    scales = planes["scales"].view(np.float32) if "scales" in planes else np.float32([cache.scale or 1])
-    return np.isin(np.abs(np.frexp(scales[np.isfinite(scales)])[0]), (0, 0.5)).all()
+def assert_attention_within_norms(got, q, keys, scale):
+    """For tokens that all see every one of `keys`."""
+    q, values = q.astype(np.float64), keys[:, :512]
+    logits = scale * q @ keys.T
+    lse = np.logaddexp.reduce(logits, axis=-1)
+    shares = np.exp(logits - lse[..., None])
+    delta = LOGIT_NORM_BOUND * abs(scale) * np.linalg.norm(q, axis=-1) * max(_norms(keys).max(), 2.0**-60)
+    bound = (OUT_NORM_BOUND + np.expm1(2 * np.minimum(delta, 100))) * (shares @ _norms(values))
+    bound += len(keys) * 2.0**-27 * _norms(values).max() + 2.0**-80
+    out = got[0].astype(np.float64)
+    assert (np.abs(got[1] - lse) <= LSE_BOUND + delta).all()
+    assert np.isfinite(out).all() and (np.linalg.norm(out - shares @ values, axis=-1) <= bound).all()
+
+
+def assert_scores_within_norms(backend, call, scores):
+    """For a call of one request."""
+    want, cache = call.expected(), call["cache"]
+    query_norms = (np.abs(call["weights"]) * np.linalg.norm(call["q"].astype(np.float64), axis=-1)).sum(axis=1)
+    norms = query_norms[:, None] * _norms(cache.read(cache.slots_of(0, np.arange(cache.capacity))))
+    bound, is_candidate = HOPPER_SCORE_NORM_BOUND if backend == "sm90" else SCORE_NORM_BOUND, want > -np.inf
+    assert_equal("candidates", scores > -np.inf, is_candidate)
+    assert (np.abs(scores[is_candidate] - want[is_candidate]) / norms[is_candidate]).max() <= bound
 
 
 def _attention(lib, call, *got, rows=None):
-    caches = [as_keys(keys).cache for keys in (call["keys"], call.get("extra")) if keys]
-    is_exact = all(map(_scales_are_powers_of_two, caches))
-    bounds = (OUT_BOUND, LSE_BOUND) if is_exact else (OUT_BOUND_ANY_SCALE, LSE_BOUND_ANY_SCALE)
     if rows is not None:
         got = [result[rows] for result in got]
-    assert_attention_close(got, call.expected(rows=rows), *bounds)
+    assert_attention_close(got, call.expected(rows=rows))
 
 
 def _merge_attention(lib, call, *got):
@@ -94,7 +110,7 @@ def _merge_attention(lib, call, *got):
 
 def rows_alone(call, rows):
     """A causal indexer call cut down to `rows`, each as a request of its own."""
-    assert call.get("causal", True)
+    assert call.get("causal", True) and not call.get("mask")
     by_row = call["batch"].tokens_by_row()
     tokens = [by_row[row] for row in rows]
     positions = np.int32([token.position for token in tokens])
@@ -139,17 +155,21 @@ def _assert_same_selection(got, want):
 
 
 def scores_call(select_call):
-    names = ("q", "weights", "cache", "batch", "kpool", "causal", "starts", "ends")
+    names = ("q", "weights", "cache", "batch", "kpool", "causal", "starts", "ends", "mask")
     return Call("index_scores", **select_call.only(*names))
 
 
 def _select(lib, call, *got, rows=None):
     """Exact, given the same back end's scores, which are themselves checked."""
+    if rows is not None and call.get("mask"):  # A draft cannot stand alone.
+        _assert_same_selection(*([result[rows] for result in results] for results in (got, lib.check(call))))
+        return
     if rows is not None:
         call, got = rows_alone(call, rows), [result[rows] for result in got]
     (scores,) = lib.check(scores_call(call))
     options = call.only("batch", "k", "kpool", "expand", "always_select_tail", "slots_in")
-    _assert_same_selection(got, select_from_scores(scores, **options))
+    rules = call.only("cache", "batch", "kpool", "causal", "starts", "ends", "mask")
+    _assert_same_selection(got, select_from_scores(scores, candidates(len(scores), **rules), **options))
 
 
 def _merge_top_k(lib, call, *got):

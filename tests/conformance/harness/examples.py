@@ -62,6 +62,10 @@ def _pooled_select(rng):
     return call.but(always_select_tail=True, slots_in=latents, return_scores=True)
 
 
+def _tree_select(rng):
+    return _indexer(rng, 256, k=40).but(mask=masks.Tree(random_parents(rng, [(0, ROWS)])))
+
+
 def _append(rng):
     requests, padding = _ragged(rng, 128)
     return append_call(rng, requests, **padding)
@@ -117,6 +121,7 @@ BATCH_EXAMPLES = {
     "index_scores": lambda rng: _indexer(rng, 2048),
     "select": lambda rng: _indexer(rng, 4096, heads=64, k=512),
     "select_pooled": _pooled_select,
+    "select_tree": _tree_select,
     "attention_sparse": lambda rng: _attention(rng, k=200),
     "attention_sparse_many_heads": lambda rng: _attention(rng, k=100, heads=64).but(splits=3),
     "attention_dense": lambda rng: _attention(rng, layout="bf16_576"),

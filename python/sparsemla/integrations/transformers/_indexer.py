@@ -60,7 +60,8 @@ class Indexer:
             gates = tokens.pack(nn.functional.linear(hidden, module.index_kpool_compress_gate))
             ape = module.index_kpool_compress_ape.detach().float()
             tail = layer.tail(module.head_dim, module.index_kpool, torch.promote_types(keys.dtype, gates.dtype))
-            sparsemla.append_pooled(cache, keys.to(tail.dtype), gates.to(tail.dtype), ape, tail, tokens.batch)
+            keys, gates, max_drafts = keys.to(tail.dtype), gates.to(tail.dtype), tail.shape[2] - len(ape)
+            sparsemla.append_pooled(cache, keys, gates, ape, tail, tokens.batch, max_drafts=max_drafts)
         else:
             sparsemla.append(cache, keys, tokens.batch)
 

@@ -11,14 +11,13 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsemla::cpu::HWY_NAMESPACE {
 
-// Scales and biases the dot products of one vector of heads, and returns the largest of them and `maximum`.
+// Scales and biases the dot products of one vector of heads, and returns the largest of them and `maximum`. An overflow
+// becomes NaN, since -inf would hide its key.
 HWY_INLINE Floats finish_logits(AttentionTile& tile, int head, int stride, float scale, Floats maximum) {
   for (int at = head; at < tile.count * stride; at += stride) {
-    Floats logit = hn::Mul(load(tile.logits + at), splat(scale));
-    if (tile.biased) {
-      const Floats bias = load(tile.biases + at);
-      logit = hn::IfThenElse(hn::Eq(bias, splat(-kInfinity)), bias, hn::Add(logit, bias));
-    }
+    const Floats bias = tile.biased ? load(tile.biases + at) : hn::Zero(kF32);
+    const Floats sum = hn::MulAdd(load(tile.logits + at), splat(scale), bias);
+    const Floats logit = hn::IfThenElse(hn::Eq(bias, splat(-kInfinity)), bias, hn::MulAdd(sum, hn::Zero(kF32), sum));
     store(logit, tile.logits + at);
     maximum = hn::IfThenElse(hn::Gt(logit, maximum), logit, maximum);
   }

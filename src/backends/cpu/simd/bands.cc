@@ -33,7 +33,8 @@ class Surveyor {
     most_ = hn::Max(most_, hn::IfThenElse(inside, logits, splat(-kInfinity)));
     below_ = hn::Max(below_, hn::IfThenElse(hn::Lt(logits, splat(low_)), logits, splat(-kInfinity)));
     const Floats top = splat(weighting_.top);
-    const Floats power = hn::IfThenZeroElse(hn::Eq(logits, top), hn::Mul(hn::Sub(logits, top), splat(weighting_.rate)));
+    const Floats gap = hn::MulSub(logits, splat(weighting_.gain), splat(weighting_.top * weighting_.gain));
+    const Floats power = hn::IfThenZeroElse(hn::Eq(logits, top), hn::Mul(gap, splat(weighting_.rate)));
     recent_ = hn::Add(recent_, hn::IfThenElseZero(inside, exp2_of(power)));
   }
 

@@ -8,9 +8,10 @@
 
 namespace sparsemla::cpu {
 
-// A logit weighs 2^((logit - top) * rate), and exactly 1 if it equals `top`, even an infinite one.
+// A logit weighs 2^((logit * gain - top * gain) * rate), and exactly 1 if it equals `top`, even an infinite one.
 struct Weighting {
   float top = 0.0F;
+  float gain = 1.0F;
   float rate = 0.0F;
 };
 

@@ -48,6 +48,10 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 
+__device__ __forceinline__ uint32_t bf16_power_twice(int exponent) {
+  return static_cast<uint32_t>(127 + exponent) * 0x00800080U;
+}
+
 // As an operand of a product, it costs no instruction.
 template <int kHalf>
 __device__ __forceinline__ uint32_t half_twice(uint32_t pair) {

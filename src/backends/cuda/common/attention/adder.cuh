@@ -41,6 +41,7 @@ class Adder {
       // With 64 lines, only the adders of mixed values are given a register to spare.
       if constexpr (Config::kLines < 64 || Config::kPlainValues) seat_ = with_pinned_lane(seat_);
       softmax.start();
+      carry_ = {};
       sums.clear();
       if (softmax.owns_line()) prepare_destination(started, softmax.own_line());
       add_tiles(softmax, sums);
@@ -85,27 +86,29 @@ class Adder {
   }
 
   __device__ __forceinline__ void add_tile(Softmax<Config>& softmax, ValueSums<Config>& sums) {
-    const bool moved = softmax.weigh(handover_parity_, params_.problem.max_logits.data != nullptr);
+    const bool moved = softmax.weigh(params_, handover_parity_, carry_);
     handover_parity_ ^= 1;
     const auto rows = [&](int warp) { return shared_address(shared_.warp_rows(params_, position_, warp)); };
     sums.add({{rows(0), rows(2)}, shared_address(shared_.weights), shared_.group_scales[position_.stage]}, [&] {
-      if (__builtin_expect(Barrier::sync_any(moved), 0)) sums.rescale(shared_.rescalings);
+      if (__builtin_expect(Barrier::sync_any(moved), 0)) sums.rescale(params_, carry_, shared_.rescalings);
     });
+    carry_.count_tile();
     // The values are in registers by now, so their stage need not wait for the last products.
     free_keys();
     sums.finish_adding();
   }
 
-  __device__ __forceinline__ void finish(const WorkItem& item, const Softmax<Config>& softmax,
-                                         const ValueSums<Config>& sums) const {
+  __device__ __forceinline__ void finish(const WorkItem& item, Softmax<Config>& softmax,
+                                         ValueSums<Config>& sums) const {
+    sums.add_carry(params_, carry_);
     const bool paired = Config::Arch::kClusters && params_.paired;
     const Partner<Config> partner(params_, shared_, seat_);
-    const SoftmaxTotals own = softmax.finish();
+    const SoftmaxTotals own = softmax.finish(params_, carry_);
     const SoftmaxTotals totals = paired ? partner.merge_totals(own, softmax.owns_line(), softmax.own_line()) : own;
     if (softmax.owns_line()) {
       float& factor = shared_.destinations[softmax.own_line()].factor;
-      factor = output_factor(factor, totals) * fast_exp2(own.reference - totals.reference) *
-               shared_key_factor<Config>(params_.problem.keys.cache);
+      factor = output_factor(factor, totals) * Softmax<Config>::sum_unit() *
+               fast_exp2(own.reference - totals.reference) * shared_key_factor<Config>(params_.problem.keys.cache);
     }
     Barrier::sync();
     paired ? partner.merge_and_store(sums) : store(item, sums);
@@ -139,6 +142,7 @@ class Adder {
   Seat seat_;
   TilePosition position_;
   uint32_t handover_parity_ = 0;
+  Carry<Config::kTileKeys> carry_;
 };
 
 }  // namespace sparsemla::gpu::attention

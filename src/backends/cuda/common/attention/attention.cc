@@ -47,6 +47,8 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   }
   params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxTotals>(launch, schedule.workspace.totals),
                      pass.group_tokens * problem.heads};
+  params.carry = in_workspace<float>(launch, schedule.workspace.carry);
+  params.carry_floats = pass.carry_floats;
   params.heads = Divisor(problem.heads);
   params.team_blocks = Divisor(pass.team_blocks);
   params.paired = pass.paired;

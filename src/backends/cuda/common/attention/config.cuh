@@ -51,6 +51,10 @@ struct RowShape {
   static constexpr int kScaleOffset = kLayout.scales.offset;
   static constexpr int kSeparateScaleBytes = kLayout.scales.place == ScalePlace::kAfterRows ? kLayout.scales.bytes : 0;
 
+  // Scaled queries are below 2^5 and there are under 2^10 channels, so in these units no sum over finite keys
+  // overflows.
+  static constexpr int kSumShift = kGroupScales || kPlainType == DType::kBFloat16 ? 16 : 0;
+
   static constexpr int kCopiedBytes =
       max_of(max_of(kQuantizedOffset + kLayout.quantized.bytes(), kPlainOffset + kLayout.plain.bytes()),
              kScaleOffset + kLayout.scales.bytes - kSeparateScaleBytes);

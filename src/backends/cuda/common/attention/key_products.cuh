@@ -7,8 +7,12 @@
 #include "backends/cuda/common/attention/key_scales.cuh"
 #include "backends/cuda/common/attention/product_stream.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
+#include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/mma.cuh"
 
+#ifndef SPARSEMLA_CHAIN
+#define SPARSEMLA_CHAIN 1
+#endif
 namespace sparsemla::gpu::attention {
 
 template <class Config>
@@ -17,9 +21,12 @@ class KeyProducts {
   using Row = typename Config::Row;
   using Sums = float[Config::kSums];
 
-  // Scaling each group's sums takes fewer instructions than scaling the keys, but needs registers for all of them.
+  // Three ways to apply group scales. Keeping each group's sums apart takes the fewest instructions, but registers for
+  // all of them. Scaling the keys in f16 is exact only for powers of two. Otherwise the sums pass from each group's
+  // units to the next one's, which waits for the products.
   static constexpr bool kScalesSums = Row::kGroupScales && Row::kGroups * Config::kSums <= Arch::kSpareRegisters;
-  static constexpr bool kScalesKeys = Row::kGroupScales && !kScalesSums;
+  static constexpr bool kChainsGroups = Row::kScaleType == ScaleType::kFloat32 && !kScalesSums && SPARSEMLA_CHAIN;
+  static constexpr bool kScalesKeys = Row::kGroupScales && !kScalesSums && !kChainsGroups;
   using GroupSums = Sums[max_of(Row::kGroups, 1)];
 
  public:
@@ -41,17 +48,27 @@ class KeyProducts {
   }
 
   // What a key's sums must be multiplied by.
-  __device__ __forceinline__ float unit(int key) const { return kScalesKeys ? power_of_two(exponent(key)) : 1.0F; }
+  __device__ __forceinline__ float unit(int key) const {
+    return kScalesKeys ? power_of_two(exponent(key) - Row::kSumShift) : 1.0F;
+  }
 
   // Also fills `group_scales`.
   __device__ __forceinline__ void multiply(Sums& sums, Storage<Config>& shared, GroupScales<Config>& group_scales,
                                            bool split_queries) const {
     const SharedAddress queries = shared_address(shared.queries);
     GroupSums group_sums;
-    // The plain chunks need no conversion, so they give the tensor cores work at once.
-    add_plain(sums, queries + Row::kQuantizedChunks * Config::kOperandBytes, true);
+    const SharedAddress plain_queries = queries + Row::kQuantizedChunks * Config::kOperandBytes;
+    // The plain chunks need no conversion, so they give the tensor cores work at once. A chain ends in their units.
+    if constexpr (!kChainsGroups) add_plain(sums, plain_queries, true);
     add_quantized(sums, group_sums, queries);
-    share_scales(group_scales);
+    if constexpr (kChainsGroups) {
+      add_plain(sums, plain_queries, false, [&] {
+        share_scales(group_scales);
+        leave_group(sums, Row::kGroups - 1);
+      });
+    } else {
+      share_scales(group_scales);
+    }
     if constexpr (kScalesSums) {
 #pragma unroll
       for (Sums& group : group_sums) Arch::finish_products(group);
@@ -69,8 +86,13 @@ class KeyProducts {
     return Arch::template columns_at<Config::kLines>(queries, step / 2 * Config::kOperandBytes + step % 2 * 64);
   }
 
-  __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first) const {
-    if constexpr (Row::kPlainChunks > 0) {
+  // `before()` runs while the first loads are on their way.
+  template <class Before = Nothing>
+  __device__ __forceinline__ void add_plain(Sums& sums, SharedAddress queries, bool first,
+                                            const Before& before = {}) const {
+    if constexpr (Row::kPlainChunks == 0) {
+      before();
+    } else {
       stream_products<Config, 2 * Row::kPlainChunks, Config::kKeyPace.plain()>(
           [&](int step) {
             Fragments keys;
@@ -79,12 +101,14 @@ class KeyProducts {
             return keys;
           },
           [&](int /*step*/, Fragments keys) {
-            if constexpr (kScalesKeys) scale<DType::kBFloat16>(keys, scales_[0].inverse(), scales_[1].inverse());
+            if constexpr (kScalesKeys)
+              scale<DType::kBFloat16>(keys, scales_[0].inverse(Row::kSumShift), scales_[1].inverse(Row::kSumShift));
             return keys;
           },
           [&](int step, const Fragments& keys) {
             Arch::template add_products<Row::kPlainType>(sums, keys, query_columns(queries, step), first && step == 0);
-          });
+          },
+          before);
     }
   }
 
@@ -108,14 +132,32 @@ class KeyProducts {
               const uint32_t both = remainders_[step / kGroupSteps];
               scale<DType::kFloat16>(keys, half_twice<0>(both), half_twice<1>(both));
             }
+            // After the last batch's widening, which then hides the wait.
+            constexpr int kBatch = Config::kKeyPace.batch;
+            if (kChainsGroups && step >= kGroupSteps && step % kGroupSteps == kBatch - 1) {
+              leave_group(sums, step / kGroupSteps - 1);
+            }
             return keys;
           },
           [&](int step, const Fragments& keys) {
-            const bool first = kScalesSums ? step % kGroupSteps == 0 : Row::kPlainChunks == 0 && step == 0;
+            const bool first =
+                kScalesSums ? step % kGroupSteps == 0 : (kChainsGroups || Row::kPlainChunks == 0) && step == 0;
             Arch::template add_products<DType::kFloat16>(kScalesSums ? group_sums[step / kGroupSteps] : sums, keys,
                                                          query_columns(queries, step), first);
           });
     }
+  }
+
+  __device__ __forceinline__ void leave_group(Sums& sums, int group) const {
+    float ratios[2];
+#pragma unroll
+    for (int key = 0; key < 2; ++key) {
+      ratios[key] = scales_[key].nonzero(group);
+      if (group + 1 < Row::kGroups) ratios[key] *= fast_reciprocal(scales_[key].nonzero(group + 1));
+    }
+    Arch::finish_products(sums);
+#pragma unroll
+    for (int i = 0; i < Config::kSums; ++i) sums[i] *= ratios[i / 2 % 2];
   }
 
   template <DType kType>

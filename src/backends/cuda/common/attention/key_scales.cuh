@@ -31,17 +31,23 @@ class KeyScales {
 
   __device__ __forceinline__ int exponent() const { return exponent_; }
 
-  // These also undo what widening e4m3 divides by.
+  // What puts a group's sum in the units of the sums. It undoes what widening e4m3 divides by, as `remainder` does.
   __device__ __forceinline__ float whole(int group) const {
-    return scale(group) * power_of_two(Config::Arch::kWidenedShift);
+    return scale(group) * power_of_two(Config::Arch::kWidenedShift - Row::kSumShift);
+  }
+
+  // The same, but raised where it is negligible beside the largest, so that the groups' ratios are finite.
+  __device__ __forceinline__ float nonzero(int group) const {
+    const float least = power_of_two(exponent_ - 2 * Row::kSumShift - 8);
+    return fabsf(whole(group)) < least ? least : whole(group);
   }
 
   __device__ __forceinline__ float remainder(int group) const {
     return scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
   }
 
-  // Twice in bf16: what puts the plain channels on the same footing.
-  __device__ __forceinline__ uint32_t inverse() const { return static_cast<uint32_t>(127 - exponent_) * 0x00800080U; }
+  // Twice in bf16: what puts plain values on the same footing, and with `shift` plain keys.
+  __device__ __forceinline__ uint32_t inverse(int shift = 0) const { return bf16_power_twice(shift - exponent_); }
 
  private:
   // Remainders stay below 2^7, and 448 * 2^7 still fits in f16.

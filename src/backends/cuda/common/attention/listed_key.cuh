@@ -12,6 +12,7 @@ namespace sparsemla::gpu::attention {
 // The addresses are valid even if the key is not seen.
 struct FoundKey {
   bool seen;
+  bool overruns;  // Its row.
   const std::byte* values;
   const std::byte* scales;
 };
@@ -47,7 +48,7 @@ class ListedKey {
     const Entry unchecked = read_entry(keys_, token.request, index, wanted);
     const bool seen = keys_.cache.has_page(unchecked.page);
     const Entry entry{seen ? unchecked.page : 0, unchecked.row};
-    return {seen, keys_.cache.row(entry), keys_.cache.row_scales(entry)};
+    return {seen, problem_.keys.overruns(token), keys_.cache.row(entry), keys_.cache.row_scales(entry)};
   }
 
  private:

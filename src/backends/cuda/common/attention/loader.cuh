@@ -39,17 +39,21 @@ class Loader {
     while (true) {
       Key key;
       if (begun) {
+        find_viewers(group, listed);  // First, since a mask's rules need the registers.
         key = locate(paged);
         paged = read_page_id(group, listed);
       }
       // An item without tiles still sends one, empty, to tell the others that it is over.
       const bool in_item = tiles.begin < tiles.end || item;
+      bool overruns = false;
       if (tiles.begin >= tiles.end && item) {
         group = open(item);
-        tiles = partition.tiles_of(item, group.tiles(Config::kTileKeys));
+        overruns = problem_.overruns(group.token(0));
+        tiles = overruns ? Range{} : partition.tiles_of(item, group.tiles(Config::kTileKeys));
         item = partition.next_item(seat_.team, item);
       }
-      listed = read_list(group, tiles, in_item);
+      listed = read_list(group, tiles, in_item, overruns);
+      if constexpr (!kPlain) seat_ = take_seat<Config>(params_);  // Leaves the registers to the masks until here.
       if (key.pair.tiles() > 0) {
         send_pair(key);
         if constexpr (Sender::kSendsQueries) send_next_queries(key, sent);
@@ -63,11 +67,10 @@ class Loader {
   }
 
  private:
-  // A lane's key in the three steps of its look-up. The index and the position are kept for biases.
+  // A lane's key in the three steps of its look-up. The index is kept for biases.
   struct Listed {
     PairBits pair;
     int32_t index = -1;
-    int32_t first_position = 0;
   };
 
   struct Paged : Listed {
@@ -112,7 +115,7 @@ class Loader {
   }
 
   // Takes the next pair off `tiles`. Past the last item it has no tiles at all.
-  __device__ __forceinline__ Listed read_list(const Group& group, Range& tiles, bool in_item) const {
+  __device__ __forceinline__ Listed read_list(const Group& group, Range& tiles, bool in_item, bool overruns) const {
     const int32_t own_tile = tiles.begin + seat_.lane / kWarpKeys;
     const KeyTile tile = group.tile(own_tile, Config::kTileKeys);
     const KeysView& keys = source(tile.extra);
@@ -123,16 +126,18 @@ class Loader {
     const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
     tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
     const bool last = (tiles.begin >= tiles.end) & (seat_.lane / kWarpKeys == count - 1);
-    return {{count, last, tile.extra}, index, group.token(0).position()};
+    return {{count, last, tile.extra, overruns}, index};
   }
 
-  __device__ __forceinline__ Paged read_page_id(const Group& group, Listed listed) const {
-    const KeysView& keys = source(listed.pair.extra());
-    const bool named = names_a_key(keys, group.token(0).request, listed.index);
-    const Entry entry = read_entry(keys, group.token(0).request, listed.index, named);
+  __device__ __forceinline__ void find_viewers(const Group& group, Listed& listed) const {
+    const bool named = names_a_key(source(listed.pair.extra()), group.token(0).request, listed.index);
     listed.pair.set_seen_by(named & !listed.pair.extra() ? group.seen_by(problem_, listed.index) : named,
                             group.all_tokens());
-    return {listed, entry};
+  }
+
+  __device__ __forceinline__ Paged read_page_id(const Group& group, const Listed& listed) const {
+    const KeysView& keys = source(listed.pair.extra());
+    return {listed, read_entry(keys, group.token(0).request, listed.index, listed.pair.seen_by() != 0)};
   }
 
   __device__ __forceinline__ Key locate(Paged paged) const {
@@ -151,7 +156,8 @@ class Loader {
     const bool shown = (((wanted >> own_first_lane) & kAllWarpKeys) != 0) | (seat_.team == kRehearsingTeam);
     const uint32_t flags = (shown ? Header::kSomeKeySeen : 0) |
                            (((hidden >> own_first_lane) & kAllWarpKeys) != 0 ? Header::kSomeKeyHidden : 0) |
-                           (biased ? Header::kBiased : 0) | (key.pair.last() ? Header::kLastOfItem : 0);
+                           (biased ? Header::kBiased : 0) | (key.pair.last() ? Header::kLastOfItem : 0) |
+                           (key.pair.overruns() ? Header::kOverruns | Header::kSomeKeySeen : 0);
     const int end_lane = key.pair.tiles() * kWarpKeys;
 #pragma unroll 1
     for (int first_lane = 0; first_lane < end_lane; first_lane += kWarpKeys) {
@@ -171,16 +177,13 @@ class Loader {
   __device__ __forceinline__ void describe(Header& header, const Key& key, uint32_t flags) const {
     header.seen_by[key_in_tile()] = key.pair.seen_by();
     if (seat_.lane % kWarpKeys == 0) header.warp_flags[seat_.warp] = static_cast<uint8_t>(flags);
-    if constexpr (!kPlain) {
-      header.indices[key_in_tile()] = key.index;
-      if (key_in_tile() == 0) header.first_position = key.first_position;
-    }
+    if constexpr (!kPlain) header.indices[key_in_tile()] = key.index;
   }
 
   const Params& params_;
   const AttentionProblem& problem_;
   Sender sender_;
-  const Seat seat_;
+  Seat seat_;
 };
 
 template <class Config, class Sender>

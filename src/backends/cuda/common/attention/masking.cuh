@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/key_lookup.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/attention/totals.cuh"
 
@@ -14,24 +15,32 @@ struct LogitPlace {
   int line;
 };
 
-// Registers cannot be indexed at run time, so they rotate past one copy of the look-up.
-template <int kCount, class Header, class PlaceOf>
-__device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& params, const WorkItem& item,
-                                         const Header& header, const PlaceOf& place_of) {
+// Replaces each logit by `update(i, logit)`. Registers cannot be indexed at run time, so they rotate past one copy of
+// it.
+template <int kCount, class Update>
+__device__ __forceinline__ void update_each(float (&logits)[kCount], const Update& update) {
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
-    const LogitPlace place = place_of(i);
-    const int member = params.heads.quotient(place.line);
-    float logit = logits[0];
-    if (member < item.tokens && ((header.seen_by[place.key] >> member) & 1) != 0) {
-      const float bias = params.problem.mask.bias(item.first_row + member, header.first_position + member,
-                                                  params.heads.remainder(place.line), header.indices[place.key]);
-      logit = bias == -kInfinity ? bias : fmaf(bias, kLog2E, logit);
-    }
+    const float logit = update(i, logits[0]);
 #pragma unroll
     for (int j = 1; j < kCount; ++j) logits[j - 1] = logits[j];
     logits[kCount - 1] = logit;
   }
+}
+
+template <int kCount, class Header, class PlaceOf>
+__device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& params, const WorkItem& item,
+                                         const Header& header, const PlaceOf& place_of) {
+  const masks::MaskView& mask = params.problem.mask;
+  const Token first = token_of_row(params.problem, item.first_row, guess_request(params, item.first_row));
+  update_each(logits, [&](int i, float logit) {
+    const LogitPlace place = place_of(i);
+    const int member = params.heads.quotient(place.line);
+    if (member >= item.tokens || ((header.seen_by[place.key] >> member) & 1) == 0) return logit;
+    const Token query{first.request, first.index + member};
+    const float bias = mask.bias(mask.bias_place(query, header.indices[place.key]), params.heads.remainder(place.line));
+    return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
+  });
 }
 
 // A tile that every token sees whole costs two tests.
@@ -40,11 +49,12 @@ __device__ __forceinline__ void apply_mask(float (&logits)[kCount], const Params
                                            const Header& header, uint32_t flags, const PlaceOf& place_of) {
   if ((flags & Header::kBiased) != 0) add_bias(logits, params, item, header, place_of);
   if ((flags & Header::kSomeKeyHidden) == 0) return;
+  const float hidden = (flags & Header::kOverruns) != 0 ? kNaN : -kInfinity;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const LogitPlace place = place_of(i);
     const int member = min(params.heads.quotient(place.line), kMaxGroupTokens);
-    if (((header.seen_by[place.key] >> member) & 1) == 0) logits[i] = -kInfinity;
+    if (((header.seen_by[place.key] >> member) & 1) == 0) logits[i] = hidden;
   }
 }
 

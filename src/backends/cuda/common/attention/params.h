@@ -1,6 +1,7 @@
 // What the attention kernels of one launch are given.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 
 #include "backends/problems/attention.h"
@@ -8,6 +9,8 @@
 #include "core/divisor.h"
 
 namespace sparsemla::gpu::attention {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
 
 // A head's softmax so far, in base 2: the weights sum to `mass * 2^reference`.
 struct alignas(16) SoftmaxTotals {
@@ -27,10 +30,18 @@ struct Partials {
   }
 };
 
+// See carry.cuh. A block's first kCarryThreads threads have its sums, and up to kCarriedMasses masses each.
+inline constexpr int kRunKeys = 32768;
+inline constexpr int kCarryThreads = 256;
+inline constexpr int kCarriedMasses = 2;
+
 struct Params {
   AttentionProblem problem;
+  float base_2_scale = clamp_to(problem.scale * kLog2E, -FLT_MAX, FLT_MAX);
   WorkPartition partition;
   Partials partials;
+  float* carry = nullptr;
+  int32_t carry_floats = 0;  // For each block; none unless an item can have more than kRunKeys keys.
   Divisor heads;
   Divisor team_blocks;
   int32_t rehearsing_blocks = 0;  // None, one or a pair. They come before the teams.

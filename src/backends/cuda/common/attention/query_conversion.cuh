@@ -83,7 +83,7 @@ class LineConverter {
   }
 
   __device__ __forceinline__ uint32_t scaled_bf16(int pair) const {
-    return multiply_pairs<DType::kBFloat16>(share_.pairs[pair], static_cast<uint32_t>(127 + exponent_) * 0x00800080U);
+    return multiply_pairs<DType::kBFloat16>(share_.pairs[pair], bf16_power_twice(exponent_));
   }
 
   __device__ __forceinline__ float2 scaled(int pair) const {
@@ -96,14 +96,21 @@ class LineConverter {
     return pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
   }
 
+  // Plain channels are multiplied in the units of the sums.
+  __device__ __forceinline__ float2 shifted(int pair) const {
+    return {scaled(pair).x * power_of_two(-Row::kSumShift), scaled(pair).y * power_of_two(-Row::kSumShift)};
+  }
+
   __device__ __forceinline__ uint32_t plain(int pair) const {
-    if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) return scaled_bf16(pair);
-    return pack_pair<Row::kPlainType>(scaled(pair).x, scaled(pair).y);
+    if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) {
+      return multiply_pairs<kType>(scaled_bf16(pair), bf16_power_twice(-Row::kSumShift));
+    }
+    return pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
   }
 
   __device__ __forceinline__ uint32_t rest(int pair) const {
     const float2 first = unpack_pair<Row::kPlainType>(plain(pair));
-    return pack_pair<Row::kPlainType>(scaled(pair).x - first.x, scaled(pair).y - first.y);
+    return pack_pair<Row::kPlainType>(shifted(pair).x - first.x, shifted(pair).y - first.y);
   }
 
   const QueryShare<Config>& share_;
@@ -122,8 +129,8 @@ __device__ __forceinline__ void convert_lines(const Params& params, Shared& shar
     if constexpr (kType == DType::kFloat16 && Config::Row::kPlainType == DType::kBFloat16) {
       if (params.split_queries) converter.store_second_terms(shared.second_terms());
     }
-    if (lane == 0)
-      shared.logit_factors[first_line + i] = params.problem.scale * kLog2E * power_of_two(-converter.exponent());
+    const float factor = saturating_mul(params.base_2_scale, power_of_two(-converter.exponent()));
+    if (lane == 0) shared.logit_factors[first_line + i] = saturating_mul(factor, power_of_two(Config::Row::kSumShift));
   }
 }
 

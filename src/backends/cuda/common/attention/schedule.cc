@@ -40,8 +40,8 @@ int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
   return std::min(keys.cache.capacity(), mask.widest_range());
 }
 
-int32_t most_tiles(const AttentionProblem& problem, int32_t tile_keys) {
-  return ceil_div(longest_list(problem.keys, problem.mask), tile_keys) +
+int32_t most_tiles(const AttentionProblem& problem, const masks::MaskView& mask, int32_t tile_keys) {
+  return ceil_div(longest_list(problem.keys, mask), tile_keys) +
          ceil_div(longest_list(problem.extra, kNoMask), tile_keys);
 }
 
@@ -122,7 +122,8 @@ class PassChooser {
     } else {
       pass.least_part_tiles = kInvariantPartKeys / pass.variant.tile_keys;
       pass.parts =
-          std::clamp(ceil_div(most_tiles(problem_, pass.variant.tile_keys), pass.least_part_tiles), 1, kInvariantParts);
+          std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.least_part_tiles), 1,
+                     kInvariantParts);
     }
     return pass;
   }
@@ -132,7 +133,7 @@ class PassChooser {
     float best_time = kInfinity;
     for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.lines < problem_.heads); ++i) {
       Pass pass = fitting_[i];
-      const int32_t tiles = std::max(most_tiles(problem_, pass.variant.tile_keys), 1);
+      const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
       const auto consider = [&](int parts) {
         pass.parts = parts;
         const float time = microseconds(pass, tiles);
@@ -182,6 +183,13 @@ class PassChooser {
   int count_ = 0;
 };
 
+// The mask is left aside: the tokens of a group may see more keys together than one does.
+int32_t carry_floats(const AttentionProblem& problem, const Pass& pass) {
+  const Variant& variant = pass.variant;
+  if (ceil_div(most_tiles(problem, kNoMask, variant.tile_keys), pass.parts) <= kRunKeys / variant.tile_keys) return 0;
+  return (kCarriedMasses + variant.thread_sums) * kCarryThreads;
+}
+
 void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
   const Pass& pass = schedule.passes[0];
   const size_t rows = schedule.wave_rows;
@@ -193,16 +201,20 @@ void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
   map.planned_teams = map.planned_rows + (schedule.balanced ? rows * sizeof(PlannedRow) : 0);
   map.packed_indices = map.planned_teams + (schedule.balanced ? pass.teams * sizeof(PlannedTeam) : 0);
   map.packed_lengths = map.packed_indices + rows * schedule.packed_columns * sizeof(int32_t);
-  map.bytes = map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0);
+  map.carry = map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0);
+  const auto carry_bytes = [](const Pass& pass) {
+    return sizeof(float) * pass.carry_floats * pass.teams * pass.team_blocks;
+  };
+  map.bytes = map.carry + std::max(carry_bytes(pass), carry_bytes(schedule.passes[1]));
 }
 
 void size_waves(const AttentionProblem& problem, Schedule& schedule) {
   schedule.wave_rows = 1;
   map_workspace(problem, schedule);
-  const size_t row_bytes = schedule.workspace.bytes;
+  const size_t row_bytes = schedule.workspace.carry;
+  const size_t room = kWorkspaceLimit - (schedule.workspace.bytes - row_bytes);
   const bool one_wave = schedule.balanced || row_bytes == 0;
-  const size_t fitting_rows =
-      one_wave ? problem.rows : std::clamp<size_t>(kWorkspaceLimit / row_bytes, 1, problem.rows);
+  const size_t fitting_rows = one_wave ? problem.rows : std::clamp<size_t>(room / row_bytes, 1, problem.rows);
   schedule.wave_rows = static_cast<int32_t>(fitting_rows);
   map_workspace(problem, schedule);
 }
@@ -231,6 +243,7 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
     pass = schedule.balanced         ? chooser.balanced()
            : problem.batch_invariant ? chooser.invariant()
                                      : chooser.fastest_even();
+    pass.carry_floats = carry_floats(part, pass);
     schedule.row_slots += pass.parts;
     if (pass.packs_keys)
       schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});

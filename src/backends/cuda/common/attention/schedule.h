@@ -19,7 +19,8 @@ struct Pass {
   int group_tokens = 1;
   int parts = 1;
   int least_part_tiles = 1;
-  int item_tiles = 0;  // What starting and finishing an item costs.
+  int item_tiles = 0;        // What starting and finishing an item costs.
+  int32_t carry_floats = 0;  // For each block.
   bool packs_keys = false;
   bool paired = false;
 
@@ -36,6 +37,7 @@ struct WorkspaceMap {
   size_t planned_teams = 0;
   size_t packed_indices = 0;
   size_t packed_lengths = 0;
+  size_t carry = 0;
   size_t bytes = 0;
 };
 

@@ -76,9 +76,10 @@ class Scorer {
       const float factor = i % 2 == 0 ? factors.x : factors.y;
       if constexpr (Config::Row::kGroupScales) {
         const int key = i / 2 % 2;
-        sums[i] = fmaf(sums[i] * products.unit(key), factor, static_cast<float>(products.exponent(key)));
+        sums[i] = saturating_fma(sums[i] * products.unit(key), factor, static_cast<float>(products.exponent(key)));
       } else {
-        sums[i] *= factor * shared_key_factor<Config>(params_.problem.keys.cache);
+        sums[i] =
+            saturating_mul(sums[i], saturating_mul(factor, shared_key_factor<Config>(params_.problem.keys.cache)));
       }
     }
   }

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/carry.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
 #include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/pairs.cuh"
@@ -19,9 +20,19 @@ class Softmax {
   static constexpr int kSets = ceil_div(Config::kLineSets, Config::kAdderWarps);
   static constexpr int kKeyPairs = Config::kSquadWarps;
 
+  static_assert(kSets <= kCarriedMasses);
+
+  // Keys with exponents of their own have masses that already shrink as their values grow.
+  static constexpr int kMassShift = Row::kGroupScales ? 0 : kWeightShift;
+  static constexpr int kPlainShift = Row::kPlainType == DType::kBFloat16 ? kMassShift : 0;
+
   using KeyPairs = float2[kKeyPairs];
+  using ItemCarry = Carry<Config::kTileKeys>;
 
  public:
+  // What puts the value sums in the units of the mass that `finish` returns.
+  __device__ __forceinline__ static float sum_unit() { return power_of_two(kPlainShift - kMassShift); }
+
   __device__ __forceinline__ Softmax(Storage<Config>& shared, const Seat& seat) : shared_(shared), seat_(seat) {}
 
   __device__ __forceinline__ void start() {
@@ -36,13 +47,13 @@ class Softmax {
 
   // Takes the logits that were handed over, and stores their weights. A barrier among the adders must follow. If any
   // warp returns true, the sums so far must then be multiplied by the shared `rescalings`.
-  __device__ __forceinline__ bool weigh(uint32_t handover_parity, bool wants_peaks) {
+  __device__ __forceinline__ bool weigh(const Params& params, uint32_t handover_parity, const ItemCarry& carry) {
     Handover<Config>& handover = shared_.handover;
     if (!has_lines()) {
       handover.taken.arrive();
       return false;
     }
-    if (__builtin_expect(wants_peaks, 0)) track_peaks();
+    if (__builtin_expect(params.problem.max_logits.data != nullptr, 0)) track_peaks();
     KeyPairs values[kSets];
     uint32_t inverses[kKeyPairs];
 #pragma unroll
@@ -55,7 +66,7 @@ class Softmax {
     handover.taken.arrive();
 
     float rescalings[kSets];
-    const bool moved = move_references(values, rescalings);
+    const bool moved = move_references(params, carry, values, rescalings);
     const Weights weights = exponentiate(values, inverses);
 
     // A warp takes its logits only after adding the tile before, so this also frees the weights.
@@ -73,11 +84,13 @@ class Softmax {
   }
 
   // Returns the totals of `own_line`, where there is one.
-  __device__ __forceinline__ SoftmaxTotals finish() const {
+  __device__ __forceinline__ SoftmaxTotals finish(const Params& params, const ItemCarry& carry) {
+    if (has_lines()) carry.template finish<kSets>(params, 0, masses());
     SoftmaxTotals own;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
-      const SoftmaxTotals totals{lines_[set].reference, line_sum(lines_[set].mass)};
+      const SoftmaxTotals totals{lines_[set].reference + kMassShift,
+                                 line_sum(lines_[set].mass) * power_of_two(-kMassShift)};
       if (set == 0 || seat_.row() == set) own = totals;
     }
     if (owns_line()) own.peak = shared_.peaks[own_line()];
@@ -94,6 +107,10 @@ class Softmax {
     uint32_t pairs[Config::kWeightTypes][kSets][kKeyPairs];
   };
 
+  __device__ __forceinline__ auto masses() {
+    return [this](int set) -> float& { return lines_[set].mass; };
+  }
+
   __device__ __forceinline__ int first_set() const { return seat_.squad * Config::kSquadWarps + seat_.warp; }
   __device__ __forceinline__ bool has_lines() const {
     return Config::kLineSets >= Config::kAdderWarps || first_set() < Config::kLineSets;
@@ -108,9 +125,10 @@ class Softmax {
     return Row::kGroupScales ? shared_.handover.inverse_scales[seat.row()][pair] : kOnes;
   }
 
-  __device__ __forceinline__ bool move_references(const KeyPairs (&logits)[kSets], float (&rescalings)[kSets]) {
+  __device__ __forceinline__ bool move_references(const Params& params, const ItemCarry& carry,
+                                                  const KeyPairs (&logits)[kSets], float (&rescalings)[kSets]) {
     float largest[kSets];
-    bool overflows = false;
+    bool overflows = carry.is_due();
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       largest[set] = fmaxf(logits[set][0].x, logits[set][0].y);
@@ -124,11 +142,14 @@ class Softmax {
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       Line& line = lines_[set];
-      const float reference = fmaxf(line.reference, line_max(largest[set]) - kFreshWeightLog);
+      const float reference = fmaxf(line.reference, fresh_reference(line_max(largest[set]), -line_max(-largest[set])));
       rescalings[set] = fast_exp2(line.reference - reference);
-      line.mass *= rescalings[set];
       line.reference = reference;
     }
+    carry.template precede_rescale<kSets>(params, 0, masses(),
+                                          [&](int set) { return set == 0 ? rescalings[0] : rescalings[kSets - 1]; });
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) lines_[set].mass *= rescalings[set];
     return true;
   }
 
@@ -164,8 +185,8 @@ class Softmax {
         masses[set] = fmaf(lower, inverse.y, fmaf(upper, inverse.x, masses[set]));
         if constexpr (Config::kQuantizedValues) weights.pairs[0][set][pair] = pack_pair<DType::kFloat16>(upper, lower);
         if constexpr (Config::kPlainValues) {
-          weights.pairs[Config::kWeightTypes - 1][set][pair] =
-              pack_pair<Row::kPlainType>(upper * inverse.x, lower * inverse.y);
+          weights.pairs[Config::kWeightTypes - 1][set][pair] = pack_pair<Row::kPlainType>(
+              upper * (inverse.x * power_of_two(-kPlainShift)), lower * (inverse.y * power_of_two(-kPlainShift)));
         }
       }
     }

@@ -28,13 +28,13 @@ struct TileHeader {
     kSomeKeyHidden = 2 * kSomeKeySeen,
     kBiased = 4 * kSomeKeySeen,
     kLastOfItem = 8 * kSomeKeySeen,
-    kWrittenByThreads = 16 * kSomeKeySeen  // The tensor cores may read it only after a proxy fence.
+    kWrittenByThreads = 16 * kSomeKeySeen,  // The tensor cores may read it only after a proxy fence.
+    kOverruns = 32 * kSomeKeySeen           // The item's only tile, whose logits become NaN.
   };
 
   alignas(4) uint8_t warp_flags[kTileKeys / kWarpKeys];
   uint8_t seen_by[kTileKeys];
-  int32_t indices[kTileKeys];  // For biases, as is the position.
-  int32_t first_position;
+  int32_t indices[kTileKeys];  // For biases.
 
   __device__ __forceinline__ uint32_t flags() const {
     uint32_t all = 0;

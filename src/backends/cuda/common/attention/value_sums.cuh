@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/carry.cuh"
 #include "backends/cuda/common/attention/channel_pairs.cuh"
 #include "backends/cuda/common/attention/product_stream.cuh"
 #include "backends/cuda/common/attention/storage.cuh"
@@ -55,14 +56,21 @@ class ValueSums {
     }
   }
 
-  __device__ __forceinline__ void rescale(float* factors) {
+  __device__ __forceinline__ void rescale(const Params& params, const Carry<Config::kTileKeys>& carry, float* factors) {
     const Seat seat = with_pinned_lane(seat_);
+    carry.template precede_rescale<kSlabs * Config::kSums>(params, kCarriedMasses, each_sum(), [&](unsigned i) {
+      return factors[i % Config::kSums / 4 * 8 + seat.column() + i % 2];
+    });
 #pragma unroll
     for (int i = 0; i < Config::kSums; ++i) {
       const float2 factor = line_pair(factors, seat, i / 4);
 #pragma unroll
       for (auto& slab : sums_) slab[i] *= i % 2 == 0 ? factor.x : factor.y;
     }
+  }
+
+  __device__ __forceinline__ void add_carry(const Params& params, const Carry<Config::kTileKeys>& carry) {
+    carry.template finish<kSlabs * Config::kSums>(params, kCarriedMasses, each_sum());
   }
 
   // Products cannot stay in flight across a branch, so the slabs whose type depends on the squad go apart.
@@ -108,6 +116,10 @@ class ValueSums {
   // Slabs below the first of these are e4m3 for both squads, and those from the second on are plain for both.
   static constexpr int kFirstMixed = clamp_to(kQuantizedSlabs - kSlabs, 0, kSlabs);
   static constexpr int kEndOfMixed = min_of(kQuantizedSlabs, kSlabs);
+
+  __device__ __forceinline__ auto each_sum() {
+    return [this](int i) -> float& { return sums_[i / Config::kSums][i % Config::kSums]; };
+  }
 
   __device__ __forceinline__ bool is_quantized(int slab) const {
     return slab < kFirstMixed || (slab < kEndOfMixed && seat_.squad == 0);

@@ -19,6 +19,7 @@ struct Variant {
   bool starts_early = false;     // While the kernel before it still runs.
   bool pairs_parts = false;      // Whether two blocks can merge a row that is cut in two.
   bool halves_stages = false;
+  int thread_sums = 0;  // The accumulators of a thread that adds values.
   int fixed_bytes = 0;
   int second_term_bytes = 0;
   int stage_bytes = 0;

@@ -10,6 +10,7 @@ const KernelTable& kernels() {
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = expand_pools},
       Kernel<MergeAttentionProblem>{.run = merge_attention},
+      Kernel<TraceTreeProblem>{.run = trace_tree},
   };
   return table;
 }

@@ -13,5 +13,6 @@ Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& lau
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
+Status trace_tree(const TraceTreeProblem& problem, const Launch& launch);
 
 }  // namespace sparsemla::gpu::rowwise

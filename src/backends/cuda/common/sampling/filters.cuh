@@ -11,7 +11,8 @@ namespace sparsemla::gpu::sampling {
 struct Filters {
   int32_t top_k;  // 0 keeps all. 1 also stands for the other ways to ask for the first candidate.
   Weigher softmax;
-  float min_p_depth;   // How far below the best logit min_p cuts; +inf or NaN for never.
+  float temperature;  // min_p cuts at the best logit plus these two multiplied; nowhere if that is NaN.
+  float log_min_p;
   float search_depth;  // No search by mass is expected to end further below the best logit.
   bool has_top_p;
   bool has_nan;  // If so, nothing else counts.
@@ -35,7 +36,8 @@ struct Filters {
     const int32_t limit = top_k < problem.vocabulary ? max(top_k, 0) : 0;
     return {.top_k = greedy ? 1 : limit,
             .softmax = Weigher::softmax(temperature, problem.vocabulary),
-            .min_p_depth = min_p > 0.0F && !greedy ? -temperature * logf(min_p) : kInfinity,
+            .temperature = temperature,
+            .log_min_p = min_p > 0.0F && !greedy ? logf(min_p) : kNaN,
             .search_depth = temperature * __logf(__fdividef(static_cast<float>(problem.vocabulary), spare)),
             .has_top_p = has_top_p,
             .has_nan = problem.has_nan_parameter(row),

@@ -18,7 +18,8 @@ __device__ __forceinline__ Window all_candidates() {
 
 __device__ __forceinline__ Window above_min_p() {
   const Survey& survey = storage().survey;
-  const float floor = fmaxf(__fadd_ru(survey.best, -storage().filters.min_p_depth), survey.worst);
+  const Filters& filters = storage().filters;
+  const float floor = fmaxf(__fmaf_ru(filters.temperature, filters.log_min_p, survey.best), survey.worst);
   return all_candidates().up_to(place_of(key_of(floor), kLastPosition));
 }
 

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cstdint>
 
+#include "backends/problems/sample.h"
 #include "core/numbers.h"
 
 namespace sparsemla::gpu::sampling {
@@ -36,21 +37,25 @@ __device__ __forceinline__ Mass share_of(Mass total, Fraction fraction) {
 class Weigher {
  public:
   // Every logit weighs 1, so a search by mass is a search by count.
-  __device__ static Weigher counting() { return {0.0F, 0.0F, FLT_TRUE_MIN}; }
+  __device__ static Weigher counting() { return {0.0F, {}, FLT_TRUE_MIN}; }
 
   // The best logit weighs 2^40, or less where the vocabulary's sum could pass 2^63.
   __device__ static Weigher softmax(float temperature, int32_t vocabulary) {
     const int unit_bits = min(2 * Limbs::kBits, 31 + __clz(vocabulary));
-    return {0.0F, 1.442695041F / temperature, power_of_two(unit_bits - 149)};
+    return {0.0F, Tempering::of(temperature), power_of_two(unit_bits - 149)};
   }
 
-  __device__ Weigher relative_to(float best) const { return {best, best == kInfinity ? 1.0F : slope_, unit_}; }
+  __device__ Weigher relative_to(float best) const {
+    const Tempering tempering = tempering_.given_best(best);
+    return {best * tempering.gain, tempering, unit_};
+  }
 
   // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
   // multiply-add units, which are many times faster than conversions to 64 bits.
   __device__ Limbs limbs(float value, bool counts = true) const {
     // The minimum turns the NaN of inf - inf and of 0 * inf into a full weight.
-    const float scaled = __fmul_rn(fast_exp2(fminf(__fmul_rn(value - best_, slope_), 0.0F)), counts ? unit_ : 0.0F);
+    const float exponent = __fmul_rn(__fmaf_rn(value, tempering_.gain, -best_), tempering_.rate);
+    const float scaled = __fmul_rn(fast_exp2(fminf(exponent, 0.0F)), counts ? unit_ : 0.0F);
     const float high = __fmul_rz(scaled, power_of_two(-Limbs::kBits));
     return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(Limbs::kBits), scaled))};
   }
@@ -58,7 +63,7 @@ class Weigher {
   __device__ Mass mass(float value) const { return limbs(value).mass(); }
 
  private:
-  __device__ Weigher(float best, float slope, float unit) : best_(best), slope_(slope), unit_(unit) {}
+  __device__ Weigher(float best, Tempering tempering, float unit) : best_(best), tempering_(tempering), unit_(unit) {}
 
   __device__ static float fast_exp2(float exponent) {
     float power = 0.0F;
@@ -66,8 +71,8 @@ class Weigher {
     return power;
   }
 
-  float best_;
-  float slope_;
+  float best_;  // Times the gain.
+  Tempering tempering_;
   float unit_;
 };
 

@@ -24,4 +24,7 @@ struct ScoreJob {
   }
 };
 
+// Follows a scoring kernel, which knows nothing of trees. Without one it launches nothing.
+Status hide_other_branches(const ScoreJob& job, const Launch& launch);
+
 }  // namespace sparsemla::gpu

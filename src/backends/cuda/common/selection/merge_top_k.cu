@@ -1,4 +1,5 @@
 // merge_top_k: a search over keys that join each score with its index, then a sort by index.
+#include <cfloat>
 #include <cstdint>
 
 #include "backends/cuda/common/selection/selection.h"
@@ -23,7 +24,7 @@ struct alignas(8) Candidate {
 struct MergeItems {
   using Element = Candidate;
   using Key = uint64_t;
-  static constexpr Key kLowestCompeting = Key{kLowestFiniteKey} << 32;
+  static constexpr Key kLowestCompeting = Key{kLowestFiniteKey - 1} << 32;  // NaN and -inf come last.
 
   const MergeParams& params;
   int32_t row;
@@ -47,7 +48,7 @@ struct MergeItems {
   }
 
   __device__ static float rough(const Candidate& candidate) {
-    return candidate.index < 0 ? -kInfinity : candidate.score;
+    return candidate.index < 0 ? -kInfinity : fmaxf(candidate.score, -FLT_MAX);
   }
 
   __device__ static Key key(const Candidate& candidate) {
@@ -117,7 +118,7 @@ Status run(const MergeTopKProblem& problem, Target target, const Launch& launch)
   const Plan plan = plan_selection(workload, target, launch.device);
   const MergeParams params{problem, Divisor(max_of(problem.candidates, 1)), plan};
   const Grid grid = grid_for(plan, problem.rows);
-  return launch_kernel<merge_top_k_kernel>(launch, grid, params);
+  return launch_row_clusters<merge_top_k_kernel>(launch, grid, params);
 }
 
 }  // namespace sparsemla::gpu::selection

@@ -127,6 +127,50 @@ __device__ __forceinline__ bool select_quickly(const SelectParams& params, const
   });
 }
 
+// Numbers columns as they stand.
+struct Columns {
+  __device__ static int32_t column(int32_t item) { return item; }
+};
+
+// By one block, for a row with fewer than k scores to rank by: writes it again with all of those, and with its first
+// `spare` candidates whose scores are NaN or -inf. Returns how many of these there are.
+__device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int32_t spare,
+                                                const Selector<uint32_t>& selector) {
+  const ScoredRow row(params);
+  const Range columns = row.scores.columns;
+  const auto is_ranked = [&](int32_t column) { return column < columns.end && row.scores.data[column] > -kInfinity; };
+  const auto is_unranked = [&](int32_t column) {
+    return column < columns.end && !is_ranked(column) && params.problem.scoring.is_candidate(row.token, column);
+  };
+  // Most such rows just have holes.
+  bool has_unranked = false;
+#pragma unroll 1
+  for (int32_t column = columns.begin + threadIdx.x; column < columns.end; column += kThreads) {
+    has_unranked |= is_unranked(column);
+  }
+  if (__syncthreads_or(has_unranked) == 0) return 0;
+
+  const SelectionWriter writer(params, row.index, row.token);
+  auto* offsets = reinterpret_cast<uint16_t*>(selector.spare_memory());
+  int32_t written = 0;
+  int32_t added = 0;
+#pragma unroll 1
+  for (int32_t first = columns.begin; first < columns.end; first += kThreads) {
+    const bool unranked = is_unranked(first + threadIdx.x);
+    int32_t count = 0;
+    const bool has_room = added + selector.scan().before(unranked, count) < spare;
+    const bool kept = unranked ? has_room : is_ranked(first + threadIdx.x);
+    added = min(added + count, spare);
+    __syncthreads();
+    const int32_t place = selector.scan().before(kept, count);
+    if (kept) offsets[place] = threadIdx.x;
+    __syncthreads();
+    writer(Columns(), row.scores.data, Kept{written, count, first, offsets});
+    written += count;
+  }
+  return added;
+}
+
 // It finds the row afresh, which leaves the quick search all registers.
 template <bool kHasMaxima>
 __device__ __forceinline__ void select_any_row(const SelectParams& params, LinearCoder guess) {
@@ -135,7 +179,13 @@ __device__ __forceinline__ void select_any_row(const SelectParams& params, Linea
   Selector<uint32_t> selector(params.plan, row.team);
   const auto sink = [&](const RowItems<float>& items, const Kept& kept) { writer(items, row.scores.data, kept); };
   const float* maxima = kHasMaxima ? row.maxima : nullptr;
-  const int32_t chosen = selector.select(row.scores, maxima, Order<float>(true), params.problem.k, sink, guess);
+  const int32_t k = params.problem.k;
+  int32_t chosen = selector.select(row.scores, maxima, Order<float>(true), k, sink, guess);
+  if (selector.retired()) return;
+  if (selector.total() < min(k, row.scores.columns.size())) [[unlikely]] {
+    selector.team().sync();
+    if (selector.finishes_row()) chosen += add_unranked(params, k - chosen, selector);
+  }
   if (selector.finishes_row()) writer.finish(chosen);
 }
 
@@ -252,9 +302,9 @@ Chunking plan_chunks(const SelectProblem& problem, Target target, int device) {
 
 Status launch_search(const Chunking& chunking, const SelectParams& params, const Launch& launch) {
   const Grid grid = grid_for(chunking.plan, params.scored.rows.size());
-  if (!chunking.tries_quick_search) return launch_kernel<select_kernel>(launch, grid, params);
-  if (chunking.plan.by_groups) return launch_kernel<quick_select_kernel<true>>(launch, grid, params);
-  return launch_kernel<quick_select_kernel<false>>(launch, grid, params);
+  if (!chunking.tries_quick_search) return launch_row_clusters<select_kernel>(launch, grid, params);
+  if (chunking.plan.by_groups) return launch_row_clusters<quick_select_kernel<true>>(launch, grid, params);
+  return launch_row_clusters<quick_select_kernel<false>>(launch, grid, params);
 }
 
 // Fewer bytes of scores are written back in less time than discarding them takes.

@@ -35,6 +35,12 @@ class Selector {
   // After `select`, one block finishes the row. Only that block gets the number of all results.
   __device__ bool finishes_row() const { return team_.is_last(); }
 
+  // After `select` on a row: how many results the whole team has.
+  __device__ int32_t total() const { return total_; }
+
+  // Free after `select` and a barrier.
+  __device__ BlockScan& scan() const { return shared_.scan; }
+
   // Null if the plan has none.
   __device__ std::byte* sort_memory() const {
     return plan_.shared_bytes > plan_.sort_offset ? shared_at(plan_.sort_offset) : nullptr;
@@ -78,6 +84,7 @@ class Selector {
         if (by_groups) return list_groups(items, kept, cut.total);
         sink(items, kept);
       });
+      total_ = team_.alone() ? results : cut.total;
       if (!by_groups || cut.total == 0) return results;
       team_.sync();
       items = RowItems<T>::of_groups(row, order, team_, group_list(), cut.total);
@@ -109,6 +116,7 @@ class Selector {
   const Plan& plan_;
   Storage& shared_;
   Team team_;
+  int32_t total_ = 0;
 };
 
 }  // namespace sparsemla::gpu::selection

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/common/scoring/copy_keys.cuh"
 #include "backends/cuda/sm80/index_scores/warp_keys.cuh"
+#include "core/status_macros.h"
 
 namespace sparsemla::sm80 {
 namespace scores {
@@ -12,6 +13,7 @@ namespace {
 __device__ __forceinline__ void load_queries(const Params& params, const gpu::ScoreItem& item, Queries& queries) {
   const ScoringView& scoring = params.job.scoring;
   const int lane = gpu::lane_index();
+  const float poison = scoring.overruns(item.request) ? kNaN : 1.0F;
 #pragma unroll 1
   for (int octet = gpu::warp_index(); octet < item.rows.size() * params.row_octets.value(); octet += kWarps) {
     const int32_t row = item.rows.begin + params.row_octets.quotient(octet);
@@ -20,7 +22,7 @@ __device__ __forceinline__ void load_queries(const Params& params, const gpu::Sc
     const bool wanted = head < scoring.heads && first_piece * gpu::kPieceBytes < scoring.cache.layout.width();
     const auto* pieces = reinterpret_cast<const uint4*>(scoring.q.row(row, head)) + first_piece;
     const uint4 loaded[kLanePieces] = {wanted ? pieces[0] : uint4{}, wanted ? pieces[1] : uint4{}};
-    const float weight = head < scoring.heads ? scoring.weights.row(row)[head] : 0.0F;
+    const float weight = head < scoring.heads ? scoring.weights.row(row)[head] * poison : 0.0F;
 #pragma unroll
     for (int piece = 0; piece < kLanePieces; ++piece) {
       const auto [pairs] = widen(loaded[piece]);
@@ -106,7 +108,8 @@ Status run(const gpu::ScoreJob& job, const Launch& launch) {
   const int octets = ceil_div(job.scoring.heads, kOctetHeads);
   const Params params{job, {job.target.rows, kMaxOctets / octets, {.row = octets, .load = kLoadCost}}, Divisor(octets)};
   const gpu::Grid grid{dim3(gpu::device_info(launch.device).multiprocessors), kThreads, sizeof(Storage)};
-  return gpu::launch_kernel<score_kernel>(launch, grid, params);
+  SPARSEMLA_TRY(gpu::launch_kernel<score_kernel>(launch, grid, params));
+  return gpu::hide_other_branches(job, launch);
 }
 
 }  // namespace

@@ -17,16 +17,17 @@ struct LaneValues {
 template <class Columns>
 class HeadSums {
  public:
-  // `weights` are those of the product's tokens, in shared memory.
-  __device__ __forceinline__ explicit HeadSums(const float* weights) {
+  // `weights` are those of the product's tokens, in shared memory. With `poisoned` every sum is NaN.
+  __device__ __forceinline__ HeadSums(const float* weights, bool poisoned) {
+    const float half = poisoned ? kNaN : 0.5F;
     const float* own = weights + threadIdx.x % kQuadLanes * Columns::kSlots;
 #pragma unroll
     for (int slot = 0; slot < Columns::kSlots; slot += 4) {
       const float4 four = *reinterpret_cast<const float4*>(own + slot);
-      half_weights_[slot] = four.x * 0.5F;
-      half_weights_[slot + 1] = four.y * 0.5F;
-      half_weights_[slot + 2] = four.z * 0.5F;
-      half_weights_[slot + 3] = four.w * 0.5F;
+      half_weights_[slot] = four.x * half;
+      half_weights_[slot + 1] = four.y * half;
+      half_weights_[slot + 2] = four.z * half;
+      half_weights_[slot + 3] = four.w * half;
     }
   }
 

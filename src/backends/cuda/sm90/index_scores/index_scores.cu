@@ -1,6 +1,7 @@
 #include "backends/cuda/sm90/index_scores/index_scores.h"
 
 #include "backends/cuda/sm90/index_scores/kernel.cuh"
+#include "core/status_macros.h"
 
 namespace sparsemla::sm90 {
 namespace {
@@ -9,10 +10,10 @@ namespace {
 Status run(const gpu::ScoreJob& job, const Launch& launch) {
   const ScoringView& scoring = job.scoring;
   const int64_t columns = int64_t{scoring.rows} * scoring.heads;
-  if (columns <= int64_t{scoring.batch.requests} * scores::Narrow::kColumns) {
-    return scores::launch_scores<scores::Narrow>(job, launch);
-  }
-  return scores::launch_scores<scores::Wide>(job, launch);
+  const bool narrow = columns <= int64_t{scoring.batch.requests} * scores::Narrow::kColumns;
+  SPARSEMLA_TRY(narrow ? scores::launch_scores<scores::Narrow>(job, launch)
+                       : scores::launch_scores<scores::Wide>(job, launch));
+  return gpu::hide_other_branches(job, launch);
 }
 
 }  // namespace

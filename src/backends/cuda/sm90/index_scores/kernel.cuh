@@ -7,13 +7,19 @@
 #include "backends/cuda/sm90/index_scores/planner.cuh"
 #include "backends/cuda/sm90/index_scores/scorer.cuh"
 
+#ifndef SPARSEMLA_PLANNED
+#define SPARSEMLA_PLANNED gpu::NamedBarrier<5, Shape::kThreads>
+#endif
+struct Unaligned {
+  __device__ static void sync() { __barrier_sync(0); }
+};
 namespace sparsemla::sm90::scores {
 
 template <class Shape, int kHeads>
 __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = gpu::shared_storage<Storage<Shape>>();
   // The scorers plan while the others set up the barriers and reach their own code.
-  using Planned = gpu::NamedBarrier<0, Shape::kThreads>;
+  using Planned = SPARSEMLA_PLANNED;
   Gate gate(shared.verdict);
   const auto for_each_item = [&](const auto& visit) {
     Planned::sync();

@@ -139,7 +139,7 @@ class Scorer {
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
     const uint64_t queries = opaque_descriptor(queries_.heads + first_column * gpu::kScoreRowBytes);
     const int first_token = first_column / kHeads;
-    HeadSums<Columns> heads(queries_.weights + first_column);
+    HeadSums<Columns> heads(queries_.weights + first_column, params_.job.scoring.overruns(item.request));
     const ScoreWriter<Columns> writer(params_.job, {item.rows.begin + first_token, item.rows.end},
                                       queries_.candidates + first_token);
     stream_tiles(item.tiles, own_rows, queries, heads, writer);

@@ -42,6 +42,7 @@ class Fetcher {
       filled.hold_for_copies();
     }
     if (seat_.lane % kFetchedKeys == 0) shared_.seen[own_tile_][seat_.warp] = static_cast<uint8_t>(seen >> seat_.lane);
+    if (own_key_ == 0) shared_.overruns = key.overruns;
     arrive_expecting(filled, key.seen ? Row::kCopiedBytes : 0);
   }
 

@@ -43,6 +43,7 @@ __device__ __forceinline__ void attend(const Params& params, ShortStorage<Shape>
       const uint32_t seen = shared.seen[tile][2 * seat.lane / kFetchedKeys] >> (2 * seat.lane % kFetchedKeys);
       if ((seen & 1) == 0) logits[0] = -kInfinity;
       if ((seen & 2) == 0) logits[1] = -kInfinity;
+      if (shared.overruns) logits[0] = kNaN;
     });
   }
   const int32_t slot = own_row() * params.partition.row_slots + own_part();

@@ -34,7 +34,7 @@ class LineWeigher {
     const float2 raised = {logits.x + static_cast<float>(first.exponent()),
                            logits.y + static_cast<float>(second.exponent())};
     const float before = totals_.reference;
-    totals_.reference = largest_in_warp(fmaxf(before, fmaxf(raised.x, raised.y) - kTopWeightLog));
+    totals_.reference = largest_in_warp(fmaxf(before, __fadd_ru(fmaxf(raised.x, raised.y), -kTopWeightLog)));
     const float2 weights = {fast_exp2(raised.x - totals_.reference), fast_exp2(raised.y - totals_.reference)};
 #pragma unroll
     for (int group = 0; group < Row::kGroups; ++group)
@@ -65,7 +65,7 @@ class LineWeigher {
       sums = {sums.x + pair.x, sums.y + pair.y};
     }
     const float factor = shared_.logit_factors[line_];
-    float logits[2] = {sums.x * factor, sums.y * factor};
+    float logits[2] = {saturating_mul(sums.x, factor), saturating_mul(sums.y, factor)};
     mask(logits);
     return {logits[0], logits[1]};
   }

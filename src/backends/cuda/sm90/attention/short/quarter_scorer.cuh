@@ -49,8 +49,8 @@ class QuarterScorer {
     for (int chunk = 0; chunk < kChunks; chunk += kGroupChunks) {
       if (Row::kQuantizedChunks < kQuarters * kChunks && first_chunk() + chunk >= Row::kQuantizedChunks) break;
       const int group = (first_chunk() + chunk) / Row::kGroupChunks;
-      const float upper = group_scale(rows + seat_.row() * Row::kStride, group);
-      const float lower = group_scale(rows + (seat_.row() + 8) * Row::kStride, group);
+      const float upper = group_scale(rows + seat_.row() * Row::kStride, group) * power_of_two(-Row::kSumShift);
+      const float lower = group_scale(rows + (seat_.row() + 8) * Row::kStride, group) * power_of_two(-Row::kSumShift);
       float sums[Shape::kSums] = {};
 #pragma unroll
       for (int step = 2 * chunk; step < 2 * (chunk + kGroupChunks); ++step) add_quantized(sums, bytes[step], step);

@@ -46,6 +46,7 @@ struct ShortStorage {
 
   PhaseBarrier filled[kMostTiles];
   uint8_t seen[kMostTiles][kFetchingWarps];  // A bit for each key.
+  bool overruns;                             // Then the row's logits become NaN.
 
   __device__ __forceinline__ Lines* second_terms() { return second_query_terms; }
 

@@ -27,6 +27,7 @@ class Follower {
         step == kSkipTile ? skip_tile() : add_tile(output, step == kAddTileOnCue);
         stage_ ^= 1;
       }
+      output.add_carry(params_);
       output.store(params_, item, take_seat<Config>(params_), take_factors());
     }
   }
@@ -51,7 +52,9 @@ class Follower {
       memcpy(weights[step], &words, sizeof(words));
     }
     const float2 factors = take_factors();
-    if (__any_sync(kAllLanes, factors.x != 1.0F || factors.y != 1.0F)) output.rescale(factors);
+    if (__any_sync(kAllLanes, factors.x != 1.0F || factors.y != 1.0F || output.carry.is_due()))
+      output.rescale(params_, factors);
+    output.carry.count_tile();
     if (on_cue) Cue::sync();
     fence_products();
 #pragma unroll

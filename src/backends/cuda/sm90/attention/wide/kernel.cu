@@ -65,6 +65,7 @@ Variant find_variant(int layout_index) {
                 .shared_limit = AttentionArch::kSharedBytes,
                 .converts_queries = false,
                 .starts_early = true,
+                .thread_sums = Config::kLines * kValueChannels / kCarryThreads,
                 .fixed_bytes = sizeof(WideStorage<Config>),
                 .stage_bytes = Config::kStageBytes,
                 .tile_microseconds = 1.7F,

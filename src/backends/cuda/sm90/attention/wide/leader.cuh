@@ -17,6 +17,7 @@ class Leader {
   using Logits = float[Config::kTileKeys / 2];
   using Output = OutputHalf<Config, 0>;
   static constexpr DType kType = Config::Row::kPlainType;
+  using Softmax = LineSoftmax<kType>;
   static constexpr int kSteps = Config::kTileKeys / 16;
   using Weights = uint32_t[kSteps][4];
 
@@ -30,7 +31,7 @@ class Leader {
     if (item) copy_queries<Config>(params_, item, seat_, queries());
     while (item) {
       Output output;
-      LineSoftmax softmax[2];
+      Softmax softmax[2];
       wait_for_copies<0>();
       fence_async_proxy();
       Barrier::sync();
@@ -40,6 +41,8 @@ class Leader {
       const WorkItem next = params_.partition.next_item(seat_.team, item);
       Barrier::sync();
       if (next) copy_queries<Config>(params_, next, seat_, queries());
+      output.add_carry(params_);
+      output.carry.template finish<2>(params_, 0, masses(softmax));
       const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
       await_follower();
       hand_over(kStoreResult, factors);
@@ -55,14 +58,18 @@ class Leader {
     return seat.first_line + 16 * seat.warp + 8 * side + seat.row();
   }
 
+  __device__ __forceinline__ static auto masses(Softmax (&softmax)[2]) {
+    return [&softmax](int side) -> float& { return softmax[side].mass(); };
+  }
+
   // Returns what the line's sums must be multiplied by. A quad's four lanes store the same totals.
-  __device__ __forceinline__ float finish_line(const WorkItem& item, int side, LineSoftmax& softmax) const {
+  __device__ __forceinline__ float finish_line(const WorkItem& item, int side, Softmax& softmax) const {
     const SoftmaxTotals totals = softmax.finish();
     store_line_totals(params_, item, line(seat_, side), totals);
     return output_factor(line_sink(params_, item, line(seat_, side)), totals);
   }
 
-  __device__ __forceinline__ void attend(const WorkItem& item, Output& output, LineSoftmax (&softmax)[2]) {
+  __device__ __forceinline__ void attend(const WorkItem& item, Output& output, Softmax (&softmax)[2]) {
     const HeldQueries<Config> held(queries(), seat_);
     uint32_t flags = 0;
     do {
@@ -75,7 +82,7 @@ class Leader {
   // Goes on to the item's last tile, or up to one in which no key is seen, and returns that tile's flags.
   __device__ __forceinline__ uint32_t attend_to_seen_tiles(const WorkItem& item, uint32_t flags,
                                                            const HeldQueries<Config>& held, Output& output,
-                                                           LineSoftmax (&softmax)[2]) {
+                                                           Softmax (&softmax)[2]) {
     for (bool follows_tile = false;; follows_tile = true) {
       Logits logits;
       score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
@@ -165,14 +172,24 @@ class Leader {
 
   // Leaves the products running. Returns what the sums so far were multiplied by.
   __device__ __forceinline__ float2 add_tile(Weights& weights, Logits& logits, const WorkItem& item, uint32_t flags,
-                                             Output& output, LineSoftmax (&softmax)[2]) {
-    const float scale = mask(logits, item, flags);
+                                             Output& output, Softmax (&softmax)[2]) {
+    // A weight's exponent is its entry of `logits` times `scale`, plus its line's offset.
+    float scale = params_.base_2_scale;
+    float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
     float2 factors{1.0F, 1.0F};
-    const bool overflows = softmax[0].meet(largest(logits, 0) * scale) | softmax[1].meet(largest(logits, 1) * scale);
-    if (__builtin_expect(__any_sync(kAllLanes, overflows), 0)) {
-      factors = {softmax[0].make_room(), softmax[1].make_room()};
-      output.rescale(factors);
+    const float tops[2] = {largest(logits, 0) * scale, largest(logits, 1) * scale};
+    const bool is_plain = ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) &
+                          !output.carry.is_due() & softmax[0].has_room_for(tops[0]) & softmax[0].can_fuse() &
+                          softmax[1].has_room_for(tops[1]) & softmax[1].can_fuse();
+    if (__builtin_expect(__all_sync(kAllLanes, is_plain), 1)) {
+      for (const int side : {0, 1}) softmax[side].meet(tops[side]);
+    } else {
+      scale_and_mask(logits, item, flags, softmax);
+      factors = find_exponents(logits, output, softmax);
+      scale = 1.0F;
+      offsets[0] = offsets[1] = 0.0F;
     }
+    output.carry.count_tile();
 
     // Each step's product runs behind the next step's exponentials.
 #pragma unroll
@@ -180,8 +197,11 @@ class Leader {
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
         const float* pair = logits + 8 * step + 2 * block;
-        const float first = softmax[block % 2].weigh(pair[0], scale);
-        weights[step][block] = pack_pair<kType>(first, softmax[block % 2].weigh(pair[1], scale));
+        const auto weigh = [&](float logit) {
+          return softmax[block % 2].weigh(fmaf(logit, scale, offsets[block % 2]));
+        };
+        const float first = weigh(pair[0]);
+        weights[step][block] = pack_pair<kType>(first, weigh(pair[1]));
       }
       fence_products();
       output.add(weights[step], shared_.key_stage(position_.stage), step);
@@ -191,25 +211,70 @@ class Leader {
     return factors;
   }
 
-  // Returns the positive factor that turns `sums` into base-2 logits. Most tiles leave it to the exponential.
-  __device__ __forceinline__ float mask(Logits& sums, const WorkItem& item, uint32_t flags) const {
-    const float scale = params_.problem.scale * kLog2E;
-    if (__builtin_expect((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0 && scale > 0.0F, 1)) return scale;
-#pragma unroll
-    for (float& sum : sums) sum *= scale;
+  __device__ __forceinline__ void scale_and_mask(Logits& sums, const WorkItem& item, uint32_t flags,
+                                                 Softmax (&softmax)[2]) const {
     const Seat seat = take_seat<Config>(params_);
-    apply_mask(sums, params_, item, shared_.headers[position_.stage], flags, [&](int i) {
-      return LogitPlace{i / 4 * 8 + seat.column() + i % 2, line(seat, i / 2 % 2)};
-    });
-    return 1.0F;
+    const auto place_of = [&](int i) { return LogitPlace{i / 4 * 8 + seat.column() + i % 2, line(seat, i / 2 % 2)}; };
+    float nan_unless_finite = 0.0F;
+#pragma unroll
+    for (float& sum : sums) {
+      nan_unless_finite = fmaf(sum, 0.0F, nan_unless_finite);
+      sum = saturating_mul(sum, params_.base_2_scale);
+    }
+    if (kType == DType::kBFloat16 && __builtin_expect(isnan(nan_unless_finite), 0)) {
+      update_each(sums, [&](int i, float logit) {
+        const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].mass() : softmax[1].mass());
+        return is_settled ? logit : huge_logit(place_of(i).key, place_of(i).line - seat.first_line);
+      });
+    }
+    apply_mask(sums, params_, item, shared_.headers[position_.stage], flags, place_of);
   }
 
+  // For a product that overflowed f32: takes it again with both sides scaled down, and saturates it. An infinity or NaN
+  // in the inputs stays.
+  __device__ __forceinline__ float huge_logit(int key, int own_line) const {
+    constexpr float kDown = 0x1p-70F;
+    const std::byte* keys = reinterpret_cast<const std::byte*>(&shared_ + 1) + position_.stage * Config::kStageBytes;
+    const auto read = [](const std::byte* tile, int row, int byte) {
+      return __uint_as_float(*reinterpret_cast<const uint16_t*>(tile + Config::tile_offset(row, byte)) << 16) * kDown;
+    };
+    float sum = 0.0F;
+#pragma unroll 1
+    for (int byte = 0; byte < Config::Row::kCopiedBytes && !isnan(sum); byte += 2) {
+      sum = fmaf(read(shared_.queries, own_line, byte), read(keys, key, byte), sum);
+    }
+    return saturating_mul(saturating_mul(saturating_mul(sum, 1 / kDown), params_.base_2_scale), 1 / kDown);
+  }
+
+  // Turns base-2 logits into their weights' exponents. Returns what the sums so far were multiplied by.
+  __device__ __forceinline__ float2 find_exponents(Logits& logits, Output& output, Softmax (&softmax)[2]) const {
+    bool has_room = !output.carry.is_due();
+    for (const int side : {0, 1}) {
+      const float top = fmaxf(largest(logits, side), -kInfinity);
+      softmax[side].meet(top);
+      has_room &= softmax[side].has_room_for(top);
+    }
+    float2 factors{1.0F, 1.0F};
+    if (!__all_sync(kAllLanes, has_room)) {
+      factors = {softmax[0].make_room(), softmax[1].make_room()};
+      output.carry.template precede_rescale<2>(params_, 0, masses(softmax),
+                                               [&](int side) { return side == 0 ? factors.x : factors.y; });
+      softmax[0].mass() *= factors.x;
+      softmax[1].mass() *= factors.y;
+      output.rescale(params_, factors);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 2; ++i) logits[i] = softmax[i / 2 % 2].exponent_of(logits[i]);
+    return factors;
+  }
+
+  // NaN if any is.
   __device__ __forceinline__ static float largest(const Logits& logits, int side) {
     float2 values{logits[2 * side], logits[2 * side + 1]};
 #pragma unroll
     for (int i = 2 * side + 4; i < Config::kTileKeys / 2; i += 4)
-      values = {fmaxf(values.x, logits[i]), fmaxf(values.y, logits[i + 1])};
-    return fmaxf(values.x, values.y);
+      values = {max_or_nan(values.x, logits[i]), max_or_nan(values.y, logits[i + 1])};
+    return max_or_nan(values.x, values.y);
   }
 
   // Only once the next tile is whole. The followers have then taken the cue before, since they freed its stage.

@@ -6,35 +6,46 @@
 
 namespace sparsemla::sm90::wide {
 
+// `largest` is always the largest of this thread's new logits.
+template <DType kWeightType>
 class LineSoftmax {
+  static constexpr float kShift = kWeightType == DType::kBFloat16 ? gpu::attention::kWeightShift : 0;
+
  public:
-  // Takes the largest of this thread's new logits, and tells whether the line must make room for its weight.
-  __device__ __forceinline__ bool meet(float largest) {
-    totals_.peak = fmaxf(totals_.peak, largest);
-    return largest - totals_.reference > gpu::attention::kLargestWeightLog;
+  __device__ __forceinline__ bool has_room_for(float largest) const {
+    return largest - totals_.reference <= gpu::attention::kLargestWeightLog;
   }
 
-  // For a whole warp. Returns what the sums so far must be multiplied by.
+  // Whether a logit's scaling and its `offset` may be one fused multiply-add. That does not round the logit as the
+  // reference was, and the difference grows with both.
+  __device__ __forceinline__ bool can_fuse() const { return fabsf(totals_.reference) < 0x1p16F; }
+
+  __device__ __forceinline__ void meet(float largest) { totals_.peak = fmaxf(totals_.peak, largest); }
+
+  // For a whole warp. Returns what the mass and the sums so far must be multiplied by.
   __device__ __forceinline__ float make_room() {
     const float before = totals_.reference;
-    totals_.reference = fmaxf(before, largest_in_quad(totals_.peak) - gpu::attention::kFreshWeightLog);
-    const float factor = gpu::attention::fast_exp2(before - totals_.reference);
-    totals_.mass *= factor;
-    return factor;
+    const float typical = -largest_in_quad(-totals_.peak);
+    totals_.reference = fmaxf(before, gpu::attention::fresh_reference(largest_in_quad(totals_.peak), typical));
+    return gpu::attention::fast_exp2(before - totals_.reference);
   }
 
-  // The logit is `sum * scale`.
-  __device__ __forceinline__ float weigh(float sum, float scale) {
-    const float weight = gpu::attention::fast_exp2(fmaf(sum, scale, -totals_.reference));
+  // What turns a logit into its weight's exponent: added to it, or else applied with each step rounded.
+  __device__ __forceinline__ float offset() const { return -totals_.reference - kShift; }
+  __device__ __forceinline__ float exponent_of(float logit) const { return logit - totals_.reference - kShift; }
+
+  __device__ __forceinline__ float weigh(float exponent) {
+    const float weight = gpu::attention::fast_exp2(exponent);
     totals_.mass += weight;
     return weight;
   }
 
-  __device__ __forceinline__ gpu::attention::SoftmaxTotals finish() {
-    totals_.peak = largest_in_quad(totals_.peak);
-    totals_.mass += __shfl_xor_sync(gpu::kAllLanes, totals_.mass, 1);
-    totals_.mass += __shfl_xor_sync(gpu::kAllLanes, totals_.mass, 2);
-    return totals_;
+  __device__ __forceinline__ float& mass() { return totals_.mass; }
+
+  __device__ __forceinline__ gpu::attention::SoftmaxTotals finish() const {
+    float mass = totals_.mass + __shfl_xor_sync(gpu::kAllLanes, totals_.mass, 1);
+    mass += __shfl_xor_sync(gpu::kAllLanes, mass, 2);
+    return {totals_.reference + kShift, mass, largest_in_quad(totals_.peak)};
   }
 
  private:

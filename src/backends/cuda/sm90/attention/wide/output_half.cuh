@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/common/attention/carry.cuh"
 #include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/pairs.cuh"
 #include "backends/cuda/sm90/attention/wide/storage.cuh"
@@ -19,12 +20,16 @@ class OutputHalf {
   // One for each part of a stage that holds some of the channels.
   static constexpr int kBlocks = kHalf == 0 ? 1 : 2;
 
-  __device__ __forceinline__ void rescale(float2 factors) {
+  // Before a tile, if the factors are not all 1 or the carry is due.
+  __device__ __forceinline__ void rescale(const Params& params, float2 factors) {
+    const auto factor = [&](int i) { return i % 4 < 2 ? factors.x : factors.y; };
+    carry.template precede_rescale<kSums>(params, kCarriedMasses, each_sum(), factor);
 #pragma unroll
-    for (auto& block : sums_) {
-#pragma unroll
-      for (int i = 0; i < kBlockSums; ++i) block[i] *= i % 4 < 2 ? factors.x : factors.y;
-    }
+    for (int i = 0; i < kSums; ++i) each_sum()(i) *= factor(i);
+  }
+
+  __device__ __forceinline__ void add_carry(const Params& params) {
+    carry.template finish<kSums>(params, kCarriedMasses, each_sum());
   }
 
   // Starts adding 16 keys of a tile.
@@ -68,7 +73,13 @@ class OutputHalf {
     }
   }
 
+  Carry<Config::kTileKeys> carry;
+
  private:
+  __device__ __forceinline__ auto each_sum() {
+    return [this](int i) -> float& { return sums_[i / kBlockSums][i % kBlockSums]; };
+  }
+
   // Neighbouring lanes trade pairs, so that four lanes write one whole 32-byte sector.
   __device__ __forceinline__ static void store_blocks(uint16_t* channels, float2 first, float2 second, const Seat& seat,
                                                       bool live) {
@@ -81,7 +92,8 @@ class OutputHalf {
           odd ? uint2{traded, high} : uint2{low, traded};
   }
 
-  static constexpr int kBlockSums = kChannels / 2 / kBlocks;
+  static constexpr int kSums = kChannels / 2;
+  static constexpr int kBlockSums = kSums / kBlocks;
   float sums_[kBlocks][kBlockSums] = {};
 };
 
