@@ -34,6 +34,7 @@ def select(
     always_select_tail: bool = False,
     starts: Tensor | None = None,
     ends: Tensor | None = None,
+    mask: Mask | None = None,
     return_scores: bool = False,
     group: dist.ProcessGroup | None = None,
     backend: str = "auto",
@@ -47,7 +48,7 @@ def select(
         raise ValueError("distributed.select: always_select_tail needs causal and expand")
     own = sparsemla.select(
         q, weights, cache, batch, k, kpool=kpool, causal=causal, expand=False, starts=starts, ends=ends,
-        return_scores=True, backend=backend,
+        mask=mask, return_scores=True, backend=backend,
     )  # fmt: skip
     assert own.scores is not None
     scores, indices = _all_gather(torch.stack([own.scores.view(torch.int32), own.indices]), group).unbind(1)

@@ -15,7 +15,7 @@ from .test_frameworks import RETURNING, ROW
 
 torch = pytest.importorskip("torch")
 
-INTEGER_RESULTS = ("expand_pools", "sample", "select")
+INTEGER_RESULTS = ("expand_pools", "sample", "select", "select_tree")
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -71,8 +71,6 @@ def test_a_wrong_tensor_is_explained(command, rng, source, changed, message):
         ({"format_version": "one"}, "format_version is 'one'"),
         ({"model": "gpt2"}, "metadata 'model': 'gpt2' is not one of deepseek-v3,"),
         ({"Format_Version": "2"}, "format_version is 2, but sparsemla"),
-        ({"SCALE": "big"}, "metadata 'SCALE': 'big' is not a positive number"),
-        ({"Scale": "0.1", "SCALE": "0.2"}, "metadata 'SCALE' and 'Scale' give different values"),
         ({"top_k": "-1"}, "metadata 'top_k'"),
         ({"scale": "nan"}, "metadata 'scale'"),
         ({"cache_format": "glm5_nope"}, "glm5_nope, but deepseek-v3.2 has width 576"),

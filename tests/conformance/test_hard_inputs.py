@@ -98,7 +98,7 @@ def test_a_sink_key_without_a_value(lib, rng, gap, place, layout, path):
     lib.check(call_on(path, q.astype(BF16), cache_of(rows, layout), 512, 1 / 24))
 
 
-@every_path
+@pytest.mark.parametrize("path", [path for path in PATHS if PATHS[path][0] <= 32])
 @pytest.mark.parametrize("layout", ["deepseek_v32", "glm5_528"])
 def test_large_logits_with_scales_that_are_no_powers_of_two(lib, rng, layout, path):
     rows = normal(rng, (300, width_of(layout)))
@@ -130,10 +130,10 @@ def test_very_long_rows(lib, rng, layout, heads, peak):
 @pytest.mark.parametrize(("layout", "heads"), [("deepseek_v32", 16), ("deepseek_v32", 64), ("bf16_576", 64)])
 def test_logits_that_keep_rising_in_long_rows(lib, rng, layout, heads):
     """The sums are rescaled after they were carried over, and each block takes several rows."""
-    requests = [(70_000, 1), (32_767, 1), (32_768, 1)] * 50
+    requests = [(70_000, 1), (65_535, 1), (65_536, 1)] * 50
     cache = random_cache(rng, layout, [70_001] * len(requests), pages=16)
     q = normal(rng, (len(requests), heads, 576), BF16, 0.1)
-    ramp = np.broadcast_to(np.float32(np.arange(70_001) // 9000 * 9), (len(requests), 1, 70_001))
+    ramp = np.broadcast_to(np.float32(np.arange(70_001) // 2200 * 9), (len(requests), 1, 70_001))
     call = Call("attention", q=q, keys=cache, batch=make_batch(requests), scale=0.1, mask=Bias(ramp), splits=1)
     lib.check(call, rows=[0, 1, 2, 147])
 

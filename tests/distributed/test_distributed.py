@@ -13,7 +13,7 @@ from api.kinds import TorchTensors
 from conformance.harness.caches import key_scales, normal, poison_all_but
 from conformance.harness.cases import MIXED, as_slots, attention_call, extra_keys, indexer_call
 from conformance.harness.compare import OUT_BOUND, assert_attention_close
-from oracle.masks import SlidingWindow
+from oracle.masks import SlidingWindow, Tree
 
 dist = pytest.importorskip("torch.distributed")
 distributed = pytest.importorskip("sparsemla.distributed")
@@ -172,3 +172,10 @@ def test_the_example_agrees_with_one_process(ranks):
     for is_same, difference in ranks.run("four", run_example):
         assert is_same
         assert difference < 2 * OUT_BOUND  # Each of the two is within the bound of the exact result.
+
+
+def test_drafts_of_a_tree_and_nan_scores(cluster, rng):
+    call = indexer_call(rng, [(70, 5)], k=20, page_size=PAGE_SIZE)
+    call["weights"][3, 0] = np.nan
+    call = call.but(mask=Tree(np.int32([-1, 0, 0, 1, 2])), return_scores=True)
+    cluster.assert_selects_as_one_process("select", call, in_turn)

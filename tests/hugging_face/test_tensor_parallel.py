@@ -33,7 +33,8 @@ def run_rank(rank, folder, classes):
     return results
 
 
-def test_each_rank_attends_with_its_own_heads(tmp_path, no_gradients):
+def test_each_rank_attends_with_its_own_heads(tmp_path, monkeypatch, no_gradients):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Transformers would move each rank to a GPU.
     models = {family: tiny_model(family, index_topk=64) for family in FAMILIES}
     for family, model in models.items():
         model.save_pretrained(tmp_path / family)

@@ -37,7 +37,7 @@ def index_scores(q, weights, cache, batch, *, kpool=1, **options):
         with np.errstate(invalid="ignore"):
             products = np.maximum(keys @ q[token.row].astype(np.float64).T, 0)
             key_scores = key_scales * (products @ weights[token.row].astype(np.float64))
-        if token.total // kpool > cache.capacity:
+        if token.total // kpool > cache.capacity and options.get("ends") is None:
             key_scores[:] = np.nan
         own = is_candidate[token.row, columns]
         scores[token.row, columns[own]] = key_scores[key_of_column[own]]

@@ -40,7 +40,7 @@ def _attention_paths(rng):
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
     yield attention_call(rng, [(700, 2)], heads=128, layout="bf16_576")
     for layout in ("deepseek_v32", "bf16_576"):  # The sums are carried over to the workspace.
-        yield attention_call(rng, [(33_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
+        yield attention_call(rng, [(66_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
     call = attention_call(rng, requests, layout="bf16_512")
     yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
 

@@ -35,9 +35,9 @@ struct ScoringView {
   const int32_t* parents = nullptr;
   masks::TreeView tree;  // Only with `causal` and without pools.
 
-  // Whether the request has entries past its page table. All of its scores are then NaN.
+  // Whether the request has entries past its page table that `ends` do not cut off. All of its scores are then NaN.
   SPARSEMLA_PORTABLE bool overruns(const Request& request) const {
-    return kpool.quotient(request.length()) > cache.capacity();
+    return bounds.ends == nullptr && kpool.quotient(request.length()) > cache.capacity();
   }
 
   // These two are for a column within `candidates`.

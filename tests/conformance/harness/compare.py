@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import oracle
+from oracle.attention import as_keys
 from oracle.indexer import candidates, select_from_scores
 
 from .call import Call
@@ -13,6 +14,7 @@ from .report import Mismatch, assert_equal, describe, fail, spans
 # Relative L2 error per token, or absolute error for lse.
 SCORE_BOUND = 5e-4
 OUT_BOUND, LSE_BOUND = 4e-3, 1e-3
+OUT_BOUND_ROUNDED_SCALES, LSE_BOUND_ROUNDED_SCALES = 1e-2, 2e-2
 # For every input, relative to the norms of the query and the key. docs/guarantees.md has the formulas.
 LOGIT_NORM_BOUND, OUT_NORM_BOUND = 6e-5, 1e-2
 SCORE_NORM_BOUND, HOPPER_SCORE_NORM_BOUND = 2e-5, 2e-2
@@ -98,10 +100,21 @@ def assert_scores_within_norms(backend, call, scores):
     assert (np.abs(scores[is_candidate] - want[is_candidate]) / norms[is_candidate]).max() <= bound
 
 
+def _may_round_scales(lib, call):
+    """Hopper's kernel for 64 query rows rounds f32 scales to f16. Tokens with dense keys can share those rows."""
+    keys = [as_keys(keys) for keys in (call["keys"], call.get("extra")) if keys]
+    q = call["q"][0] if isinstance(call["q"], tuple) else call["q"]
+    if lib.backend != "sm90" or (q.shape[1] <= 32 and keys[0].indices is not None) or q.shape[0] * q.shape[1] <= 32:
+        return False
+    scales = [own.cache.planes()["scales"].view(np.float32) for own in keys if "scales" in own.cache.planes()]
+    return not all(np.isin(np.abs(np.frexp(x[np.isfinite(x)])[0]), (0, 0.5)).all() for x in scales)
+
+
 def _attention(lib, call, *got, rows=None):
+    bounds = (OUT_BOUND_ROUNDED_SCALES, LSE_BOUND_ROUNDED_SCALES) if _may_round_scales(lib, call) else ()
     if rows is not None:
         got = [result[rows] for result in got]
-    assert_attention_close(got, call.expected(rows=rows))
+    assert_attention_close(got, call.expected(rows=rows), *bounds)
 
 
 def _merge_attention(lib, call, *got):

@@ -100,10 +100,13 @@ class Adder {
 
   __device__ __forceinline__ void finish(const WorkItem& item, Softmax<Config>& softmax,
                                          ValueSums<Config>& sums) const {
-    sums.add_carry(params_, carry_);
+    if (carry_.was_used()) {
+      sums.add_carry(params_);
+      softmax.add_carry(params_);
+    }
     const bool paired = Config::Arch::kClusters && params_.paired;
     const Partner<Config> partner(params_, shared_, seat_);
-    const SoftmaxTotals own = softmax.finish(params_, carry_);
+    const SoftmaxTotals own = softmax.finish();
     const SoftmaxTotals totals = paired ? partner.merge_totals(own, softmax.owns_line(), softmax.own_line()) : own;
     if (softmax.owns_line()) {
       float& factor = shared_.destinations[softmax.own_line()].factor;

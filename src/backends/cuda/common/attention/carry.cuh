@@ -3,38 +3,42 @@
 #pragma once
 
 #include <cstdint>
+#include <cuda/std/utility>
 
 #include "backends/cuda/common/attention/params.h"
 
 namespace sparsemla::gpu::attention {
 
-// One thread's sums in the workspace. Its first kCarriedMasses slots are for masses.
+// One thread's sums in the workspace, in vectors of four slots. The first kCarriedMasses slots are for masses.
 class CarriedSums {
  public:
   __device__ __forceinline__ explicit CarriedSums(const Params& params) {
     uint32_t thread = 0;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // Keeps the address out of the hot loop's registers.
-    own_ = params.carry + blockIdx.x * params.carry_floats + thread;
+    own_ = reinterpret_cast<float4*>(params.carry + blockIdx.x * params.carry_floats) + thread;
   }
 
-  __device__ __forceinline__ void clear(int slot) const { __stcg(at(slot), 0.0F); }
+  __device__ __forceinline__ float4 load(int slot) const { return __ldcg(at(slot)); }
+  __device__ __forceinline__ void store(int slot, float4 sums) const { __stcg(at(slot), sums); }
 
-  __device__ __forceinline__ void rescale(int slot, float factor) const {
-    if (factor != 1.0F) __stcg(at(slot), __ldcg(at(slot)) * factor);
+  // Nothing waits for it.
+  __device__ __forceinline__ void add(int slot, float4 sums) const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at(slot)), "f"(sums.x), "f"(sums.y), "f"(sums.z),
+                 "f"(sums.w)
+                 : "memory");
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&at(slot)->x + i), "f"((&sums.x)[i]) : "memory");
+    }
+#endif
   }
-
-  // One instruction that nothing waits for.
-  __device__ __forceinline__ void take(int slot, float& sum) const {
-    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(at(slot)), "f"(sum) : "memory");
-    sum = 0.0F;
-  }
-
-  __device__ __forceinline__ void give_back(int slot, float& sum) const { sum += __ldcg(at(slot)); }
 
  private:
-  __device__ __forceinline__ float* at(int slot) const { return own_ + slot * kCarryThreads; }
+  __device__ __forceinline__ float4* at(unsigned slot) const { return own_ + slot / 4 * kCarryThreads; }
 
-  float* own_;
+  float4* own_;
 };
 
 // Counts the tiles of one item.
@@ -55,23 +59,41 @@ class Carry {
     if (__builtin_expect(tiles_ < kRunTiles, 1)) return;
     const CarriedSums carried(params);
 #pragma unroll 1
-    for (int i = 0; i < kCount && tiles_ == kRunTiles; ++i) carried.clear(first + i);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) carried.take(first + i, sum(i));
+    for (int i = 0; i < kCount && tiles_ == kRunTiles; i += 4) carried.store(first + i, {});
+    move_out<kCount>(carried, first, sum);
 #pragma unroll 1
-    for (int i = 0; i < kCount; ++i) carried.rescale(first + i, factor(i));
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 by{factor(i), factor(i + 1), factor(i + 2), factor(i + 3)};
+      if (by.x == 1.0F && by.y == 1.0F && by.z == 1.0F && by.w == 1.0F) continue;
+      const float4 sums = carried.load(first + i);
+      carried.store(first + i, {sums.x * by.x, sums.y * by.y, sums.z * by.z, sums.w * by.w});
+    }
   }
 
-  // After the last tile.
+  // After the last tile. If so, the sums must get their carry back.
+  __device__ __forceinline__ bool was_used() const { return __builtin_expect(tiles_ > kRunTiles, 0); }
+
+  // The sums go out first, which frees their registers for all the loads at once.
   template <int kCount, class Sum>
-  __device__ __forceinline__ void finish(const Params& params, int first, const Sum& sum) const {
-    if (__builtin_expect(tiles_ <= kRunTiles, 1)) return;
+  __device__ __forceinline__ static void add_to(const Params& params, int first, const Sum& sum) {
     const CarriedSums carried(params);
+    move_out<kCount>(carried, first, sum);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) carried.give_back(first + i, sum(i));
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 sums = carried.load(first + i);
+#pragma unroll
+      for (int j = 0; j < min_of(kCount, 4); ++j) sum(i + j) = (&sums.x)[j];
+    }
   }
 
  private:
+  template <int kCount, class Sum>
+  __device__ __forceinline__ static void move_out(const CarriedSums& carried, int first, const Sum& sum) {
+    const auto take = [&](int i) { return i < kCount ? cuda::std::exchange(sum(i), 0.0F) : 0.0F; };
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) carried.add(first + i, {take(i), take(i + 1), take(i + 2), take(i + 3)});
+  }
+
   uint32_t tiles_ = 0;
 };
 

@@ -10,9 +10,6 @@
 #include "backends/cuda/common/attention/totals.cuh"
 #include "backends/cuda/common/mma.cuh"
 
-#ifndef SPARSEMLA_CHAIN
-#define SPARSEMLA_CHAIN 1
-#endif
 namespace sparsemla::gpu::attention {
 
 template <class Config>
@@ -22,10 +19,10 @@ class KeyProducts {
   using Sums = float[Config::kSums];
 
   // Three ways to apply group scales. Keeping each group's sums apart takes the fewest instructions, but registers for
-  // all of them. Scaling the keys in f16 is exact only for powers of two. Otherwise the sums pass from each group's
-  // units to the next one's, which waits for the products.
+  // all of them. Passing the sums from each group's units to the next one's must wait for the products, which costs
+  // asynchronous ones 4 to 7%. Scaling the keys in f16 is exact only for powers of two.
   static constexpr bool kScalesSums = Row::kGroupScales && Row::kGroups * Config::kSums <= Arch::kSpareRegisters;
-  static constexpr bool kChainsGroups = Row::kScaleType == ScaleType::kFloat32 && !kScalesSums && SPARSEMLA_CHAIN;
+  static constexpr bool kChainsGroups = Row::kScaleType == ScaleType::kFloat32 && !kScalesSums && !Arch::kAsyncProducts;
   static constexpr bool kScalesKeys = Row::kGroupScales && !kScalesSums && !kChainsGroups;
   using GroupSums = Sums[max_of(Row::kGroups, 1)];
 

@@ -31,9 +31,9 @@ struct Partials {
 };
 
 // See carry.cuh. A block's first kCarryThreads threads have its sums, and up to kCarriedMasses masses each.
-inline constexpr int kRunKeys = 32768;
+inline constexpr int kRunKeys = 65536;
 inline constexpr int kCarryThreads = 256;
-inline constexpr int kCarriedMasses = 2;
+inline constexpr int kCarriedMasses = 4;
 
 struct Params {
   AttentionProblem problem;

@@ -201,7 +201,7 @@ void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
   map.planned_teams = map.planned_rows + (schedule.balanced ? rows * sizeof(PlannedRow) : 0);
   map.packed_indices = map.planned_teams + (schedule.balanced ? pass.teams * sizeof(PlannedTeam) : 0);
   map.packed_lengths = map.packed_indices + rows * schedule.packed_columns * sizeof(int32_t);
-  map.carry = map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0);
+  map.carry = round_up(map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0), 16);
   const auto carry_bytes = [](const Pass& pass) {
     return sizeof(float) * pass.carry_floats * pass.teams * pass.team_blocks;
   };

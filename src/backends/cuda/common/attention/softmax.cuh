@@ -83,9 +83,12 @@ class Softmax {
     return moved | (lines_[0].mass + lines_[kSets - 1].mass < 0.0F);
   }
 
+  __device__ __forceinline__ void add_carry(const Params& params) {
+    if (has_lines()) ItemCarry::template add_to<kSets>(params, 0, masses());
+  }
+
   // Returns the totals of `own_line`, where there is one.
-  __device__ __forceinline__ SoftmaxTotals finish(const Params& params, const ItemCarry& carry) {
-    if (has_lines()) carry.template finish<kSets>(params, 0, masses());
+  __device__ __forceinline__ SoftmaxTotals finish() const {
     SoftmaxTotals own;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {

@@ -27,11 +27,12 @@ __device__ __forceinline__ float saturating_mul(float a, float b) { return __fmu
 __device__ __forceinline__ float saturating_fma(float a, float b, float c) { return __fmaf_rz(a, b, c); }
 
 // Where a reference moves to. The `top` logit usually gets the weight 2^3, which leaves room for larger ones to come.
-// One far above the `typical` logits gets up to 2^15, so that f16 still holds their weights: an attention sink has
-// nearly all of the weight but no value. Rounding up keeps the bound where logits are too large to be exact.
+// One far above the `typical` logits gets up to 2^15, so that theirs stay above 2^-12, where f16 holds them: an
+// attention sink has nearly all of the weight but no value. Rounding up keeps the bound where logits are too large to
+// be exact.
 __device__ __forceinline__ float fresh_reference(float top, float typical) {
   // A whole exponent makes the largest weight exact.
-  const float top_weight_log = fminf(fmaxf(rintf(top - typical) - 4.0F, 3.0F), kLargestWeightLog);
+  const float top_weight_log = fminf(fmaxf(rintf(top - typical) - 12.0F, 3.0F), kLargestWeightLog);
   return __fadd_ru(top, -top_weight_log);
 }
 

@@ -69,8 +69,8 @@ class ValueSums {
     }
   }
 
-  __device__ __forceinline__ void add_carry(const Params& params, const Carry<Config::kTileKeys>& carry) {
-    carry.template finish<kSlabs * Config::kSums>(params, kCarriedMasses, each_sum());
+  __device__ __forceinline__ void add_carry(const Params& params) {
+    Carry<Config::kTileKeys>::template add_to<kSlabs * Config::kSums>(params, kCarriedMasses, each_sum());
   }
 
   // Products cannot stay in flight across a branch, so the slabs whose type depends on the squad go apart.

@@ -16,6 +16,7 @@ struct AttentionArch {
   static constexpr bool kBulkCopies = false;
   static constexpr bool kStartsEarly = false;
   static constexpr bool kClusters = false;
+  static constexpr bool kAsyncProducts = false;
   static constexpr int kSpareRegisters = 0;
   static constexpr int kLinesAtOnce = 1;
 

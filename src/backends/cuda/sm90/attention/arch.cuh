@@ -20,7 +20,8 @@ struct AttentionArch {
   static constexpr bool kBulkCopies = true;
   static constexpr bool kStartsEarly = true;
   static constexpr bool kClusters = true;
-  static constexpr int kSpareRegisters = 56;
+  static constexpr bool kAsyncProducts = true;
+  static constexpr int kSpareRegisters = 64;
   static constexpr int kLinesAtOnce = 2;  // Of the queries that a warp converts.
 
   // Two tiles of 16-bit rows leave no room for 64 lines.

@@ -7,22 +7,20 @@
 #include "backends/cuda/sm90/index_scores/planner.cuh"
 #include "backends/cuda/sm90/index_scores/scorer.cuh"
 
-#ifndef SPARSEMLA_PLANNED
-#define SPARSEMLA_PLANNED gpu::NamedBarrier<5, Shape::kThreads>
-#endif
-struct Unaligned {
-  __device__ static void sync() { __barrier_sync(0); }
-};
 namespace sparsemla::sm90::scores {
 
 template <class Shape, int kHeads>
 __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = gpu::shared_storage<Storage<Shape>>();
-  // The scorers plan while the others set up the barriers and reach their own code.
-  using Planned = SPARSEMLA_PLANNED;
+  // The scorers plan while the others set up the barriers and reach their own code. One barrier would do, but then
+  // racecheck of CUDA 13.0 reports the loaders' reads of the plan.
+  const auto await_plan = [] {
+    gpu::NamedBarrier<0, Shape::kThreads>::sync();
+    gpu::NamedBarrier<0, Shape::kThreads>::sync();
+  };
   Gate gate(shared.verdict);
   const auto for_each_item = [&](const auto& visit) {
-    Planned::sync();
+    await_plan();
     const gpu::ScoreItem first = shared.plan.first_item;
     if (first.tiles.empty()) gate.pass_without_item();
     shared.items.for_each(first, visit);
@@ -55,7 +53,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_
       }
       __syncwarp();
       prefetch_page_table(params);
-      Planned::sync();
+      await_plan();
       post_items(params, shared);
     }
     if (params.job.fills_rest) gpu::fill_rest(params.job, helper, kWarpgroupWarps);

@@ -27,7 +27,7 @@ class Follower {
         step == kSkipTile ? skip_tile() : add_tile(output, step == kAddTileOnCue);
         stage_ ^= 1;
       }
-      output.add_carry(params_);
+      if (output.carry.was_used()) output.add_carry(params_);
       output.store(params_, item, take_seat<Config>(params_), take_factors());
     }
   }

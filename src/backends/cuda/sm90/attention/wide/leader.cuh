@@ -41,8 +41,10 @@ class Leader {
       const WorkItem next = params_.partition.next_item(seat_.team, item);
       Barrier::sync();
       if (next) copy_queries<Config>(params_, next, seat_, queries());
-      output.add_carry(params_);
-      output.carry.template finish<2>(params_, 0, masses(softmax));
+      if (output.carry.was_used()) {
+        output.add_carry(params_);
+        output.carry.template add_to<2>(params_, 0, masses(softmax));
+      }
       const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
       await_follower();
       hand_over(kStoreResult, factors);
@@ -177,12 +179,13 @@ class Leader {
     float scale = params_.base_2_scale;
     float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
     float2 factors{1.0F, 1.0F};
-    const float tops[2] = {largest(logits, 0) * scale, largest(logits, 1) * scale};
-    const bool is_plain = ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) &
-                          !output.carry.is_due() & softmax[0].has_room_for(tops[0]) & softmax[0].can_fuse() &
-                          softmax[1].has_room_for(tops[1]) & softmax[1].can_fuse();
-    if (__builtin_expect(__all_sync(kAllLanes, is_plain), 1)) {
-      for (const int side : {0, 1}) softmax[side].meet(tops[side]);
+    // One comparison decides, since a chain of predicates would hold up the tensor cores.
+    const bool is_plain =
+        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.carry.is_due();
+    const float tops[2] = {largest(logits, 0), largest(logits, 1)};
+    const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
+    if (__builtin_expect(__all_sync(kAllLanes, max_or_nan(excess(0), excess(1)) <= 0.0F), 1)) {
+      for (const int side : {0, 1}) softmax[side].meet(tops[side] * scale);
     } else {
       scale_and_mask(logits, item, flags, softmax);
       factors = find_exponents(logits, output, softmax);

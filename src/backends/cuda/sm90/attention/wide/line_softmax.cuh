@@ -16,9 +16,12 @@ class LineSoftmax {
     return largest - totals_.reference <= gpu::attention::kLargestWeightLog;
   }
 
-  // Whether a logit's scaling and its `offset` may be one fused multiply-add. That does not round the logit as the
-  // reference was, and the difference grows with both.
-  __device__ __forceinline__ bool can_fuse() const { return fabsf(totals_.reference) < 0x1p16F; }
+  // The largest logit whose scaling and `offset` may be one fused multiply-add, or -inf. That does not round the logit
+  // as the reference was, and the difference grows with both.
+  __device__ __forceinline__ float fusing_limit(bool wanted) const {
+    const bool fuses = wanted & (fabsf(totals_.reference) < 0x1p16F);
+    return fuses ? totals_.reference + gpu::attention::kLargestWeightLog : -kInfinity;
+  }
 
   __device__ __forceinline__ void meet(float largest) { totals_.peak = fmaxf(totals_.peak, largest); }
 

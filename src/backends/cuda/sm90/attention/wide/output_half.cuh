@@ -29,7 +29,7 @@ class OutputHalf {
   }
 
   __device__ __forceinline__ void add_carry(const Params& params) {
-    carry.template finish<kSums>(params, kCarriedMasses, each_sum());
+    carry.template add_to<kSums>(params, kCarriedMasses, each_sum());
   }
 
   // Starts adding 16 keys of a tile.
