@@ -8,7 +8,7 @@
 #include "interpreter.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
-#include "backends/cuda/common/device.h"
+#include "backends/cuda/runtime/device.h"
 #endif
 
 namespace sparsemla::python {

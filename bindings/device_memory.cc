@@ -16,7 +16,7 @@
 #ifdef SPARSEMLA_WITH_CUDA
 #include <cuda_runtime_api.h>
 
-#include "backends/cuda/common/device.h"
+#include "backends/cuda/runtime/device.h"
 #endif
 
 namespace sparsemla::python {

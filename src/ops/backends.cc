@@ -4,7 +4,7 @@
 #include "ops/message.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
-#include "backends/cuda/common/rowwise/kernels.h"
+#include "backends/cuda/cache/kernels.h"
 #endif
 
 namespace sparsemla {

@@ -7,7 +7,7 @@
 #include "sparsemla/execution.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
-#include "backends/cuda/common/device.h"
+#include "backends/cuda/runtime/device.h"
 #endif
 
 namespace sparsemla::ops {

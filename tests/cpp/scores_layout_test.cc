@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "backends/cuda/common/scoring/rows.h"
-#include "backends/cuda/sm90/index_scores/columns.h"
+#include "backends/cuda/index_scores/rows.h"
+#include "backends/cuda/index_scores/sm90/columns.h"
 
 namespace sparsemla {
 namespace {

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "backends/cuda/common/scoring/schedule.h"
+#include "backends/cuda/index_scores/schedule.h"
 
 namespace sparsemla::gpu {
 namespace {

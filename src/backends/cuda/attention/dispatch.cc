@@ -1,0 +1,119 @@
+#include "backends/cuda/attention/dispatch.h"
+
+#include <algorithm>
+
+#include "backends/cuda/attention/scheduler/schedule.h"
+#include "backends/cuda/attention/steps.h"
+#include "backends/cuda/runtime/device.h"
+#include "core/status_macros.h"
+
+namespace sparsemla::gpu::attention {
+namespace {
+
+// Without a batch, more rows than this are taken for a prefill, whose rows share keys.
+constexpr int32_t kMostDecodeRows = 512;
+
+template <class T>
+T* in_workspace(const Launch& launch, size_t offset) {
+  return reinterpret_cast<T*>(launch.workspace + offset);
+}
+
+// Over a few rounds, no more teams than keep the number of rounds; that often leaves room for a rehearsal.
+int32_t even_teams(const Pass& pass, Range rows) {
+  constexpr int64_t kFewRounds = 8;
+  const int64_t items = int64_t{rows.size()} * pass.parts;
+  const int64_t rounds = ceil_div(items, pass.teams);
+  return rounds <= kFewRounds ? static_cast<int32_t>(ceil_div(items, rounds)) : pass.teams;
+}
+
+Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
+                  Range rows) {
+  const Pass& pass = schedule.passes[pass_index];
+  Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
+  params.partition = {
+      .rows = rows,
+      .teams = schedule.balanced ? pass.teams : even_teams(pass, rows),
+      .tile_keys = pass.variant.tile_keys,
+      .group_tokens = pass.group_tokens,
+      .parts = Divisor(pass.parts),
+      .least_part_tiles = pass.least_part_tiles,
+      .row_slots = schedule.row_slots,
+      .first_slot = pass_index == 0 ? 0 : schedule.passes[0].parts,
+      .item_cost = pass.item_tiles,
+  };
+  if (schedule.balanced) {
+    params.partition.planned_rows = in_workspace<PlannedRow>(launch, schedule.workspace.planned_rows);
+    params.partition.planned_teams = in_workspace<PlannedTeam>(launch, schedule.workspace.planned_teams);
+  }
+  params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxTotals>(launch, schedule.workspace.totals),
+                     pass.group_tokens * problem.heads};
+  params.carry = in_workspace<float>(launch, schedule.workspace.carry);
+  params.carry_floats = pass.carry_floats;
+  params.heads = Divisor(problem.heads);
+  params.team_blocks = Divisor(pass.team_blocks);
+  params.paired = pass.paired;
+  const int cluster_blocks = pass.paired ? 2 : 1;
+  const bool has_idle_place = params.partition.teams + cluster_blocks <= pass.teams;
+  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? cluster_blocks : 0;
+  params.key_stages = ceil_div(pass.half_stages, 2);
+  params.half_stages = pass.half_stages;
+  params.split_queries = pass.split_queries;
+  params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
+  params.reads_keys_once =
+      problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
+  params.plainly_sparse = params.problem.is_plainly_sparse();
+  const KeysView& keys = params.problem.keys;
+  params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
+  params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
+  params.usual_part_keys =
+      round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.parts), pass.variant.tile_keys);
+  params.usual_part_pages = keys.cache.table_width / pass.parts;
+  return params;
+}
+
+// Replaces the main keys by the list of those that are seen, so that gaps cannot move a key to another tile.
+Status pack_keys(const Launch& launch, const Schedule& schedule, Params& params) {
+  const Range rows = params.partition.rows;
+  const int64_t columns = schedule.packed_columns;
+  const PackedLists lists{
+      {in_workspace<int32_t>(launch, schedule.workspace.packed_indices) - rows.begin * columns, columns},
+      in_workspace<int32_t>(launch, schedule.workspace.packed_lengths) - rows.begin};
+  SPARSEMLA_TRY(pack_visible_keys(launch, params.problem, rows, lists));
+  KeysView& keys = params.problem.keys;
+  keys.sparse = true;
+  keys.indices = {lists.indices.data, columns};
+  keys.columns = schedule.packed_columns;
+  keys.lengths = lists.lengths;
+  return {};
+}
+
+Status run_wave(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, Range rows) {
+  for (int index = 0; index < schedule.pass_count; ++index) {
+    const Pass& pass = schedule.passes[index];
+    Params params = params_for(problem, launch, schedule, index, rows);
+    if (schedule.balanced) SPARSEMLA_TRY(plan_work(launch, params));
+    if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
+    const int blocks = params.rehearsing_blocks + params.partition.teams * pass.team_blocks;
+    SPARSEMLA_TRY(pass.variant.launch(launch, blocks, pass.shared_bytes, params));
+    if (index + 1 == schedule.pass_count && params.partition.merged_rows() > 0) {
+      SPARSEMLA_TRY(merge_parts(launch, params, schedule.usual_parts));
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+size_t workspace_size(const AttentionProblem& problem, int device, FindVariants find_variants) {
+  return make_schedule(problem, find_variants, device_info(device).multiprocessors).workspace.bytes;
+}
+
+Status run(const AttentionProblem& problem, const Launch& launch, FindVariants find_variants) {
+  const Schedule schedule = make_schedule(problem, find_variants, device_info(launch.device).multiprocessors);
+  for (int32_t first = 0; first < problem.rows; first += schedule.wave_rows) {
+    SPARSEMLA_TRY(run_wave(problem, launch, schedule, {first, std::min(first + schedule.wave_rows, problem.rows)}));
+  }
+  return {};
+}
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,155 @@
+// Puts queries in shared memory, in the types and the channel order of the keys that they will meet.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+
+namespace sparsemla::gpu::attention {
+
+// A lane's part of one line, as the caller gave it: 16 latent channels and 2 rotary ones.
+template <class Config>
+struct QueryShare {
+  uint32_t pairs[Config::kHasRope ? 9 : 8] = {};
+
+  __device__ __forceinline__ static QueryShare read(const void* latent, const void* rope, int lane) {
+    QueryShare share;
+    const uint4 words[2] = {static_cast<const uint4*>(latent)[2 * lane],
+                            static_cast<const uint4*>(latent)[2 * lane + 1]};
+    memcpy(share.pairs, words, sizeof(words));
+    if constexpr (Config::kHasRope) share.pairs[8] = static_cast<const uint32_t*>(rope)[lane];
+    return share;
+  }
+};
+
+// For a whole warp. kType is the queries' own.
+template <class Config, DType kType>
+class LineConverter {
+  using Row = typename Config::Row;
+  using Chunk = Operand<Config::kLines>;
+
+ public:
+  __device__ __forceinline__ LineConverter(const QueryShare<Config>& share, int line, int lane)
+      : share_(share), line_(line), lane_(lane) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (uint32_t pair : share.pairs) largest = larger_magnitudes<kType>(largest, pair);
+    largest = __reduce_max_sync(kAllLanes, max(largest & 0xFFFF, largest >> 16));
+    exponent_ = min(4 + 127 - static_cast<int>(__float_as_uint(unpack_pair<kType>(largest).x) >> 23), 100);
+  }
+
+  // The line is multiplied by 2 to this power. That brings its largest magnitude to [16, 32), where f16 holds the rest
+  // exactly.
+  __device__ __forceinline__ int exponent() const { return exponent_; }
+
+  // A thread widens four consecutive e4m3 channels into two pairs that lie 8 apart in the product, so the even pairs of
+  // every 16 channels come first here.
+  __device__ __forceinline__ void store(Chunk* chunks) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int first = 4 * side;
+      latent_piece(chunks, side) = meets_plain_latents()
+                                       ? uint4{plain(first), plain(first + 1), plain(first + 2), plain(first + 3)}
+                                       : uint4{halves(side), halves(side + 2), halves(side + 4), halves(side + 6)};
+    }
+    if constexpr (Config::kHasRope) rope_word(chunks) = Row::kPlainChunks == 0 ? halves(8) : plain(8);
+  }
+
+  // What rounding to bf16 left of the channels that meet plain ones.
+  __device__ __forceinline__ void store_second_terms(Chunk* plain_chunks) const {
+    Chunk* chunks = plain_chunks - Row::kQuantizedChunks;
+    if (meets_plain_latents()) {
+      latent_piece(chunks, 0) = {rest(0), rest(1), rest(2), rest(3)};
+      latent_piece(chunks, 1) = {rest(4), rest(5), rest(6), rest(7)};
+    }
+    if constexpr (Config::kHasRope) rope_word(chunks) = rest(8);
+  }
+
+ private:
+  __device__ __forceinline__ uint4& latent_piece(Chunk* chunks, int side) const {
+    return chunks[lane_ / 4].piece(line_, lane_ % 4 * 2 + side);
+  }
+
+  __device__ __forceinline__ uint32_t& rope_word(Chunk* chunks) const {
+    Chunk& chunk = chunks[Config::kValueChunks];
+    if constexpr (Row::kPlainChunks == 0) return (&chunk.piece(line_, lane_ / 8 * 2 + lane_ % 2).x)[lane_ % 8 / 2];
+    return (&chunk.piece(line_, lane_ / 4).x)[lane_ % 4];
+  }
+
+  __device__ __forceinline__ bool meets_plain_latents() const {
+    return Config::kPlainValues && lane_ / 4 >= Row::kQuantizedChunks;
+  }
+
+  __device__ __forceinline__ uint32_t scaled_bf16(int pair) const {
+    return multiply_pairs<DType::kBFloat16>(share_.pairs[pair], bf16_power_twice(exponent_));
+  }
+
+  __device__ __forceinline__ float2 scaled(int pair) const {
+    if constexpr (kType == DType::kBFloat16) return unpack_pair<kType>(scaled_bf16(pair));
+    const float2 values = unpack_pair<kType>(share_.pairs[pair]);
+    return {values.x * power_of_two(exponent_), values.y * power_of_two(exponent_)};
+  }
+
+  __device__ __forceinline__ uint32_t halves(int pair) const {
+    return pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
+  }
+
+  // Plain channels are multiplied in the units of the sums.
+  __device__ __forceinline__ float2 shifted(int pair) const {
+    return {scaled(pair).x * power_of_two(-Row::kSumShift), scaled(pair).y * power_of_two(-Row::kSumShift)};
+  }
+
+  __device__ __forceinline__ uint32_t plain(int pair) const {
+    if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) {
+      return multiply_pairs<kType>(scaled_bf16(pair), bf16_power_twice(-Row::kSumShift));
+    }
+    return pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
+  }
+
+  __device__ __forceinline__ uint32_t rest(int pair) const {
+    const float2 first = unpack_pair<Row::kPlainType>(plain(pair));
+    return pack_pair<Row::kPlainType>(shifted(pair).x - first.x, shifted(pair).y - first.y);
+  }
+
+  const QueryShare<Config>& share_;
+  const int line_;
+  const int lane_;
+  int exponent_;
+};
+
+template <DType kType, class Config, int kCount, class Shared>
+__device__ __forceinline__ void convert_lines(const Params& params, Shared& shared,
+                                              const QueryShare<Config> (&shares)[kCount], int first_line, int lane) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const LineConverter<Config, kType> converter(shares[i], first_line + i, lane);
+    converter.store(shared.queries);
+    if constexpr (kType == DType::kFloat16 && Config::Row::kPlainType == DType::kBFloat16) {
+      if (params.split_queries) converter.store_second_terms(shared.second_terms());
+    }
+    const float factor = saturating_mul(params.base_2_scale, power_of_two(-converter.exponent()));
+    if (lane == 0) shared.logit_factors[first_line + i] = saturating_mul(factor, power_of_two(Config::Row::kSumShift));
+  }
+}
+
+// For a whole warp, which takes kCount lines from `first_line` on. `read(line)` gives the lane's share of each.
+template <class Config, int kCount, class Shared, class Read>
+__device__ __forceinline__ void convert_queries(const Params& params, Shared& shared, int first_line, int lane,
+                                                const Read& read) {
+  constexpr int kAtOnce = min_of(kCount, Config::Arch::kLinesAtOnce);
+#pragma unroll 1
+  for (int line = first_line; line < first_line + kCount; line += kAtOnce) {
+    QueryShare<Config> shares[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) shares[i] = read(line + i);
+    if (params.problem.dtype == DType::kBFloat16) {
+      convert_lines<DType::kBFloat16>(params, shared, shares, line, lane);
+    } else {
+      convert_lines<DType::kFloat16>(params, shared, shares, line, lane);
+    }
+  }
+}
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,8 @@
+#include "backends/cuda/attention/general/kernel.cuh"
+#include "backends/cuda/arch/sm90/attention_traits.cuh"
+
+namespace sparsemla::gpu::attention {
+
+template Variants variants_in_shard<sm90::AttentionArch, 2>(int);
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,61 @@
+// Biases and partial tiles, applied to base-2 logits in the registers that the product left them in.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/producer/key_lookup.cuh"
+#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/attention/totals.cuh"
+
+namespace sparsemla::gpu::attention {
+
+// What one of a thread's logits belongs to: a key of the tile and a line of the group.
+struct LogitPlace {
+  int key;
+  int line;
+};
+
+// Replaces each logit by `update(i, logit)`. Registers cannot be indexed at run time, so they rotate past one copy of
+// it.
+template <int kCount, class Update>
+__device__ __forceinline__ void update_each(float (&logits)[kCount], const Update& update) {
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) {
+    const float logit = update(i, logits[0]);
+#pragma unroll
+    for (int j = 1; j < kCount; ++j) logits[j - 1] = logits[j];
+    logits[kCount - 1] = logit;
+  }
+}
+
+template <int kCount, class Header, class PlaceOf>
+__device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& params, const WorkItem& item,
+                                         const Header& header, const PlaceOf& place_of) {
+  const masks::MaskView& mask = params.problem.mask;
+  const Token first = token_of_row(params.problem, item.first_row, guess_request(params, item.first_row));
+  update_each(logits, [&](int i, float logit) {
+    const LogitPlace place = place_of(i);
+    const int member = params.heads.quotient(place.line);
+    if (member >= item.tokens || ((header.seen_by[place.key] >> member) & 1) == 0) return logit;
+    const Token query{first.request, first.index + member};
+    const float bias = mask.bias(mask.bias_place(query, header.indices[place.key]), params.heads.remainder(place.line));
+    return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
+  });
+}
+
+// A tile that every token sees whole costs two tests.
+template <int kCount, class Header, class PlaceOf>
+__device__ __forceinline__ void apply_mask(float (&logits)[kCount], const Params& params, const WorkItem& item,
+                                           const Header& header, uint32_t flags, const PlaceOf& place_of) {
+  if ((flags & Header::kBiased) != 0) add_bias(logits, params, item, header, place_of);
+  if ((flags & Header::kSomeKeyHidden) == 0) return;
+  const float hidden = (flags & Header::kOverruns) != 0 ? kNaN : -kInfinity;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const LogitPlace place = place_of(i);
+    const int member = min(params.heads.quotient(place.line), kMaxGroupTokens);
+    if (((header.seen_by[place.key] >> member) & 1) == 0) logits[i] = hidden;
+  }
+}
+
+}  // namespace sparsemla::gpu::attention

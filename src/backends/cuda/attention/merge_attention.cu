@@ -1,0 +1,87 @@
+// Each head of each token is one row of threads, which take 16 bytes of every part each.
+#include "backends/cuda/cache/chunks.cuh"
+#include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/cache/row_threads.cuh"
+#include "core/divisor.h"
+
+namespace sparsemla::gpu::rowwise {
+namespace {
+
+template <DType kType>
+inline constexpr int kChannels = 16 / size_of(kType);
+
+// The weighted mean of the parts so far. Unlike a sum, it stays within the range of their values.
+template <int kCount>
+struct Merged {
+  float largest = -kInfinity;
+  float total = 0.0F;  // Relative to the largest lse, so between 1 and the number of parts.
+  Chunk<kCount> mean{};
+
+  __device__ __forceinline__ void add(float lse, const Chunk<kCount>& part) {
+    if (fabsf(lse) == kInfinity) return;  // An empty part, which FlashMLA marks with +inf.
+    const float next_largest = fmaxf(largest, lse);
+    const float earlier = total * expf(largest - next_largest);
+    const float weight = expf(lse - next_largest);
+    largest = next_largest;
+    total = earlier + weight;
+    const float reciprocal = __fdividef(1.0F, total);
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      // Rounding toward zero cannot overflow, even if the two shares add up to a little more than 1.
+      mean.values[index] =
+          __fmaf_rz(mean.values[index], earlier * reciprocal, weight * reciprocal * part.values[index]);
+    }
+  }
+};
+
+template <DType kType>
+__device__ __forceinline__ auto merge_parts(const MergeAttentionProblem& problem, int32_t row, int32_t head,
+                                            int32_t channel) {
+  constexpr int kInFlight = 4;
+  using Stored = StoredChunk<kType, kChannels<kType>>;
+  Merged<kChannels<kType>> merged;
+  for (int32_t done = 0; done < problem.parts; done += kInFlight) {
+    Stored outs[kInFlight] = {};
+    float lses[kInFlight];
+#pragma unroll
+    for (int next = 0; next < kInFlight; ++next) {
+      const bool present = done + next < problem.parts;
+      lses[next] = present ? problem.lses.row(done + next, row)[head] : -kInfinity;
+      if (present) outs[next] = Stored::load(problem.outs.row(done + next, row, head), channel);
+    }
+#pragma unroll
+    for (int next = 0; next < kInFlight; ++next) merged.add(lses[next], outs[next].unpack());
+  }
+  return merged;
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+    merge_attention_kernel(const __grid_constant__ MergeAttentionProblem problem, RowThreads threads, Divisor heads) {
+  const int32_t row = heads.quotient(threads.row());
+  const int32_t head = heads.remainder(threads.row());
+  const int32_t channel = threads.member() * kChannels<kType>;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  if (row >= problem.rows) return;
+
+  const float sink = problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
+  auto merged = merge_parts<kType>(problem, row, head, channel);
+  const float factor = merged.total == 0.0F ? 0.0F : merged.total / (merged.total + expf(sink - merged.largest));
+#pragma unroll
+  for (float& value : merged.mean.values) value *= factor;
+  store_as<kType>(problem.out.row(row, head), channel, merged.mean);
+  if (channel == 0) problem.lse.row(row)[head] = merged.largest + logf(merged.total);
+}
+
+}  // namespace
+
+Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch) {
+  return with_float_type(problem.outs.dtype, [&](auto type) {
+    const RowThreads threads(kValueChannels / kChannels<type()>);
+    return launch_kernel<merge_attention_kernel<type()>>(launch, threads.grid(problem.rows * problem.heads), problem,
+                                                         threads, Divisor(problem.heads));
+  });
+}
+
+}  // namespace sparsemla::gpu::rowwise

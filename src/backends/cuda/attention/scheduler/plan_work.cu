@@ -1,0 +1,41 @@
+#include "backends/cuda/attention/scheduler/block_scan.cuh"
+#include "backends/cuda/attention/steps.h"
+
+namespace sparsemla::gpu::attention {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kLeastThreads = 160;  // One for each team, on today's cards.
+
+__global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constant__ Params params) {
+  const WorkPartition& partition = params.partition;
+  const auto thread = static_cast<int32_t>(threadIdx.x);
+  const auto threads = static_cast<int32_t>(blockDim.x);
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+
+  int64_t total_cost = 0;
+  for (int32_t first = partition.rows.begin; first < partition.rows.end; first += threads) {
+    const int32_t row = first + thread;
+    PlannedRow planned = row < partition.rows.end ? partition.measure(params.problem, row) : PlannedRow{};
+    planned.start = continue_block_scan(partition.cost_of(planned), total_cost);
+    if (row < partition.rows.end) partition.planned_rows[row] = planned;
+  }
+  const int64_t stretch = partition.stretch_for(total_cost);
+  for (int32_t row = partition.rows.begin + thread; row < partition.rows.end; row += threads) {
+    partition.place_row(partition.planned_rows[row], stretch);
+  }
+  __syncthreads();
+  for (int32_t team = thread; team < partition.teams; team += threads) {
+    partition.planned_teams[team] = partition.place_team(team, stretch);
+  }
+}
+
+}  // namespace
+
+Status plan_work(const Launch& launch, const Params& params) {
+  const int threads = clamp_to(round_up(params.partition.rows.size(), kWarpSize), kLeastThreads, kMostThreads);
+  return launch_kernel<plan_kernel>(launch, {.blocks = 1, .threads = threads}, params);
+}
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,103 @@
+// A tile's first step: a warp multiplies a quarter of the channels of 16 keys by the queries, which it holds in
+// registers. A quarter is two chunks of e4m3 and 16 of the plain channels.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/short/storage.cuh"
+
+namespace sparsemla::sm90::short_parts {
+
+template <class Shape>
+class QuarterScorer {
+  using Row = typename Shape::Row;
+  static constexpr int kLineBlocks = Shape::kLines / 8;
+  static constexpr int kChunks = 2;
+  static_assert(Row::kQuantizedChunks <= kQuarters * kChunks && Row::kPlainChunks <= 1);
+
+ public:
+  // Once the queries are staged. The warps of one scheduler differ in their keys, so half a tile takes half as long.
+  __device__ __forceinline__ QuarterScorer(ShortStorage<Shape>& shared, const Seat& seat)
+      : shared_(shared), seat_(seat), quarter_(seat.warp % kQuarters), first_key_(seat.warp / kQuarters * kWarpKeys) {
+#pragma unroll
+    for (int step = 0; step < 2 * kChunks; ++step) {
+#pragma unroll
+      for (int block = 0; block < kLineBlocks; ++block)
+        queries_[step][block] = load_columns(shared.queries[first_chunk() + step / 2], block, step % 2, seat.lane);
+    }
+  }
+
+  __device__ __forceinline__ int first_key() const { return first_key_; }
+
+  __device__ __forceinline__ void score(const std::byte* stage, bool split_queries) const {
+    const std::byte* rows = stage + first_key_ * Row::kStride;
+    const SharedAddress lane_row = shared_address(rows) + seat_.lane % 16 * Row::kStride + seat_.lane / 16 * 16;
+    ByteBlocks bytes[2 * kChunks];
+#pragma unroll
+    for (int step = 0; step < 2 * kChunks; ++step)
+      load_blocks(bytes[step].blocks, lane_row + Row::kQuantizedOffset + first_chunk() * kChunkChannels + step * 32);
+
+    float totals[Shape::kSums] = {};
+    if constexpr (Row::kPlainChunks > 0) {
+      uint32_t keys[4];
+      load_blocks(keys, lane_row + Row::kPlainOffset + quarter_ * 32);
+      add_plain(totals, keys, shared_.queries[Row::kQuantizedChunks]);
+      if (split_queries) add_plain(totals, keys, *shared_.second_terms());
+    }
+    constexpr int kGroupChunks = min_of(Row::kGroupChunks, kChunks);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += kGroupChunks) {
+      if (Row::kQuantizedChunks < kQuarters * kChunks && first_chunk() + chunk >= Row::kQuantizedChunks) break;
+      const int group = (first_chunk() + chunk) / Row::kGroupChunks;
+      const float upper = group_scale(rows + seat_.row() * Row::kStride, group) * power_of_two(-Row::kSumShift);
+      const float lower = group_scale(rows + (seat_.row() + 8) * Row::kStride, group) * power_of_two(-Row::kSumShift);
+      float sums[Shape::kSums] = {};
+#pragma unroll
+      for (int step = 2 * chunk; step < 2 * (chunk + kGroupChunks); ++step) add_quantized(sums, bytes[step], step);
+#pragma unroll
+      for (int i = 0; i < Shape::kSums; ++i) totals[i] = fmaf(sums[i], i / 2 % 2 == 0 ? upper : lower, totals[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < Shape::kSums; ++i) {
+      const int line = i / 4 * 8 + seat_.column() + i % 2;
+      shared_.quarter_sums[quarter_][line][first_key_ + seat_.row() + i / 2 % 2 * 8] = totals[i];
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int first_chunk() const { return quarter_ * kChunks; }
+
+  __device__ __forceinline__ static float group_scale(const std::byte* row, int group) {
+    const std::byte* scales = row + Row::kScaleOffset;
+    if constexpr (Row::kScaleType == ScaleType::kFloat32) return reinterpret_cast<const float*>(scales)[group];
+    return __uint_as_float(static_cast<uint32_t>(scales[group]) << 23);
+  }
+
+  __device__ __forceinline__ void add_plain(float* sums, const uint32_t (&keys)[4],
+                                            Operand<Shape::kLines>& queries) const {
+    const int line = (seat_.lane / 16 * 8 + seat_.lane % 8) % Shape::kLines;
+    uint32_t columns[4];
+    load_blocks(columns, shared_address(&queries.piece(line, 2 * quarter_ + seat_.lane / 8 % 2)));
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block)
+      mma_16x8x16<Row::kPlainType>(sums + 4 * block, keys, columns[2 * block], columns[2 * block + 1]);
+  }
+
+  __device__ __forceinline__ void add_quantized(float* sums, const ByteBlocks& bytes, int step) const {
+    Fragments keys;
+#pragma unroll
+    for (int block = 0; block < 4; ++block)
+      Arch::widen(bytes.blocks[block], keys.blocks[block / 2][block % 2], keys.blocks[block / 2][block % 2 + 2]);
+#pragma unroll
+    for (int block = 0; block < kLineBlocks; ++block)
+      add_product<DType::kFloat16>(sums + 4 * block, keys, queries_[step][block]);
+  }
+
+  ShortStorage<Shape>& shared_;
+  const Seat seat_;
+  const int quarter_;
+  const int first_key_;
+  Columns queries_[2 * kChunks][kLineBlocks];
+};
+
+}  // namespace sparsemla::sm90::short_parts

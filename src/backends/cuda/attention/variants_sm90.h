@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backends/cuda/attention/variant.h"
+
+namespace sparsemla::sm90 {
+
+struct AttentionArch;
+
+// The wide kernel for a layout of plain rows.
+gpu::attention::Variant wide_attention_variant(int layout_index);
+
+inline gpu::attention::Variants attention_variants(int layout_index) {
+  gpu::attention::Variants variants = gpu::attention::find_variants<AttentionArch>(layout_index);
+  if (variants.back().lines == 0) variants.back() = wide_attention_variant(layout_index);
+  return variants;
+}
+
+}  // namespace sparsemla::sm90

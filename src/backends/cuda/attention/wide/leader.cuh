@@ -1,0 +1,315 @@
+// The leaders score each tile, add the first half of its values, and hand its weights to the followers.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/masking.cuh"
+#include "backends/cuda/attention/wide/line_softmax.cuh"
+#include "backends/cuda/attention/wide/output_half.cuh"
+#include "backends/cuda/attention/wide/queries.cuh"
+
+namespace sparsemla::sm90::wide {
+
+template <class Config>
+class Leader {
+  using Header = TileHeader<Config::kTileKeys>;
+  using Barrier = NamedBarrier<1, kWarpgroupThreads>;
+  using Logits = float[Config::kTileKeys / 2];
+  using Output = OutputHalf<Config, 0>;
+  static constexpr DType kType = Config::Row::kPlainType;
+  using Softmax = LineSoftmax<kType>;
+  static constexpr int kSteps = Config::kTileKeys / 16;
+  using Weights = uint32_t[kSteps][4];
+
+ public:
+  __device__ __forceinline__ Leader(const Params& params, const KeyRuns& runs, WideStorage<Config>& shared,
+                                    const Seat& seat)
+      : params_(params), runs_(runs), shared_(shared), seat_(seat) {}
+
+  __device__ __forceinline__ void run() {
+    WorkItem item = params_.partition.first_item(seat_.team);
+    if (item) copy_queries<Config>(params_, item, seat_, queries());
+    while (item) {
+      Output output;
+      Softmax softmax[2];
+      wait_for_copies<0>();
+      fence_async_proxy();
+      Barrier::sync();
+      attend(item, output, softmax);
+
+      seat_ = take_seat<Config>(params_);
+      const WorkItem next = params_.partition.next_item(seat_.team, item);
+      Barrier::sync();
+      if (next) copy_queries<Config>(params_, next, seat_, queries());
+      if (output.carry.was_used()) {
+        output.add_carry(params_);
+        output.carry.template add_to<2>(params_, 0, masses(softmax));
+      }
+      const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
+      await_follower();
+      hand_over(kStoreResult, factors);
+      output.store(params_, item, seat_, factors);
+      item = next;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ SharedAddress queries() const { return shared_address(shared_.queries); }
+
+  __device__ __forceinline__ static int line(const Seat& seat, int side) {
+    return seat.first_line + 16 * seat.warp + 8 * side + seat.row();
+  }
+
+  __device__ __forceinline__ static auto masses(Softmax (&softmax)[2]) {
+    return [&softmax](int side) -> float& { return softmax[side].mass(); };
+  }
+
+  // Returns what the line's sums must be multiplied by. A quad's four lanes store the same totals.
+  __device__ __forceinline__ float finish_line(const WorkItem& item, int side, Softmax& softmax) const {
+    const SoftmaxTotals totals = softmax.finish();
+    store_line_totals(params_, item, line(seat_, side), totals);
+    return output_factor(line_sink(params_, item, line(seat_, side)), totals);
+  }
+
+  __device__ __forceinline__ void attend(const WorkItem& item, Output& output, Softmax (&softmax)[2]) {
+    const HeldQueries<Config> held(queries(), seat_);
+    uint32_t flags = 0;
+    do {
+      flags = await_flags();
+      if ((flags & Header::kSomeKeySeen) != 0) flags = attend_to_seen_tiles(item, flags, held, output, softmax);
+      if ((flags & Header::kSomeKeySeen) == 0) skip_tile();
+    } while ((flags & Header::kLastOfItem) == 0);
+  }
+
+  // Goes on to the item's last tile, or up to one in which no key is seen, and returns that tile's flags.
+  __device__ __forceinline__ uint32_t attend_to_seen_tiles(const WorkItem& item, uint32_t flags,
+                                                           const HeldQueries<Config>& held, Output& output,
+                                                           Softmax (&softmax)[2]) {
+    for (bool follows_tile = false;; follows_tile = true) {
+      Logits logits;
+      score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
+      output.finish_adding();
+      Weights weights;
+      const float2 factors = add_tile(weights, logits, item, flags, output, softmax);
+      position_.advance(kStages);
+      // Each exit waits for the products itself; ptxas serialises them all if the two meet first.
+      if ((flags & Header::kLastOfItem) != 0) {
+        hand_over(kAddTile, factors, weights);
+        output.finish_adding();
+        free_last_front();
+        return flags;
+      }
+      // These reads would wait behind the stores of the weights.
+      flags = await_flags();
+      hand_over(kAddTileOnCue, factors, weights);
+      owes_cue_ = true;
+      if ((flags & Header::kSomeKeySeen) == 0) break;
+    }
+    output.finish_adding();
+    free_last_front();
+    return flags;
+  }
+
+  __device__ __forceinline__ uint32_t await_flags() const {
+    shared_.key_rings[kFront].await_filled(position_);
+    return __shfl_sync(kAllLanes, shared_.headers[position_.stage].flags(), 0);
+  }
+
+  __device__ __forceinline__ void skip_tile() {
+    shared_.key_rings[kMiddle].await_filled(position_);
+    shared_.key_rings[kBack].await_filled(position_);
+    give_cue();
+    await_follower();
+    hand_over(kSkipTile, {});
+    position_.advance(kStages);
+    free_last_front();
+  }
+
+  // The products queue behind those that add the last tile, and the followers' are cued to queue behind these. The
+  // tensor cores thus have work during the softmax.
+  __device__ __forceinline__ void score(Logits& logits, const HeldQueries<Config>& held, bool follows_tile,
+                                        bool fenced) {
+    constexpr int kBackEnd = 32;
+    constexpr int kCueStep = 28;  // The last four steps last as long as the followers take to start.
+    start_part(fenced);
+    multiply<0, 4>(logits, held);
+    wait_for_products<1>();
+    if (follows_tile) free_last_front();
+    fence_products();
+    multiply<4, 16>(logits, held);
+    multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
+    shared_.key_rings[kMiddle].await_filled(position_);
+    start_part(fenced);
+    multiply<16, 24>(logits, held);
+    shared_.key_rings[kBack].await_filled(position_);
+    start_part(fenced);
+    multiply<24, kCueStep>(logits, held);
+    multiply<kCueStep, kBackEnd>(logits, held);
+    wait_for_products<1>();
+    give_cue();
+    AttentionArch::finish_products(logits);
+  }
+
+  __device__ __forceinline__ void start_part(bool fenced) const {
+    if (fenced) fence_async_proxy();
+    fence_products();
+  }
+
+  // A step is 16 channels.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void multiply(Logits& logits, const HeldQueries<Config>& held) const {
+    const uint64_t lines = swizzled_descriptor(queries());
+    const uint64_t keys = swizzled_descriptor(shared_.key_stage(position_.stage));
+#pragma unroll
+    for (int step = kBegin; step < kEnd; ++step) {
+      const int offset = Config::tile_offset(0, 32 * step);
+      if (step < HeldQueries<Config>::kSteps) {
+        wgmma_from_registers<kType>(logits, held.steps[step], advance_descriptor(keys, offset), step == 0);
+      } else {
+        wgmma_64_columns<kType>(logits, advance_descriptor(lines, offset), advance_descriptor(keys, offset), step == 0);
+      }
+    }
+    if constexpr (kBegin < kEnd) commit_products();
+  }
+
+  // Leaves the products running. Returns what the sums so far were multiplied by.
+  __device__ __forceinline__ float2 add_tile(Weights& weights, Logits& logits, const WorkItem& item, uint32_t flags,
+                                             Output& output, Softmax (&softmax)[2]) {
+    // A weight's exponent is its entry of `logits` times `scale`, plus its line's offset.
+    float scale = params_.base_2_scale;
+    float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
+    float2 factors{1.0F, 1.0F};
+    // One comparison decides, since a chain of predicates would hold up the tensor cores.
+    const bool is_plain =
+        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.carry.is_due();
+    const float tops[2] = {largest(logits, 0), largest(logits, 1)};
+    const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
+    if (__builtin_expect(__all_sync(kAllLanes, max_or_nan(excess(0), excess(1)) <= 0.0F), 1)) {
+      for (const int side : {0, 1}) softmax[side].meet(tops[side] * scale);
+    } else {
+      scale_and_mask(logits, item, flags, softmax);
+      factors = find_exponents(logits, output, softmax);
+      scale = 1.0F;
+      offsets[0] = offsets[1] = 0.0F;
+    }
+    output.carry.count_tile();
+
+    // Each step's product runs behind the next step's exponentials.
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        const float* pair = logits + 8 * step + 2 * block;
+        const auto weigh = [&](float logit) {
+          return softmax[block % 2].weigh(fmaf(logit, scale, offsets[block % 2]));
+        };
+        const float first = weigh(pair[0]);
+        weights[step][block] = pack_pair<kType>(first, weigh(pair[1]));
+      }
+      fence_products();
+      output.add(weights[step], shared_.key_stage(position_.stage), step);
+      commit_products();
+    }
+    await_follower();
+    return factors;
+  }
+
+  __device__ __forceinline__ void scale_and_mask(Logits& sums, const WorkItem& item, uint32_t flags,
+                                                 Softmax (&softmax)[2]) const {
+    const Seat seat = take_seat<Config>(params_);
+    const auto place_of = [&](int i) { return LogitPlace{i / 4 * 8 + seat.column() + i % 2, line(seat, i / 2 % 2)}; };
+    float nan_unless_finite = 0.0F;
+#pragma unroll
+    for (float& sum : sums) {
+      nan_unless_finite = fmaf(sum, 0.0F, nan_unless_finite);
+      sum = saturating_mul(sum, params_.base_2_scale);
+    }
+    if (kType == DType::kBFloat16 && __builtin_expect(isnan(nan_unless_finite), 0)) {
+      update_each(sums, [&](int i, float logit) {
+        const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].mass() : softmax[1].mass());
+        return is_settled ? logit : huge_logit(place_of(i).key, place_of(i).line - seat.first_line);
+      });
+    }
+    apply_mask(sums, params_, item, shared_.headers[position_.stage], flags, place_of);
+  }
+
+  // For a product that overflowed f32: takes it again with both sides scaled down, and saturates it. An infinity or NaN
+  // in the inputs stays.
+  __device__ __forceinline__ float huge_logit(int key, int own_line) const {
+    constexpr float kDown = 0x1p-70F;
+    const std::byte* keys = reinterpret_cast<const std::byte*>(&shared_ + 1) + position_.stage * Config::kStageBytes;
+    const auto read = [](const std::byte* tile, int row, int byte) {
+      return __uint_as_float(*reinterpret_cast<const uint16_t*>(tile + Config::tile_offset(row, byte)) << 16) * kDown;
+    };
+    float sum = 0.0F;
+#pragma unroll 1
+    for (int byte = 0; byte < Config::Row::kCopiedBytes && !isnan(sum); byte += 2) {
+      sum = fmaf(read(shared_.queries, own_line, byte), read(keys, key, byte), sum);
+    }
+    return saturating_mul(saturating_mul(saturating_mul(sum, 1 / kDown), params_.base_2_scale), 1 / kDown);
+  }
+
+  // Turns base-2 logits into their weights' exponents. Returns what the sums so far were multiplied by.
+  __device__ __forceinline__ float2 find_exponents(Logits& logits, Output& output, Softmax (&softmax)[2]) const {
+    bool has_room = !output.carry.is_due();
+    for (const int side : {0, 1}) {
+      const float top = fmaxf(largest(logits, side), -kInfinity);
+      softmax[side].meet(top);
+      has_room &= softmax[side].has_room_for(top);
+    }
+    float2 factors{1.0F, 1.0F};
+    if (!__all_sync(kAllLanes, has_room)) {
+      factors = {softmax[0].make_room(), softmax[1].make_room()};
+      output.carry.template precede_rescale<2>(params_, 0, masses(softmax),
+                                               [&](int side) { return side == 0 ? factors.x : factors.y; });
+      softmax[0].mass() *= factors.x;
+      softmax[1].mass() *= factors.y;
+      output.rescale(params_, factors);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 2; ++i) logits[i] = softmax[i / 2 % 2].exponent_of(logits[i]);
+    return factors;
+  }
+
+  // NaN if any is.
+  __device__ __forceinline__ static float largest(const Logits& logits, int side) {
+    float2 values{logits[2 * side], logits[2 * side + 1]};
+#pragma unroll
+    for (int i = 2 * side + 4; i < Config::kTileKeys / 2; i += 4)
+      values = {max_or_nan(values.x, logits[i]), max_or_nan(values.y, logits[i + 1])};
+    return max_or_nan(values.x, values.y);
+  }
+
+  // Only once the next tile is whole. The followers have then taken the cue before, since they freed its stage.
+  __device__ __forceinline__ void give_cue() {
+    if (owes_cue_) Cue::arrive();
+    owes_cue_ = false;
+  }
+
+  __device__ __forceinline__ void await_follower() const { shared_.handovers[seat_.warp].await_free(handover_); }
+
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Weights& weights) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) shared_.weights[seat_.warp][i][seat_.lane] = bits_as<uint4>(weights[i]);
+    hand_over(step, factors);
+  }
+
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
+    if (seat_.column() == 0) shared_.factors[seat_.warp][seat_.row()] = factors;
+    if (seat_.lane == 0) shared_.steps[seat_.warp] = step;
+    shared_.handovers[seat_.warp].filled[0].arrive();
+    handover_.advance(1);
+  }
+
+  __device__ __forceinline__ void free_last_front() { shared_.free_keys(kFront, position_.stage ^ 1, runs_, seat_); }
+
+  const Params& params_;
+  const KeyRuns& runs_;
+  WideStorage<Config>& shared_;
+  Seat seat_;
+  RingPosition position_;
+  RingPosition handover_;
+  bool owes_cue_ = false;
+};
+
+}  // namespace sparsemla::sm90::wide

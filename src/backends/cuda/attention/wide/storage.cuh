@@ -1,0 +1,95 @@
+// The shape and shared memory of the wide attention kernel: 64 lines against 16-bit keys that need no conversion.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/arch/sm90/attention_traits.cuh"
+
+namespace sparsemla::sm90::wide {
+
+using namespace gpu;             // NOLINT(google-build-using-namespace): this kernel is made of those parts.
+using namespace gpu::attention;  // NOLINT(google-build-using-namespace)
+
+inline constexpr int kStages = 2;
+
+// A stage is filled and freed in parts, so that two stages are enough. The front is the leaders' half of the values and
+// any rotary channels; the middle and the back are the followers' half.
+enum Part : int { kFront, kMiddle, kBack, kParts };
+
+__device__ constexpr Part part_of_chunk(int chunk) {
+  return chunk / 2 == 2 ? kMiddle : chunk / 2 == 3 ? kBack : kFront;
+}
+
+template <int kLayoutIndex>
+struct Shape {
+  using Row = RowShape<kLayoutIndex>;
+
+  static constexpr int kLines = 64;
+  static constexpr int kTileKeys = 64;
+  static constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kChunkBytes = 64 * 128;
+  static constexpr int kStageBytes = Row::kChunks * kChunkBytes;
+
+  // The tensor cores read queries and keys where they lie, so both are swizzled, one chunk after another.
+  __device__ static constexpr int tile_offset(int row, int byte) {
+    return byte / 128 * kChunkBytes + row * 128 + ((byte % 128) ^ (row % 8 * 16));
+  }
+};
+
+// How the copy engine may fetch runs of 16 consecutive main keys.
+struct KeyRuns {
+  CUtensorMap map;
+  bool mapped = false;
+  bool paired = false;  // Two blocks of a team form a cluster, and each run is fetched once for both.
+};
+
+template <class Config>
+__device__ __forceinline__ int rank_in_pair(const Seat& seat) {
+  return seat.first_line / Config::kLines % 2;
+}
+
+// What a leader tells its follower to do next.
+enum Step : uint32_t { kSkipTile, kAddTile, kAddTileOnCue, kStoreResult };
+
+// The leaders arrive when the followers' products should start.
+using Cue = NamedBarrier<2, 2 * kWarpgroupThreads>;
+
+template <class Config>
+struct alignas(1024) WideStorage {
+  // The leaders alone write and read these.
+  std::byte queries[Config::kStageBytes];
+
+  // A leader warp fills its part of these for the follower warp with the same lines, lane for lane.
+  uint4 weights[Config::kGroupWarps][Config::kTileKeys / 16][kWarpSize];
+  float2 factors[Config::kGroupWarps][8];
+  uint32_t steps[Config::kGroupWarps];
+  RingBarriers<1> handovers[Config::kGroupWarps];
+
+  // The loaders fill each part and the leaders await it. Those who add its values free it. A header is in the front.
+  TileHeader<Config::kTileKeys> headers[kStages];
+  RingBarriers<kStages> key_rings[kParts];
+  uint32_t spare[kWarpSize];
+
+  __device__ __forceinline__ SharedAddress key_stage(uint32_t stage) const {
+    return shared_address(this + 1) + stage * Config::kStageBytes;
+  }
+
+  __device__ __forceinline__ void init_barriers(const KeyRuns& runs) {
+    for (auto& ring : key_rings)
+      ring.init(kWarpgroupThreads, kWarpgroupThreads + (runs.paired ? Config::kGroupWarps : 0));
+    for (auto& handover : handovers) handover.init(kWarpSize, kWarpSize);
+  }
+
+  // For a whole warpgroup. A pair's loaders write to both blocks, so they must hear from both.
+  __device__ __forceinline__ void free_keys(Part part, uint32_t stage, const KeyRuns& runs, const Seat& seat) {
+    PhaseBarrier& freed = key_rings[part].freed[stage];
+    freed.arrive();
+    arrive_in_block(freed, rank_in_pair<Config>(seat) ^ 1, runs.paired & (seat.lane == 0));
+  }
+};
+
+}  // namespace sparsemla::sm90::wide

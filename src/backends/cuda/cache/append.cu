@@ -1,0 +1,94 @@
+// A block's planner finds out where its rows go, while the workers load and convert them.
+#include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/cache/owners.h"
+#include "backends/cuda/cache/planned_rows.cuh"
+#include "backends/cuda/cache/row_writers.cuh"
+
+namespace sparsemla::gpu::rowwise {
+namespace {
+
+struct Params {
+  AppendProblem problem;
+  PlannedRows rows;
+  float requests_per_row;
+  float hadamard_factor;
+};
+
+__device__ __forceinline__ EntryLookup lookup_of(const AppendProblem& problem, const Token& token, int32_t row) {
+  if (problem.batch.given() && token.is_padding()) return {};
+  if (problem.slots != nullptr) return EntryLookup(problem.slots + row);
+  return {problem.cache, token.request.index, token.position()};
+}
+
+// It plans while earlier kernels still run, and once more if they have changed the row's request.
+__device__ __forceinline__ Destination find_destination(const Params& params, int32_t row) {
+  const AppendProblem& problem = params.problem;
+  const BatchView& batch = problem.batch;
+  const auto guess = static_cast<int32_t>((static_cast<float>(row) + 0.5F) * params.requests_per_row);
+#pragma unroll 1
+  for (bool settled = batch.requests == 0;; settled = true) {
+    Owner owner;
+    if (batch.requests > 0) owner = find_owner(batch, row, guess, [](int32_t, int32_t first_row) { return first_row; });
+    EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.words.request(batch), row), row);
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    lookup.load();
+    if (settled || owner.still_holds(batch)) return lookup.destination(problem.cache);
+  }
+}
+
+template <class Writer>
+__global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMultiprocessor=*/7)
+    append_kernel(const __grid_constant__ Params params) {
+  __shared__ Destination destinations[PlannedRows::kMostRows];
+  const AppendProblem& problem = params.problem;
+  const PlannedRows& rows = params.rows;
+  const WriteRules rules{problem.cache, problem.scale_rule, problem.hadamard, params.hadamard_factor};
+  Writer writer;
+  if (rows.is_planner()) {
+    // Spare lanes and workers repeat the last row, so that they need no path of their own.
+    const int32_t row = rows.row_at(min(threadIdx.x, rows.block_rows() - 1));
+    const Destination found = find_destination(params, min(row, problem.rows - 1));
+    destinations[threadIdx.x] = row < problem.rows ? found : Destination{};
+  } else {
+    const std::byte* source =
+        problem.values.row(static_cast<uint32_t>(min(rows.row_at(rows.place()), problem.rows - 1)));
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    writer = Writer(rules, source, rows.member());
+  }
+  __syncthreads();
+  if (rows.is_planner()) return;
+  const Destination destination = destinations[rows.place()];
+  if (destination.row != nullptr) writer.store(rules, destination);
+}
+
+template <class Writer>
+Status launch_writer(const AppendProblem& problem, const Launch& launch) {
+  const Layout& layout = problem.cache.layout;
+  const Params params{problem, PlannedRows(Writer::workers(layout)),
+                      static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows),
+                      hadamard_factor(layout.width())};
+  return launch_kernel<append_kernel<Writer>>(launch, params.rows.grid(problem.rows), params);
+}
+
+template <DType kType, bool kAligned>
+Status launch_append(const AppendProblem& problem, const Launch& launch) {
+  const Layout& layout = problem.cache.layout;
+  if (layout.width() <= kWidestGroup)
+    return launch_writer<KeyWriter<kType, WideRuns<kType, kAligned>>>(problem, launch);
+  const bool grouped = layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
+  if (grouped) return launch_writer<GroupWriter<kType, kAligned>>(problem, launch);
+  return launch_writer<UniformWriter<kType, kAligned>>(problem, launch);
+}
+
+}  // namespace
+
+Status append(const AppendProblem& problem, const Launch& launch) {
+  const bool aligned = problem.cache.rows_aligned() && rows_aligned(problem.values);
+  return with_float_type(problem.values.dtype, [&](auto type) {
+    return aligned ? launch_append<type(), true>(problem, launch) : launch_append<type(), false>(problem, launch);
+  });
+}
+
+}  // namespace sparsemla::gpu::rowwise

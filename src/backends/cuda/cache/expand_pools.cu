@@ -1,0 +1,71 @@
+// A block for each row. It lines up a tile of pools in shared memory, then writes their positions side by side.
+#include "backends/cuda/primitives/request_lookup.cuh"
+#include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/primitives/warp.cuh"
+#include "core/divisor.h"
+#include "core/pools.h"
+
+namespace sparsemla::gpu::rowwise {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kWarpSize;
+
+struct Tile {
+  int32_t first_positions[kThreads];  // -1 for a pool without positions.
+  int32_t kept_by_warp[kWarps];
+};
+
+// Each thread brings one pool. Those that are `kept` close ranks in the tile; returns how many they are.
+__device__ __forceinline__ int32_t line_up(Tile& tile, Range positions, bool kept) {
+  const uint32_t keepers = __ballot_sync(kAllLanes, kept);
+  if (lane_index() == 0) tile.kept_by_warp[warp_index()] = __popc(keepers);
+  __syncthreads();  // It also ends the reading of the tile before.
+  int32_t place = __popc(keepers & ((1U << lane_index()) - 1));
+  int32_t count = 0;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp == warp_index()) place += count;
+    count += tile.kept_by_warp[warp];
+  }
+  if (kept) tile.first_positions[place] = positions.empty() ? -1 : positions.begin;
+  __syncthreads();
+  return count;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    expand_pools_kernel(const __grid_constant__ ExpandPoolsProblem problem, Divisor kpool) {
+  __shared__ Tile tile;
+  const auto row = static_cast<int32_t>(blockIdx.x);
+  const auto thread = static_cast<int32_t>(threadIdx.x);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  const Token token = guess_token(problem.batch, row, problem.rows);
+  const int32_t pools = token.is_padding() ? 0 : problem.pools;
+  int32_t* out = problem.out.row(row);
+  int32_t written = 0;
+  for (int32_t first = 0; first < pools; first += kThreads) {
+    const bool present = first + thread < pools;
+    const Range positions = pool_positions(present ? problem.pool_ids.row(row)[first + thread] : -1, kpool.value());
+    const int32_t columns = line_up(tile, positions, problem.packed ? !positions.empty() : present) * kpool.value();
+    for (int32_t column = thread; column < columns; column += kThreads) {
+      const int32_t position = tile.first_positions[kpool.quotient(column)];
+      out[written + column] = position < 0 ? -1 : position + kpool.remainder(column);
+    }
+    written += columns;
+  }
+  const Range tail = problem.always_select_tail ? tail_positions(token, kpool.value()) : Range{};
+  for (int32_t column = thread; written + column < problem.columns(); column += kThreads) {
+    out[written + column] = column < tail.size() ? tail.begin + column : -1;
+  }
+}
+
+}  // namespace
+
+Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch) {
+  return launch_kernel<expand_pools_kernel>(launch, {.blocks = dim3(problem.rows), .threads = kThreads}, problem,
+                                            Divisor(problem.kpool));
+}
+
+}  // namespace sparsemla::gpu::rowwise

@@ -1,0 +1,41 @@
+// Each head of each token is one row of threads and one scale group.
+#include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/cache/quantize.cuh"
+#include "backends/cuda/cache/row_threads.cuh"
+#include "core/divisor.h"
+
+namespace sparsemla::gpu::rowwise {
+namespace {
+
+template <DType kType>
+__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+    quantize_queries_kernel(const __grid_constant__ QuantizeQueriesProblem problem, RowThreads threads, Divisor heads) {
+  const int32_t row = heads.quotient(threads.row());
+  const int32_t head = heads.remainder(threads.row());
+  const int32_t channel = threads.member() * kWideChunk;
+  const bool live = row < problem.rows;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  using Stored = StoredChunk<kType, kWideChunk>;
+  Stored stored = live ? Stored::load(problem.q.row(row, head), channel) : Stored{};
+  const float weight = live ? load_float(problem.weights.row(row), problem.weights.dtype, head) : 0.0F;
+  float headroom = 1.0F;
+  if (problem.hadamard) stored = rotated(stored, problem.width, hadamard_factor(problem.width), headroom);
+  const auto [bytes, scale] = quantized(stored, problem.width, problem.scale_rule);
+  if (!live) return;
+  bytes.store(problem.out_q.row(row, head), channel);
+  if (channel == 0) problem.out_weights.row(row)[head] = weight * (scale * headroom);
+}
+
+}  // namespace
+
+Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch) {
+  const RowThreads threads(problem.width / kWideChunk);
+  return with_float_type(problem.q.dtype, [&](auto type) {
+    return launch_kernel<quantize_queries_kernel<type()>>(launch, threads.grid(problem.rows * problem.heads), problem,
+                                                          threads, Divisor(problem.heads));
+  });
+}
+
+}  // namespace sparsemla::gpu::rowwise

@@ -1,0 +1,210 @@
+// One thread's part of a row, for each kind of layout. The constructor does what needs no destination, and all 32 lanes
+// must call it. With kAligned, the rows that are read and written start at multiples of 16 bytes.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/cache/destination.cuh"
+#include "backends/cuda/cache/quantize.cuh"
+#include "formats/formats.h"
+
+namespace sparsemla::gpu::rowwise {
+
+struct WriteRules {
+  const CacheView& cache;
+  ScaleRule scale_rule;
+  bool hadamard;
+  float hadamard_factor;
+};
+
+// Two runs halve the work that a thread does once, but two of f32 would take too many registers.
+template <DType kType, bool kAligned>
+using WideRuns = Runs<kWideChunk, kAligned && size_of(kType) == 2 ? 2 : 1, kAligned>;
+
+// What the writers take for granted.
+constexpr bool is_writable(const Layout& layout, CacheRole role) {
+  const auto& [quantized, plain, scales] = layout;
+  const int group = scales.group_channels;
+  const bool even_groups = std::has_single_bit(static_cast<unsigned>(group)) && group >= kNarrowestGroup &&
+                           group <= kWidestGroup && quantized.channels % group == 0;
+  if (quantized.offset != 0 || plain.offset % 16 != 0) return false;
+  if (role == CacheRole::kIndexer) return even_groups && group == layout.width() && scales.type == ScaleType::kFloat32;
+  if (layout.width() != kValueChannels && layout.width() != kMaxWidth) return false;
+  if (quantized.channels == 0) return plain.offset == 0;
+  if (scales.type == ScaleType::kWholeCache) return plain.channels == 0;
+  return even_groups && quantized.channels <= kValueChannels &&
+         (plain.channels == 0 || plain.dtype == DType::kBFloat16);
+}
+
+static_assert([] {
+  for (const FormatSpec& spec : formats::kAll) {
+    for (const FormatVariant& variant : spec.variants) {
+      if (variant.row_bytes > 0 && !is_writable(variant.layout, spec.role)) return false;
+    }
+  }
+  return true;
+}());
+
+// A thread's kRun of the channels that follow the value, if it has any.
+template <DType kType, int kRun, bool kAligned>
+class RopeRun {
+ public:
+  RopeRun() = default;
+
+  __device__ __forceinline__ RopeRun(const Layout& layout, const std::byte* source, uint32_t member)
+      : run_{kValueChannels + member * kRun}, exists_(run_.first < layout.width()), values_{} {
+    if (exists_) values_ = run_.template load<kType>(source);
+  }
+
+  template <class Convert>
+  __device__ __forceinline__ void store(std::byte* row, const Convert& convert) const {
+    if (exists_) run_.store(row, convert(values_));
+  }
+
+ private:
+  Runs<kRun, 1, kAligned> run_;
+  bool exists_;
+  StoredChunk<kType, kRun> values_;
+};
+
+template <DType kTo, bool kNanIfInfinite = false>
+struct ConvertTo {
+  template <DType kFrom, int kChannels>
+  __device__ __forceinline__ StoredChunk<kTo, kChannels> operator()(const StoredChunk<kFrom, kChannels>& stored) const {
+    Chunk<kChannels> chunk = stored.unpack();
+    if constexpr (kNanIfInfinite) {
+#pragma unroll
+      for (float& value : chunk.values) value = nan_if_infinite(value);
+    }
+    return StoredChunk<kTo, kChannels>::pack(chunk);
+  }
+};
+
+// For layouts that treat all channels alike.
+template <DType kType, bool kAligned>
+class UniformWriter {
+ public:
+  static int workers(const Layout& /*layout*/) { return kWarpSize; }
+
+  UniformWriter() = default;
+
+  __device__ __forceinline__ UniformWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
+      : runs_{member * kRun, kValueChannels / 2},
+        values_(runs_.template load<kType>(source)),
+        rope_(rules.cache.layout, source, member) {}
+
+  __device__ __forceinline__ void store(const WriteRules& rules, Destination to) const {
+    const CacheView& cache = rules.cache;
+    if (cache.layout.quantized.channels > 0) {
+      store_as(to, [&](const auto& values) { return quantized_by(values, cache.whole_cache_scale); });
+    } else if (cache.layout.plain.dtype == DType::kBFloat16) {
+      store_as(to, ConvertTo<DType::kBFloat16>());
+    } else {
+      store_as(to, ConvertTo<DType::kFloat16>());
+    }
+  }
+
+ private:
+  static constexpr int kRun = kValueChannels / kWarpSize / 2;
+
+  template <class Convert>
+  __device__ __forceinline__ void store_as(Destination to, const Convert& convert) const {
+    runs_.store(in_global(to.row), convert(values_));
+    rope_.store(in_global(to.row), convert);
+  }
+
+  Runs<kRun, 2, kAligned> runs_;
+  StoredChunk<kType, 2 * kRun> values_;
+  RopeRun<kType, kRun, kAligned> rope_;
+};
+
+// For latent rows with a scale for each group. A thread's runs lie in one group.
+template <DType kType, bool kAligned>
+class GroupWriter {
+ public:
+  static int workers(const Layout& /*layout*/) { return kValueChannels / kChannels; }
+
+  GroupWriter() = default;
+
+  __device__ __forceinline__ GroupWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
+      : source_(source) {
+    const uint32_t group_channels = rules.cache.layout.scales.group_channels;
+    const uint32_t in_group = member * kChannels & (group_channels - 1);
+    runs_ = {member * kChannels - in_group + in_group / kRuns, group_channels / kRuns};
+    const auto values = runs_.template load<kType>(source);
+    rope_ = {rules.cache.layout, source, member};
+    group_ = quantized(values, group_channels, rules.scale_rule);
+  }
+
+  __device__ __forceinline__ void store(const WriteRules& rules, Destination to) const {
+    constexpr DType kPlain = DType::kBFloat16;
+    const auto& [quantized, plain, scales] = rules.cache.layout;
+    std::byte* as_if_all_plain = in_global(to.row) + (plain.offset - quantized.channels * size_of(kPlain));
+    const ConvertTo<kPlain, /*kNanIfInfinite=*/true> to_plain{};
+    rope_.store(as_if_all_plain, to_plain);
+    if (runs_.first >= quantized.channels) {
+      // Loading them again costs these few lanes less than keeping them would cost all.
+      runs_.store(as_if_all_plain, to_plain(runs_.template load<kType>(source_)));
+      return;
+    }
+    runs_.store(in_global(to.row), group_.bytes);
+    if ((runs_.first & (scales.group_channels - 1)) != 0) return;
+    const uint32_t group = runs_.first >> (31 - __clz(scales.group_channels));
+    if (scales.type == ScaleType::kE8m0) {
+      in_global(to.scales)[group] = std::byte{float_to_e8m0(group_.scale)};
+    } else {
+      reinterpret_cast<float*>(in_global(to.scales))[group] = group_.scale;
+    }
+  }
+
+ private:
+  static constexpr int kChannels = WideRuns<kType, kAligned>::kChannels;
+  static constexpr int kRuns = kChannels / kWideChunk;
+
+  const std::byte* source_;
+  WideRuns<kType, kAligned> runs_;
+  RopeRun<kType, 4, kAligned> rope_;
+  Quantized<kChannels> group_;
+};
+
+// For an index key, which is one group. A run from each half of it keeps the last butterflies out of the shuffles.
+template <DType kType, class KeyRuns>
+class KeyWriter {
+ public:
+  static int workers(const Layout& layout) { return layout.width() / kChannels; }
+
+  KeyWriter() = default;
+
+  __device__ __forceinline__ KeyWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
+      : KeyWriter(rules, runs_of(rules, member).template load<kType>(source), member) {}
+
+  __device__ __forceinline__ KeyWriter(const WriteRules& rules, StoredChunk<kType, KeyRuns::kChannels> values,
+                                       uint32_t member)
+      : runs_(runs_of(rules, member)) {
+    const int32_t width = rules.cache.layout.quantized.channels;
+    float headroom = 1.0F;
+    if (rules.hadamard) values = rotated<KeyRuns::kCount>(values, width, rules.hadamard_factor, headroom);
+    key_ = quantized(values, width, rules.scale_rule);
+    if constexpr (kType == DType::kFloat16) key_.scale *= headroom;
+  }
+
+  __device__ __forceinline__ void store(const WriteRules& /*rules*/, Destination to) const {
+    runs_.store(in_global(to.row), key_.bytes);
+    if (runs_.first == 0) *reinterpret_cast<float*>(in_global(to.scales)) = key_.scale;
+  }
+
+ private:
+  static constexpr int kChannels = KeyRuns::kChannels;
+
+  __device__ __forceinline__ static KeyRuns runs_of(const WriteRules& rules, uint32_t member) {
+    const uint32_t width = rules.cache.layout.quantized.channels;
+    return {member * (kChannels / KeyRuns::kCount), width / KeyRuns::kCount};
+  }
+
+  KeyRuns runs_;
+  Quantized<kChannels> key_;
+};
+
+}  // namespace sparsemla::gpu::rowwise

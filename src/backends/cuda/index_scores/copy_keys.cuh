@@ -1,0 +1,50 @@
+// The loader that takes any page size and alignment.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/index_scores/rows.h"
+#include "backends/cuda/primitives/warp.cuh"
+#include "formats/cache_view.h"
+
+namespace sparsemla::gpu {
+
+// Starts copying one key for each lane into 32 swizzled rows, and their scales into 32 floats. What a hole or a
+// narrow key lacks becomes zero. Returns the lanes whose keys exist.
+__device__ __forceinline__ uint32_t copy_keys(const CacheView& cache, Entry entry, SharedAddress rows,
+                                              SharedAddress scales) {
+  constexpr int kRowsAtOnce = kWarpSize / kScorePieces;
+  const int lane = lane_index();
+  const int piece = lane % kScorePieces;
+  const uint32_t present = __ballot_sync(kAllLanes, entry.valid());
+  const uint32_t wanted_rows = piece * kPieceBytes < cache.layout.width() ? present : 0;
+  const Entry safe = entry.valid() ? entry : Entry{0, 0};
+  const auto own_row = reinterpret_cast<uintptr_t>(cache.row(safe));
+  const auto for_each_piece = [&](int step, auto copy) {
+    const int row = step * kRowsAtOnce + lane / kScorePieces;
+    const auto* from = reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, own_row, row));
+    copy(rows + swizzled_offset(row, piece), from + piece * kPieceBytes, (wanted_rows >> row & 1) != 0);
+  };
+  if (cache.rows_aligned()) {
+#pragma unroll
+    for (int step = 0; step < kWarpSize / kRowsAtOnce; ++step) {
+      for_each_piece(step, [](SharedAddress to, const std::byte* from, bool wanted) {
+        copy_async<kPieceBytes>(to, from, wanted);
+      });
+    }
+  } else {
+#pragma unroll 1
+    for (int step = 0; step < kWarpSize / kRowsAtOnce; ++step) {
+      for_each_piece(step, [](SharedAddress to, const std::byte* from, bool wanted) {
+        for (int byte = 0; byte < kPieceBytes; byte += 4) copy_async<4>(to + byte, from + byte, wanted);
+      });
+    }
+  }
+  copy_async<sizeof(float)>(scales + lane * sizeof(float), cache.row_scales(safe), entry.valid());
+  return present;
+}
+
+}  // namespace sparsemla::gpu

@@ -1,0 +1,36 @@
+// Under a tree, takes the other branches' drafts out of rows that were scored as causal. A block has one row.
+#include "backends/cuda/index_scores/output.cuh"
+
+namespace sparsemla::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+__global__ void __launch_bounds__(kThreads) hide_branches_kernel(const __grid_constant__ ScoreJob job) {
+  const ScoringView& scoring = job.scoring;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  const Token token = guess_token(scoring.batch, job.target.rows.begin + blockIdx.x, scoring.rows);
+  const Range columns = scoring.candidates(token);
+  if (columns.empty()) return;
+  float* scores = job.target.scores.row(blockIdx.x);
+  const int32_t first_branch = clamp_to(scoring.tree.first_branch(token.row(), token.position()), 0, columns.end);
+  for (int32_t first = max(first_branch, columns.begin) & -kScoreBlock; first < columns.end; first += kThreads) {
+    const int32_t column = first + threadIdx.x;
+    const bool shown = columns.contains(column) && scoring.on_own_branch(token, column);
+    if (columns.contains(column) && !shown) scores[column] = -kInfinity;
+    if (job.target.maxima.data == nullptr) continue;
+    const float largest = largest_of_lanes<1, kScoreBlock>(shown ? scores[column] : -kInfinity);
+    if (column % kScoreBlock == 0 && column < columns.end)
+      job.target.maxima.row(blockIdx.x)[column / kScoreBlock] = largest;
+  }
+}
+
+}  // namespace
+
+Status hide_other_branches(const ScoreJob& job, const Launch& launch) {
+  if (!job.scoring.tree.given()) return {};
+  return launch_kernel<hide_branches_kernel>(launch, {dim3(job.target.rows.size()), kThreads}, job);
+}
+
+}  // namespace sparsemla::gpu

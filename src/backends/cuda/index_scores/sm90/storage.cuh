@@ -1,0 +1,134 @@
+// The kernel's shapes, parameters and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/index_scores/find_share.cuh"
+#include "backends/cuda/index_scores/job.h"
+#include "backends/cuda/index_scores/rows.h"
+#include "backends/cuda/index_scores/schedule.h"
+#include "backends/cuda/index_scores/sm90/gate.cuh"
+#include "backends/cuda/ptx/warpgroup.cuh"
+
+namespace sparsemla::sm90::scores {
+
+inline constexpr int kWarpgroupWarps = kWarpgroupThreads / gpu::kWarpSize;
+inline constexpr int kLoaderWarps = kWarpgroupWarps - 1;
+inline constexpr int kMinHeads = 16;
+
+// A block has some warpgroups that score, and one more in which three warps load keys and one plans.
+template <int kScorerGroups, int kProductColumns, int kRingStages, int kRegisters>
+struct Shape {
+  static constexpr int kScorers = kScorerGroups;
+  static constexpr int kColumns = kProductColumns;  // Of the widest product.
+  static constexpr int kStages = kRingStages;
+  static constexpr int kScorerRegisters = kRegisters;
+  static constexpr int kLoaderRegisters = 56;
+  static constexpr int kScorerWarps = kScorers * kWarpgroupWarps;
+  static constexpr int kScorerThreads = kScorers * kWarpgroupThreads;
+  static constexpr int kThreads = kScorerThreads + kWarpgroupThreads;
+
+  // A barrier tells only its last two phases apart, so warps that take stages by turns must keep to the same ones.
+  static_assert(kStages % kScorers == 0 && kStages % kLoaderWarps == 0);
+};
+
+// For decode, where a tile is little work and a third scorer hides its latency.
+using Narrow = Shape<3, 128, 9, 152>;
+// For drafts and prefill, where wide products spread each tile's overhead over more rows.
+using Wide = Shape<2, 256, 12, 224>;
+
+struct Params {
+  CUtensorMap key_map;
+  bool mapped = false;         // Whether the copy engine loads the keys.
+  int32_t table_prefetch = 0;  // How many of the page table's ids the first blocks bring into L2.
+  gpu::ScoreJob job;
+  gpu::ScoreSchedule schedule;
+};
+
+// The planner posts the items after the plan's first, then one without tiles. Every loader and scorer warp reads them
+// all.
+class ItemQueue {
+ public:
+  __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
+
+  // By one warp.
+  __device__ __forceinline__ void post(gpu::RingPosition& at, const gpu::ScoreItem& item) {
+    if (gpu::lane_index() == 0) {
+      barriers_.await_free(at);
+      items_[at.stage] = item;
+      barriers_.filled[at.stage].arrive();
+    }
+    __syncwarp();
+    at.advance(kDepth);
+  }
+
+  // Visits `item` first, unless it has no tiles.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(gpu::ScoreItem item, Visit visit) {
+    for (gpu::RingPosition at;; at.advance(kDepth)) {
+      if (!item.tiles.empty()) visit(item);
+      barriers_.await_filled(at);
+      item = items_[at.stage];
+      if (item.tiles.empty()) return;
+      barriers_.freed[at.stage].arrive_for_warp();
+    }
+  }
+
+ private:
+  static constexpr int kDepth = 8;
+  alignas(16) gpu::ScoreItem items_[kDepth];
+  gpu::RingBarriers<kDepth> barriers_;
+};
+
+// What comes with a tile's keys.
+struct alignas(16) TileNote {
+  float scales[gpu::kScoreTile];
+  uint64_t present;  // A bit for each key that is not in a hole.
+};
+
+// The loaders fill a stage for each tile, in order. The scorers that multiply a tile await its stage and free it.
+template <int kStages>
+struct KeyRing {
+  __device__ __forceinline__ static gpu::RingPosition position(uint32_t tiles) {
+    return {tiles % kStages, tiles / kStages % 2};
+  }
+
+  __device__ __forceinline__ static void advance(gpu::RingPosition& at, uint32_t tiles) {
+    at.stage += tiles;
+    if (at.stage >= kStages) at = {at.stage - kStages, at.lap_parity ^ 1};
+  }
+
+  alignas(1024) uint8_t keys[kStages][gpu::kScoreTile * gpu::kScoreRowBytes];
+  TileNote notes[kStages];
+  gpu::RingBarriers<kStages> barriers;
+};
+
+// The scorers load these for themselves at the start of each item.
+template <int kColumns>
+struct QueryTiles {
+  alignas(1024) uint8_t heads[kColumns * gpu::kScoreRowBytes];
+  alignas(16) float weights[kColumns];
+  Range candidates[kColumns / kMinHeads];
+};
+
+// What a plan was made from.
+struct RequestCopy {
+  int32_t first_row;
+  int32_t end_row;
+  int32_t length;
+};
+
+template <class Shape>
+struct Storage {
+  QueryTiles<Shape::kScorers * Shape::kColumns> queries;
+  KeyRing<Shape::kStages> ring;
+  ItemQueue items;
+  gpu::BlockPlan<Shape::kScorerThreads> plan;
+  RequestCopy requests[Shape::kScorerThreads];
+  Verdict verdict;
+};
+
+}  // namespace sparsemla::sm90::scores

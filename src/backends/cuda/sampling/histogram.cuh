@@ -1,0 +1,187 @@
+// Mass by bin, and two ways to cut a window into bins that follow the order.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/sampling/collectives.cuh"
+#include "backends/cuda/sampling/mass.cuh"
+#include "backends/cuda/sampling/order.cuh"
+
+namespace sparsemla::gpu::sampling {
+
+inline constexpr int kBinBits = 10;
+inline constexpr int kBins = 1 << kBinBits;
+
+// Equal steps of value from `best` down to `floor`, then one bin, the tail, for all that is left. The step is a power
+// of two, which makes the edges exact.
+class ValueBins {
+ public:
+  // `best` is finite.
+  __device__ ValueBins(float best, float floor) {
+    const int step_exponent = max(max(exponent(best - floor) + 1 - kBinBits, exponent(best) - 21), -100);
+    step_ = power_of_two(step_exponent);
+    slope_ = -kBinWidth * power_of_two(-step_exponent);
+    origin_ = __fmaf_rn(ceilf(__fmul_ru(best, power_of_two(-step_exponent))), kBinWidth, kFirstBin);
+    tail_ = bin(floor, kBins - 1);
+  }
+
+  // The steps go on past the tail, up to the bin `last`, which also takes NaN.
+  __device__ int bin(float value, int last) const {
+    const float limit = __int_as_float(__float_as_int(kFirstBin) + last);
+    return __float_as_int(fminf(__fmaf_rd(value, slope_, origin_), limit)) - __float_as_int(kFirstBin);
+  }
+
+  __device__ int tail() const { return tail_; }
+
+  // The largest value of a bin.
+  __device__ float edge(int bin) const { return ((origin_ - kFirstBin) / kBinWidth - static_cast<float>(bin)) * step_; }
+
+  __device__ Window window(int bin) const {
+    return {place_of(key_of(edge(bin)), 0), bin == tail_ ? UINT64_MAX : place_of(key_of(edge(bin + 1)), 0) - 1};
+  }
+
+ private:
+  // Bins are counted in consecutive floats from 2 on. The bits of 2 fall out of a 32-bit address, which saves a step.
+  static constexpr float kFirstBin = 2.0F;
+  static constexpr float kBinWidth = 0x1p-22F;
+
+  __device__ static int exponent(float value) { return (__float_as_int(value) >> 23 & 0xFF) - 127; }
+
+  float step_;
+  float slope_;
+  float origin_;
+  int tail_;
+};
+
+// Equal steps of place: a digit of a radix search. Each narrows a window at least 512 times, whatever the values.
+class PlaceBins {
+ public:
+  // A bin is an aligned run of at least 2^least_shift places.
+  __device__ PlaceBins(Window window, int least_shift) {
+    shift_ = max(64 - __clzll(static_cast<int64_t>(window.last - window.first)) - kBinBits, least_shift);
+    if ((window.last >> shift_) - (window.first >> shift_) >= kBins) ++shift_;
+    origin_ = window.first >> shift_;
+  }
+
+  __device__ int bin(Place place) const { return static_cast<int>((place >> shift_) - origin_); }
+  __device__ Window window(int bin) const { return {(origin_ + bin) << shift_, ((origin_ + bin + 1) << shift_) - 1}; }
+
+ private:
+  int shift_;
+  Place origin_;
+};
+
+struct Pick {
+  int bin;
+  Mass before;  // The mass of the earlier bins.
+};
+
+// Each block of a team fills its own histogram. A search reads the sums of groups of bins from all of them, then the
+// bins of one group.
+class Histogram {
+ public:
+  // Room for a run that starts at the last bin. No search reads them.
+  static constexpr int kSpareBins = kWarpSize;
+
+  // A barrier must follow.
+  __device__ void clear() {
+#pragma unroll
+    for (int first = 0; first < kBins + kSpareBins; first += kThreads) {
+      const int bin = first + threadIdx.x;
+      if (first < kBins || bin < kBins + kSpareBins) low_[bin] = high_[bin] = 0;
+    }
+  }
+
+  // Shared memory has no 64-bit addition, so the carry is a second one. In a peaked row it is rare.
+  template <int kCount>
+  __device__ void add(const int (&bins)[kCount], const Limbs (&masses)[kCount]) {
+    uint32_t highs[kCount];
+    uint32_t any = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint32_t low = masses[i].low_word();
+      asm("{ .reg .b32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %3, 0; }"
+          : "=r"(highs[i])
+          : "r"(low), "r"(atomicAdd(&low_[bins[i]], low)), "r"(masses[i].high_word()));
+      any |= highs[i];
+    }
+    if (any == 0) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) atomicAdd(&high_[bins[i]], highs[i]);
+  }
+
+  __device__ void add(int bin, Mass mass) {
+    const auto high = static_cast<uint32_t>((mass + atomicAdd(&low_[bin], static_cast<uint32_t>(mass))) >> 32);
+    if (high != 0) atomicAdd(&high_[bin], high);
+  }
+
+  // For one warp, between barriers: moves the mass of the kWarpSize bins from `first` on to that bin.
+  __device__ void join_run(int first) {
+    const int bin = first + lane_index();
+    const Mass sum = warp_sum(own_mass(bin));
+    low_[bin] = bin == first ? static_cast<uint32_t>(sum) : 0;
+    high_[bin] = bin == first ? static_cast<uint32_t>(sum >> 32) : 0;
+  }
+
+  __device__ Mass own_mass(int bin) const { return Mass{high_[bin]} << 32 | low_[bin]; }
+
+  // Ends the filling.
+  __device__ void seal(const Team& team) {
+    const int lane = lane_index();
+    __syncthreads();
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kWarps) {
+      const int group = first + warp_index();
+      const Mass mass = warp_sum(own_mass(group * kWarpSize + lane));
+      if (lane == 0) own_groups_[group] = mass;
+    }
+    team.sync_shared();
+    if (warp_index() == 0) {
+      through_group_[lane] = warp_prefix_sum(team_sum(team, [=](const Histogram& h) { return h.own_groups_[lane]; }));
+    }
+    __syncthreads();
+  }
+
+  __device__ Mass total() const { return through_group_[kGroups - 1]; }
+
+  // The first bin at which the running sum reaches `target`, which is in [1, total]. A barrier must come between picks.
+  __device__ Pick pick(const Team& team, Mass target) {
+    if (warp_index() == 0) {
+      const int group = __popc(__ballot_sync(kAllLanes, through_group_[lane_index()] < target));
+      const int bin = group * kWarpSize + lane_index();
+      const Mass mass = team_sum(team, [=](const Histogram& h) { return h.own_mass(bin); });
+      const Mass through = (group > 0 ? through_group_[group - 1] : 0) + warp_prefix_sum(mass);
+      if (through - mass < target && target <= through) picked_ = {bin, through - mass};
+    }
+    __syncthreads();
+    return picked_;
+  }
+
+ private:
+  static constexpr int kGroups = kBins / kWarpSize;
+  static_assert(kGroups == kWarpSize && kGroups % kWarps == 0);
+
+  template <class Read>
+  __device__ Mass team_sum(const Team& team, Read read) const {
+    if (team.alone()) return read(*this);
+    constexpr int kInFlight = 8;
+    Mass sum = 0;
+#pragma unroll 1
+    for (int first = 0; first < team.size; first += kInFlight) {
+      Mass parts[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) parts[i] = first + i < team.size ? read(*team.shared_of(first + i, this)) : 0;
+#pragma unroll
+      for (const Mass part : parts) sum += part;
+    }
+    return sum;
+  }
+
+  uint32_t low_[kBins + kSpareBins];
+  uint32_t high_[kBins + kSpareBins];
+  Mass own_groups_[kGroups];
+  Mass through_group_[kGroups];  // For the whole team.
+  Pick picked_;
+};
+
+}  // namespace sparsemla::gpu::sampling

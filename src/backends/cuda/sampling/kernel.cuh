@@ -1,0 +1,191 @@
+// The sampling kernel: a team of blocks for each row. docs/kernels/sampling.md explains it.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/sampling/search.cuh"
+#include "backends/cuda/sampling/survey.cuh"
+#include "backends/problems/sample.h"
+
+namespace sparsemla::gpu::sampling {
+
+__device__ __forceinline__ Window all_candidates() {
+  const Storage& shared = storage();
+  const uint32_t end = (shared.part.last_tile_of_row + 1) * kTileSize;
+  return {place_of(key_of(shared.survey.best), 0), place_of(key_of(shared.survey.worst), end - 1)};
+}
+
+__device__ __forceinline__ Window above_min_p() {
+  const Survey& survey = storage().survey;
+  const Filters& filters = storage().filters;
+  const float floor = fmaxf(__fmaf_ru(filters.temperature, filters.log_min_p, survey.best), survey.worst);
+  return all_candidates().up_to(place_of(key_of(floor), kLastPosition));
+}
+
+// What top_k chooses from. Where min_p comes before top_p it may as well come before top_k.
+__device__ __forceinline__ Window contenders() {
+  return storage().filters.rule == SampleRule::kMinPFirst ? above_min_p() : all_candidates();
+}
+
+__device__ __forceinline__ Weigher softmax() { return storage().filters.softmax.relative_to(storage().survey.best); }
+
+// top_p * Z, given the mass of what top_k has kept.
+__device__ __forceinline__ Mass nucleus_mass(Mass kept) {
+  const Filters& filters = storage().filters;
+  return share_of(filters.sums_whole_row() ? storage().row_mass : kept, filters.top_p);
+}
+
+// The rest of the contract for a list that is short enough to sort. Only the first warp gets the result.
+__device__ __forceinline__ Place choose_from_few(int listed) {
+  const Filters& filters = storage().filters;
+  sort_places(storage().list, listed);
+  if (filters.top_k == 1 || warp_index() != 0) return storage().sorted[0];
+  const int count = min(listed, filters.top_k);
+  const RunningSums sums(count, softmax());
+  Mass mass = sums.total();
+  if (filters.has_top_p) {
+    const Mass needed = nucleus_mass(mass);
+    if (filters.rule != SampleRule::kMinPFirst) mass = sums.up_to(above_min_p().last, count);
+    if (needed < mass) mass = needed + sums.find(needed).excess;
+  }
+  return sums.find(share_of(mass, filters.draw)).place;
+}
+
+// Each stage looks for one place. The last three share one search.
+enum class Stage {
+  kTopK,   // The k-th contender.
+  kGuess,  // The token, if it is the same wherever the nucleus ends. It mostly is, which saves a pass.
+  kTopP,   // The end of the nucleus.
+  kDraw,   // The token.
+};
+
+struct Step {
+  Stage stage;
+  Mass target;  // 0 until the stage's search has been started.
+};
+
+__device__ __forceinline__ Step draw_from(Mass mass) { return {Stage::kDraw, share_of(mass, storage().filters.draw)}; }
+
+// Whether top_k makes it likely that the members of a stage's window fit in the list.
+__device__ __forceinline__ bool worth_gathering(Members members, Stage stage) {
+  const int32_t k = storage().filters.top_k;
+  if (members.listed != 0 || k == 0) return false;
+  return stage == Stage::kTopK ? k <= segment_count() && !members.window.is_one_value() : k <= kListCapacity;
+}
+
+__device__ __forceinline__ Search search_by_count(Members contenders) {
+  // In a shuffled row about ln(tiles) logits a tile are above the worst tile's best.
+  const bool near_top = storage().filters.top_k / 4 <= storage().part.last_tile_of_row;
+  return {contenders, Weigher::counting(), near_top ? storage().survey.worst_tile_best : -kInfinity};
+}
+
+__device__ __forceinline__ Search search_by_mass(Members kept) {
+  return {kept, softmax(), storage().survey.best - storage().filters.search_depth};
+}
+
+template <class T>
+__device__ __forceinline__ Step first_step_by_mass() {
+  const Storage& shared = storage();
+  const Members& members = shared.search.members;
+  Mass mass = total_mass();
+  if (!shared.filters.has_top_p) return draw_from(mass);
+  const Mass needed = nucleus_mass(mass);
+  if (shared.filters.rule != SampleRule::kMinPFirst && above_min_p().last < members.window.last) {
+    mass = weigh_row<T>(above_min_p(), softmax());
+  }
+  if (needed >= mass) return draw_from(mass);
+  const bool guess = members.listed == 0 && !members.window.is_one_value();
+  return {guess ? Stage::kGuess : Stage::kTopP, needed};
+}
+
+// The stages share one loop so that the code of a search is there only once.
+template <class T>
+__device__ __forceinline__ Place choose_from(Window window) {
+  const Filters& filters = storage().filters;
+  const Members& searched = storage().search.members;
+  Members kept = {window, 0};
+  Step step = {filters.top_k != 0 ? Stage::kTopK : Stage::kTopP, 0};
+#pragma unroll 1
+  for (;;) {
+    if (step.target == 0) {
+      const bool counts = step.stage == Stage::kTopK;
+      if (worth_gathering(kept, step.stage)) {
+        kept = gather_row<T>(kept.window);
+        if (kept.listed != 0 && kept.listed <= kShortlistCapacity) return choose_from_few(kept.listed);
+      }
+      start_search<T>(counts ? search_by_count(kept) : search_by_mass(kept));
+      step = counts ? Step{Stage::kTopK, min_of<Mass>(filters.top_k, total_count())} : first_step_by_mass<T>();
+    }
+    const Found found = find<T>(step.stage == Stage::kGuess ? share_of(step.target, filters.draw) : step.target);
+    kept = {searched.window.up_to(found.place), searched.listed};
+    switch (step.stage) {
+      case Stage::kTopK:
+        if (filters.top_k == 1) return found.place;
+        step = {Stage::kTopP, 0};
+        break;
+      case Stage::kGuess:
+        if (found.excess >= share_of(heaviest_at(step.target), filters.draw)) return found.place;
+        keep_guess(found, share_of(step.target, filters.draw));
+        step.stage = Stage::kTopP;
+        break;
+      case Stage::kTopP: {
+        step = draw_from(step.target + found.excess);
+        // The draw has moved by less than one weight, so it is usually at the guess or just after it.
+        const Guess& guess = storage().guess;
+        if (step.target <= guess.through) return guess.place;
+        if (guess.next != UINT64_MAX && step.target <= guess.through + mass_at(guess.next)) return guess.next;
+        break;
+      }
+      case Stage::kDraw: return found.place;
+    }
+  }
+}
+
+// For a row with candidates.
+template <class T>
+__device__ __forceinline__ Place choose(const Segments& segments) {
+  Storage& shared = storage();
+  const int32_t k = shared.filters.top_k;
+  const Place bound = k != 0 && k <= segment_count() ? segments.bound(k) : UINT64_MAX;
+  if (shared.filters.sums_whole_row()) {
+    const Mass mass = weigh_row<T>(all_candidates(), softmax());
+    if (threadIdx.x == 0) shared.row_mass = mass;
+  }
+  return choose_from<T>(contenders().up_to(bound));
+}
+
+// `Target` only tells the back ends' kernels apart.
+template <class Target, class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    sample_kernel(const __grid_constant__ SampleProblem problem, const Split split) {
+  Storage& shared = storage();
+  const Team team = Team::of_cluster();
+  const auto row = static_cast<int32_t>(blockIdx.x / team.size);
+  const T* logits = reinterpret_cast<const T*>(problem.logits.row(row));
+  if (threadIdx.x == 0) shared.row = row;
+  prepare_survey(part_of_row(logits, problem.vocabulary, split, team));
+
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  if (threadIdx.x == kThreads - 1) shared.filters = Filters::of(problem, row);  // The last warp has the fewest tiles.
+  copy_ragged_tiles(logits, problem.vocabulary);
+  survey_part<T>();
+  team.sync_shared();
+  const Segments segments(team);
+  if (warp_index() == 0) {
+    const Survey survey = join_surveys(team);
+    if (threadIdx.x == 0) shared.survey = survey;
+  }
+  __syncthreads();
+
+  const bool valid = shared.survey.best != -kInfinity && !shared.filters.has_nan;
+  const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.part.first_position : 0;
+  if (!valid) team.sync_shared();  // No block may leave while another reads its survey. A gather ends with a barrier.
+  if (threadIdx.x == 0 && team.rank == 0) {
+    problem.out_tokens[shared.row] = static_cast<int32_t>(token);
+    problem.out_valid[shared.row] = valid ? 1 : 0;
+  }
+}
+
+}  // namespace sparsemla::gpu::sampling

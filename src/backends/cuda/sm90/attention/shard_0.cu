@@ -1,8 +1,0 @@
-#include "backends/cuda/common/attention/kernel.cuh"
-#include "backends/cuda/sm90/attention/arch.cuh"
-
-namespace sparsemla::gpu::attention {
-
-template Variants variants_in_shard<sm90::AttentionArch, 0>(int);
-
-}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,61 @@
+// How a selection kernel is launched. It depends on shapes alone; the kernel adapts to each row's real length.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/backend.h"
+#include "backends/cuda/index_scores/score_rows.h"
+
+namespace sparsemla::gpu::selection {
+
+inline constexpr int kThreads = 512;
+inline constexpr int kTileItems = 64 * kThreads;
+
+// A thread block's share of a row is a multiple of this many items.
+inline constexpr int kShareUnit = 256;
+
+// Up to here one thread block is done sooner than a team that must exchange its counts.
+inline constexpr int kMaxItemsAlone = 8192;
+
+// Long rows are searched by groups of columns first: the k best groups hold the k best columns.
+inline constexpr int kGroupColumns = kScoreBlock;
+inline constexpr int kMaxListedGroups = 4096;
+
+SPARSEMLA_PORTABLE bool searches_by_groups(int32_t columns, int32_t k, int team_size) {
+  return columns > team_size * kTileItems && k <= kMaxListedGroups && columns > k * kGroupColumns;
+}
+
+// Shared memory holds the search's counts, a tile, a list of groups and the results to sort.
+inline constexpr int kTileOffset = 23 << 10;
+inline constexpr int kListOffset = kTileOffset + kTileItems;
+inline constexpr int kSortBytes = 32 << 10;
+
+// The shared memory in which k results are sorted; none if they are too many and are sorted in the output.
+inline int shared_sort_bytes(int32_t k, int result_bytes) {
+  return k <= kSortBytes / result_bytes ? k * result_bytes : 0;
+}
+
+// kPortable forms no clusters. Its plans stay within 99 KiB of shared memory.
+enum class Target { kPortable, kHopper };
+
+struct Workload {
+  int32_t rows = 0;
+  int32_t columns = 0;
+  int32_t k = 0;
+  bool has_maxima = false;
+  int sort_bytes = 0;
+};
+
+struct Plan {
+  int team_size = 1;
+  bool by_groups = false;
+  int32_t sort_offset = 0;
+  int32_t shared_bytes = 0;
+};
+
+// The largest team with no more thread blocks in all than multiprocessors. Each has room for two, so all clusters fit.
+int team_size_for(int32_t rows, Target target, int device);
+
+Plan plan_selection(const Workload& workload, Target target, int device);
+
+}  // namespace sparsemla::gpu::selection

@@ -1,0 +1,343 @@
+// select: the back end's scoring kernel fills the workspace with a chunk of rows, and this kernel selects from it.
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cuda/primitives/request_lookup.cuh"
+#include "backends/cuda/top_k/quick_search.cuh"
+#include "backends/cuda/top_k/selection.h"
+#include "backends/cuda/top_k/selector.cuh"
+#include "core/status_macros.h"
+
+namespace sparsemla::gpu::selection {
+namespace {
+
+constexpr int kLineFloats = 32;
+
+struct SelectParams {
+  SelectProblem problem;
+  ScoreTarget scored;
+  Divisor expansion;  // Indices a chosen column.
+  Plan plan;
+  bool columns_only = false;  // A row that has k results gets only their columns and its length.
+  bool discards_scores = false;
+};
+
+class SelectionWriter {
+ public:
+  __device__ SelectionWriter(const SelectParams& params, int32_t row, const Token& token)
+      : problem_(params.problem),
+        expansion_(params.expansion),
+        row_(row),
+        request_(token.request.index),
+        visible_(token.is_padding() ? 0 : token.visible()) {}
+
+  template <class Items>
+  __device__ void operator()(const Items& items, const float* row_scores, const Kept& kept) const {
+    const int32_t width = expansion_.value();
+    int32_t* indices = problem_.out.indices.row(row_) + kept.first * width;
+    if (width == 1 && !problem_.to_slots) {
+#pragma unroll 1
+      for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
+        indices[index] = items.column(kept.item(index));
+      }
+    } else {
+#pragma unroll 1
+      for (int32_t place = threadIdx.x; place < kept.count * width; place += kThreads) {
+        const int32_t index = expansion_.quotient(place);
+        indices[place] = output_index((items.column(kept.item(index)) - index) * width + place);
+      }
+    }
+    if (problem_.out.scores.data == nullptr) return;
+    float* scores = problem_.out.scores.row(row_) + kept.first;
+#pragma unroll 1
+    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
+      scores[index] = row_scores[items.column(kept.item(index))];
+    }
+  }
+
+  // Writes what follows the chosen columns: the tail, the padding and the length.
+  __device__ void finish(int32_t chosen) const {
+    const int32_t expanded = chosen * expansion_.value();
+    const int32_t tail = problem_.always_select_tail ? expansion_.remainder(visible_) : 0;
+    int32_t* rest = problem_.out.indices.row(row_) + expanded;
+    if (threadIdx.x == 0) problem_.out.lengths[row_] = expanded + tail;
+#pragma unroll 1
+    for (int32_t place = threadIdx.x; place < problem_.out.columns - expanded; place += kThreads) {
+      rest[place] = place < tail ? output_index(visible_ - tail + place) : -1;
+    }
+    if (problem_.out.scores.data == nullptr) return;
+#pragma unroll 1
+    for (int32_t place = chosen + threadIdx.x; place < problem_.k; place += kThreads) {
+      problem_.out.scores.row(row_)[place] = -kInfinity;
+    }
+  }
+
+ private:
+  __device__ int32_t output_index(int32_t logical) const {
+    const CacheView& cache = problem_.slots_in;
+    return problem_.to_slots ? cache.slot_of(cache.logical_entry(request_, logical)) : logical;
+  }
+
+  const SelectProblem& problem_;
+  const Divisor& expansion_;
+  int32_t row_;
+  int32_t request_;
+  int32_t visible_;
+};
+
+// A row of the chunk, as its team finds it.
+struct ScoredRow {
+  Team team;
+  int32_t index;  // In the batch.
+  Token token;
+  Row<float> scores;
+  const float* maxima;
+
+  // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
+  __device__ explicit ScoredRow(const SelectParams& params) : team(Team::of_cluster()) {
+    const ScoringView& scoring = params.problem.scoring;
+    const int32_t in_chunk = team.index();
+    index = params.scored.rows.begin + in_chunk;
+    token = guess_token(scoring.batch, index, scoring.rows);
+    scores = {params.scored.scores.row(in_chunk), scoring.candidates(token)};
+    maxima = params.scored.maxima.row(in_chunk);
+    if (scores.columns.size() <= kMaxItemsAlone) team.size = 1;
+  }
+};
+
+// Up to so many results of a block are stored straight from the threads that found them. More are listed first, so
+// that the stores fill their sectors.
+constexpr int32_t kMostScattered = 1280;
+
+template <bool kHasMaxima>
+__device__ __forceinline__ bool select_quickly(const SelectParams& params, const ScoredRow& row, QuickSearch& search,
+                                               QuickStorage& shared) {
+  const SelectProblem& problem = params.problem;
+  const SelectionWriter writer(params, row.index, row.token);
+  int32_t* indices = pinned(problem.out.indices.row(row.index));
+  return search.select<kHasMaxima>(row.scores, row.maxima, [&](const auto& span, const Choice& choice) {
+    if (params.columns_only && choice.count <= kMostScattered) [[likely]] {
+      int32_t* next = indices + choice.first + choice.before;
+      choice.items.for_each([&](uint32_t item) { *next++ = span.column(item); });
+      if (row.team.is_last() && threadIdx.x == kThreads - 1) problem.out.lengths[row.index] = problem.k;
+    } else {
+      writer(span, row.scores.data, choice.list_in(reinterpret_cast<uint16_t*>(shared.tile())));
+      if (row.team.is_last()) writer.finish(problem.k);
+    }
+  });
+}
+
+// Numbers columns as they stand.
+struct Columns {
+  __device__ static int32_t column(int32_t item) { return item; }
+};
+
+// By one block, for a row with fewer than k scores to rank by: writes it again with all of those, and with its first
+// `spare` candidates whose scores are NaN or -inf. Returns how many of these there are.
+__device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int32_t spare,
+                                                const Selector<uint32_t>& selector) {
+  const ScoredRow row(params);
+  const Range columns = row.scores.columns;
+  const auto is_ranked = [&](int32_t column) { return column < columns.end && row.scores.data[column] > -kInfinity; };
+  const auto is_unranked = [&](int32_t column) {
+    return column < columns.end && !is_ranked(column) && params.problem.scoring.is_candidate(row.token, column);
+  };
+  // Most such rows just have holes.
+  bool has_unranked = false;
+#pragma unroll 1
+  for (int32_t column = columns.begin + threadIdx.x; column < columns.end; column += kThreads) {
+    has_unranked |= is_unranked(column);
+  }
+  if (__syncthreads_or(has_unranked) == 0) return 0;
+
+  const SelectionWriter writer(params, row.index, row.token);
+  auto* offsets = reinterpret_cast<uint16_t*>(selector.spare_memory());
+  int32_t written = 0;
+  int32_t added = 0;
+#pragma unroll 1
+  for (int32_t first = columns.begin; first < columns.end; first += kThreads) {
+    const bool unranked = is_unranked(first + threadIdx.x);
+    int32_t count = 0;
+    const bool has_room = added + selector.scan().before(unranked, count) < spare;
+    const bool kept = unranked ? has_room : is_ranked(first + threadIdx.x);
+    added = min(added + count, spare);
+    __syncthreads();
+    const int32_t place = selector.scan().before(kept, count);
+    if (kept) offsets[place] = threadIdx.x;
+    __syncthreads();
+    writer(Columns(), row.scores.data, Kept{written, count, first, offsets});
+    written += count;
+  }
+  return added;
+}
+
+// It finds the row afresh, which leaves the quick search all registers.
+template <bool kHasMaxima>
+__device__ __forceinline__ void select_any_row(const SelectParams& params, LinearCoder guess) {
+  const ScoredRow row(params);
+  const SelectionWriter writer(params, row.index, row.token);
+  Selector<uint32_t> selector(params.plan, row.team);
+  const auto sink = [&](const RowItems<float>& items, const Kept& kept) { writer(items, row.scores.data, kept); };
+  const float* maxima = kHasMaxima ? row.maxima : nullptr;
+  const int32_t k = params.problem.k;
+  int32_t chosen = selector.select(row.scores, maxima, Order<float>(true), k, sink, guess);
+  if (selector.retired()) return;
+  if (selector.total() < min(k, row.scores.columns.size())) [[unlikely]] {
+    selector.team().sync();
+    if (selector.finishes_row()) chosen += add_unranked(params, k - chosen, selector);
+  }
+  if (selector.finishes_row()) writer.finish(chosen);
+}
+
+// On a longer share of a row, discarding would take more time than it saves.
+constexpr int32_t kMostDiscarded = 2 * kTileItems;
+
+__device__ __forceinline__ void discard_lines([[maybe_unused]] const float* row, [[maybe_unused]] Range share) {
+#if __CUDA_ARCH__ >= 900
+#pragma unroll 1
+  for (int32_t line = threadIdx.x; line < share.size() / kLineFloats; line += kThreads) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(row + share.begin + line * kLineFloats) : "memory");
+  }
+#endif
+}
+
+// Keeps L2 from writing dead scores back to memory while later kernels read. For a team that has ranked its boundary,
+// after which none of its blocks reads a score or a maximum.
+template <bool kHasMaxima>
+__device__ __forceinline__ void discard_scores(const SelectParams& params, const ScoredRow& row) {
+  const Range share = share_of_items(row.scores.columns.end, row.team);
+  if (share.size() > kMostDiscarded) return;
+  discard_lines(row.scores.data, share);
+  if (!kHasMaxima) return;
+  discard_lines(params.scored.maxima.row(Team::of_cluster().index()),
+                share_of_items(row.scores.columns.end / kGroupColumns, row.team));
+}
+
+__global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
+  select_any_row<true>(params, {});
+}
+
+template <bool kHasMaxima>
+__global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_constant__ SelectParams params) {
+  auto& shared = pinned_shared_storage<QuickStorage>();
+  if (threadIdx.x == 0) shared.open();
+  __syncwarp();
+  Team::of_cluster().announce_start();
+  const ScoredRow row(params);
+  Team::of_cluster().await_start();
+  if (row.team.rank >= row.team.size) return;
+
+  QuickSearch search(row.team, params.problem.k, shared);
+  // The vote tells the compiler that all threads agree.
+  if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, search, shared))) [[likely]] {
+    if (params.discards_scores) discard_scores<kHasMaxima>(params, row);
+    return;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) shared.close();
+  __syncthreads();
+  select_any_row<kHasMaxima>(params, search.guess_to_pass_on());
+}
+
+// The workspace holds the scores of `rows` rows, then their maxima.
+struct Chunking {
+  int64_t score_stride = 0;
+  int64_t maxima_stride = 0;
+  int32_t rows = 0;
+  Plan plan;
+  bool tries_quick_search = false;
+
+  size_t bytes() const { return static_cast<size_t>(rows * (score_stride + maxima_stride)) * sizeof(float); }
+};
+
+// The scoring kernel takes up to this many rows a pass over the keys.
+constexpr int32_t kRowsAPass = 16;
+
+// More than half of a Hopper multiprocessor's shared memory.
+constexpr int32_t kUnsharedBytes = 116 << 10;
+
+// The quick search saves latency. Where blocks run in many waves, its failures on short rows cost more.
+bool suits_quick_search(const SelectProblem& problem, int device) {
+  return problem.scoring.rows <= 4 * device_info(device).multiprocessors &&
+         problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
+}
+
+Plan fit_to_quick_search(Plan plan, const Workload& workload, Target target, int device) {
+  if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + QuickStorage::kGroupBytes);
+  if (target != Target::kHopper) return plan;
+
+  // Blocks that follow another kernel fill a multiprocessor two at a time, unless only one fits. Clusters of more than
+  // two cannot then use all multiprocessors.
+  const auto can_spread = [&] {
+    return workload.rows * plan.team_size <= device_info(device).multiprocessors / (plan.team_size > 2 ? 2 : 1);
+  };
+  while (plan.team_size > 1 && workload.columns <= plan.team_size / 2 * kMaxItemsAlone) plan.team_size /= 2;
+  if (!can_spread() && plan.team_size > 2 && workload.columns <= plan.team_size / 2 * kTileItems) plan.team_size /= 2;
+  if (can_spread()) plan.shared_bytes = kUnsharedBytes;
+  return plan;
+}
+
+Chunking chunk(const SelectProblem& problem, Target target, int device, bool with_maxima) {
+  const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
+  Chunking chunking{.score_stride = round_up(capacity, kLineFloats),
+                    .maxima_stride = with_maxima ? round_up(ceil_div(capacity, kGroupColumns), kLineFloats) : 0,
+                    .rows = 1};
+  auto most_rows = static_cast<int32_t>(kWorkspaceLimit / chunking.bytes());
+  if (most_rows >= kRowsAPass && most_rows < problem.scoring.rows) {
+    const int32_t chunks = ceil_div(problem.scoring.rows, most_rows / kRowsAPass * kRowsAPass);
+    most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsAPass);
+  }
+  chunking.rows = std::min(problem.scoring.rows, most_rows);
+  const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
+  chunking.plan = plan_selection(workload, target, device);
+  chunking.tries_quick_search = suits_quick_search(problem, device);
+  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, target, device);
+  return chunking;
+}
+
+Chunking plan_chunks(const SelectProblem& problem, Target target, int device) {
+  const Chunking chunking = chunk(problem, target, device, true);
+  return chunking.plan.by_groups ? chunking : chunk(problem, target, device, false);
+}
+
+Status launch_search(const Chunking& chunking, const SelectParams& params, const Launch& launch) {
+  const Grid grid = grid_for(chunking.plan, params.scored.rows.size());
+  if (!chunking.tries_quick_search) return launch_row_clusters<select_kernel>(launch, grid, params);
+  if (chunking.plan.by_groups) return launch_row_clusters<quick_select_kernel<true>>(launch, grid, params);
+  return launch_row_clusters<quick_select_kernel<false>>(launch, grid, params);
+}
+
+// Fewer bytes of scores are written back in less time than discarding them takes.
+constexpr size_t kLeastDiscardedBytes = 8 << 20;
+
+Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreRows score_rows, const Launch& launch) {
+  SelectParams params{
+      .problem = problem, .expansion = problem.expand ? problem.scoring.kpool : Divisor(), .plan = chunking.plan};
+  auto* workspace = reinterpret_cast<float*>(launch.workspace);
+  params.scored.scores = {workspace, chunking.score_stride};
+  if (chunking.plan.by_groups) params.scored.maxima = {params.scored.scores.row(chunking.rows), chunking.maxima_stride};
+  params.columns_only = !problem.expand && !problem.to_slots && problem.out.scores.data == nullptr;
+  params.discards_scores = problem.out.scores.data == nullptr && chunking.bytes() >= kLeastDiscardedBytes &&
+                           reinterpret_cast<uintptr_t>(workspace) % (kLineFloats * sizeof(float)) == 0;
+  params.scored.holds_in_l2 = params.discards_scores && chunking.tries_quick_search &&
+                              chunking.score_stride <= chunking.plan.team_size * kMostDiscarded;
+
+  for (int32_t first = 0; first < problem.scoring.rows; first = params.scored.rows.end) {
+    params.scored.rows = {first, first + std::min(chunking.rows, problem.scoring.rows - first)};
+    SPARSEMLA_TRY(score_rows(problem.scoring, params.scored, launch));
+    SPARSEMLA_TRY(launch_search(chunking, params, launch));
+  }
+  return {};
+}
+
+}  // namespace
+
+size_t workspace_size(const SelectProblem& problem, Target target, int device) {
+  return plan_chunks(problem, target, device).bytes();
+}
+
+Status run(const SelectProblem& problem, Target target, ScoreRows score_rows, const Launch& launch) {
+  return run_chunks(problem, plan_chunks(problem, target, launch.device), score_rows, launch);
+}
+
+}  // namespace sparsemla::gpu::selection

@@ -1,0 +1,35 @@
+// The selection operations of every GPU back end. They differ only in whether blocks may form clusters.
+#pragma once
+
+#include <cstddef>
+
+#include "backends/backend.h"
+#include "backends/cuda/index_scores/score_rows.h"
+#include "backends/cuda/top_k/plan.h"
+
+namespace sparsemla::gpu::selection {
+
+size_t workspace_size(const SelectProblem& problem, Target target, int device);
+Status run(const SelectProblem& problem, Target target, ScoreRows score_rows, const Launch& launch);
+
+size_t workspace_size(const TopKProblem& problem, Target target, int device);
+Status run(const TopKProblem& problem, Target target, const Launch& launch);
+
+Status run(const MergeTopKProblem& problem, Target target, const Launch& launch);
+
+template <Target kTarget, ScoreRows kScoreRows>
+inline constexpr Kernel<SelectProblem> kSelect{
+    .workspace_size = [](const SelectProblem& problem, int device) { return workspace_size(problem, kTarget, device); },
+    .run = [](const SelectProblem& problem,
+              const Launch& launch) { return run(problem, kTarget, kScoreRows, launch); }};
+
+template <Target kTarget>
+inline constexpr Kernel<TopKProblem> kTopK{
+    .workspace_size = [](const TopKProblem& problem, int device) { return workspace_size(problem, kTarget, device); },
+    .run = [](const TopKProblem& problem, const Launch& launch) { return run(problem, kTarget, launch); }};
+
+template <Target kTarget>
+inline constexpr Kernel<MergeTopKProblem> kMergeTopK{
+    .run = [](const MergeTopKProblem& problem, const Launch& launch) { return run(problem, kTarget, launch); }};
+
+}  // namespace sparsemla::gpu::selection

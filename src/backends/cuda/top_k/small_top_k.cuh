@@ -1,0 +1,163 @@
+// top_k for a small k, in one launch. A team reads the row once and sends the best key of each span of 64 columns to
+// its first block. That block picks the k best spans, reads them again and picks the k best columns.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/top_k/shortlist.cuh"
+#include "backends/cuda/top_k/top_k_rows.cuh"
+#include "backends/cuda/ptx/shared_memory.cuh"
+#include "backends/cuda/primitives/cluster.cuh"
+
+namespace sparsemla::gpu::selection {
+
+// The row's two ends may cover only parts of spans. Those are always searched.
+inline constexpr int kEdgeSpans = 2;
+inline constexpr int32_t kNoSpan = 2 * kMaxSpans;
+
+// The spans' keys follow it.
+struct SmallTopKStorage {
+  Shortlist shortlist;
+  Entry spans[kEdgeSpans + kMaxSmallK];
+  Entry results[kMaxSmallK];
+
+  __device__ uint32_t* span_keys() { return reinterpret_cast<uint32_t*>(this + 1); }
+};
+
+// Among each kLanes neighbouring lanes, lane i gets the largest of their `values[i % kCount]`. Each step halves the
+// values that a lane carries.
+template <int kLanes, int kCount>
+__device__ __forceinline__ uint32_t max_of_own_column(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    const bool upper = (threadIdx.x & half) != 0;
+#pragma unroll
+    for (int index = 0; index < half; ++index) {
+      const uint32_t given = upper ? values[index] : values[index + half];
+      const uint32_t kept = upper ? values[index + half] : values[index];
+      values[index] = max(kept, __shfl_xor_sync(kAllLanes, given, half));
+    }
+  }
+#pragma unroll
+  for (int distance = kCount; distance < kLanes; distance *= 2) {
+    values[0] = max(values[0], __shfl_xor_sync(kAllLanes, values[0], distance));
+  }
+  return values[0];
+}
+
+// Warps of the whole team take turns at 4 KiB of the row.
+template <class T>
+__device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, const Team& team, uint32_t* keys) {
+  constexpr int kLoads = 8;
+  constexpr uint32_t kSpanLanes = kSpanColumns / kLoadColumns<T>;
+  constexpr uint32_t kLoadSpans = kWarpSize / kSpanLanes;
+  constexpr uint32_t kTurnSpans = kLoads * kLoadSpans;
+  const uint32_t span_lane = threadIdx.x % kSpanLanes;
+  const auto* vectors = reinterpret_cast<const Vector<T, kLoadColumns<T>>*>(data) + span_lane;
+  const uint32_t stride = team.size * (kThreads / kWarpSize) * kTurnSpans;
+#pragma unroll 1
+  for (uint32_t turn = (warp_index() * team.size + team.rank) * kTurnSpans; turn < spans; turn += stride) {
+    const uint32_t first = turn + lane_index() / kSpanLanes;
+    Vector<T, kLoadColumns<T>> loaded[kLoads];
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load)
+      loaded[load] = vectors[min(first + load * kLoadSpans, spans - 1) * kSpanLanes];
+    uint32_t best[kLoads];
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) best[load] = order.key(order.best_of(loaded[load].values));
+    const uint32_t key = max_of_own_column<kSpanLanes>(best);
+    const uint32_t span = first + span_lane * kLoadSpans;
+    if (span_lane < kLoads && span < spans) keys[span] = key;
+  }
+}
+
+// Returns how many spans, edges included, it left in `shared.spans`.
+template <class T>
+__device__ int32_t pick_spans(const Row<T>& row, Range whole, int32_t wanted, SmallTopKStorage& shared) {
+  if (threadIdx.x < kEdgeSpans) {
+    const int32_t edge = threadIdx.x == 0 ? row.columns.begin : row.columns.end;
+    shared.spans[threadIdx.x] = make_entry(0U, edge % kSpanColumns != 0 ? edge / kSpanColumns : kNoSpan);
+  }
+  const auto entry_of = [&](int32_t span) {
+    const uint32_t key = shared.span_keys()[min(span, whole.size() - 1)];
+    return span < whole.size() ? make_entry(key, whole.begin + span) : 0;
+  };
+  return kEdgeSpans + shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, false, entry_of,
+                                               shared.spans + kEdgeSpans);
+}
+
+// Searches the listed spans, or the whole row if there are none.
+template <class T>
+__device__ int32_t pick_columns(const Row<T>& row, Order<T> order, int32_t spans, int32_t wanted,
+                                SmallTopKStorage& shared) {
+  const int32_t count = spans > 0 ? spans * kSpanColumns : row.columns.size();
+  const auto entry_of = [&](uint32_t item) {
+    const int32_t span = number_of(shared.spans[min(item / kSpanColumns, static_cast<uint32_t>(max(spans - 1, 0)))]);
+    const auto column =
+        static_cast<int32_t>(spans > 0 ? span * kSpanColumns + item % kSpanColumns : row.columns.begin + item);
+    const bool present = item < count && row.columns.contains(column);
+    const uint32_t key = order.key(row.data[present ? column : row.columns.begin]);
+    return make_entry(key, column) & (present ? ~Entry{0} : 0);
+  };
+  // Each of k listed spans has a column that is as good as the last span's key at that span's last column.
+  Entry lowest = kLowestEntry<Order<T>>;
+  if (spans == kEdgeSpans + wanted) {
+    const Entry last = shared.spans[spans - 1];
+    lowest = make_entry(static_cast<uint32_t>(last >> 31), (number_of(last) + 1) * kSpanColumns - 1);
+  }
+  return shared.shortlist.pick<8>(count, wanted, lowest, spans > 0, entry_of, shared.results);
+}
+
+template <class T>
+__device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const ShiftedRow<T>& input, int32_t count,
+                                  Entry* results) {
+  const TopKOutput<T> output(problem, row);
+  const auto write = [&](int32_t place, Entry entry) {
+    output.store(place, {input.row.data[number_of(entry)], number_of(entry) - input.shift});
+  };
+  output.pad(count, problem.k);
+  if (problem.order == TopKOrder::kValue) {
+    if (threadIdx.x < count) write(threadIdx.x, results[threadIdx.x]);
+    return;
+  }
+  if (threadIdx.x < count) results[threadIdx.x] = make_entry(0U, number_of(results[threadIdx.x]));
+  __syncthreads();
+  rank_entries(results, count, write);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_constant__ TopKProblem problem) {
+  auto& shared = pinned_shared_storage<SmallTopKStorage>();
+  const Team team = Team::of_cluster();
+  const int32_t row = team.index();
+  team.sync_shared();  // The first block has started, so the others may write to it.
+  wait_for_earlier_kernels();
+
+  const Order<T> order(problem.largest);
+  const ShiftedRow<T> input(problem, row);
+  const Range columns = input.row.columns;
+  const int32_t wanted = columns.empty() ? 0 : problem.wanted(row);
+  const Range whole{(columns.begin + kSpanColumns - 1) / kSpanColumns, columns.end / kSpanColumns};
+  const bool by_spans = wanted > 0 && columns.size() > max(kMaxColumnsWithoutSpans, 2 * wanted * kSpanColumns);
+  if (by_spans) {
+    const T* data = input.row.data + whole.begin * kSpanColumns;
+    reduce_spans(data, whole.size(), order, team, team.shared_of(0, shared.span_keys()));
+    team.sync();
+  }
+  let_next_kernel_start();  // Not sooner: its blocks would crowd into the few multiprocessors that have room.
+  if (team.rank != 0) return;
+
+  const int32_t spans = by_spans ? pick_spans(input.row, whole, wanted, shared) : 0;
+  const int32_t count = wanted > 0 ? pick_columns(input.row, order, spans, wanted, shared) : 0;
+  write_small_top_k(problem, row, input, count, shared.results);
+}
+
+template <class T>
+Status run_small_top_k(const TopKProblem& problem, int team_size, const Launch& launch) {
+  const int spans = problem.columns / kSpanColumns + 1;
+  const Grid grid{dim3(problem.rows * team_size), kThreads,
+                  static_cast<int>(sizeof(SmallTopKStorage) + spans * sizeof(uint32_t)), team_size};
+  return launch_row_clusters<small_top_k_kernel<T>>(launch, grid, problem);
+}
+
+}  // namespace sparsemla::gpu::selection

@@ -1,0 +1,78 @@
+// One row of top_k's input and output.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/primitives/order_keys.cuh"
+#include "backends/cuda/top_k/row_items.cuh"
+
+namespace sparsemla::gpu::selection {
+
+template <class T>
+inline constexpr int kLoadColumns = 16 / sizeof(T);
+
+// A row of the input with its columns renumbered, so that groups are aligned in memory.
+template <class T>
+struct ShiftedRow {
+  Row<T> row;
+  int32_t shift;
+
+  __device__ ShiftedRow(const TopKProblem& problem, int32_t index) {
+    const T* data = reinterpret_cast<const T*>(problem.x.row(index));
+    const Range columns = problem.bounds.of(index, problem.columns);
+    shift = static_cast<int32_t>(reinterpret_cast<uintptr_t>(data) / sizeof(T) % kGroupColumns);
+    row = {data - shift, {columns.begin + shift, columns.end + shift}};
+  }
+};
+
+template <class T>
+struct alignas(8) TopKResult {
+  T value;
+  int32_t column;
+};
+
+template <class T>
+class TopKOutput {
+ public:
+  using Key = typename Order<T>::Key;
+
+  __device__ TopKOutput(const TopKProblem& problem, int32_t row)
+      : order_(problem.largest),
+        values_(reinterpret_cast<T*>(problem.out_values.row(row))),
+        indices_(problem.out_indices.row(row)),
+        wide_indices_(problem.out_indices.dtype == DType::kInt64) {}
+
+  __device__ TopKResult<T> load(uint32_t place) const {
+    return {values_[place], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * place : place]};
+  }
+
+  __device__ void store(uint32_t place, const TopKResult<T>& result) const {
+    values_[place] = result.value;
+    if (wide_indices_) {
+      reinterpret_cast<int64_t*>(indices_)[place] = result.column;
+    } else {
+      reinterpret_cast<int32_t*>(indices_)[place] = result.column;
+    }
+  }
+
+  // For all threads of a block.
+  __device__ void pad(uint32_t count, uint32_t k) const {
+#pragma unroll 1
+    for (uint32_t place = count + threadIdx.x; place < k; place += blockDim.x) store(place, {order_.worst(), -1});
+  }
+
+  __device__ Key key(const TopKResult<T>& result) const { return order_.key(result.value); }
+
+  __device__ bool precedes(const TopKResult<T>& a, const TopKResult<T>& b) const {
+    return a.value == b.value ? a.column < b.column : order_.beats(a.value, b.value);
+  }
+
+ private:
+  Order<T> order_;
+  T* values_;
+  std::byte* indices_;
+  bool wide_indices_;
+};
+
+}  // namespace sparsemla::gpu::selection
