@@ -25,7 +25,8 @@ struct Launch {
 // The most that an operation asks for, unless the caller forces splits. The nodes of trees come on top.
 inline constexpr size_t kWorkspaceLimit = size_t{256} << 20;
 
-// `supports` and `workspace_size` look at shapes alone. Left null, they mean "always" and "none".
+// `supports` and `workspace_size` look at shapes alone. Left null, they mean "always" and "none". A refusal says what
+// the kernel lacks. Backend::kAuto then asks the device's next back end.
 template <class Problem>
 struct Kernel {
   Status (*supports)(const Problem&) = nullptr;
@@ -54,17 +55,17 @@ class KernelTable {
       kernels_;
 };
 
-// Each is defined in its folder's kernels.cc, if the build includes that back end.
+// Each is defined if the build includes that back end.
 namespace reference {
 const KernelTable& kernels();
 }
 namespace cpu {
 const KernelTable& kernels();
 }
-namespace sm80 {
+namespace gpu::sm80 {
 const KernelTable& kernels();
 }
-namespace sm90 {
+namespace gpu::sm90 {
 const KernelTable& kernels();
 }
 

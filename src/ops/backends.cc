@@ -1,85 +1,127 @@
 #include "ops/backends.h"
 
+#include <algorithm>
+#include <climits>
+
 #include "core/status_macros.h"
 #include "ops/message.h"
-
-#ifdef SPARSEMLA_WITH_CUDA
-#include "backends/cuda/cache/kernels.h"
-#endif
 
 namespace sparsemla {
 namespace ops {
 namespace {
 
-template <class... Pieces>
-Status refusal(Backend backend, const Pieces&... pieces) {
-  return {StatusCode::kUnsupported, concatenate("the ", backend_name(backend), " back end ", pieces...)};
-}
+struct BackendSpec {
+  Backend backend;
+  std::string_view name;
+  DeviceKind device_kind;
+  int least_capability = 0;  // Compute capabilities, with 90 for 9.0.
+  int most_capability = INT_MAX;
+  const KernelTable& (*kernels)() = nullptr;  // Null if the build leaves it out.
+};
 
-Status choose_for_host(Backend requested, BackendChoice& choice) {
-  choice = {Backend::kReference, {&reference::kernels()}};
-  if (requested == Backend::kReference) return {};
+// In the order in which Backend::kAuto asks them.
+constexpr BackendSpec kBackends[] = {
+    {
+        .backend = Backend::kSm90,
+        .name = "sm90",
+        .device_kind = DeviceKind::kCuda,
+        .least_capability = 90,
+        .most_capability = 90,
+#ifdef SPARSEMLA_WITH_SM90
+        .kernels = gpu::sm90::kernels,
+#endif
+    },
+    {
+        .backend = Backend::kSm80,
+        .name = "sm80",
+        .device_kind = DeviceKind::kCuda,
+        .least_capability = 80,
+#ifdef SPARSEMLA_WITH_SM80
+        .kernels = gpu::sm80::kernels,
+#endif
+    },
+    {
+        .backend = Backend::kCpu,
+        .name = "cpu",
+        .device_kind = DeviceKind::kCpu,
 #ifdef SPARSEMLA_WITH_CPU
-  choice = {Backend::kCpu, {&cpu::kernels()}};
-#else
-  if (requested == Backend::kCpu) return refusal(requested, "is not part of this build");
+        .kernels = cpu::kernels,
 #endif
-  return {};
+    },
+    {.backend = Backend::kReference,
+     .name = "reference",
+     .device_kind = DeviceKind::kCpu,
+     .kernels = reference::kernels},
+};
+static_assert(std::size(kBackends) <= std::tuple_size_v<decltype(BackendChoice::tables)>);
+
+const BackendSpec* find_spec(Backend backend) {
+  const auto* spec = std::ranges::find(kBackends, backend, &BackendSpec::backend);
+  return spec == std::end(kBackends) ? nullptr : spec;
 }
 
+// A CPU has 0.
+Status find_capability(Device device, [[maybe_unused]] int& capability) {
+  if (device.kind == DeviceKind::kCpu) return {};
 #ifdef SPARSEMLA_WITH_CUDA
-Status choose_for_gpu(Backend requested, Device device, BackendChoice& choice) {
   SPARSEMLA_TRY(gpu::check_device(device.index));
-  const int capability = gpu::device_info(device.index).compute_capability;
-  const bool hopper = requested == Backend::kSm90 || (requested == Backend::kAuto && capability == 90);
-  if (hopper) {
-    choice = {Backend::kSm90,
-              {&sm90::kernels(), &gpu::rowwise::kernels(), requested == Backend::kAuto ? &sm80::kernels() : nullptr}};
-  } else {
-    choice = {Backend::kSm80, {&sm80::kernels(), &gpu::rowwise::kernels()}};
-  }
-  if (hopper ? capability == 90 : capability >= 80) return {};
-  return refusal(choice.backend, "needs compute capability ", hopper ? "9.0" : "8.0 or later", ", but ", device,
-                 " has ", capability / 10, ".", capability % 10);
-}
+  capability = gpu::device_info(device.index).compute_capability;
+  return {};
 #else
-Status choose_for_gpu(Backend /*requested*/, Device device, BackendChoice& /*choice*/) {
   return {StatusCode::kUnsupported, concatenate("this build has no CUDA back end for tensors on ", device)};
-}
 #endif
+}
+
+bool suits(const BackendSpec& spec, int capability) {
+  return capability >= spec.least_capability && capability <= spec.most_capability;
+}
+
+template <class... Pieces>
+Status refusal(const BackendSpec& spec, const Pieces&... pieces) {
+  return {StatusCode::kUnsupported, concatenate("the ", spec.name, " back end ", pieces...)};
+}
+
+Status explain_refusal(const BackendSpec& spec, Device device, int capability) {
+  if (suits(spec, capability)) return refusal(spec, "is not part of this build");
+  return refusal(spec, "needs compute capability ", spec.least_capability / 10, ".", spec.least_capability % 10,
+                 spec.most_capability > spec.least_capability ? " or later" : "", ", but ", device, " has ",
+                 capability / 10, ".", capability % 10);
+}
 
 }  // namespace
 
 Status choose_backend(Backend requested, Device device, BackendChoice& choice) {
-  const bool on_host = device.kind == DeviceKind::kCpu;
-  switch (requested) {
-    case Backend::kAuto: break;
-    case Backend::kReference:
-    case Backend::kCpu:
-      if (!on_host) return refusal(requested, "takes tensors on the cpu, but these are on ", device);
-      break;
-    case Backend::kSm80:
-    case Backend::kSm90:
-      if (on_host) return refusal(requested, "takes tensors on a CUDA device, but these are on the cpu");
-      break;
-    default:
-      return {StatusCode::kInvalidArgument,
-              concatenate("backend is ", static_cast<int>(requested), ", which names no back end")};
+  const BackendSpec* forced = find_spec(requested);
+  if (forced == nullptr && requested != Backend::kAuto) {
+    return {StatusCode::kInvalidArgument,
+            concatenate("backend is ", static_cast<int>(requested), ", which names no back end")};
   }
-  return on_host ? choose_for_host(requested, choice) : choose_for_gpu(requested, device, choice);
+  if (forced != nullptr && forced->device_kind != device.kind) {
+    return device.kind == DeviceKind::kCpu
+               ? refusal(*forced, "takes tensors on a CUDA device, but these are on the cpu")
+               : refusal(*forced, "takes tensors on the cpu, but these are on ", device);
+  }
+  int capability = 0;
+  SPARSEMLA_TRY(find_capability(device, capability));
+
+  choice = {};
+  size_t count = 0;
+  const BackendSpec* last_asked = kBackends;
+  for (const BackendSpec& spec : kBackends) {
+    if (spec.device_kind != device.kind || (forced != nullptr && forced != &spec)) continue;
+    last_asked = &spec;
+    if (spec.kernels == nullptr || !suits(spec, capability)) continue;
+    if (count == 0) choice.backend = spec.backend;
+    choice.tables[count++] = &spec.kernels();
+  }
+  return count > 0 ? Status() : explain_refusal(*last_asked, device, capability);
 }
 
 }  // namespace ops
 
 std::string_view backend_name(Backend backend) {
-  switch (backend) {
-    case Backend::kAuto: return "auto";
-    case Backend::kReference: return "reference";
-    case Backend::kCpu: return "cpu";
-    case Backend::kSm80: return "sm80";
-    case Backend::kSm90: return "sm90";
-  }
-  return "unknown";
+  if (const ops::BackendSpec* spec = ops::find_spec(backend)) return spec->name;
+  return backend == Backend::kAuto ? "auto" : "unknown";
 }
 
 Status check_backend(Backend backend, Device device) {

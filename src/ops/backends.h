@@ -14,7 +14,7 @@ namespace sparsemla::ops {
 
 struct BackendChoice {
   Backend backend = Backend::kReference;       // Never kAuto.
-  std::array<const KernelTable*, 3> tables{};  // To be asked in order; unused ones are null.
+  std::array<const KernelTable*, 4> tables{};  // To be asked in order; unused ones are null.
 };
 
 Status choose_backend(Backend requested, Device device, BackendChoice& choice);

@@ -8,7 +8,7 @@
 namespace sparsemla {
 namespace {
 
-using sm90::scores::Columns;
+using gpu::sm90::scores::Columns;
 
 // The column of wgmma's result that accumulator register `index` of a lane holds, as the PTX manual draws it.
 int accumulator_column(int quad_lane, int index) { return index / 4 * 8 + quad_lane * 2 + index % 2; }
@@ -26,15 +26,15 @@ TYPED_TEST(ScoreColumns, EachLaneFindsTheHeadsThatItSums) {
   using Layout = TypeParam;
   constexpr int kLaneHeads = Layout::kLaneQuarters * Layout::kQuarterHeads;
   std::set<int> columns;
-  for (int lane = 0; lane < sm90::scores::kQuadLanes; ++lane) {
+  for (int lane = 0; lane < gpu::sm90::scores::kQuadLanes; ++lane) {
     for (int slot = 0; slot < Layout::kSlots; ++slot) {
       const int token = Layout::first_token(lane) + slot / kLaneHeads;
       const int head = lane % Layout::kTokenLanes * kLaneHeads + slot % kLaneHeads;
-      const int column = sm90::scores::column_of(token * Layout::kHeads + head, Layout::kCount);
+      const int column = gpu::sm90::scores::column_of(token * Layout::kHeads + head, Layout::kCount);
       columns.insert(column);
       for (int key = 0; key < 2; ++key) {
-        EXPECT_EQ(accumulator_column(lane, sm90::scores::register_of(slot, key)), column);
-        EXPECT_EQ(accumulator_row(sm90::scores::register_of(slot, key)), key);
+        EXPECT_EQ(accumulator_column(lane, gpu::sm90::scores::register_of(slot, key)), column);
+        EXPECT_EQ(accumulator_row(gpu::sm90::scores::register_of(slot, key)), key);
       }
     }
   }

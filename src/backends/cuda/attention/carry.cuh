@@ -6,6 +6,8 @@
 #include <cuda/std/utility>
 
 #include "backends/cuda/attention/params.h"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -13,8 +15,7 @@ namespace sparsemla::gpu::attention {
 class CarriedSums {
  public:
   __device__ __forceinline__ explicit CarriedSums(const Params& params) {
-    uint32_t thread = 0;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));  // Keeps the address out of the hot loop's registers.
+    const uint32_t thread = ptx::read_thread();  // Keeps the address out of the hot loop's registers.
     own_ = reinterpret_cast<float4*>(params.carry + blockIdx.x * params.carry_floats) + thread;
   }
 
@@ -22,18 +23,7 @@ class CarriedSums {
   __device__ __forceinline__ void store(int slot, float4 sums) const { __stcg(at(slot), sums); }
 
   // Nothing waits for it.
-  __device__ __forceinline__ void add(int slot, float4 sums) const {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at(slot)), "f"(sums.x), "f"(sums.y), "f"(sums.z),
-                 "f"(sums.w)
-                 : "memory");
-#else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&at(slot)->x + i), "f"((&sums.x)[i]) : "memory");
-    }
-#endif
-  }
+  __device__ __forceinline__ void add(int slot, float4 sums) const { ptx::red_add(at(slot), sums); }
 
  private:
   __device__ __forceinline__ float4* at(unsigned slot) const { return own_ + slot / 4 * kCarryThreads; }

@@ -1,7 +1,9 @@
 #include "backends/cuda/attention/steps.h"
 #include "backends/cuda/attention/totals.cuh"
-#include "backends/cuda/ptx/pairs.cuh"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
 
 namespace sparsemla::gpu::attention {
 namespace {
@@ -24,21 +26,9 @@ __device__ void add_scaled(float4& sum, const float4& value, float weight) {
          fmaf(value.w, weight, sum.w)};
 }
 
-// Under a predicate, where the compiler would branch and put the address's arithmetic behind the branch.
-__device__ void load_if(bool wanted, const float4* from, float4& value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
-               : "+f"(value.x), "+f"(value.y), "+f"(value.z), "+f"(value.w)
-               : "r"(uint32_t{wanted}), "l"(from)
-               : "memory");
-}
-
 __device__ SoftmaxTotals load_totals_if(bool wanted, const SoftmaxTotals* from) {
   SoftmaxTotals totals{kNoReference, 0.0F, -kInfinity};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.f32 {%0, %1}, [%4]; @p ld.global.f32 %2, [%4+8]; }"
-      : "+f"(totals.reference), "+f"(totals.mass), "+f"(totals.peak)
-      : "r"(uint32_t{wanted}), "l"(from)
-      : "memory");
+  ptx::load_if(wanted, &from->reference, totals.reference, totals.mass, totals.peak);
   return totals;
 }
 
@@ -70,20 +60,20 @@ struct Parts {
 #pragma unroll 1
     do {
       float4 loaded[kInFlight][kWarpSlabs] = {};
-      if (first == 0) wait_for_earlier_kernels();
+      if (first == 0) ptx::pdl_wait();
       const SoftmaxTotals own = load_totals_if(first + lane_index() < count, own_totals);
       own_totals += kInFlight * stride;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, next += stride * kLineVectors) {
 #pragma unroll
         for (int slab = 0; slab < kWarpSlabs; ++slab)
-          load_if(first + i < count, next + slab * kWarpSize, loaded[i][slab]);
+          ptx::load_if(first + i < count, next + slab * kWarpSize, loaded[i][slab]);
       }
       if (first == 0) {
         more_loads();
         all = largest_totals(own);
       }
-      const float own_weight = own.mass * fast_exp2(own.reference - all.reference);
+      const float own_weight = own.mass * ptx::exp2_approx(own.reference - all.reference);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const float weight = __shfl_sync(kAllLanes, own_weight, i);
@@ -111,7 +101,7 @@ __device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
   sum = {};
 #pragma unroll
   for (int way = 0; way < kWays; ++way) {
-    const float factor = fast_exp2(totals[way].x - all.reference);
+    const float factor = ptx::exp2_approx(totals[way].x - all.reference);
     all.mass = fmaf(totals[way].y, factor, all.mass);
     add_scaled(sum, sums[way][lane_index()], factor);
   }
@@ -120,7 +110,7 @@ __device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(const __grid_constant__ Params params) {
   const AttentionProblem& problem = params.problem;
-  let_next_kernel_start();
+  ptx::pdl_launch_dependents();
   // The shuffle tells the compiler that a warp stays together.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   const auto task = static_cast<int32_t>((blockIdx.x * Shape::kWarps + warp) / Shape::kWays);
@@ -131,7 +121,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(cons
   const bool live = params.heads.quotient(line) < params.partition.merged_rows();
 
   // Only a plan lies in memory. Otherwise the addresses are ready before the parts are.
-  if (params.partition.balanced()) wait_for_earlier_kernels();
+  if (params.partition.balanced()) ptx::pdl_wait();
   const RowSlots slots = live ? params.partition.merged_row(params.heads.quotient(line)) : RowSlots{};
   const int64_t first_line = params.partials.line(slots.first + way, slots.member * problem.heads + head);
   const Parts parts{params.partials.totals + first_line,
@@ -139,7 +129,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(cons
                     int64_t{params.partials.slot_lines} * Shape::kWays,
                     (slots.count - way + Shape::kWays - 1) / Shape::kWays};
   auto* out = reinterpret_cast<uint2*>(problem.out.row(slots.row, head)) + first_vector;
-  if (slots.count == 0) return wait_for_earlier_kernels();
+  if (slots.count == 0) return ptx::pdl_wait();
 
   float sink = 0.0F;
   float4 sums[Shape::kWarpSlabs] = {};
@@ -150,8 +140,8 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(cons
 #pragma unroll
   for (int slab = 0; slab < Shape::kWarpSlabs; ++slab) {
     const float4& sum = sums[slab];
-    out[slab * kWarpSize] = {pack_pair(problem.dtype, sum.x * factor, sum.y * factor),
-                             pack_pair(problem.dtype, sum.z * factor, sum.w * factor)};
+    out[slab * kWarpSize] = {ptx::pack_pair(problem.dtype, sum.x * factor, sum.y * factor),
+                             ptx::pack_pair(problem.dtype, sum.z * factor, sum.w * factor)};
   }
   if (first_vector == 0) store_totals(problem, slots.row, head, all);
 }

@@ -52,9 +52,9 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.heads = Divisor(problem.heads);
   params.team_blocks = Divisor(pass.team_blocks);
   params.paired = pass.paired;
-  const int cluster_blocks = pass.paired ? 2 : 1;
-  const bool has_idle_place = params.partition.teams + cluster_blocks <= pass.teams;
-  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? cluster_blocks : 0;
+  const int cluster_size = pass.paired ? 2 : 1;
+  const bool has_idle_place = params.partition.teams + cluster_size <= pass.teams;
+  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? cluster_size : 0;
   params.key_stages = ceil_div(pass.half_stages, 2);
   params.half_stages = pass.half_stages;
   params.split_queries = pass.split_queries;
@@ -102,14 +102,48 @@ Status run_wave(const AttentionProblem& problem, const Launch& launch, const Sch
   return {};
 }
 
-}  // namespace
+using sm90::short_parts::Plan;
 
-size_t workspace_size(const AttentionProblem& problem, int device, FindVariants find_variants) {
-  return make_schedule(problem, find_variants, device_info(device).multiprocessors).workspace.bytes;
+constexpr size_t kPartialLineBytes = kValueChannels * sizeof(float) + sizeof(SoftmaxTotals);
+
+size_t partial_lines(const AttentionProblem& problem, const Plan& plan) {
+  return static_cast<size_t>(problem.rows) * plan.parts * problem.heads;
 }
 
-Status run(const AttentionProblem& problem, const Launch& launch, FindVariants find_variants) {
-  const Schedule schedule = make_schedule(problem, find_variants, device_info(launch.device).multiprocessors);
+Params short_params(const AttentionProblem& problem, const Launch& launch, const Plan& plan) {
+  auto* values = reinterpret_cast<float*>(launch.workspace);
+  auto* totals = reinterpret_cast<SoftmaxTotals*>(values + partial_lines(problem, plan) * kValueChannels);
+  return {.problem = problem,
+          .partition = {.rows = {0, problem.rows}, .row_slots = plan.parts},
+          .partials = {values, totals, problem.heads},
+          .heads = Divisor(problem.heads),
+          .split_queries = problem.dtype == DType::kFloat16 && problem.keys.cache.layout.plain.channels > 0,
+          .requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows)};
+}
+
+std::optional<Plan> short_plan(const AttentionProblem& problem, const Kernels& kernels, int sm_count) {
+  return kernels.launch_short != nullptr ? sm90::short_parts::plan_for(problem, sm_count) : std::nullopt;
+}
+
+}  // namespace
+
+size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device) {
+  const int sm_count = device_info(device).sm_count;
+  const auto plan = short_plan(problem, kernels, sm_count);
+  const size_t short_bytes = plan ? partial_lines(problem, *plan) * kPartialLineBytes : 0;
+  // Which kernel runs also depends on the caches' addresses, and the size must not.
+  return std::max(short_bytes, make_schedule(problem, kernels.variants, sm_count).workspace.bytes);
+}
+
+Status run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch) {
+  const int sm_count = device_info(launch.device).sm_count;
+  const auto plan = short_plan(problem, kernels, sm_count);
+  if (plan && problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned()) {
+    const Params params = short_params(problem, launch, *plan);
+    SPARSEMLA_TRY(kernels.launch_short(launch, params, *plan));
+    return merge_parts(launch, params, plan->parts);
+  }
+  const Schedule schedule = make_schedule(problem, kernels.variants, sm_count);
   for (int32_t first = 0; first < problem.rows; first += schedule.wave_rows) {
     SPARSEMLA_TRY(run_wave(problem, launch, schedule, {first, std::min(first + schedule.wave_rows, problem.rows)}));
   }

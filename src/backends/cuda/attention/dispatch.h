@@ -1,18 +1,28 @@
-// Attention on any GPU, given that generation's kernels.
+// Attention on any GPU. dispatch.cc alone chooses among a generation's kernels.
 #pragma once
 
+#include "backends/cuda/arch/arch.h"
+#include "backends/cuda/attention/short/plan.h"
 #include "backends/cuda/attention/variant.h"
 
 namespace sparsemla::gpu::attention {
 
-size_t workspace_size(const AttentionProblem& problem, int device, FindVariants find_variants);
-Status run(const AttentionProblem& problem, const Launch& launch, FindVariants find_variants);
+struct Kernels {
+  FindVariants variants = nullptr;
+  Status (*launch_short)(const Launch&, const Params&, const sm90::short_parts::Plan&) = nullptr;  // Optional.
+};
 
-template <FindVariants kFindVariants>
+size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device);
+Status run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch);
+
+template <const Arch& kArch>
 inline constexpr Kernel<AttentionProblem> kKernel{
     .workspace_size = [](const AttentionProblem& problem,
-                         int device) { return workspace_size(problem, device, kFindVariants); },
-    .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, launch, kFindVariants); },
+                         int device) { return workspace_size(problem, kArch.attention, device); },
+    .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, kArch.attention, launch); },
 };
+
+Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
+Status trace_tree(const TraceTreeProblem& problem, const Launch& launch);
 
 }  // namespace sparsemla::gpu::attention

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/attention/producer/key_lookup.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/attention/producer/key_lookup.cuh"
 #include "backends/cuda/attention/totals.cuh"
 
 namespace sparsemla::gpu::attention {

@@ -1,10 +1,10 @@
 // Each head of each token is one row of threads, which take 16 bytes of every part each.
+#include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/cache/chunks.cuh"
-#include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/row_threads.cuh"
 #include "core/divisor.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::attention {
 namespace {
 
 template <DType kType>
@@ -61,8 +61,8 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   const int32_t row = heads.quotient(threads.row());
   const int32_t head = heads.remainder(threads.row());
   const int32_t channel = threads.member() * kChannels<kType>;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (row >= problem.rows) return;
 
   const float sink = problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
@@ -84,4 +84,4 @@ Status merge_attention(const MergeAttentionProblem& problem, const Launch& launc
   });
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::attention

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/attention/general/config.cuh"
 #include "backends/cuda/attention/params.h"
+#include "backends/cuda/ptx/registers.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -27,7 +28,7 @@ __device__ __forceinline__ Seat take_seat(const Params& params) {
   constexpr int kSquadWarps = Config::kTileKeys / kWarpKeys;
   uint32_t thread = 0;
   int32_t block = 0;
-  asm volatile("mov.u32 %0, %%tid.x; mov.u32 %1, %%ctaid.x;" : "=r"(thread), "=r"(block));
+  ptx::read_thread_and_cta(thread, block);
   // The shuffle tells the compiler that a warp stays together.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(thread / kWarpSize), 0);
   __builtin_assume(warp >= 0 && warp < Config::kThreads / kWarpSize);
@@ -47,7 +48,7 @@ __device__ __forceinline__ Seat with_pinned_lane(Seat seat) {
 // Code that runs for the first time must come from memory, and would queue there behind the keys for microseconds. So
 // one block rehearses it while earlier kernels still run. What it reads may be stale, which is safe as any value is.
 __device__ __forceinline__ void wait_unless_rehearsing(const Seat& seat) {
-  if (seat.team != kRehearsingTeam) wait_for_earlier_kernels();
+  if (seat.team != kRehearsingTeam) ptx::pdl_wait();
 }
 
 // The two values of a per-line array that belong to a thread's columns in one block of 8 lines.

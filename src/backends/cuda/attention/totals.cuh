@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/params.h"
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
 namespace sparsemla::gpu::attention {
@@ -36,24 +37,6 @@ __device__ __forceinline__ float fresh_reference(float top, float typical) {
   return __fadd_ru(top, -top_weight_log);
 }
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  float power = 0.0F;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
-
-__device__ __forceinline__ float fast_reciprocal(float x) {
-  float reciprocal = 0.0F;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
-  return reciprocal;
-}
-
-__device__ __forceinline__ float max_or_nan(float a, float b) {
-  float larger = 0.0F;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
-  return larger;
-}
-
 // Over a whole warp, and not for NaN. One instruction compares integers, where shuffles would take five trips.
 __device__ __forceinline__ float largest_in_warp(float value) {
   const auto flip_negative = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
@@ -69,8 +52,9 @@ __device__ __forceinline__ float head_sink(const AttentionProblem& problem, int3
 
 // What turns a head's weighted sum into its output.
 __device__ __forceinline__ float output_factor(float sink, const SoftmaxTotals& totals) {
-  return totals.mass == 0.0F ? 0.0F
-                             : reciprocal_or_zero(totals.mass + fast_exp2(fmaf(sink, kLog2E, -totals.reference)));
+  return totals.mass == 0.0F
+             ? 0.0F
+             : reciprocal_or_zero(totals.mass + ptx::exp2_approx(fmaf(sink, kLog2E, -totals.reference)));
 }
 
 // A saturated logit stays so.

@@ -13,7 +13,7 @@ inline constexpr int kMaxKeyStages = 4;
 struct Variant {
   int lines = 0;  // 0 if there is no such kernel.
   int tile_keys = 0;
-  int resident_blocks = 0;  // On one multiprocessor, shared memory permitting.
+  int resident_blocks = 0;  // On one SM, shared memory permitting.
   int shared_limit = 0;
   bool converts_queries = true;  // If not, they must have the keys' type.
   bool starts_early = false;     // While the kernel before it still runs.

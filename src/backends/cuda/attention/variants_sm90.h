@@ -2,7 +2,7 @@
 
 #include "backends/cuda/attention/variant.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 
 struct AttentionArch;
 
@@ -15,4 +15,4 @@ inline gpu::attention::Variants attention_variants(int layout_index) {
   return variants;
 }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

@@ -30,8 +30,8 @@ __device__ __forceinline__ Destination find_destination(const Params& params, in
     Owner owner;
     if (batch.requests > 0) owner = find_owner(batch, row, guess, [](int32_t, int32_t first_row) { return first_row; });
     EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.words.request(batch), row), row);
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     lookup.load();
     if (settled || owner.still_holds(batch)) return lookup.destination(problem.cache);
   }
@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMulti
   } else {
     const std::byte* source =
         problem.values.row(static_cast<uint32_t>(min(rows.row_at(rows.place()), problem.rows - 1)));
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     writer = Writer(rules, source, rows.member());
   }
   __syncthreads();

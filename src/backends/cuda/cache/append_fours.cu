@@ -2,9 +2,9 @@
 // kernels still run, so that the workers can load as soon as those are done.
 #include "backends/cuda/cache/append_fours.h"
 
-#include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/cache/planned_rows.cuh"
 #include "backends/cuda/cache/pooling.cuh"
+#include "backends/cuda/ptx/barrier.cuh"
 
 namespace sparsemla::gpu::rowwise {
 namespace {
@@ -161,8 +161,8 @@ __global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMulti
       planner.plan(params, shared);
       __syncwarp();
       Meeting::sync();
-      wait_for_earlier_kernels();
-      let_next_kernel_start();
+      ptx::pdl_wait();
+      ptx::pdl_launch_dependents();
       const bool holds = planner.confirm(params, shared);
       __syncwarp();
       if (!Meeting::sync_any(!holds && !settled)) return;
@@ -174,8 +174,8 @@ __global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMulti
 #pragma unroll 1
   do {
     Meeting::sync();
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     worker.load(plan, channel);
   } while (Meeting::sync_any(false));
   worker.store(params, shared, plan, channel);

@@ -58,8 +58,8 @@ template <DType kType>
 __global__ void __launch_bounds__(RowThreads::kBlockThreads, /*minBlocksPerMultiprocessor=*/3)
     append_pooled_kernel(const __grid_constant__ AppendPooledProblem problem, PoolShares shares, Divisor ring,
                          RowThreads threads, float hadamard_factor) {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const uint32_t member = threads.member();
   const ShareChannels<kType> own{{problem, ring, shares.at(problem, threads.row())}, member * kChannelsOf<kType>};

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/ptx/pairs.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 #include "core/numbers.h"
 #include "core/views.h"
 
@@ -21,10 +21,7 @@ struct Chunk {
 __device__ __forceinline__ uint32_t pack_e4m3_word(const float* values) {
   uint32_t word = 0;
 #if __CUDA_ARCH__ >= 890
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(word)
-      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  word = ptx::f32x4_to_e4m3x4(values);
 #else
 #pragma unroll
   for (int index = 0; index < 4; ++index) word |= uint32_t{float_to_e4m3(values[index])} << 8 * index;
@@ -99,7 +96,7 @@ struct StoredChunk {
       } else if constexpr (kType == DType::kFloat8E4M3) {
         stored.words[word] = pack_e4m3_word(values);
       } else {
-        stored.words[word] = pack_pair<kType>(values[0], values[1]);
+        stored.words[word] = ptx::pack_pair<kType>(values[0], values[1]);
       }
     }
     return stored;
@@ -115,7 +112,7 @@ struct StoredChunk {
       } else if constexpr (kType == DType::kFloat8E4M3) {
         chunk.values[index] = e4m3_to_float(static_cast<uint8_t>(word >> shift_of(index)));
       } else {
-        chunk.values[index] = index % 2 == 0 ? unpack_pair<kType>(word).x : unpack_pair<kType>(word).y;
+        chunk.values[index] = index % 2 == 0 ? ptx::unpack_pair<kType>(word).x : ptx::unpack_pair<kType>(word).y;
       }
     }
     return chunk;

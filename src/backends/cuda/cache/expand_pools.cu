@@ -1,6 +1,6 @@
 // A block for each row. It lines up a tile of pools in shared memory, then writes their positions side by side.
-#include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "core/divisor.h"
 #include "core/pools.h"
@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ Tile tile;
   const auto row = static_cast<int32_t>(blockIdx.x);
   const auto thread = static_cast<int32_t>(threadIdx.x);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const Token token = guess_token(problem.batch, row, problem.rows);
   const int32_t pools = token.is_padding() ? 0 : problem.pools;

@@ -30,8 +30,8 @@ __device__ __forceinline__ Chunk<kChannels> load_from_cache(const CacheView& cac
 __global__ void __launch_bounds__(RowThreads::kBlockThreads)
     gather_kernel(const __grid_constant__ GatherProblem problem, RowThreads threads) {
   const int32_t row = threads.row();
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (row >= problem.rows) return;
 
   const Entry entry = problem.cache.slot_entry(problem.slots[row]);

@@ -5,14 +5,10 @@
 
 namespace sparsemla::gpu::rowwise {
 
-const KernelTable& kernels();
-
 Status append(const AppendProblem& problem, const Launch& launch);
 Status gather(const GatherProblem& problem, const Launch& launch);
 Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
-Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
-Status trace_tree(const TraceTreeProblem& problem, const Launch& launch);
 
 }  // namespace sparsemla::gpu::rowwise

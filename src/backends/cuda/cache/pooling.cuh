@@ -6,6 +6,7 @@
 
 #include "backends/cuda/cache/row_writers.cuh"
 #include "backends/cuda/cache/share_rows.cuh"
+#include "backends/cuda/ptx/math.cuh"
 
 namespace sparsemla::gpu::rowwise {
 
@@ -18,9 +19,7 @@ constexpr int kChannelsOf = kLoadBytes / size_of(kType);
 
 // For an exponent of at most 0. Results that are not negligible beside 1 are within a few ulp.
 __device__ __forceinline__ float softmax_weight(float exponent) {
-  float weight = 0.0F;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(exponent * std::numbers::log2e_v<float>));
-  return weight;
+  return ptx::exp2_approx(exponent * std::numbers::log2e_v<float>);
 }
 
 // A softmax-weighted mean, whose sums are relative to the largest logit so far. Every rounding is spelt out, so that
@@ -46,9 +45,7 @@ class RunningMean {
   }
 
   __device__ __forceinline__ float mean() const {
-    float reciprocal = 0.0F;  // The total is between 1 and kpool.
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(total_));
-    return __fmul_rn(sum_, reciprocal);
+    return __fmul_rn(sum_, ptx::rcp_approx(total_));  // The total is between 1 and kpool.
   }
 
  private:

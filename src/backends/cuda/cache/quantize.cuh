@@ -6,6 +6,8 @@
 
 #include "backends/cuda/cache/chunks.cuh"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
 #include "formats/hadamard.h"
 #include "formats/scale_rule.h"
 
@@ -76,23 +78,11 @@ __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChu
 // The larger magnitude of each value of two words. It passes over NaN.
 template <DType kType>
 __device__ __forceinline__ uint32_t larger_magnitudes(uint32_t first, uint32_t second) {
-  uint32_t larger = 0;
   if constexpr (kType == DType::kFloat32) {
-    larger = __float_as_uint(fmaxf(fabsf(__uint_as_float(first)), fabsf(__uint_as_float(second))));
-  } else if constexpr (kType == DType::kBFloat16) {
-#if __CUDA_ARCH__ >= 860
-    asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
-#else
-    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(first & 0x7FFF7FFF), "r"(second & 0x7FFF7FFF));
-#endif
+    return __float_as_uint(fmaxf(fabsf(__uint_as_float(first)), fabsf(__uint_as_float(second))));
   } else {
-#if __CUDA_ARCH__ >= 860
-    asm("max.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(first), "r"(second));
-#else
-    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(first & 0x7FFF7FFF), "r"(second & 0x7FFF7FFF));
-#endif
+    return ptx::max_abs_any_sign<kType>(first, second);
   }
-  return larger;
 }
 
 template <DType kType, int kWords>
@@ -112,7 +102,7 @@ __device__ __forceinline__ float largest_magnitude(const StoredChunk<kType, kCha
   if constexpr (kType == DType::kFloat32) {
     return __uint_as_float(word);
   } else {
-    return fmaxf(fabsf(unpack_pair<kType>(word).x), fabsf(unpack_pair<kType>(word).y));
+    return fmaxf(fabsf(ptx::unpack_pair<kType>(word).x), fabsf(ptx::unpack_pair<kType>(word).y));
   }
 }
 
@@ -128,8 +118,7 @@ struct Divider {
   float reciprocal;
 
   __device__ __forceinline__ static Divider by(float divisor) {
-    float estimate = 0.0F;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(divisor));
+    const float estimate = ptx::rcp_approx(divisor);
     return {divisor, __fmaf_rn(estimate, -__fmaf_rn(estimate, divisor, -1.0F), estimate)};
   }
 

@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
   const int32_t head = heads.remainder(threads.row());
   const int32_t channel = threads.member() * kWideChunk;
   const bool live = row < problem.rows;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   using Stored = StoredChunk<kType, kWideChunk>;
   Stored stored = live ? Stored::load(problem.q.row(row, head), channel) : Stored{};

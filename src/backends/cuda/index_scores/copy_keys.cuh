@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/ptx/cp_async.cuh"
-#include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/index_scores/rows.h"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 #include "formats/cache_view.h"
 
 namespace sparsemla::gpu {
@@ -32,18 +32,18 @@ __device__ __forceinline__ uint32_t copy_keys(const CacheView& cache, Entry entr
 #pragma unroll
     for (int step = 0; step < kWarpSize / kRowsAtOnce; ++step) {
       for_each_piece(step, [](SharedAddress to, const std::byte* from, bool wanted) {
-        copy_async<kPieceBytes>(to, from, wanted);
+        ptx::cp_async<kPieceBytes>(to, from, wanted);
       });
     }
   } else {
 #pragma unroll 1
     for (int step = 0; step < kWarpSize / kRowsAtOnce; ++step) {
       for_each_piece(step, [](SharedAddress to, const std::byte* from, bool wanted) {
-        for (int byte = 0; byte < kPieceBytes; byte += 4) copy_async<4>(to + byte, from + byte, wanted);
+        for (int byte = 0; byte < kPieceBytes; byte += 4) ptx::cp_async<4>(to + byte, from + byte, wanted);
       });
     }
   }
-  copy_async<sizeof(float)>(scales + lane * sizeof(float), cache.row_scales(safe), entry.valid());
+  ptx::cp_async<sizeof(float)>(scales + lane * sizeof(float), cache.row_scales(safe), entry.valid());
   return present;
 }
 

@@ -2,10 +2,10 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/barrier.cuh"
-#include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 
 namespace sparsemla::gpu {
 

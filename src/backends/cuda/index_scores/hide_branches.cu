@@ -8,8 +8,8 @@ constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads) hide_branches_kernel(const __grid_constant__ ScoreJob job) {
   const ScoringView& scoring = job.scoring;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Token token = guess_token(scoring.batch, job.target.rows.begin + blockIdx.x, scoring.rows);
   const Range columns = scoring.candidates(token);
   if (columns.empty()) return;

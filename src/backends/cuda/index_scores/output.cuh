@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/index_scores/job.h"
 
 namespace sparsemla::gpu {
 

@@ -9,7 +9,7 @@ inline constexpr int kScoreRowBytes = 128;
 inline constexpr int kPieceBytes = 16;
 inline constexpr int kScorePieces = kScoreRowBytes / kPieceBytes;
 
-// The 128-byte swizzle of wgmma and the copy engine. It also keeps plain loads of fragments free of bank conflicts.
+// The 128-byte swizzle of wgmma and TMA. It also keeps plain loads of fragments free of bank conflicts.
 SPARSEMLA_PORTABLE constexpr int swizzled_offset(int row, int piece) {
   return row * kScoreRowBytes + (piece ^ (row & 7)) * kPieceBytes;
 }

@@ -11,6 +11,10 @@
 #include "core/divisor.h"
 #include "core/portable.h"
 
+#ifdef __CUDACC__
+#include "backends/cuda/ptx/math.cuh"
+#endif
+
 namespace sparsemla::gpu {
 
 // Tile `t` of a request is its keys [64 t, 64 t + 64).
@@ -19,8 +23,7 @@ inline constexpr int kScoreTile = 64;
 // For a value of at least 1. On the device its last bit may be wrong.
 SPARSEMLA_PORTABLE float rough_reciprocal(float value) {
 #ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
+  return ptx::rcp_approx(value);
 #else
   return 1 / value;
 #endif

@@ -24,10 +24,10 @@ using ScoreRows = Status (*)(const ScoringView&, const ScoreTarget&, const Launc
 
 }  // namespace sparsemla::gpu
 
-namespace sparsemla::sm80 {
+namespace sparsemla::gpu::sm80 {
 Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
 }
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
 }

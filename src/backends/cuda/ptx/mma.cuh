@@ -1,5 +1,5 @@
-// Warp-level matrix instructions. In a fragment, lane l holds row l / 4 and columns 2 * (l % 4) and the next of an
-// 8 x 8 block of 16-bit values.
+// Warp-level MMA and its loads. A fragment is made of 8 x 8 blocks of 16-bit values. Of each, lane l holds row l / 4,
+// columns 2 (l % 4) and the next.
 #pragma once
 
 #include <cstdint>
@@ -7,36 +7,43 @@
 #include "backends/cuda/ptx/shared_memory.cuh"
 #include "sparsemla/tensor.h"
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::ptx {
 
 // Four blocks. Lanes 8 * b to 8 * b + 7 give the addresses of block b's 16-byte rows.
-__device__ __forceinline__ void load_blocks(uint32_t (&blocks)[4], SharedAddress row) {
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&blocks)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
                : "r"(row)
                : "memory");
 }
 
-__device__ __forceinline__ void load_blocks_transposed(uint32_t (&blocks)[4], SharedAddress row) {
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&blocks)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
                : "r"(row)
                : "memory");
 }
 
-__device__ __forceinline__ uint32_t transpose_block(uint32_t block) {
+// From Hopper on.
+__device__ __forceinline__ void stmatrix_x4_trans(SharedAddress row, const uint32_t (&blocks)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(blocks[0]),
+               "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+               : "memory");
+}
+
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t block) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
   return block;
 }
 
-// sum[16 x 8] += a[16 x 16] * b[16 x 8], for bf16 or fp16. `a` is the blocks top left, bottom left, top right and
-// bottom right; `sum` points to four floats, two of the upper block and two of the lower.
+// acc[16 x 8] += a[16 x 16] * b[16 x 8], for bf16 or fp16. `a` is the blocks top left, bottom left, top right and
+// bottom right; `acc` points to four floats, two of the upper block and two of the lower.
 template <DType kType>
-__device__ __forceinline__ void mma_16x8x16(float* sum, const uint32_t (&a)[4], uint32_t b_top, uint32_t b_bottom) {
+__device__ __forceinline__ void mma_m16n8k16(float* acc, const uint32_t (&a)[4], uint32_t b_top, uint32_t b_bottom) {
 #define SPARSEMLA_MMA(type)                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_top), "r"(b_bottom))
   if constexpr (kType == DType::kBFloat16) {
     SPARSEMLA_MMA("bf16");
@@ -46,4 +53,4 @@ __device__ __forceinline__ void mma_16x8x16(float* sum, const uint32_t (&a)[4], 
 #undef SPARSEMLA_MMA
 }
 
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::ptx

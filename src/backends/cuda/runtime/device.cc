@@ -30,8 +30,8 @@ struct Devices {
       info[device] = {
           .compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
                                 attribute(cudaDevAttrComputeCapabilityMinor, device),
-          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device),
-          .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          .sm_count = attribute(cudaDevAttrMultiProcessorCount, device),
+          .shared_bytes_per_cta = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
       };
     }
   }

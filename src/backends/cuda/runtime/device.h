@@ -9,8 +9,8 @@ namespace sparsemla::gpu {
 
 struct DeviceInfo {
   int compute_capability = 0;  // 90 for an H100.
-  int multiprocessors = 0;
-  int shared_bytes_per_block = 0;  // The most that a kernel can ask for.
+  int sm_count = 0;
+  int shared_bytes_per_cta = 0;  // The most that a kernel can ask for.
 };
 
 inline constexpr int kMaxDevices = 64;

@@ -1,4 +1,4 @@
-// Kernel launches. On Hopper each kernel may start while the one before it drains (programmatic dependent launch).
+// Kernel launches. On Hopper all of them use PDL, so every kernel must call ptx::pdl_wait.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,27 +7,13 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "backends/cuda/ptx/pdl.cuh"
 #include "backends/cuda/runtime/launcher.h"
 
 namespace sparsemla::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
-
-// Every kernel calls this before it writes global memory or trusts what it reads there, and before it ends.
-// Code built for older GPUs is launched in plain stream order.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Lets the next kernel's blocks take free places and run up to their wait_for_earlier_kernels.
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
 
 namespace launch_detail {
 
@@ -60,8 +46,8 @@ Status launch_kernel(const Launch& launch, const Grid& grid, const Arguments&...
 // For a kernel that gives each row one cluster, of any power of two. Halves the clusters until the stream can run them.
 template <auto kKernel, class... Arguments>
 Status launch_row_clusters(const Launch& launch, Grid grid, const Arguments&... arguments) {
-  while (grid.cluster_blocks > 1 && cluster_counts<kKernel>(launch)[grid.cluster_blocks] == 0) {
-    grid.cluster_blocks /= 2;
+  while (grid.cluster_size > 1 && cluster_counts<kKernel>(launch)[grid.cluster_size] == 0) {
+    grid.cluster_size /= 2;
     grid.blocks.x /= 2;
   }
   return launch_kernel<kKernel>(launch, grid, arguments...);

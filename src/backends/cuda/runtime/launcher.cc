@@ -26,7 +26,7 @@ cudaError_t raise_limits(const void* symbol, int device, bool& hopper_code) {
   const cudaError_t error = cudaFuncGetAttributes(&attributes, symbol);
   if (error != cudaSuccess) return error;
   hopper_code = attributes.ptxVersion >= 90;
-  const int dynamic_bytes = device_info(device).shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
+  const int dynamic_bytes = device_info(device).shared_bytes_per_cta - static_cast<int>(attributes.sharedSizeBytes);
   return cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes);
 }
 
@@ -53,7 +53,7 @@ Status ensure_loaded(KernelHandle kernel, int device) {
 
 cudaLaunchAttribute cluster_attribute(const Grid& grid) {
   cudaLaunchAttribute attribute{.id = cudaLaunchAttributeClusterDimension};
-  attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   return attribute;
 }
 
@@ -72,7 +72,7 @@ cudaLaunchConfig_t config_of(const Grid& grid, void* stream, cudaLaunchAttribute
   cudaKernel_t kernel = nullptr;
   cudaError_t error = cudaGetKernel(&kernel, symbol);
   for (int size = 1; size <= kMaxClusterSize && error == cudaSuccess; ++size) {
-    const Grid grid{dim3(size), 1, device_info(launch.device).shared_bytes_per_block * 3 / 4, size};
+    const Grid grid{dim3(size), 1, device_info(launch.device).shared_bytes_per_cta * 3 / 4, size};
     cudaLaunchAttribute attribute = cluster_attribute(grid);
     const cudaLaunchConfig_t config = config_of(grid, launch.stream, &attribute, 1);
     error = cudaOccupancyMaxActiveClusters(&counts[size], kernel, &config);
@@ -114,7 +114,7 @@ Status launch_handle(KernelHandle kernel, const Launch& launch, const Grid& grid
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster_blocks > 1) attributes[count++] = cluster_attribute(grid);
+  if (grid.cluster_size > 1) attributes[count++] = cluster_attribute(grid);
   const cudaLaunchConfig_t config = config_of(grid, launch.stream, attributes, count);
   const std::optional<cudaError_t> error = launch_by_driver(loaded, config, arguments);
   return cuda_status(error ? *error : cudaLaunchKernelExC(&config, kernel.symbol, arguments), "launching a kernel");

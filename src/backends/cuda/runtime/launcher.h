@@ -11,15 +11,15 @@
 
 namespace sparsemla::gpu {
 
-// A cluster needs a free SM for each block within one GPC, of which an H100 has 16 or 18. So a cluster of 16 would wait
+// A cluster needs a free SM for each CTA within one GPC, of which an H100 has 16 or 18. So a cluster of 16 would wait
 // for any long kernel of another stream that holds a few SMs in each, as NCCL's and DeepEP's do.
 inline constexpr int kMaxClusterSize = 8;
 
 struct Grid {
   dim3 blocks;
   int threads = 0;
-  int shared_bytes = 0;    // Dynamic.
-  int cluster_blocks = 1;  // Along x.
+  int shared_bytes = 0;  // Dynamic.
+  int cluster_size = 1;  // Along x.
 };
 
 // What is known of a kernel on one device, from its first use there on.
@@ -38,7 +38,7 @@ struct KernelHandle {
 // The device must be current. `arguments` point to the kernel's.
 Status launch_handle(KernelHandle kernel, const Launch& launch, const Grid& grid, void** arguments);
 
-// For each size, how many clusters the stream's context runs at once if every block takes a whole SM. A green context
+// For each size, how many clusters the stream's context runs at once if every CTA takes a whole SM. A green context
 // has only some of the device's SMs, and may have none in groups that are large enough.
 using ClusterCounts = std::array<int, kMaxClusterSize + 1>;
 

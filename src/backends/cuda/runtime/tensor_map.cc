@@ -4,7 +4,7 @@
 
 #include "backends/cuda/runtime/driver.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu {
 
 bool map_cache_rows(const CacheView& cache, int row_bytes, int box_rows, CUtensorMap& map) {
   static const auto encode = gpu::find_in_driver<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
@@ -19,4 +19,4 @@ bool map_cache_rows(const CacheView& cache, int row_bytes, int box_rows, CUtenso
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "backends/cuda/sampling/mass.cuh"
 #include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/sampling/mass.cuh"
 
 namespace sparsemla::gpu::sampling {
 
@@ -44,7 +44,7 @@ __device__ __forceinline__ Mass warp_sum(Mass mass) { return from_fields(reduce_
 class Reducer {
  public:
   template <class Operation>
-  __device__ uint4 reduce(const Team& team, uint4 fields) {
+  __device__ uint4 reduce(const Cluster& team, uint4 fields) {
     constexpr uint32_t kNeutral = Operation::kNeutral;
     const uint4 neutral = {kNeutral, kNeutral, kNeutral, kNeutral};
     const int lane = lane_index();
@@ -59,7 +59,7 @@ class Reducer {
   }
 
   // Ends with that barrier.
-  __device__ Mass sum(const Team& team, Mass mass) {
+  __device__ Mass sum(const Cluster& team, Mass mass) {
     const uint4 fields = reduce<Sum>(team, to_fields(mass));
     team.sync_shared();
     return from_fields(fields);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/sampling/collectives.cuh"
 #include "backends/cuda/sampling/mass.cuh"
 #include "backends/cuda/sampling/order.cuh"
@@ -100,9 +101,7 @@ class Histogram {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const uint32_t low = masses[i].low_word();
-      asm("{ .reg .b32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %3, 0; }"
-          : "=r"(highs[i])
-          : "r"(low), "r"(atomicAdd(&low_[bins[i]], low)), "r"(masses[i].high_word()));
+      highs[i] = ptx::add_carry(low, atomicAdd(&low_[bins[i]], low), masses[i].high_word());
       any |= highs[i];
     }
     if (any == 0) return;
@@ -126,7 +125,7 @@ class Histogram {
   __device__ Mass own_mass(int bin) const { return Mass{high_[bin]} << 32 | low_[bin]; }
 
   // Ends the filling.
-  __device__ void seal(const Team& team) {
+  __device__ void seal(const Cluster& team) {
     const int lane = lane_index();
     __syncthreads();
 #pragma unroll
@@ -145,7 +144,7 @@ class Histogram {
   __device__ Mass total() const { return through_group_[kGroups - 1]; }
 
   // The first bin at which the running sum reaches `target`, which is in [1, total]. A barrier must come between picks.
-  __device__ Pick pick(const Team& team, Mass target) {
+  __device__ Pick pick(const Cluster& team, Mass target) {
     if (warp_index() == 0) {
       const int group = __popc(__ballot_sync(kAllLanes, through_group_[lane_index()] < target));
       const int bin = group * kWarpSize + lane_index();
@@ -162,7 +161,7 @@ class Histogram {
   static_assert(kGroups == kWarpSize && kGroups % kWarps == 0);
 
   template <class Read>
-  __device__ Mass team_sum(const Team& team, Read read) const {
+  __device__ Mass team_sum(const Cluster& team, Read read) const {
     if (team.alone()) return read(*this);
     constexpr int kInFlight = 8;
     Mass sum = 0;

@@ -160,14 +160,14 @@ template <class Target, class T>
 __global__ void __launch_bounds__(kThreads, 2)
     sample_kernel(const __grid_constant__ SampleProblem problem, const Split split) {
   Storage& shared = storage();
-  const Team team = Team::of_cluster();
+  const Cluster team = Cluster::current();
   const auto row = static_cast<int32_t>(blockIdx.x / team.size);
   const T* logits = reinterpret_cast<const T*>(problem.logits.row(row));
   if (threadIdx.x == 0) shared.row = row;
   prepare_survey(part_of_row(logits, problem.vocabulary, split, team));
 
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (threadIdx.x == kThreads - 1) shared.filters = Filters::of(problem, row);  // The last warp has the fewest tiles.
   copy_ragged_tiles(logits, problem.vocabulary);
   survey_part<T>();

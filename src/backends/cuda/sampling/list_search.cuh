@@ -24,7 +24,7 @@ __device__ __forceinline__ void scan_list(int listed, Window window, Visit visit
 __device__ __forceinline__ Mass weigh_list(int listed, Window window) {
   Mass mass = 0;
   scan_list(listed, window, [&](Place place) { mass += mass_at(place); });
-  return storage().reducer.sum(Team{}, mass);
+  return storage().reducer.sum(Cluster{}, mass);
 }
 
 // Returns the number of members, which are on the shortlist if they fit.
@@ -119,12 +119,12 @@ __device__ __forceinline__ Found find_in_list(int listed, Window window, Mass ta
     Extent extent;
     scan_list(listed, window, [&](Place place) { extent.include(place); });
     shared.inner.clear();
-    window = window.intersect(Extent{shared.reducer.reduce<Minimum>(Team{}, extent.minima)}.window());
+    window = window.intersect(Extent{shared.reducer.reduce<Minimum>(Cluster{}, extent.minima)}.window());
     if (threadIdx.x == 0) shared.shortlisted = 0;
     const PlaceBins bins(window, 0);
     scan_list(listed, window, [&](Place place) { shared.inner.add(bins.bin(place), mass_at(place)); });
-    shared.inner.seal(Team{});
-    const Pick pick = shared.inner.pick(Team{}, target);
+    shared.inner.seal(Cluster{});
+    const Pick pick = shared.inner.pick(Cluster{}, target);
     window = window.intersect(bins.window(pick.bin));
     target -= pick.before;
     count = make_shortlist(listed, window);

@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cstdint>
 
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/problems/sample.h"
 #include "core/numbers.h"
 
@@ -55,7 +56,7 @@ class Weigher {
   __device__ Limbs limbs(float value, bool counts = true) const {
     // The minimum turns the NaN of inf - inf and of 0 * inf into a full weight.
     const float exponent = __fmul_rn(__fmaf_rn(value, tempering_.gain, -best_), tempering_.rate);
-    const float scaled = __fmul_rn(fast_exp2(fminf(exponent, 0.0F)), counts ? unit_ : 0.0F);
+    const float scaled = __fmul_rn(ptx::exp2_approx(fminf(exponent, 0.0F)), counts ? unit_ : 0.0F);
     const float high = __fmul_rz(scaled, power_of_two(-Limbs::kBits));
     return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(Limbs::kBits), scaled))};
   }
@@ -64,12 +65,6 @@ class Weigher {
 
  private:
   __device__ Weigher(float best, Tempering tempering, float unit) : best_(best), tempering_(tempering), unit_(unit) {}
-
-  __device__ static float fast_exp2(float exponent) {
-    float power = 0.0F;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-  }
 
   float best_;  // Times the gain.
   Tempering tempering_;

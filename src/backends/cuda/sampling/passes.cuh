@@ -21,7 +21,7 @@ __device__ __forceinline__ Mass weigh_row(Window window, Weigher weigher) {
     }
     mass += sum.mass();
   });
-  return storage().reducer.sum(Team::of_cluster(), mass);
+  return storage().reducer.sum(Cluster::current(), mass);
 }
 
 // Fills the root histogram for such a window. An atomic addition under a condition costs a branch, so every logit
@@ -47,7 +47,7 @@ __device__ __forceinline__ void bin_row_by_value(Window window, ValueBins bins) 
   });
   __syncthreads();
   if (warp_index() == 0) histogram.join_run(bins.tail());
-  histogram.seal(Team::of_cluster());
+  histogram.seal(Cluster::current());
 }
 
 // Bins hold whole tiles, so the members of a window of one value are counted by the warp and added at once.
@@ -65,13 +65,13 @@ __device__ __forceinline__ void bin_row_by_place(Window window, Histogram& histo
       tile.for_each_place(tile.members(), [&](Place place) { histogram.add(bins.bin(place), mass_at(place)); });
     }
   });
-  histogram.seal(Team::of_cluster());
+  histogram.seal(Cluster::current());
 }
 
 // Appends every block's outbox to this block's list, a warp for each. Reads from other blocks are slow and queue up,
 // so a warp reads its first entries along with their number, and no two warps read the same.
-__device__ __forceinline__ uint32_t pull_outboxes(const Team& team) {
-  static_assert(kWarps >= kMaxTeamSize);
+__device__ __forceinline__ uint32_t pull_outboxes(const Cluster& team) {
+  static_assert(kWarps >= kMaxClusterSize);
   Storage& shared = storage();
   if (warp_index() < team.size) {
     const Storage& other = *team.shared_of(warp_index(), &shared);
@@ -95,7 +95,7 @@ __device__ __forceinline__ Members gather_row(Window window) {
   Storage& shared = storage();
   if (threadIdx.x == 0) shared.gathered = shared.pulled = 0;
   __syncthreads();
-  const Team team = Team::of_cluster();
+  const Cluster team = Cluster::current();
   Place* outbox = team.alone() ? shared.list : shared.outbox;
   Extent extent;
   scan_row<T>(window, [&](const Tile<T>& tile) {

@@ -36,7 +36,7 @@ Status run(const SampleProblem& problem, const Launch& launch, const Plan& plan)
   const Grid grid = {.blocks = dim3(problem.rows * plan.team_size),
                      .threads = kThreads,
                      .shared_bytes = static_cast<int>(sizeof(Storage)) + split.stashed_tiles * tile_bytes(problem),
-                     .cluster_blocks = plan.team_size};
+                     .cluster_size = plan.team_size};
   switch (problem.logits.dtype) {
     case DType::kBFloat16: return launch_kernel<sample_kernel<Target, __nv_bfloat16>>(launch, grid, problem, split);
     case DType::kFloat16: return launch_kernel<sample_kernel<Target, __half>>(launch, grid, problem, split);

@@ -38,8 +38,8 @@ __device__ __forceinline__ Mass total_mass() {
 
 // No less than the mass of the member at which a search by value bins reaches `target`.
 __device__ __forceinline__ Mass heaviest_at(Mass target) {
-  const Pick pick = storage().root.pick(Team::of_cluster(), target);
-  Team::of_cluster().sync_shared();
+  const Pick pick = storage().root.pick(Cluster::current(), target);
+  Cluster::current().sync_shared();
   const Mass mass = storage().search.weigher.mass(root_value_bins().edge(pick.bin));
   return mass + (mass >> 16) + 1;  // The fast exponential is not quite monotonic.
 }
@@ -50,7 +50,7 @@ __device__ __forceinline__ Found find(Mass target) {
   Storage& shared = storage();
   Members members = shared.search.members;
   if (members.listed == 0) {
-    const Pick pick = shared.root.pick(Team::of_cluster(), target);
+    const Pick pick = shared.root.pick(Cluster::current(), target);
     const Window root = shared.search.members.window;
     members.window = root.intersect(root.is_one_value() ? PlaceBins(root, kTileBits).window(pick.bin)
                                                         : root_value_bins().window(pick.bin));
@@ -60,8 +60,8 @@ __device__ __forceinline__ Found find(Mass target) {
     members = gather_row<T>(members.window);
     if (members.listed != 0) break;
     bin_row_by_place<T>(members.window, shared.inner);
-    const Pick pick = shared.inner.pick(Team::of_cluster(), target);
-    Team::of_cluster().sync_shared();  // The next gather overwrites that histogram.
+    const Pick pick = shared.inner.pick(Cluster::current(), target);
+    Cluster::current().sync_shared();  // The next gather overwrites that histogram.
     members.window = members.window.intersect(PlaceBins(members.window, kTileBits).window(pick.bin));
     target -= pick.before;
   }

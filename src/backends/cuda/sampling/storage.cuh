@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/sampling/collectives.cuh"
 #include "backends/cuda/sampling/filters.cuh"
 #include "backends/cuda/sampling/histogram.cuh"
 #include "backends/cuda/sampling/order.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace sparsemla::gpu::sampling {
 

@@ -59,7 +59,7 @@ __device__ __forceinline__ void survey_part() {
 }
 
 // For one warp, after a barrier of the team.
-__device__ __forceinline__ Survey join_surveys(const Team& team) {
+__device__ __forceinline__ Survey join_surveys(const Cluster& team) {
   const bool reads = lane_index() < team.size;
   const uint4 minima =
       reduce_warp<Minimum>(reads ? *team.shared_of(lane_index(), &storage().surveyed) : Extent{}.minima);
@@ -75,7 +75,7 @@ __device__ __forceinline__ int segment_count() {
 class Segments {
  public:
   // After a barrier of the team.
-  __device__ explicit Segments(const Team& team) {
+  __device__ explicit Segments(const Cluster& team) {
     const uint32_t per_block = storage().part.split.segments_per_block;
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/sampling/storage.cuh"
 
 namespace sparsemla::gpu::sampling {
@@ -58,7 +59,8 @@ __device__ __forceinline__ uint32_t first_position(const T* row) {
 }
 
 template <class T>
-__device__ __forceinline__ RowPart part_of_row(const T* row, int32_t vocabulary, const Split& split, const Team& team) {
+__device__ __forceinline__ RowPart part_of_row(const T* row, int32_t vocabulary, const Split& split,
+                                               const Cluster& team) {
   const int32_t tiles_per_block = split.segments_per_block << split.segment_shift;
   const auto end = static_cast<int32_t>(first_position(row) + vocabulary);
   const int32_t last_tile = max(end - 1, 0) / kTileSize;
@@ -188,7 +190,7 @@ __device__ __forceinline__ void prefetch_if_few(uint32_t pending, const uint4* o
   constexpr int kLineVectors = 128 / sizeof(uint4);
   if (__popc(pending) > kFew || (pending >> lane_index() & 1) == 0 || !__isGlobal(offered)) return;
 #pragma unroll
-  for (int vector = 0; vector < PackedTile<T>::kTileVectors; vector += kLineVectors) prefetch_to_l2(offered + vector);
+  for (int vector = 0; vector < PackedTile<T>::kTileVectors; vector += kLineVectors) ptx::prefetch_l2(offered + vector);
 }
 
 // Calls visit(Tile) with whole warps, for each tile of the block that may hold members of the window. A window may end

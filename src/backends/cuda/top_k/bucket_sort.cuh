@@ -26,7 +26,7 @@ class BucketSort {
   // `keys[step]` belongs to `results[step * kThreads + threadIdx.x]`. Returns false, with nothing written, if the keys
   // crowd into a bucket or are too far apart.
   __device__ bool run(const Result* results, uint32_t count, const Key (&keys)[kOwn], const KeyScale<Key>& scale,
-                      const Team& team, const Output& output) {
+                      const Cluster& team, const Output& output) {
     if (scale.bits > 32) return false;
     const int place_bits = bit_width(count - 1);
     const int bucket_shift = max(scale.bits + place_bits - kBucketBits, 0);

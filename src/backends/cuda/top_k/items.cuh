@@ -9,8 +9,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::selection {
 
@@ -24,12 +24,12 @@ inline constexpr int kQuadItems = 4;
 template <class T>
 using Quad = Vector<T, kQuadItems>;
 
-// The items of each rank. Team sizes are powers of two.
-__device__ __forceinline__ int32_t share_size(int32_t items, const Team& team) {
+// The items of each rank. Cluster sizes are powers of two.
+__device__ __forceinline__ int32_t share_size(int32_t items, const Cluster& team) {
   return ((items + team.size * kShareUnit - 1) >> (31 - __clz(team.size * kShareUnit))) * kShareUnit;
 }
 
-__device__ __forceinline__ Range share_of_items(int32_t items, const Team& team) {
+__device__ __forceinline__ Range share_of_items(int32_t items, const Cluster& team) {
   const int32_t size = share_size(items, team);
   return {team.rank * size, min((team.rank + 1) * size, items)};
 }

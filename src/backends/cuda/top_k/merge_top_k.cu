@@ -82,14 +82,14 @@ using MergeSorter = Sorter<Candidate, MergeOutput>;
 
 __global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_constant__ MergeParams params) {
   const MergeTopKProblem& problem = params.problem;
-  const int32_t row = Team::of_cluster().index();
+  const int32_t row = Cluster::current().index();
   Selector<MergeItems::Key> selector(params.plan);
   await_input();
 
   const int32_t candidates = problem.parts * problem.candidates;
   const MergeOutput output(problem.out, row);
   const MergeSorter sorter(output, selector.sort_memory());
-  const auto share_of = [&](const Team& team) {
+  const auto share_of = [&](const Cluster& team) {
     const Range share = share_of_items(candidates, team);
     return MergeItems{params, row, share.begin, {0, share.size()}};
   };
@@ -112,10 +112,10 @@ __global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_c
 
 }  // namespace
 
-Status run(const MergeTopKProblem& problem, Target target, const Launch& launch) {
+Status run(const MergeTopKProblem& problem, const Arch& arch, const Launch& launch) {
   const Workload workload{problem.rows, problem.parts * problem.candidates, problem.k, false,
                           shared_sort_bytes(problem.k, sizeof(Candidate))};
-  const Plan plan = plan_selection(workload, target, launch.device);
+  const Plan plan = plan_selection(workload, arch, launch.device);
   const MergeParams params{problem, Divisor(max_of(problem.candidates, 1)), plan};
   const Grid grid = grid_for(plan, problem.rows);
   return launch_row_clusters<merge_top_k_kernel>(launch, grid, params);

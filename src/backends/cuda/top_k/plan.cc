@@ -6,19 +6,19 @@
 
 namespace sparsemla::gpu::selection {
 
-int team_size_for(int32_t rows, Target target, int device) {
-  if (target == Target::kPortable) return 1;
-  const int multiprocessors = device_info(device).multiprocessors;
+int team_size_for(int32_t rows, const Arch& arch, int device) {
+  if (!arch.has_clusters) return 1;
+  const int sm_count = device_info(device).sm_count;
   int size = kMaxClusterSize;
-  while (size > 1 && rows * size > multiprocessors) size /= 2;
+  while (size > 1 && rows * size > sm_count) size /= 2;
   return size;
 }
 
-Plan plan_selection(const Workload& workload, Target target, int device) {
-  Plan plan{.team_size = workload.columns <= kMaxItemsAlone ? 1 : team_size_for(workload.rows, target, device)};
+Plan plan_selection(const Workload& workload, const Arch& arch, int device) {
+  Plan plan{.team_size = workload.columns <= kMaxItemsAlone ? 1 : team_size_for(workload.rows, arch, device)};
   while (plan.team_size > 1 && workload.columns <= plan.team_size * (kMaxItemsAlone / 4)) plan.team_size /= 2;
-  // Blocks that follow another kernel fill a multiprocessor two at a time, so whole rows would leave some idle.
-  const bool all_fit_in_pairs = target == Target::kHopper && workload.rows <= device_info(device).multiprocessors;
+  // Blocks that follow another kernel fill an SM two at a time, so whole rows would leave some idle.
+  const bool all_fit_in_pairs = arch.has_clusters && workload.rows <= device_info(device).sm_count;
   if (plan.team_size == 1 && all_fit_in_pairs && workload.columns > 2 * kMaxItemsAlone) plan.team_size = 2;
   plan.by_groups = workload.has_maxima && searches_by_groups(workload.columns, workload.k, plan.team_size);
 

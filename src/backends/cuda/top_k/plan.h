@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/backend.h"
-#include "backends/cuda/index_scores/score_rows.h"
+#include "backends/cuda/arch/arch.h"
 
 namespace sparsemla::gpu::selection {
 
@@ -35,9 +35,6 @@ inline int shared_sort_bytes(int32_t k, int result_bytes) {
   return k <= kSortBytes / result_bytes ? k * result_bytes : 0;
 }
 
-// kPortable forms no clusters. Its plans stay within 99 KiB of shared memory.
-enum class Target { kPortable, kHopper };
-
 struct Workload {
   int32_t rows = 0;
   int32_t columns = 0;
@@ -53,9 +50,9 @@ struct Plan {
   int32_t shared_bytes = 0;
 };
 
-// The largest team with no more thread blocks in all than multiprocessors. Each has room for two, so all clusters fit.
-int team_size_for(int32_t rows, Target target, int device);
+// The largest team with no more thread blocks in all than SMs. Each has room for two, so all clusters fit.
+int team_size_for(int32_t rows, const Arch& arch, int device);
 
-Plan plan_selection(const Workload& workload, Target target, int device);
+Plan plan_selection(const Workload& workload, const Arch& arch, int device);
 
 }  // namespace sparsemla::gpu::selection

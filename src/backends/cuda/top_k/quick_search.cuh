@@ -65,7 +65,7 @@ struct Choice {
 class QuickSearch {
  public:
   // The team's storage is open.
-  __device__ QuickSearch(Team team, int32_t wanted, QuickStorage& shared)
+  __device__ QuickSearch(Cluster team, int32_t wanted, QuickStorage& shared)
       : team_(team), wanted_(wanted), shared_(shared) {}
 
   // `maxima` is optional and holds the best score of each group. It awaits earlier kernels before it reads either.
@@ -217,7 +217,7 @@ class QuickSearch {
     });
   }
 
-  Team team_;
+  Cluster team_;
   int32_t wanted_;
   QuickStorage& shared_;
   LinearCoder coder_{};

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::selection {
 
@@ -46,7 +47,7 @@ __device__ __forceinline__ void count_if_larger(Entry other, Entry mine, int32_t
 // The entries of float keys are never NaNs, so they may be held as doubles. Hopper compares those in one instruction.
 __device__ __forceinline__ void count_if_larger(double other, double mine, int32_t& larger) {
 #if __CUDA_ARCH__ == 900
-  asm("{ .reg .pred p; setp.gt.f64 p, %1, %2; @p add.s32 %0, %0, 1; }" : "+r"(larger) : "d"(other), "d"(mine));
+  ptx::increment_if_greater(other, mine, larger);
 #else
   count_if_larger(bits_as<uint64_t>(other), bits_as<uint64_t>(mine), larger);
 #endif

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/primitives/order_keys.cuh"
 #include "backends/cuda/top_k/items.cuh"
-#include "backends/cuda/primitives/cluster.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -36,14 +36,14 @@ struct RowItems {
   int32_t first_column = 0;
   bool listed = false;
 
-  __device__ static RowItems of_columns(const Row<T>& row, Order<T> order, const Team& team, const int32_t* groups) {
+  __device__ static RowItems of_columns(const Row<T>& row, Order<T> order, const Cluster& team, const int32_t* groups) {
     const int32_t begin = row.columns.begin & -kGroupColumns;
     const Range share = share_of_items(row.columns.empty() ? 0 : row.columns.end - begin, team);
     const int32_t first_column = begin + share.begin;
     return {row, order, groups, {max(row.columns.begin - first_column, 0), share.size()}, first_column};
   }
 
-  __device__ static RowItems of_groups(const Row<T>& row, Order<T> order, const Team& team, const int32_t* groups,
+  __device__ static RowItems of_groups(const Row<T>& row, Order<T> order, const Cluster& team, const int32_t* groups,
                                        int32_t total) {
     const int32_t count = share_of_items(total * kGroupColumns, team).size();
     RowItems items{row, order, groups, {}, 0, true};

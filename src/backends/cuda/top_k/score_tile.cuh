@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/top_k/code_tile.cuh"
 #include "backends/cuda/top_k/tally.cuh"
 
@@ -12,7 +14,7 @@ namespace sparsemla::gpu::selection {
 // The compiler would rather work an address out again at each use, and only then, than keep it in two registers.
 template <class T>
 __device__ __forceinline__ T* pinned(T* global) {
-  asm volatile("" : "+l"(global));
+  ptx::make_opaque(global);
   __builtin_assume(__isGlobal(global));
   return global;
 }
@@ -149,9 +151,7 @@ class ScoreTile {
   __device__ void load(uint32_t offset, float4& quad) const {
     const bool exists = offset + own_item() < span_.count;
     const float* from = own_ + span_.offset_of(offset, exists);
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global.v4.f32 {%0, %1, %2, %3}, [%5]; }"
-                 : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
-                 : "r"(uint32_t{exists}), "l"(from));
+    ptx::load_or_undefined(exists, from, quad);
   }
 
   Span span_;

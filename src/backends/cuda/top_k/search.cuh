@@ -41,8 +41,8 @@ struct SearchStorage {
 };
 
 __device__ __forceinline__ void await_input() {
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 }
 
 // All threads of the team call everything. A team barrier separates two searches.
@@ -65,7 +65,7 @@ class Search {
   }
 
   // The team has `count` items, and 0 < wanted < count. A second search keeps the first one's guess.
-  __device__ Cut find_cut(const Team& team, int32_t count, int32_t wanted) {
+  __device__ Cut find_cut(const Cluster& team, int32_t count, int32_t wanted) {
     count_by_guess(fminf(__fdividef(static_cast<float>(wanted), static_cast<float>(count)), 1));
     for (;;) {
       const Boundary boundary = shared_.tally.find_boundary(team, tile_.items().present.size(), wanted, tallies_++);
@@ -141,7 +141,7 @@ class Search {
   }
 
   // Of the team's competing items with this code. Without any, lowest > highest.
-  __device__ KeyRange range_of_keys(const Team& team, uint32_t code) const {
+  __device__ KeyRange range_of_keys(const Cluster& team, uint32_t code) const {
     KeyRange range{~Key{0}, 0};
     shared_.tally.clear();
     if (threadIdx.x == 0) shared_.lowest = range.lowest, shared_.highest = range.highest;
@@ -167,7 +167,7 @@ class Search {
   }
 
   // Gives every block the team's items with the boundary's code.
-  __device__ void gather_boundary(const Team& team, const Boundary& boundary) {
+  __device__ void gather_boundary(const Cluster& team, const Boundary& boundary) {
     for (int32_t first = 0; first < tile_.end(); first += kTileItems) {
       recall(first, boundary.code);
       const Marks marks = tile_.mark_equal(first, boundary.code);
@@ -185,7 +185,7 @@ class Search {
     shared_.mailbox.await(team, boundary.inside * sizeof(EntryOf<Key>), gathers_++);
   }
 
-  __device__ Cut rank_boundary(const Team& team, const Boundary& boundary, int32_t missing) {
+  __device__ Cut rank_boundary(const Cluster& team, const Boundary& boundary, int32_t missing) {
     shared_.boundary.clear();
     gather_boundary(team, boundary);
     shared_.boundary.take_largest(boundary.inside, missing, kLowestEntry<Items>, [&](EntryOf<Key> entry) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/cuda/primitives/request_lookup.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/top_k/quick_search.cuh"
 #include "backends/cuda/top_k/selection.h"
 #include "backends/cuda/top_k/selector.cuh"
@@ -87,14 +88,14 @@ class SelectionWriter {
 
 // A row of the chunk, as its team finds it.
 struct ScoredRow {
-  Team team;
+  Cluster team;
   int32_t index;  // In the batch.
   Token token;
   Row<float> scores;
   const float* maxima;
 
   // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
-  __device__ explicit ScoredRow(const SelectParams& params) : team(Team::of_cluster()) {
+  __device__ explicit ScoredRow(const SelectParams& params) : team(Cluster::current()) {
     const ScoringView& scoring = params.problem.scoring;
     const int32_t in_chunk = team.index();
     index = params.scored.rows.begin + in_chunk;
@@ -196,7 +197,7 @@ __device__ __forceinline__ void discard_lines([[maybe_unused]] const float* row,
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 1
   for (int32_t line = threadIdx.x; line < share.size() / kLineFloats; line += kThreads) {
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(row + share.begin + line * kLineFloats) : "memory");
+    ptx::discard_l2_line(row + share.begin + line * kLineFloats);
   }
 #endif
 }
@@ -209,7 +210,7 @@ __device__ __forceinline__ void discard_scores(const SelectParams& params, const
   if (share.size() > kMostDiscarded) return;
   discard_lines(row.scores.data, share);
   if (!kHasMaxima) return;
-  discard_lines(params.scored.maxima.row(Team::of_cluster().index()),
+  discard_lines(params.scored.maxima.row(Cluster::current().index()),
                 share_of_items(row.scores.columns.end / kGroupColumns, row.team));
 }
 
@@ -222,9 +223,9 @@ __global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_
   auto& shared = pinned_shared_storage<QuickStorage>();
   if (threadIdx.x == 0) shared.open();
   __syncwarp();
-  Team::of_cluster().announce_start();
+  Cluster::current().announce_start();
   const ScoredRow row(params);
-  Team::of_cluster().await_start();
+  Cluster::current().await_start();
   if (row.team.rank >= row.team.size) return;
 
   QuickSearch search(row.team, params.problem.k, shared);
@@ -253,23 +254,23 @@ struct Chunking {
 // The scoring kernel takes up to this many rows a pass over the keys.
 constexpr int32_t kRowsAPass = 16;
 
-// More than half of a Hopper multiprocessor's shared memory.
+// More than half of a Hopper SM's shared memory.
 constexpr int32_t kUnsharedBytes = 116 << 10;
 
 // The quick search saves latency. Where blocks run in many waves, its failures on short rows cost more.
 bool suits_quick_search(const SelectProblem& problem, int device) {
-  return problem.scoring.rows <= 4 * device_info(device).multiprocessors &&
+  return problem.scoring.rows <= 4 * device_info(device).sm_count &&
          problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
 }
 
-Plan fit_to_quick_search(Plan plan, const Workload& workload, Target target, int device) {
+Plan fit_to_quick_search(Plan plan, const Workload& workload, const Arch& arch, int device) {
   if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + QuickStorage::kGroupBytes);
-  if (target != Target::kHopper) return plan;
+  if (!arch.has_clusters) return plan;
 
-  // Blocks that follow another kernel fill a multiprocessor two at a time, unless only one fits. Clusters of more than
-  // two cannot then use all multiprocessors.
+  // Blocks that follow another kernel fill an SM two at a time, unless only one fits. Clusters of more than
+  // two cannot then use all SMs.
   const auto can_spread = [&] {
-    return workload.rows * plan.team_size <= device_info(device).multiprocessors / (plan.team_size > 2 ? 2 : 1);
+    return workload.rows * plan.team_size <= device_info(device).sm_count / (plan.team_size > 2 ? 2 : 1);
   };
   while (plan.team_size > 1 && workload.columns <= plan.team_size / 2 * kMaxItemsAlone) plan.team_size /= 2;
   if (!can_spread() && plan.team_size > 2 && workload.columns <= plan.team_size / 2 * kTileItems) plan.team_size /= 2;
@@ -277,7 +278,7 @@ Plan fit_to_quick_search(Plan plan, const Workload& workload, Target target, int
   return plan;
 }
 
-Chunking chunk(const SelectProblem& problem, Target target, int device, bool with_maxima) {
+Chunking chunk(const SelectProblem& problem, const Arch& arch, int device, bool with_maxima) {
   const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
   Chunking chunking{.score_stride = round_up(capacity, kLineFloats),
                     .maxima_stride = with_maxima ? round_up(ceil_div(capacity, kGroupColumns), kLineFloats) : 0,
@@ -289,15 +290,15 @@ Chunking chunk(const SelectProblem& problem, Target target, int device, bool wit
   }
   chunking.rows = std::min(problem.scoring.rows, most_rows);
   const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
-  chunking.plan = plan_selection(workload, target, device);
+  chunking.plan = plan_selection(workload, arch, device);
   chunking.tries_quick_search = suits_quick_search(problem, device);
-  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, target, device);
+  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, arch, device);
   return chunking;
 }
 
-Chunking plan_chunks(const SelectProblem& problem, Target target, int device) {
-  const Chunking chunking = chunk(problem, target, device, true);
-  return chunking.plan.by_groups ? chunking : chunk(problem, target, device, false);
+Chunking plan_chunks(const SelectProblem& problem, const Arch& arch, int device) {
+  const Chunking chunking = chunk(problem, arch, device, true);
+  return chunking.plan.by_groups ? chunking : chunk(problem, arch, device, false);
 }
 
 Status launch_search(const Chunking& chunking, const SelectParams& params, const Launch& launch) {
@@ -332,12 +333,12 @@ Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreR
 
 }  // namespace
 
-size_t workspace_size(const SelectProblem& problem, Target target, int device) {
-  return plan_chunks(problem, target, device).bytes();
+size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device) {
+  return plan_chunks(problem, arch, device).bytes();
 }
 
-Status run(const SelectProblem& problem, Target target, ScoreRows score_rows, const Launch& launch) {
-  return run_chunks(problem, plan_chunks(problem, target, launch.device), score_rows, launch);
+Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch) {
+  return run_chunks(problem, plan_chunks(problem, arch, launch.device), arch.score_rows, launch);
 }
 
 }  // namespace sparsemla::gpu::selection

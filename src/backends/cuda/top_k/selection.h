@@ -9,27 +9,26 @@
 
 namespace sparsemla::gpu::selection {
 
-size_t workspace_size(const SelectProblem& problem, Target target, int device);
-Status run(const SelectProblem& problem, Target target, ScoreRows score_rows, const Launch& launch);
+size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device);
+Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch);
 
-size_t workspace_size(const TopKProblem& problem, Target target, int device);
-Status run(const TopKProblem& problem, Target target, const Launch& launch);
+size_t workspace_size(const TopKProblem& problem, const Arch& arch, int device);
+Status run(const TopKProblem& problem, const Arch& arch, const Launch& launch);
 
-Status run(const MergeTopKProblem& problem, Target target, const Launch& launch);
+Status run(const MergeTopKProblem& problem, const Arch& arch, const Launch& launch);
 
-template <Target kTarget, ScoreRows kScoreRows>
+template <const Arch& kArch>
 inline constexpr Kernel<SelectProblem> kSelect{
-    .workspace_size = [](const SelectProblem& problem, int device) { return workspace_size(problem, kTarget, device); },
-    .run = [](const SelectProblem& problem,
-              const Launch& launch) { return run(problem, kTarget, kScoreRows, launch); }};
+    .workspace_size = [](const SelectProblem& problem, int device) { return workspace_size(problem, kArch, device); },
+    .run = [](const SelectProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
-template <Target kTarget>
+template <const Arch& kArch>
 inline constexpr Kernel<TopKProblem> kTopK{
-    .workspace_size = [](const TopKProblem& problem, int device) { return workspace_size(problem, kTarget, device); },
-    .run = [](const TopKProblem& problem, const Launch& launch) { return run(problem, kTarget, launch); }};
+    .workspace_size = [](const TopKProblem& problem, int device) { return workspace_size(problem, kArch, device); },
+    .run = [](const TopKProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
-template <Target kTarget>
+template <const Arch& kArch>
 inline constexpr Kernel<MergeTopKProblem> kMergeTopK{
-    .run = [](const MergeTopKProblem& problem, const Launch& launch) { return run(problem, kTarget, launch); }};
+    .run = [](const MergeTopKProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
 }  // namespace sparsemla::gpu::selection

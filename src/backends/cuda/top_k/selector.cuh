@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/top_k/compaction.cuh"
 #include "backends/cuda/top_k/row_items.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -21,7 +21,7 @@ template <class Key>
 class Selector {
  public:
   // It touches no global memory.
-  __device__ explicit Selector(const Plan& plan, Team team = Team::of_cluster())
+  __device__ explicit Selector(const Plan& plan, Cluster team = Cluster::current())
       : plan_(plan), shared_(pinned_shared_storage<Storage>()), team_(team) {
     if (team_.alone()) return;
     if (threadIdx.x == 0) shared_.search.open();
@@ -29,7 +29,7 @@ class Selector {
   }
 
   // The blocks that still work on the row.
-  __device__ const Team& team() const { return team_; }
+  __device__ const Cluster& team() const { return team_; }
   __device__ bool retired() const { return team_.rank >= team_.size; }
 
   // After `select`, one block finishes the row. Only that block gets the number of all results.
@@ -115,7 +115,7 @@ class Selector {
 
   const Plan& plan_;
   Storage& shared_;
-  Team team_;
+  Cluster team_;
   int32_t total_ = 0;
 };
 

@@ -4,10 +4,10 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/top_k/shortlist.cuh"
 #include "backends/cuda/top_k/top_k_rows.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
-#include "backends/cuda/primitives/cluster.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -47,7 +47,7 @@ __device__ __forceinline__ uint32_t max_of_own_column(uint32_t (&values)[kCount]
 
 // Warps of the whole team take turns at 4 KiB of the row.
 template <class T>
-__device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, const Team& team, uint32_t* keys) {
+__device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, const Cluster& team, uint32_t* keys) {
   constexpr int kLoads = 8;
   constexpr uint32_t kSpanLanes = kSpanColumns / kLoadColumns<T>;
   constexpr uint32_t kLoadSpans = kWarpSize / kSpanLanes;
@@ -128,10 +128,10 @@ __device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_constant__ TopKProblem problem) {
   auto& shared = pinned_shared_storage<SmallTopKStorage>();
-  const Team team = Team::of_cluster();
+  const Cluster team = Cluster::current();
   const int32_t row = team.index();
   team.sync_shared();  // The first block has started, so the others may write to it.
-  wait_for_earlier_kernels();
+  ptx::pdl_wait();
 
   const Order<T> order(problem.largest);
   const ShiftedRow<T> input(problem, row);
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_c
     reduce_spans(data, whole.size(), order, team, team.shared_of(0, shared.span_keys()));
     team.sync();
   }
-  let_next_kernel_start();  // Not sooner: its blocks would crowd into the few multiprocessors that have room.
+  ptx::pdl_launch_dependents();  // Not sooner: its blocks would crowd into the few SMs that have room.
   if (team.rank != 0) return;
 
   const int32_t spans = by_spans ? pick_spans(input.row, whole, wanted, shared) : 0;

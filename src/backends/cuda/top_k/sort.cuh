@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/top_k/bucket_sort.cuh"
 #include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/top_k/radix_sort.cuh"
-#include "backends/cuda/primitives/cluster.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -17,7 +17,7 @@ template <class Result, class Output>
 class SharedSort {
  public:
   // For all threads of a team whose blocks all hold the same results.
-  __device__ void run(Result* results, uint32_t count, const Team& team, const Output& output) {
+  __device__ void run(Result* results, uint32_t count, const Cluster& team, const Output& output) {
     if (count == 0) return;
     Key keys[kOwnResults<Result>];
 #pragma unroll
@@ -73,18 +73,18 @@ class Sorter {
   __device__ Sorter(const Output& output, std::byte* shared)
       : output_(output), shared_(reinterpret_cast<Result*>(shared)) {}
 
-  __device__ void add(const Team& team, int32_t place, const Result& result) const {
+  __device__ void add(const Cluster& team, int32_t place, const Result& result) const {
     if (shared_ == nullptr) return output_.store(place, result);
     team.shared_of(team.size - 1, shared_)[place] = result;
   }
 
   // For all threads of the team. Only the last rank needs the count. `spare` is kTileItems bytes of shared memory.
-  __device__ void finish(const Team& team, uint32_t count, std::byte* spare) const {
+  __device__ void finish(const Cluster& team, uint32_t count, std::byte* spare) const {
     team.sync();
     if (!team.is_last()) return;
     if (shared_ == nullptr) return sort_in_place(output_, count);
     static_assert(sizeof(SharedSort<Result, Output>) <= kTileItems);
-    reinterpret_cast<SharedSort<Result, Output>*>(spare)->run(shared_, count, Team{}, output_);
+    reinterpret_cast<SharedSort<Result, Output>*>(spare)->run(shared_, count, Cluster{}, output_);
   }
 
  private:

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::selection {
 

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
-#include "backends/cuda/top_k/coders.cuh"
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/registers.cuh"
+#include "backends/cuda/top_k/coders.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -36,12 +38,10 @@ class Tally {
   class Counter {
    public:
     __device__ explicit Counter(Tally& tally) : origin_(shared_address(tally.counts_) - kBytes * LinearCoder::kBias) {
-      asm volatile("" : "+r"(origin_));
+      ptx::make_opaque(origin_);
     }
 
-    __device__ void count(uint32_t biased_code) const {
-      asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(origin_ + kBytes * biased_code) : "memory");
-    }
+    __device__ void count(uint32_t biased_code) const { ptx::red_increment(origin_ + kBytes * biased_code); }
 
    private:
     static constexpr uint32_t kBytes = sizeof(uint32_t);
@@ -49,7 +49,7 @@ class Tally {
   };
 
   // For all threads of the team, with a team barrier between two calls. `items` is this block's number of them.
-  __device__ Boundary find_boundary(const Team& team, int32_t items, int32_t wanted, uint32_t round) {
+  __device__ Boundary find_boundary(const Cluster& team, int32_t items, int32_t wanted, uint32_t round) {
     __syncthreads();
     if (warp_index() < team.size) send_counts(team, items);
     mailbox_.await(team, team.size * sizeof(counts_), round);
@@ -59,7 +59,7 @@ class Tally {
     const int ranks_left = team.size - static_cast<int>(threadIdx.x % kEntryThreads);
     int32_t at_least = 0;
 #pragma unroll
-    for (int step = 0; step < kMaxTeamSize; step += kEntryThreads) {
+    for (int step = 0; step < kMaxClusterSize; step += kEntryThreads) {
       if (step < ranks_left) at_least += rows[step][code];
     }
     const bool enough = sum_over_entry_threads(at_least) >= wanted;
@@ -68,7 +68,7 @@ class Tally {
 
  private:
   // Warp r tells rank r how many items this block has from each code up.
-  __device__ void send_counts(const Team& team, int32_t items) {
+  __device__ void send_counts(const Cluster& team, int32_t items) {
     const uint4 counts = reinterpret_cast<const uint4*>(counts_)[lane_index()];
     const uint32_t from_x = warp_suffix_sum(counts.x + counts.y + counts.z + counts.w);
     const uint32_t from_y = from_x - counts.x;
@@ -77,7 +77,7 @@ class Tally {
     mailbox_.send(team, warp_index(), reinterpret_cast<uint4*>(at_least_[team.rank]) + lane_index(), at_least);
   }
 
-  __device__ Boundary describe(const Team& team, uint32_t code) const {
+  __device__ Boundary describe(const Cluster& team, uint32_t code) const {
     const bool is_rank = lane_index() < team.size;
     const int32_t above = is_rank ? at_least_[lane_index()][code + 1] : 0;
     const int32_t inside = is_rank ? at_least_[lane_index()][code] - above : 0;
@@ -91,10 +91,10 @@ class Tally {
             .most_from = __reduce_max_sync(kAllLanes, above + inside)};
   }
 
-  static_assert(kCodes == kEntriesAtOnce && kCodes == 4 * kWarpSize && kThreads / kWarpSize >= kMaxTeamSize);
+  static_assert(kCodes == kEntriesAtOnce && kCodes == 4 * kWarpSize && kThreads / kWarpSize >= kMaxClusterSize);
 
   alignas(16) uint32_t counts_[kCodes];
-  alignas(16) int32_t at_least_[kMaxTeamSize][kCodes + 8];  // Four ranks' rows lie in different banks.
+  alignas(16) int32_t at_least_[kMaxClusterSize][kCodes + 8];  // Four ranks' rows lie in different banks.
   Mailbox mailbox_;
 };
 

@@ -13,49 +13,49 @@ constexpr int32_t kMaxGridRows = 65535;
 constexpr int64_t kShortShareBytes = 512 << 10;
 
 // The size of a team for the small-k kernel, or 0 if the general one is needed or faster.
-int small_k_team_size(const TopKProblem& problem, Target target, int device) {
+int small_k_team_size(const TopKProblem& problem, const Arch& arch, int device) {
   if (problem.k > kMaxSmallK || problem.x.dtype == DType::kInt64 || problem.columns > kMaxSpans * kSpanColumns)
     return 0;
   if (problem.columns <= kMaxColumnsWithoutSpans) return 1;
-  const int size = team_size_for(problem.rows, target, device);
-  const int multiprocessors = device_info(device).multiprocessors;
-  const bool fills_device = problem.rows * size * 3 >= multiprocessors;
+  const int size = team_size_for(problem.rows, arch, device);
+  const int sm_count = device_info(device).sm_count;
+  const bool fills_device = problem.rows * size * 3 >= sm_count;
   if (!fills_device && int64_t{problem.columns} * size_of(problem.x.dtype) > size * kShortShareBytes) return 0;
-  // Clusters of more than two pack badly, so on a nearly full device their blocks share multiprocessors.
-  return size > 2 && problem.rows * size * 3 > 2 * multiprocessors ? size / 2 : size;
+  // Clusters of more than two pack badly, so on a nearly full device their blocks share SMs.
+  return size > 2 && problem.rows * size * 3 > 2 * sm_count ? size / 2 : size;
 }
 
 // Every block of a team deals all results into buckets, so only the ranking gains from a second one.
-int sort_team_size(const TopKProblem& problem, Target target, int device) {
+int sort_team_size(const TopKProblem& problem, const Arch& arch, int device) {
   constexpr int32_t kMaxSortedAlone = 1024;
   if (problem.order != TopKOrder::kValue || problem.k <= 1) return 0;
-  return problem.k <= kMaxSortedAlone ? 1 : std::min(team_size_for(problem.rows, target, device), 2);
+  return problem.k <= kMaxSortedAlone ? 1 : std::min(team_size_for(problem.rows, arch, device), 2);
 }
 
 }  // namespace
 
-TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device) {
-  if (const int team_size = small_k_team_size(problem, target, device); team_size > 0) {
+TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device) {
+  if (const int team_size = small_k_team_size(problem, arch, device); team_size > 0) {
     return {.selection = {.team_size = team_size}, .small_k = true};
   }
   const int element_bytes = size_of(problem.x.dtype);
   // A misaligned row touches one more group.
   const int64_t stride = round_up(ceil_div(problem.columns, kGroupColumns) + 1, 32);
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
-  const int sorters = sort_team_size(problem, target, device);
+  const int sorters = sort_team_size(problem, arch, device);
   const Workload workload{problem.rows, problem.columns, problem.k, true};
-  const Plan plan = plan_selection(workload, target, device);
+  const Plan plan = plan_selection(workload, arch, device);
   if (!plan.by_groups) return {plan, problem.rows, 0, sorters};
   return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sorters};
 }
 
-size_t workspace_size(const TopKProblem& problem, Target target, int device) {
-  const TopKPlan plan = plan_top_k(problem, target, device);
+size_t workspace_size(const TopKProblem& problem, const Arch& arch, int device) {
+  const TopKPlan plan = plan_top_k(problem, arch, device);
   return static_cast<size_t>(plan.chunk_rows * plan.maxima_stride * size_of(problem.x.dtype));
 }
 
-Status run(const TopKProblem& problem, Target target, const Launch& launch) {
-  const TopKPlan plan = plan_top_k(problem, target, launch.device);
+Status run(const TopKProblem& problem, const Arch& arch, const Launch& launch) {
+  const TopKPlan plan = plan_top_k(problem, arch, launch.device);
   const bool integers = problem.x.dtype == DType::kInt32 || problem.x.dtype == DType::kInt64;
   return integers ? run_top_k_integers(problem, plan, launch) : run_top_k_floats(problem, plan, launch);
 }

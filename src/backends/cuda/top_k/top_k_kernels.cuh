@@ -42,8 +42,8 @@ __device__ __forceinline__ Vector<T, kCount> load_or_fill(const T* data, int32_t
 template <class T>
 __global__ void __launch_bounds__(kMaximaThreads) group_maxima_kernel(const __grid_constant__ TopKParams<T> params) {
   constexpr int kGroupLanes = kGroupColumns / kLoadColumns<T>;
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Order<T> order(params.problem.largest);
   const Row<T> row = ShiftedRow<T>(params.problem, params.first_row + blockIdx.y).row;
   const auto block_first = static_cast<int32_t>(blockIdx.x * kMaximaBlockColumns<T>);
@@ -73,7 +73,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     top_k_kernel(const __grid_constant__ TopKParams<T> params) {
   const TopKProblem& problem = params.problem;
-  const int32_t row = params.first_row + Team::of_cluster().index();
+  const int32_t row = params.first_row + Cluster::current().index();
   Selector<typename Order<T>::Key> selector(params.plan);
   await_input();
 
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     }
   };
   const int32_t count =
-      selector.select(input.row, params.maxima.row(Team::of_cluster().index()), order, problem.wanted(row), write);
+      selector.select(input.row, params.maxima.row(Cluster::current().index()), order, problem.wanted(row), write);
   if (selector.finishes_row()) TopKOutput<T>(problem, row).pad(count, problem.k);
 }
 

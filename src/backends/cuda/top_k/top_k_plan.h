@@ -20,7 +20,7 @@ struct TopKPlan {
   bool small_k = false;       // Then only the team's size counts.
 };
 
-TopKPlan plan_top_k(const TopKProblem& problem, Target target, int device);
+TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device);
 
 // Each in a file of its own, to keep builds quick.
 Status run_top_k_floats(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch);

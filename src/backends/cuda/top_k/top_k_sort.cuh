@@ -5,9 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/top_k/sort.cuh"
 #include "backends/cuda/top_k/top_k_rows.cuh"
-#include "backends/cuda/ptx/shared_memory.cuh"
 
 namespace sparsemla::gpu::selection {
 
@@ -33,11 +33,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     sort_top_k_kernel(const __grid_constant__ TopKProblem problem) {
   constexpr int kOwn = kOwnResults<TopKResult<T>>;
   auto& shared = pinned_shared_storage<TopKSortStorage<T>>();
-  const Team team = Team::of_cluster();
+  const Cluster team = Cluster::current();
   const TopKOutput<T> output(problem, team.index());
   const auto k = static_cast<uint32_t>(problem.k);
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (k > kOwn * kThreads) return sort_in_place(output, count_results(output, k));
 
   TopKResult<T> own[kOwn] = {};

@@ -1,23 +1,29 @@
-#include "backends/backend.h"
-#include "backends/cuda/attention/dispatch.h"
-#include "backends/cuda/top_k/selection.h"
+// Ampere and every later GPU: mma.sync and cp.async.
+#include "backends/cuda/arch/kernel_table.h"
 #include "backends/cuda/index_scores/sm80/index_scores.h"
 #include "backends/cuda/sampling/sm80/sample.h"
 
-namespace sparsemla::sm80 {
+namespace sparsemla::gpu::sm80 {
 
 struct AttentionArch;
 
+namespace {
+
+constexpr attention::Kernels kAttention{.variants = attention::find_variants<AttentionArch>};
+
+constexpr Arch kArch{
+    .has_clusters = false,
+    .attention = kAttention,
+    .index_scores = index_scores,
+    .score_rows = score_rows,
+    .sample = sample,
+};
+
+}  // namespace
+
 const KernelTable& kernels() {
-  static const KernelTable table{
-      gpu::attention::kKernel<gpu::attention::find_variants<AttentionArch>>,
-      Kernel<IndexScoresProblem>{.run = index_scores},
-      gpu::selection::kSelect<gpu::selection::Target::kPortable, score_rows>,
-      gpu::selection::kTopK<gpu::selection::Target::kPortable>,
-      gpu::selection::kMergeTopK<gpu::selection::Target::kPortable>,
-      Kernel<SampleProblem>{.run = sample},
-  };
+  static const KernelTable table = make_kernel_table<kArch>();
   return table;
 }
 
-}  // namespace sparsemla::sm80
+}  // namespace sparsemla::gpu::sm80

@@ -4,10 +4,11 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/general/storage.cuh"
-#include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm80 {
+namespace sparsemla::gpu::sm80 {
 
 struct AttentionArch {
   static constexpr int kTileKeys = 32;
@@ -53,7 +54,7 @@ struct AttentionArch {
     Columns<kLines> columns;
 #pragma unroll
     for (int block = 0; block < kLines / 8; ++block)
-      gpu::load_blocks(columns.blocks[block], lane_row + block * 8 * 128);
+      ptx::ldmatrix_x4(columns.blocks[block], lane_row + block * 8 * 128);
     return columns;
   }
 
@@ -67,8 +68,8 @@ struct AttentionArch {
     for (float& sum : sums) sum = overwrite ? 0.0F : sum;
 #pragma unroll
     for (int block = 0; block < kSums / 4; ++block) {
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows.blocks[0], columns.blocks[block][0], columns.blocks[block][1]);
-      gpu::mma_16x8x16<kType>(sums + 4 * block, rows.blocks[1], columns.blocks[block][2], columns.blocks[block][3]);
+      ptx::mma_m16n8k16<kType>(sums + 4 * block, rows.blocks[0], columns.blocks[block][0], columns.blocks[block][1]);
+      ptx::mma_m16n8k16<kType>(sums + 4 * block, rows.blocks[1], columns.blocks[block][2], columns.blocks[block][3]);
     }
   }
 
@@ -80,7 +81,7 @@ struct AttentionArch {
                                                         int lane, const uint32_t (&pairs)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      (&operand.piece(first_line + (lane / 4 & 6), 2 * i + lane / 4 % 2).x)[lane % 4] = gpu::transpose_block(pairs[i]);
+      (&operand.piece(first_line + (lane / 4 & 6), 2 * i + lane / 4 % 2).x)[lane % 4] = ptx::movmatrix_trans(pairs[i]);
   }
 
   __device__ __forceinline__ static void publish_operands() {}
@@ -89,12 +90,11 @@ struct AttentionArch {
   // The selector extends two bytes by their signs; the shift then lines their fields up with f16's.
   template <int kSelector>
   __device__ __forceinline__ static uint32_t widen_pair(uint32_t bytes) {
-    uint32_t extended = 0;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(bytes), "n"(kSelector));
+    const uint32_t extended = ptx::prmt<kSelector>(bytes);
     const uint32_t pair = (extended << 7) & 0xBF80BF80;
     // Only NaN, which is all ones, carries into the top bit of the exponent.
     return pair | ((pair + 0x00800080) & 0x40004000);
   }
 };
 
-}  // namespace sparsemla::sm80
+}  // namespace sparsemla::gpu::sm80

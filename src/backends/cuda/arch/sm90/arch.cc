@@ -1,21 +1,31 @@
-#include "backends/backend.h"
-#include "backends/cuda/top_k/selection.h"
-#include "backends/cuda/attention/dispatch_sm90.h"
+// Hopper: wgmma, TMA and clusters.
+#include "backends/cuda/arch/kernel_table.h"
+#include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/attention/variants_sm90.h"
 #include "backends/cuda/index_scores/sm90/index_scores.h"
 #include "backends/cuda/sampling/sm90/sample.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
+
+struct AttentionArch;
+
+namespace {
+
+constexpr attention::Kernels kAttention{.variants = attention_variants, .launch_short = short_parts::launch_parts};
+
+constexpr Arch kArch{
+    .has_clusters = true,
+    .attention = kAttention,
+    .index_scores = index_scores,
+    .score_rows = score_rows,
+    .sample = sample,
+};
+
+}  // namespace
 
 const KernelTable& kernels() {
-  static const KernelTable table{
-      Kernel<AttentionProblem>{.workspace_size = attention_workspace_size, .run = attention},
-      Kernel<IndexScoresProblem>{.run = index_scores},
-      gpu::selection::kSelect<gpu::selection::Target::kHopper, score_rows>,
-      gpu::selection::kTopK<gpu::selection::Target::kHopper>,
-      gpu::selection::kMergeTopK<gpu::selection::Target::kHopper>,
-      Kernel<SampleProblem>{.run = sample},
-  };
+  static const KernelTable table = make_kernel_table<kArch>();
   return table;
 }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

@@ -3,12 +3,20 @@
 
 #include <cstdint>
 
-#include "backends/cuda/attention/producer/row_copies.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/attention/producer/row_copies.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90 {
+#ifndef SPARSEMLA_SPARE
+#define SPARSEMLA_SPARE 64
+#endif
+namespace sparsemla::gpu::sm90 {
 
 struct AttentionArch {
   using Pace = gpu::attention::Pace;
@@ -40,82 +48,79 @@ struct AttentionArch {
     constexpr int kScorer = 4 * 128 - kLoader - 2 * kAdder;
     constexpr int kOwn = kRole == Role::kLoader ? kLoader : kRole == Role::kAdder ? kAdder : kScorer;
     if constexpr (kOwn < 128) {
-      shrink_registers<kOwn>();
+      ptx::setmaxnreg_dec<kOwn>();
     } else {
-      grow_registers<kOwn>();
+      ptx::setmaxnreg_inc<kOwn>();
     }
   }
 
   // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
   template <class Row>
   __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const gpu::attention::WarpRows& rows,
-                                                   gpu::PhaseBarrier& filled, bool read_once) {
+                                                   gpu::Mbarrier& full, bool read_once) {
     constexpr int kAtOnce = 4;
     constexpr int kRows = gpu::attention::kWarpKeys;
-    const uint64_t policy = l2_policy(!read_once);
+    const uint64_t policy = ptx::l2_policy(!read_once);
     const std::byte* own = rows.values(gpu::lane_index());
-    if (elect_lane()) expect_bytes(filled, Row::kCopiedBytes * kRows);
+    if (ptx::elect_one()) full.expect_tx(Row::kCopiedBytes * kRows);
 #pragma unroll
     for (int first = 0; first < kRows; first += kAtOnce) {
       const std::byte* from[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) from[i] = gpu::pointer_of_lane(own, first + i);
-      if (elect_lane()) {
+      if (ptx::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          bulk_copy(to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, filled, policy);
+          ptx::tma_load_1d(to + (first + i) * Row::kStride, from[i], Row::kCopiedBytes, full, policy);
       }
     }
   }
 
-  // By any lanes, before they arrive on `filled`.
+  // By any lanes, before they arrive on `full`.
   __device__ __forceinline__ static void copy_bytes(gpu::SharedAddress to, const void* from, uint32_t bytes,
-                                                    gpu::PhaseBarrier& filled) {
-    expect_bytes(filled, bytes);
-    bulk_copy(to, from, bytes, filled, l2_policy(true));
+                                                    gpu::Mbarrier& full) {
+    full.expect_tx(bytes);
+    ptx::tma_load_1d(to, from, bytes, full, ptx::l2_policy(true));
   }
 
   // Bytes 0 and 1, then bytes 2 and 3, as f16 pairs.
   __device__ __forceinline__ static void widen(uint32_t bytes, uint32_t& first, uint32_t& second) {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(first), "=r"(second)
-        : "r"(bytes));
+    ptx::e4m3x4_to_f16x2(bytes, first, second);
   }
 
   // Bytes 0 and 2, then bytes 1 and 3. It names a value made `earlier` only so as to run after it: ptxas would move the
   // shuffle right behind the load of the bytes, and wait there.
   __device__ __forceinline__ static void widen_interleaved(uint32_t bytes, uint32_t earlier, uint32_t& first,
                                                            uint32_t& second) {
-    asm("prmt.b32 %0, %0, %1, 0x3120;" : "+r"(bytes) : "r"(earlier));
-    widen(bytes, first, second);
+    widen(ptx::prmt<0x3120>(bytes, earlier), first, second);
   }
 
   // The right side of a product: 32 values of each line, from `offset` bytes past `operands`.
   template <int kLines>
   __device__ __forceinline__ static uint64_t columns_at(gpu::SharedAddress operands, int offset) {
-    return opaque_swizzled_descriptor(operands) + offset / 16;
+    return ptx::opaque_swizzled_descriptor(operands) + offset / 16;
   }
 
-  __device__ __forceinline__ static void begin_products() { fence_products(); }
+  __device__ __forceinline__ static void begin_products() { ptx::wgmma_fence(); }
 
   // Starts sums += rows x columns.
   template <DType kType, int kSums>
   __device__ __forceinline__ static void add_products(float (&sums)[kSums], const gpu::attention::Fragments& rows,
                                                       uint64_t columns, bool overwrite = false) {
-    wgmma_from_registers<kType>(sums, rows.blocks[0], columns, overwrite);
-    wgmma_from_registers<kType>(sums, rows.blocks[1], columns + 32 / 16, false);
+    ptx::wgmma_rs<kType>(sums, rows.blocks[0], columns, overwrite);
+    ptx::wgmma_rs<kType>(sums, rows.blocks[1], columns + 32 / 16, false);
   }
 
   // Waits for the batch before this one, so that the registers of its rows can be reused.
   __device__ __forceinline__ static void end_products() {
-    commit_products();
-    wait_for_products<1>();
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
   }
 
   template <int kSums>
   __device__ __forceinline__ static void finish_products(float (&sums)[kSums]) {
-    wait_for_products<0>();
-    pin_registers(sums);
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(sums);
   }
 
   // Lane 4r + a holds keys r and r + 8 of every 16, for line `first_line` + 2a.
@@ -124,13 +129,11 @@ struct AttentionArch {
                                                         int lane, const uint32_t (&pairs)[4]) {
     const gpu::SharedAddress row =
         gpu::shared_address(&operand.piece(first_line + (lane & 6), lane / 8 * 2 + lane % 2));
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(pairs[0]),
-                 "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                 : "memory");
+    ptx::stmatrix_x4_trans(row, pairs);
   }
 
   // Comes between writing an operand and the barrier that hands it over.
-  __device__ __forceinline__ static void publish_operands() { fence_async_proxy(); }
+  __device__ __forceinline__ static void publish_operands() { ptx::fence_proxy_async(); }
 };
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

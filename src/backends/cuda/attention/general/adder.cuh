@@ -9,6 +9,8 @@
 #include "backends/cuda/attention/general/query_conversion.cuh"
 #include "backends/cuda/attention/general/softmax.cuh"
 #include "backends/cuda/attention/general/value_sums.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -58,7 +60,7 @@ class Adder {
     for (int first = warp * kWarpLines; first < Config::kLines; first += Config::kStageLines) {
       const std::byte* own = shared_.warp_rows(params_, position_, warp / kAdderSquads) +
                              warp % kAdderSquads * kWarpLines * Config::kLineBytes;
-      shared_.scored[position_.stage].wait(position_.lap_parity);
+      shared_.scored[position_.stage].wait(position_.phase);
       convert_queries<Config, kWarpLines>(params_, shared_, first, seat_.lane, [&](int line) {
         const std::byte* latent = own + (line - first) * Config::kLineBytes;
         return line < lines ? QueryShare<Config>::read(latent, latent + 2 * kValueChannels, seat_.lane)
@@ -74,8 +76,8 @@ class Adder {
     uint32_t flags = 0;
     do {
       // Keeps the compiler from holding all that follows from the lane in registers.
-      if constexpr (Config::kCrowded) asm volatile("" : "+r"(seat_.lane));
-      shared_.scored[position_.stage].wait(position_.lap_parity);
+      if constexpr (Config::kCrowded) ptx::make_opaque(seat_.lane);
+      shared_.scored[position_.stage].wait(position_.phase);
       flags = shared_.tile_flags(position_.stage);
       if ((flags & Header::kSomeKeySeen) != 0) {
         add_tile(softmax, sums);
@@ -111,7 +113,8 @@ class Adder {
     if (softmax.owns_line()) {
       float& factor = shared_.destinations[softmax.own_line()].factor;
       factor = output_factor(factor, totals) * Softmax<Config>::sum_unit() *
-               fast_exp2(own.reference - totals.reference) * shared_key_factor<Config>(params_.problem.keys.cache);
+               ptx::exp2_approx(own.reference - totals.reference) *
+               shared_key_factor<Config>(params_.problem.keys.cache);
     }
     Barrier::sync();
     paired ? partner.merge_and_store(sums) : store(item, sums);
@@ -120,7 +123,7 @@ class Adder {
   }
 
   __device__ __forceinline__ void free_keys() {
-    shared_.key_ring.freed[position_.stage].arrive();
+    shared_.key_ring.empty[position_.stage].arrive();
     position_.advance(params_);
   }
 

@@ -28,7 +28,7 @@ __device__ __forceinline__ void store_pair(const Destination& line, int channel,
   if constexpr (kType == DType::kFloat32) {
     *reinterpret_cast<float2*>(to) = pair;
   } else {
-    *reinterpret_cast<uint32_t*>(to) = pack_pair<kType>(pair.x, pair.y);
+    *reinterpret_cast<uint32_t*>(to) = ptx::pack_pair<kType>(pair.x, pair.y);
   }
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "backends/cuda/attention/general/adder.cuh"
-#include "backends/cuda/attention/producer/loader.cuh"
 #include "backends/cuda/attention/general/scorer.cuh"
 #include "backends/cuda/attention/general/stage_sender.cuh"
+#include "backends/cuda/attention/producer/loader.cuh"
 #include "backends/cuda/attention/variant.h"
 
 namespace sparsemla::gpu::attention {
@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::Arch::resident_block
     if (paired) shared.open_mailboxes();
   }
   __syncthreads();
-  if (paired) Team::of_cluster().announce_start();
-  let_next_kernel_start();
+  if (paired) Cluster::current().announce_start();
+  ptx::pdl_launch_dependents();
 
   // Each role waits for earlier kernels itself: the loaders after their prefetches.
   const int squad = take_seat<Config>(params).squad;

@@ -8,7 +8,9 @@
 #include "backends/cuda/attention/general/product_stream.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -35,7 +37,7 @@ class KeyProducts {
                 KeyScales<Config>(rows + (seat.row() + 8) * Row::kStride)} {
 #pragma unroll
     for (int group = 0; group < Row::kGroups; ++group)
-      remainders_[group] = pack_pair<DType::kFloat16>(scales_[0].remainder(group), scales_[1].remainder(group));
+      remainders_[group] = ptx::pack_pair<DType::kFloat16>(scales_[0].remainder(group), scales_[1].remainder(group));
   }
 
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
@@ -93,8 +95,8 @@ class KeyProducts {
       stream_products<Config, 2 * Row::kPlainChunks, Config::kKeyPace.plain()>(
           [&](int step) {
             Fragments keys;
-            load_blocks(keys.blocks[0], lane_row_ + Row::kPlainOffset + step * 64);
-            load_blocks(keys.blocks[1], lane_row_ + Row::kPlainOffset + step * 64 + 32);
+            ptx::ldmatrix_x4(keys.blocks[0], lane_row_ + Row::kPlainOffset + step * 64);
+            ptx::ldmatrix_x4(keys.blocks[1], lane_row_ + Row::kPlainOffset + step * 64 + 32);
             return keys;
           },
           [&](int /*step*/, Fragments keys) {
@@ -115,7 +117,7 @@ class KeyProducts {
       stream_products<Config, 2 * Row::kQuantizedChunks, Config::kKeyPace>(
           [&](int step) {
             ByteBlocks bytes;
-            load_blocks(bytes.blocks, lane_row_ + Row::kQuantizedOffset + step * 32);
+            ptx::ldmatrix_x4(bytes.blocks, lane_row_ + Row::kQuantizedOffset + step * 32);
             return bytes;
           },
           [&](int step, const ByteBlocks& bytes) {
@@ -127,7 +129,7 @@ class KeyProducts {
             }
             if constexpr (kScalesKeys) {
               const uint32_t both = remainders_[step / kGroupSteps];
-              scale<DType::kFloat16>(keys, half_twice<0>(both), half_twice<1>(both));
+              scale<DType::kFloat16>(keys, ptx::half_twice<0>(both), ptx::half_twice<1>(both));
             }
             // After the last batch's widening, which then hides the wait.
             constexpr int kBatch = Config::kKeyPace.batch;
@@ -150,7 +152,7 @@ class KeyProducts {
 #pragma unroll
     for (int key = 0; key < 2; ++key) {
       ratios[key] = scales_[key].nonzero(group);
-      if (group + 1 < Row::kGroups) ratios[key] *= fast_reciprocal(scales_[key].nonzero(group + 1));
+      if (group + 1 < Row::kGroups) ratios[key] *= ptx::rcp_approx(scales_[key].nonzero(group + 1));
     }
     Arch::finish_products(sums);
 #pragma unroll
@@ -163,7 +165,7 @@ class KeyProducts {
     for (auto& blocks : keys.blocks) {
 #pragma unroll
       for (int block = 0; block < 4; ++block)
-        blocks[block] = multiply_pairs<kType>(blocks[block], block % 2 == 0 ? upper : lower);
+        blocks[block] = ptx::multiply_pairs<kType>(blocks[block], block % 2 == 0 ? upper : lower);
     }
   }
 

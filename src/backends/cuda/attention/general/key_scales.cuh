@@ -47,7 +47,7 @@ class KeyScales {
   }
 
   // Twice in bf16: what puts plain values on the same footing, and with `shift` plain keys.
-  __device__ __forceinline__ uint32_t inverse(int shift = 0) const { return bf16_power_twice(shift - exponent_); }
+  __device__ __forceinline__ uint32_t inverse(int shift = 0) const { return ptx::bf16_power_twice(shift - exponent_); }
 
  private:
   // Remainders stay below 2^7, and 448 * 2^7 still fits in f16.

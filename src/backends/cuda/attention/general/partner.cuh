@@ -4,8 +4,9 @@
 
 #include <cstdint>
 
-#include "backends/cuda/attention/totals.cuh"
 #include "backends/cuda/attention/general/value_sums.cuh"
+#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/math.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -14,7 +15,7 @@ template <class Config>
 class Partner {
  public:
   __device__ __forceinline__ Partner(const Params& params, Storage<Config>& shared, const Seat& seat)
-      : params_(params), shared_(shared), seat_(seat), team_{Team::of_cluster().rank, 2} {}
+      : params_(params), shared_(shared), seat_(seat), team_{Cluster::current().rank, 2} {}
 
   // Where the thread owns a line, returns the totals of both parts.
   __device__ __forceinline__ SoftmaxTotals merge_totals(const SoftmaxTotals& own, bool owns_line, int line) const {
@@ -27,7 +28,7 @@ class Partner {
     const float reference = fmaxf(own.reference, other.reference);
     // Not fused, so that both blocks get the same bits.
     const auto mass_of = [&](const SoftmaxTotals& part) {
-      return __fmul_rn(part.mass, fast_exp2(part.reference - reference));
+      return __fmul_rn(part.mass, ptx::exp2_approx(part.reference - reference));
     };
     return {reference, mass_of(own) + mass_of(other), fmaxf(own.peak, other.peak)};
   }
@@ -66,7 +67,7 @@ class Partner {
   const Params& params_;
   Storage<Config>& shared_;
   const Seat& seat_;
-  const Team team_;
+  const Cluster team_;
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -35,9 +35,9 @@ class LineConverter {
       : share_(share), line_(line), lane_(lane) {
     uint32_t largest = 0;
 #pragma unroll
-    for (uint32_t pair : share.pairs) largest = larger_magnitudes<kType>(largest, pair);
+    for (uint32_t pair : share.pairs) largest = ptx::max_abs<kType>(largest, pair);
     largest = __reduce_max_sync(kAllLanes, max(largest & 0xFFFF, largest >> 16));
-    exponent_ = min(4 + 127 - static_cast<int>(__float_as_uint(unpack_pair<kType>(largest).x) >> 23), 100);
+    exponent_ = min(4 + 127 - static_cast<int>(__float_as_uint(ptx::unpack_pair<kType>(largest).x) >> 23), 100);
   }
 
   // The line is multiplied by 2 to this power. That brings its largest magnitude to [16, 32), where f16 holds the rest
@@ -83,17 +83,17 @@ class LineConverter {
   }
 
   __device__ __forceinline__ uint32_t scaled_bf16(int pair) const {
-    return multiply_pairs<DType::kBFloat16>(share_.pairs[pair], bf16_power_twice(exponent_));
+    return ptx::multiply_pairs<DType::kBFloat16>(share_.pairs[pair], ptx::bf16_power_twice(exponent_));
   }
 
   __device__ __forceinline__ float2 scaled(int pair) const {
-    if constexpr (kType == DType::kBFloat16) return unpack_pair<kType>(scaled_bf16(pair));
-    const float2 values = unpack_pair<kType>(share_.pairs[pair]);
+    if constexpr (kType == DType::kBFloat16) return ptx::unpack_pair<kType>(scaled_bf16(pair));
+    const float2 values = ptx::unpack_pair<kType>(share_.pairs[pair]);
     return {values.x * power_of_two(exponent_), values.y * power_of_two(exponent_)};
   }
 
   __device__ __forceinline__ uint32_t halves(int pair) const {
-    return pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
+    return ptx::pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
   }
 
   // Plain channels are multiplied in the units of the sums.
@@ -103,14 +103,14 @@ class LineConverter {
 
   __device__ __forceinline__ uint32_t plain(int pair) const {
     if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) {
-      return multiply_pairs<kType>(scaled_bf16(pair), bf16_power_twice(-Row::kSumShift));
+      return ptx::multiply_pairs<kType>(scaled_bf16(pair), ptx::bf16_power_twice(-Row::kSumShift));
     }
-    return pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
+    return ptx::pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
   }
 
   __device__ __forceinline__ uint32_t rest(int pair) const {
-    const float2 first = unpack_pair<Row::kPlainType>(plain(pair));
-    return pack_pair<Row::kPlainType>(shifted(pair).x - first.x, shifted(pair).y - first.y);
+    const float2 first = ptx::unpack_pair<Row::kPlainType>(plain(pair));
+    return ptx::pack_pair<Row::kPlainType>(shifted(pair).x - first.x, shifted(pair).y - first.y);
   }
 
   const QueryShare<Config>& share_;

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/general/key_products.cuh"
-#include "backends/cuda/attention/masking.cuh"
 #include "backends/cuda/attention/general/stage_sender.cuh"
+#include "backends/cuda/attention/masking.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -29,7 +29,7 @@ class Scorer {
     if (item) StageSender<Config>(params_, shared_).send_queries(seat_, item);
     for (; item; item = partition.next_item(seat_.team, item)) {
       for (int line = 0; line < Config::kLines; line += Config::kStageLines) {
-        shared_.key_ring.await_filled(position_);
+        shared_.key_ring.consumer_wait(position_);
         pass_stage_on();
       }
       shared_.queries_converted.wait(item_parity);
@@ -42,7 +42,7 @@ class Scorer {
   __device__ __forceinline__ void score_tiles(const WorkItem& item) {
     uint32_t flags = 0;
     do {
-      shared_.key_ring.await_filled(position_);
+      shared_.key_ring.consumer_wait(position_);
       flags = shared_.tile_flags(position_.stage);
       if ((flags & Header::kSomeKeySeen) != 0) score(item, flags);
       pass_stage_on();

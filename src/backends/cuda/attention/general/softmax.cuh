@@ -10,6 +10,7 @@
 #include "backends/cuda/attention/carry.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/pairs.cuh"
 
 namespace sparsemla::gpu::attention {
@@ -146,7 +147,7 @@ class Softmax {
     for (int set = 0; set < kSets; ++set) {
       Line& line = lines_[set];
       const float reference = fmaxf(line.reference, fresh_reference(line_max(largest[set]), -line_max(-largest[set])));
-      rescalings[set] = fast_exp2(line.reference - reference);
+      rescalings[set] = ptx::exp2_approx(line.reference - reference);
       line.reference = reference;
     }
     carry.template precede_rescale<kSets>(params, 0, masses(),
@@ -165,7 +166,7 @@ class Softmax {
 #pragma unroll 1
       for (int pair = 0; pair < kKeyPairs; ++pair) {
         const float2 logits = shared_.handover.logits[first_set() + set * Config::kAdderWarps][pair][seat.lane];
-        const float2 inverses = unpack_pair<DType::kBFloat16>(inverse_scales(seat, pair));
+        const float2 inverses = ptx::unpack_pair<DType::kBFloat16>(inverse_scales(seat, pair));
         peak = fmaxf(peak, fmaxf(logits.x + log_of(inverses.x), logits.y + log_of(inverses.y)));
       }
       peak = line_max(peak);
@@ -180,15 +181,16 @@ class Softmax {
     float masses[kSets] = {};  // Summed apart, so that a long row's growing mass is rounded once a tile.
 #pragma unroll
     for (int pair = 0; pair < kKeyPairs; ++pair) {
-      const float2 inverse = unpack_pair<DType::kBFloat16>(inverses[pair]);
+      const float2 inverse = ptx::unpack_pair<DType::kBFloat16>(inverses[pair]);
 #pragma unroll
       for (int set = 0; set < kSets; ++set) {
-        const float upper = fast_exp2(logits[set][pair].x - lines_[set].reference);
-        const float lower = fast_exp2(logits[set][pair].y - lines_[set].reference);
+        const float upper = ptx::exp2_approx(logits[set][pair].x - lines_[set].reference);
+        const float lower = ptx::exp2_approx(logits[set][pair].y - lines_[set].reference);
         masses[set] = fmaf(lower, inverse.y, fmaf(upper, inverse.x, masses[set]));
-        if constexpr (Config::kQuantizedValues) weights.pairs[0][set][pair] = pack_pair<DType::kFloat16>(upper, lower);
+        if constexpr (Config::kQuantizedValues)
+          weights.pairs[0][set][pair] = ptx::pack_pair<DType::kFloat16>(upper, lower);
         if constexpr (Config::kPlainValues) {
-          weights.pairs[Config::kWeightTypes - 1][set][pair] = pack_pair<Row::kPlainType>(
+          weights.pairs[Config::kWeightTypes - 1][set][pair] = ptx::pack_pair<Row::kPlainType>(
               upper * (inverse.x * power_of_two(-kPlainShift)), lower * (inverse.y * power_of_two(-kPlainShift)));
         }
       }

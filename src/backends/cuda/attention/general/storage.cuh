@@ -6,8 +6,9 @@
 #include "backends/cuda/attention/general/config.cuh"
 #include "backends/cuda/attention/seat.cuh"
 #include "backends/cuda/attention/variant.h"
-#include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/barrier.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -48,7 +49,7 @@ template <class Config>
 struct Handover {
   float2 logits[Config::kLineSets][Config::kSquadWarps][kWarpSize];  // In base 2, each plus its key's exponent.
   alignas(16) uint32_t inverse_scales[8][Config::kSquadWarps];       // 2 to minus that exponent, in bf16.
-  PhaseBarrier taken;
+  Mbarrier taken;
 };
 
 // Each group's f16 scale relative to its key's, in the order that a lane (mod 4) meets the keys as values.
@@ -65,11 +66,11 @@ struct alignas(16) Destination {
 
 // A tile's place in the ring. Its barriers and header go by `stage`. Where the ring has an odd number of half stages,
 // its rows lie in two of those from `half` on.
-struct TilePosition : RingPosition {
+struct TilePosition : PipelineState {
   uint32_t half = 0;
 
   __device__ __forceinline__ void advance(const Params& params) {
-    RingPosition::advance(params.key_stages);
+    PipelineState::advance(params.key_stages);
     half += 2;
     if (half >= params.half_stages) half -= params.half_stages;
   }
@@ -94,13 +95,13 @@ struct Storage {
   // await that, and free the stage.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   GroupScales<Config> group_scales[kMaxKeyStages];
-  RingBarriers<kMaxKeyStages> key_ring;
-  PhaseBarrier scored[kMaxKeyStages];
+  Pipeline<kMaxKeyStages> key_ring;
+  Mbarrier scored[kMaxKeyStages];
   Handover<Config> handover;
   uint32_t spare[kWarpSize];
 
   alignas(16) float logit_factors[Config::kLines];  // They belong to the queries.
-  PhaseBarrier queries_converted;
+  Mbarrier queries_converted;
 
   // What the partner sends. Its sums land in the ring.
   SoftmaxTotals partner_totals[Config::Arch::kClusters ? Config::kLines : 1];
@@ -134,7 +135,7 @@ struct Storage {
   __device__ __forceinline__ void init_barriers() {
     constexpr int kSquadThreads = Config::kSquadWarps * kWarpSize;
     key_ring.init(kSquadThreads, kAdderSquads * kSquadThreads);
-    for (PhaseBarrier& barrier : scored) barrier.init(kSquadThreads);
+    for (Mbarrier& barrier : scored) barrier.init(kSquadThreads);
     queries_converted.init(kAdderSquads * kSquadThreads);
     handover.taken.init(kAdderSquads * kSquadThreads);
   }

@@ -163,7 +163,7 @@ class ValueSums {
     const int lane_offset = seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel();
     ScaledBytes latest{};
     const auto read = [&](int first_key, int slab) {
-      load_blocks_transposed(latest.bytes.blocks, tile.rows[first_key / 32] + lane_offset + slab * kSlabStep);
+      ptx::ldmatrix_x4_trans(latest.bytes.blocks, tile.rows[first_key / 32] + lane_offset + slab * kSlabStep);
       if (Row::kGroupScales && (slab == kBegin || (!kAdjacent && slab % kGroupSlabs == 0))) {
         const int group = kAdjacent ? first_channel() / (Row::kGroupChunks * kChunkChannels)
                                     : seat_.squad * (kSlabs / kGroupSlabs) + slab / kGroupSlabs;
@@ -186,8 +186,8 @@ class ValueSums {
       uint32_t* pair = &values.blocks[block / 2][block % 2 * 2];
       Arch::widen_interleaved(loaded.bytes.blocks[block], earlier, pair[0], pair[1]);
       if constexpr (Row::kGroupScales) {
-        pair[0] = multiply_pairs<DType::kFloat16>(pair[0], loaded.scales[block]);
-        pair[1] = multiply_pairs<DType::kFloat16>(pair[1], loaded.scales[block]);
+        pair[0] = ptx::multiply_pairs<DType::kFloat16>(pair[0], loaded.scales[block]);
+        pair[1] = ptx::multiply_pairs<DType::kFloat16>(pair[1], loaded.scales[block]);
       }
     }
     return values;
@@ -200,8 +200,8 @@ class ValueSums {
     const auto read = [&](int first_key, int slab) {
       Fragments values;
       const SharedAddress lane_row = tile.rows[first_key / 32] + lane_offset + slab * kSlabChannels * 2;
-      load_blocks_transposed(values.blocks[0], lane_row);
-      load_blocks_transposed(values.blocks[1], lane_row + 16 * Row::kStride);
+      ptx::ldmatrix_x4_trans(values.blocks[0], lane_row);
+      ptx::ldmatrix_x4_trans(values.blocks[1], lane_row + 16 * Row::kStride);
       return values;
     };
     const SharedAddress weights = tile.weights + (Config::kQuantizedValues ? Config::kOperandBytes : 0);

@@ -3,9 +3,10 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/attention/params.h"
 #include "backends/cuda/primitives/request_lookup.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -18,9 +19,9 @@ __device__ __forceinline__ int32_t guess_request(const Params& params, int32_t r
 __device__ __forceinline__ Token token_of_row(const AttentionProblem& problem, int32_t row, int32_t guessed_request) {
   const BatchView& batch = problem.batch;
   const bool reads = batch.given() & (batch.requests > 0);
-  const int32_t first_row = load_or(reads, batch.row_offsets + guessed_request, -1);
-  const int32_t end_row = load_or(reads, batch.row_offsets + guessed_request + 1, -1);
-  const int32_t length = load_or(reads, batch.cache_lengths + guessed_request, -1);
+  const int32_t first_row = ptx::load_or(reads, batch.row_offsets + guessed_request, -1);
+  const int32_t end_row = ptx::load_or(reads, batch.row_offsets + guessed_request + 1, -1);
+  const int32_t length = ptx::load_or(reads, batch.cache_lengths + guessed_request, -1);
   Token token = BatchView::token_in(batch.request_from(guessed_request, first_row, end_row, length), row);
   if (__builtin_expect(reads & !token.request.valid(), 0)) token = find_token(batch, row);
   return batch.given() ? token : problem.token(row);
@@ -38,7 +39,7 @@ __device__ __forceinline__ Entry read_entry(const KeysView& keys, const Request&
   const int32_t safe_index = wanted ? index : 0;
   const int32_t column = cache.page_size.quotient(safe_index);
   const int32_t* page_id = cache.page_table + request.index * cache.table_stride + column;
-  return {load_or(wanted & !keys.physical, page_id, wanted ? column : -1), cache.page_size.remainder(safe_index)};
+  return {ptx::load_or(wanted & !keys.physical, page_id, wanted ? column : -1), cache.page_size.remainder(safe_index)};
 }
 
 }  // namespace sparsemla::gpu::attention

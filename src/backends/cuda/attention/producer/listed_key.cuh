@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/producer/key_lookup.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -35,13 +36,13 @@ class ListedKey {
   __device__ __forceinline__ void await_earlier_kernels() const {
     if ((reinterpret_cast<uintptr_t>(index_) ^
          reinterpret_cast<uintptr_t>(problem_.batch.row_offsets + guessed_request_)) != 1)
-      wait_for_earlier_kernels();
+      ptx::pdl_wait();
   }
 
   // For a whole warp.
   __device__ __forceinline__ FoundKey find() const {
-    const int32_t index = load_or(listed_, index_, -1);
-    const int32_t length = load_or(keys_.lengths != nullptr, keys_.lengths + row_, INT32_MAX);
+    const int32_t index = ptx::load_or(listed_, index_, -1);
+    const int32_t length = ptx::load_or(keys_.lengths != nullptr, keys_.lengths + row_, INT32_MAX);
     const Token token = token_of_row(problem_, row_, guessed_request_);
     const bool masked = !extra_ & !problem_.mask.shows_all() & (index >= token.visible());
     const bool wanted = !token.is_padding() & !masked & (column_ < length) & names_a_key(keys_, token.request, index);
@@ -69,10 +70,10 @@ __device__ __forceinline__ void prefetch_request(const Params& params, int32_t r
   const BatchView& batch = params.problem.batch;
   if (!batch.given() || batch.requests == 0) return;
   const int32_t request = guess_request(params, row);
-  if (helper < 2) prefetch_to_l2((helper == 0 ? batch.row_offsets : batch.cache_lengths) + request);
+  if (helper < 2) ptx::prefetch_l2((helper == 0 ? batch.row_offsets : batch.cache_lengths) + request);
   const KeysView& keys = params.problem.keys;
   if (!keys.physical && helper * kSectorWords < keys.cache.table_width) {
-    prefetch_to_l2(keys.cache.page_table + request * keys.cache.table_stride + helper * kSectorWords);
+    ptx::prefetch_l2(keys.cache.page_table + request * keys.cache.table_stride + helper * kSectorWords);
   }
 }
 

@@ -6,11 +6,13 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/attention/producer/first_loads.cuh"
+#include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/pair_bits.cuh"
+#include "backends/cuda/attention/producer/first_loads.cuh"
 #include "backends/cuda/attention/producer/row_copies.cuh"
 #include "backends/cuda/attention/producer/row_lists.cuh"
-#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -26,7 +28,7 @@ class Loader {
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
-    if (partition.balanced()) wait_for_earlier_kernels();
+    if (partition.balanced()) ptx::pdl_wait();
     WorkItem item = partition.first_item(seat_.team);
     await_first_loads(item);
     Group group;
@@ -62,8 +64,8 @@ class Loader {
       if (!in_item && paged.pair.tiles() == 0) break;
     }
     // A block's shared memory must outlive the arrivals that its copies make.
-    commit_copies();
-    wait_for_copies<0>();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
   }
 
  private:
@@ -89,9 +91,9 @@ class Loader {
   __device__ __forceinline__ void await_first_loads(const WorkItem& item) const {
     const bool guesses = params_.guesses_first_loads && item && seat_.warp == 0;
     const int32_t* guess = guesses ? guess_first_load(params_, item, seat_.lane) : nullptr;
-    if (guess != nullptr) prefetch_to_l2(guess);
+    if (guess != nullptr) ptx::prefetch_l2(guess);
     wait_unless_rehearsing(seat_);
-    if (guess != nullptr) copy_async<4>(shared_address(sender_.spare_words() + seat_.lane), guess);
+    if (guess != nullptr) ptx::cp_async<4>(shared_address(sender_.spare_words() + seat_.lane), guess);
   }
 
   __device__ __forceinline__ Group open(const WorkItem& item) const {
@@ -122,7 +124,7 @@ class Loader {
     const bool present = (own_tile < tiles.end) & (key_in_tile() < tile.places.end - tile.places.begin);
     const int32_t place = present ? tile.places.begin + key_in_tile() : -1;
     const int32_t index =
-        load_or(present & (kPlain || keys.sparse), keys.indices.row(group.token(0).row()) + place, place);
+        ptx::load_or(present & (kPlain || keys.sparse), keys.indices.row(group.token(0).row()) + place, place);
     const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
     tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
     const bool last = (tiles.begin >= tiles.end) & (seat_.lane / kWarpKeys == count - 1);

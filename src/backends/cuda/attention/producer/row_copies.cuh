@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/attention/general/config.cuh"
 #include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
 #include "formats/cache_view.h"
 
 namespace sparsemla::gpu::attention {
@@ -49,7 +49,7 @@ __device__ __forceinline__ void copy_aligned_rows(SharedAddress to, const WarpRo
 #pragma unroll
     for (int offset = 0; offset < kBytes; offset += kRowLanes * 16) {
       if (offset + kRowLanes * 16 <= kBytes || offset + lane_offset < kBytes)
-        copy_async<16>(lane_to + Config::tile_offset(0, offset), from + offset, rows.wants(row));
+        ptx::cp_async<16>(lane_to + Config::tile_offset(0, offset), from + offset, rows.wants(row));
     }
   }
 }
@@ -61,7 +61,7 @@ __device__ __forceinline__ void copy_unaligned_rows(SharedAddress to, const Warp
     const std::byte* from = rows.values(row);
 #pragma unroll 1
     for (int offset = bytes.begin + lane * 4; offset < bytes.end; offset += kWarpSize * 4)
-      copy_async<4>(to + Config::tile_offset(row, offset), from + offset, rows.wants(row));
+      ptx::cp_async<4>(to + Config::tile_offset(row, offset), from + offset, rows.wants(row));
   }
 }
 

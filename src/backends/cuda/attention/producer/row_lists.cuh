@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/producer/key_lookup.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/group_keys.h"
 
 namespace sparsemla::gpu::attention {
@@ -15,8 +16,8 @@ class RowLists {
   // For a whole warp.
   __device__ __forceinline__ RowLists(const Params& params, int32_t row) {
     const AttentionProblem& problem = params.problem;
-    const int32_t main_length = load_or(problem.keys.lengths != nullptr, problem.keys.lengths + row, INT32_MAX);
-    const int32_t extra_length = load_or(problem.extra.lengths != nullptr, problem.extra.lengths + row, INT32_MAX);
+    const int32_t main_length = ptx::load_or(problem.keys.lengths != nullptr, problem.keys.lengths + row, INT32_MAX);
+    const int32_t extra_length = ptx::load_or(problem.extra.lengths != nullptr, problem.extra.lengths + row, INT32_MAX);
     token_ = token_of_row(problem, row, guess_request(params, row));
     main_places_ = token_.is_padding() ? 0 : clamp_to(main_length, 0, problem.keys.columns);
     extra_places_ = token_.is_padding() ? 0 : clamp_to(extra_length, 0, problem.extra.columns);

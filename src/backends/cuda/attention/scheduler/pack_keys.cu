@@ -9,8 +9,8 @@ constexpr int kThreadPlaces = 4;
 
 __global__ void __launch_bounds__(kThreads, 1)
     pack_kernel(const __grid_constant__ AttentionProblem problem, Range rows, PackedLists lists) {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
   const int32_t row = rows.begin + static_cast<int32_t>(blockIdx.x);
   const Token token = problem.token(row);
   const GroupKeys group(problem, token, 1);

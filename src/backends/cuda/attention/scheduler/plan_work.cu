@@ -11,8 +11,8 @@ __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constan
   const WorkPartition& partition = params.partition;
   const auto thread = static_cast<int32_t>(threadIdx.x);
   const auto threads = static_cast<int32_t>(blockDim.x);
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 
   int64_t total_cost = 0;
   for (int32_t first = partition.rows.begin; first < partition.rows.end; first += threads) {

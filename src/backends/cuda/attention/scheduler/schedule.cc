@@ -66,7 +66,7 @@ bool wants_balance(const AttentionProblem& problem) {
 }
 
 // Has no key stages if the variant does not fit. Only the narrowest may make do with one.
-Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int multiprocessors) {
+Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int sm_count) {
   Pass pass{.variant = variant};
   const Segment& plain = problem.keys.cache.layout.plain;
   if (variant.lines == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
@@ -76,7 +76,7 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
   const int halves = std::min((variant.shared_limit - fixed_bytes) / half_bytes, 2 * kMaxKeyStages);
   if (halves >= (narrowest ? 2 : 4)) pass.half_stages = variant.halves_stages ? halves : halves / 2 * 2;
   pass.shared_bytes = fixed_bytes + pass.half_stages * half_bytes;
-  pass.set_team(problem.heads, multiprocessors);
+  pass.set_team(problem.heads, sm_count);
   return pass;
 }
 
@@ -88,10 +88,10 @@ bool can_pair(const AttentionProblem& problem, const Pass& pass) {
 
 class PassChooser {
  public:
-  PassChooser(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors)
-      : problem_(problem), multiprocessors_(multiprocessors) {
+  PassChooser(const AttentionProblem& problem, FindVariants find_variants, int sm_count)
+      : problem_(problem), multiprocessors_(sm_count) {
     for (const Variant& variant : find_variants(kLayouts.find(problem.keys.cache.layout))) {
-      const Pass pass = fit(problem, variant, count_ == 0, multiprocessors);
+      const Pass pass = fit(problem, variant, count_ == 0, sm_count);
       if (pass.half_stages > 0) fitting_[count_++] = pass;
     }
   }
@@ -232,13 +232,13 @@ AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count
   return part;
 }
 
-Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors) {
+Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int sm_count) {
   Schedule schedule;
   schedule.pass_count = needs_two_passes(problem) ? 2 : 1;
   schedule.balanced = schedule.pass_count == 1 && wants_balance(problem);
   for (int index = 0; index < schedule.pass_count; ++index) {
     const AttentionProblem part = problem_of_pass(problem, schedule.pass_count, index);
-    const PassChooser chooser(part, find_variants, multiprocessors);
+    const PassChooser chooser(part, find_variants, sm_count);
     Pass& pass = schedule.passes[index];
     pass = schedule.balanced         ? chooser.balanced()
            : problem.batch_invariant ? chooser.invariant()

@@ -24,9 +24,9 @@ struct Pass {
   bool packs_keys = false;
   bool paired = false;
 
-  void set_team(int lines, int multiprocessors) {
+  void set_team(int lines, int sm_count) {
     team_blocks = ceil_div(lines, variant.lines);
-    teams = max_of(multiprocessors * variant.resident_blocks / team_blocks, 1);
+    teams = max_of(sm_count * variant.resident_blocks / team_blocks, 1);
   }
 };
 
@@ -53,7 +53,7 @@ struct Schedule {
   WorkspaceMap workspace;
 };
 
-Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int multiprocessors);
+Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int sm_count);
 
 // The part of `problem` that one pass computes.
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass);

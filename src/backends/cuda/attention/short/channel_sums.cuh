@@ -5,8 +5,9 @@
 
 #include "backends/cuda/attention/general/channel_pairs.cuh"
 #include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 template <class Shape>
 class ChannelSums {
@@ -86,7 +87,7 @@ class ChannelSums {
   // Transposing bytes two at a time gives a thread two adjacent channels of two keys. They serve as rows r and r + 8.
   __device__ __forceinline__ Fragments widened_values(SharedAddress rows, int slab) const {
     ByteBlocks bytes;
-    load_blocks_transposed(bytes.blocks,
+    ptx::ldmatrix_x4_trans(bytes.blocks,
                            rows + seat_.lane * Row::kStride + Row::kQuantizedOffset + first_channel_ + slab * 16);
     Fragments values;
 #pragma unroll
@@ -103,7 +104,7 @@ class ChannelSums {
     Fragments values;
 #pragma unroll
     for (int step = 0; step < 2; ++step)
-      load_blocks_transposed(values.blocks[step],
+      ptx::ldmatrix_x4_trans(values.blocks[step],
                              rows + (16 * step + key) * Row::kStride + Row::kPlainOffset + channel * 2);
     return values;
   }
@@ -114,4 +115,4 @@ class ChannelSums {
   float sums_[kSlabs][Shape::kSums] = {};
 };
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

@@ -5,8 +5,11 @@
 
 #include "backends/cuda/attention/producer/listed_key.cuh"
 #include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/tma.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 template <class Shape>
 class Fetcher {
@@ -29,21 +32,22 @@ class Fetcher {
     const uint32_t seen = __ballot_sync(kAllLanes, key.seen);
     // A copy from each lane starts sooner, but with separate scales it makes the kernel spill.
     if constexpr (Row::kSeparateScaleBytes == 0) {
-      if (key.seen) bulk_copy(own_place(), key.values, Row::kCopiedBytes, shared_.filled[own_tile_], l2_policy(false));
+      if (key.seen)
+        ptx::tma_load_1d(own_place(), key.values, Row::kCopiedBytes, shared_.full[own_tile_], ptx::l2_policy(false));
     } else {
       copy_rows(key, seen);
     }
-    let_next_kernel_start();
+    ptx::pdl_launch_dependents();
 
-    PhaseBarrier& filled = shared_.filled[own_tile_];
+    Mbarrier& full = shared_.full[own_tile_];
     if (__builtin_expect(in_part & !key.seen, 0)) clear_row();
     if constexpr (Row::kSeparateScaleBytes > 0) {
       if (in_part) copy_scales(key);
-      filled.hold_for_copies();
+      full.track_cp_async();
     }
     if (seat_.lane % kFetchedKeys == 0) shared_.seen[own_tile_][seat_.warp] = static_cast<uint8_t>(seen >> seat_.lane);
     if (own_key_ == 0) shared_.overruns = key.overruns;
-    arrive_expecting(filled, key.seen ? Row::kCopiedBytes : 0);
+    full.arrive_expect_tx(key.seen ? Row::kCopiedBytes : 0);
   }
 
  private:
@@ -53,18 +57,18 @@ class Fetcher {
 
   // One lane starts them all.
   __device__ __forceinline__ void copy_rows(const FoundKey& key, uint32_t seen) const {
-    const uint64_t policy = l2_policy(false);
+    const uint64_t policy = ptx::l2_policy(false);
 #pragma unroll 1
     for (int tile = 0; seen != 0; ++tile, seen >>= kFetchedKeys) {
       const SharedAddress to = shared_address(shared_.stage(tile)) + seat_.warp * kFetchedKeys * Row::kStride;
       const std::byte* from[kFetchedKeys];
 #pragma unroll
       for (int i = 0; i < kFetchedKeys; ++i) from[i] = pointer_of_lane(key.values, tile * kFetchedKeys + i);
-      if (elect_lane()) {
+      if (ptx::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kFetchedKeys; ++i) {
           if (((seen >> i) & 1) != 0)
-            bulk_copy(to + i * Row::kStride, from[i], Row::kCopiedBytes, shared_.filled[tile], policy);
+            ptx::tma_load_1d(to + i * Row::kStride, from[i], Row::kCopiedBytes, shared_.full[tile], policy);
         }
       }
     }
@@ -79,7 +83,7 @@ class Fetcher {
   __device__ __forceinline__ void copy_scales(const FoundKey& key) const {
 #pragma unroll
     for (int offset = 0; offset < Row::kSeparateScaleBytes; offset += 4)
-      copy_async<4>(own_place() + Row::kScaleOffset + offset, key.scales + offset, key.seen);
+      ptx::cp_async<4>(own_place() + Row::kScaleOffset + offset, key.scales + offset, key.seen);
   }
 
   ShortStorage<Shape>& shared_;
@@ -89,4 +93,4 @@ class Fetcher {
   const int own_key_;  // Within the part.
 };
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

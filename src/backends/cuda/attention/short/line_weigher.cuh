@@ -5,11 +5,12 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/general/key_scales.cuh"
-#include "backends/cuda/attention/totals.cuh"
-#include "backends/cuda/ptx/pairs.cuh"
 #include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 template <class Shape>
 class LineWeigher {
@@ -35,14 +36,15 @@ class LineWeigher {
                            logits.y + static_cast<float>(second.exponent())};
     const float before = totals_.reference;
     totals_.reference = largest_in_warp(fmaxf(before, __fadd_ru(fmaxf(raised.x, raised.y), -kTopWeightLog)));
-    const float2 weights = {fast_exp2(raised.x - totals_.reference), fast_exp2(raised.y - totals_.reference)};
+    const float2 weights = {ptx::exp2_approx(raised.x - totals_.reference),
+                            ptx::exp2_approx(raised.y - totals_.reference)};
 #pragma unroll
     for (int group = 0; group < Row::kGroups; ++group)
       store<DType::kFloat16>(group, weights.x * first.remainder(group), weights.y * second.remainder(group));
 
     const float2 plain = {weights.x * power_of_two(-first.exponent()), weights.y * power_of_two(-second.exponent())};
     if constexpr (Shape::kPlainValues) store<Row::kPlainType>(Row::kGroups, plain.x, plain.y);
-    const float factor = fast_exp2(before - totals_.reference);
+    const float factor = ptx::exp2_approx(before - totals_.reference);
     totals_.mass = fmaf(totals_.mass, factor, plain.x + plain.y);
     if (lane_ == 0) shared_.sum_factors[line_] = factor;
   }
@@ -72,7 +74,7 @@ class LineWeigher {
 
   template <DType kType>
   __device__ __forceinline__ void store(int set, float first, float second) const {
-    (&shared_.weights[set].piece(line_, lane_ / 4).x)[lane_ % 4] = pack_pair<kType>(first, second);
+    (&shared_.weights[set].piece(line_, lane_ / 4).x)[lane_ % 4] = ptx::pack_pair<kType>(first, second);
   }
 
   ShortStorage<Shape>& shared_;
@@ -81,4 +83,4 @@ class LineWeigher {
   SoftmaxTotals totals_{kNoReference, 0.0F, -kInfinity};  // The mass and the peak are those of this lane's keys.
 };
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

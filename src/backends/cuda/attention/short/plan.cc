@@ -1,6 +1,6 @@
 #include "backends/cuda/attention/short/plan.h"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 namespace {
 
 bool can_run(const AttentionProblem& problem) {
@@ -11,11 +11,11 @@ bool can_run(const AttentionProblem& problem) {
 
 }  // namespace
 
-std::optional<Plan> plan_for(const AttentionProblem& problem, int multiprocessors) {
+std::optional<Plan> plan_for(const AttentionProblem& problem, int sm_count) {
   if (!can_run(problem)) return {};
   const int64_t places = int64_t{problem.keys.columns} + problem.extra.columns;
   const auto most_parts = [&](int lines) {
-    return multiprocessors / (int64_t{problem.rows} * ceil_div(problem.heads, lines));
+    return sm_count / (int64_t{problem.rows} * ceil_div(problem.heads, lines));
   };
   // Narrower blocks finish sooner but read each row more often, which pays while they have one tile each.
   const bool narrow = problem.heads <= kFewestLines || most_parts(kFewestLines) * kTileKeys >= places;
@@ -27,4 +27,4 @@ std::optional<Plan> plan_for(const AttentionProblem& problem, int multiprocessor
   return Plan{lines, static_cast<int32_t>(part_keys), static_cast<int32_t>(ceil_div(places, part_keys))};
 }
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

@@ -8,7 +8,7 @@
 #include "backends/backend.h"
 #include "backends/cuda/attention/params.h"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 inline constexpr int kTileKeys = 64;
 inline constexpr int kHalfTileKeys = kTileKeys / 2;
@@ -32,9 +32,9 @@ struct Plan {
 };
 
 // From the shapes alone. Nothing if the kernel does not suit them.
-std::optional<Plan> plan_for(const AttentionProblem& problem, int multiprocessors);
+std::optional<Plan> plan_for(const AttentionProblem& problem, int sm_count);
 
 // Leaves the parts in their slots. The rows must be aligned.
 Status launch_parts(const Launch& launch, const gpu::attention::Params& params, const Plan& plan);
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

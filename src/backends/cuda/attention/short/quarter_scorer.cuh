@@ -5,8 +5,9 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 template <class Shape>
 class QuarterScorer {
@@ -35,12 +36,13 @@ class QuarterScorer {
     ByteBlocks bytes[2 * kChunks];
 #pragma unroll
     for (int step = 0; step < 2 * kChunks; ++step)
-      load_blocks(bytes[step].blocks, lane_row + Row::kQuantizedOffset + first_chunk() * kChunkChannels + step * 32);
+      ptx::ldmatrix_x4(bytes[step].blocks,
+                       lane_row + Row::kQuantizedOffset + first_chunk() * kChunkChannels + step * 32);
 
     float totals[Shape::kSums] = {};
     if constexpr (Row::kPlainChunks > 0) {
       uint32_t keys[4];
-      load_blocks(keys, lane_row + Row::kPlainOffset + quarter_ * 32);
+      ptx::ldmatrix_x4(keys, lane_row + Row::kPlainOffset + quarter_ * 32);
       add_plain(totals, keys, shared_.queries[Row::kQuantizedChunks]);
       if (split_queries) add_plain(totals, keys, *shared_.second_terms());
     }
@@ -77,10 +79,10 @@ class QuarterScorer {
                                             Operand<Shape::kLines>& queries) const {
     const int line = (seat_.lane / 16 * 8 + seat_.lane % 8) % Shape::kLines;
     uint32_t columns[4];
-    load_blocks(columns, shared_address(&queries.piece(line, 2 * quarter_ + seat_.lane / 8 % 2)));
+    ptx::ldmatrix_x4(columns, shared_address(&queries.piece(line, 2 * quarter_ + seat_.lane / 8 % 2)));
 #pragma unroll
     for (int block = 0; block < kLineBlocks; ++block)
-      mma_16x8x16<Row::kPlainType>(sums + 4 * block, keys, columns[2 * block], columns[2 * block + 1]);
+      ptx::mma_m16n8k16<Row::kPlainType>(sums + 4 * block, keys, columns[2 * block], columns[2 * block + 1]);
   }
 
   __device__ __forceinline__ void add_quantized(float* sums, const ByteBlocks& bytes, int step) const {
@@ -100,4 +102,4 @@ class QuarterScorer {
   Columns queries_[2 * kChunks][kLineBlocks];
 };
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/attention/general/storage.cuh"
-#include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/arch/sm90/attention_traits.cuh"
+#include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 using namespace gpu;             // NOLINT(google-build-using-namespace)
 using namespace gpu::attention;  // NOLINT(google-build-using-namespace)
@@ -44,7 +44,7 @@ struct ShortStorage {
   alignas(8) float sum_factors[Shape::kLines];  // What the sums must be multiplied by before a tile is added.
   Destination destinations[Shape::kLines];
 
-  PhaseBarrier filled[kMostTiles];
+  Mbarrier full[kMostTiles];
   uint8_t seen[kMostTiles][kFetchingWarps];  // A bit for each key.
   bool overruns;                             // Then the row's logits become NaN.
 
@@ -68,14 +68,15 @@ struct Columns {
 template <int kLines>
 __device__ __forceinline__ Columns load_columns(Operand<kLines>& operand, int line_block, int half, int lane) {
   Columns columns;
-  load_blocks(columns.blocks, shared_address(&operand.piece(lane % 8, 4 * half + lane / 8)) + line_block * 8 * 128);
+  ptx::ldmatrix_x4(columns.blocks,
+                   shared_address(&operand.piece(lane % 8, 4 * half + lane / 8)) + line_block * 8 * 128);
   return columns;
 }
 
 template <DType kType>
 __device__ __forceinline__ void add_product(float* sums, const Fragments& rows, const Columns& columns) {
-  mma_16x8x16<kType>(sums, rows.blocks[0], columns.blocks[0], columns.blocks[1]);
-  mma_16x8x16<kType>(sums, rows.blocks[1], columns.blocks[2], columns.blocks[3]);
+  ptx::mma_m16n8k16<kType>(sums, rows.blocks[0], columns.blocks[0], columns.blocks[1]);
+  ptx::mma_m16n8k16<kType>(sums, rows.blocks[1], columns.blocks[2], columns.blocks[3]);
 }
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

@@ -8,7 +8,7 @@
 #include "backends/cuda/attention/short/line_weigher.cuh"
 #include "backends/cuda/attention/short/quarter_scorer.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 
 template <class Shape>
 class TileSteps {
@@ -59,4 +59,4 @@ class TileSteps {
   ChannelSums<Shape> sums_;
 };
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

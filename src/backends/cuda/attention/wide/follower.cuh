@@ -5,8 +5,10 @@
 
 #include "backends/cuda/attention/wide/output_half.cuh"
 #include "backends/cuda/attention/wide/queries.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 template <class Config>
 class Follower {
@@ -34,7 +36,7 @@ class Follower {
 
  private:
   __device__ __forceinline__ uint32_t await_step() const {
-    shared_.handovers[seat_.warp].await_filled(handover_);
+    shared_.handovers[seat_.warp].consumer_wait(handover_);
     return __shfl_sync(kAllLanes, shared_.steps[seat_.warp], 0);
   }
 
@@ -56,14 +58,14 @@ class Follower {
       output.rescale(params_, factors);
     output.carry.count_tile();
     if (on_cue) Cue::sync();
-    fence_products();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int block = 0; block < Output::kBlocks; ++block) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) output.add(weights[step], shared_.key_stage(stage_), step, block);
-      commit_products();
+      ptx::wgmma_commit();
     }
-    wait_for_products<1>();
+    ptx::wgmma_wait<1>();
     free_keys(kMiddle);
     output.finish_adding();
     free_keys(kBack);
@@ -72,7 +74,7 @@ class Follower {
   // The last thing read of a handover.
   __device__ __forceinline__ float2 take_factors() {
     const float2 factors = shared_.factors[seat_.warp][seat_.row()];
-    shared_.handovers[seat_.warp].freed[0].arrive();
+    shared_.handovers[seat_.warp].empty[0].arrive();
     handover_.advance(1);
     return factors;
   }
@@ -84,7 +86,7 @@ class Follower {
   WideStorage<Config>& shared_;
   const Seat seat_;
   uint32_t stage_ = 0;
-  RingPosition handover_;
+  PipelineState handover_;
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

@@ -7,8 +7,14 @@
 #include "backends/cuda/attention/wide/line_softmax.cuh"
 #include "backends/cuda/attention/wide/output_half.cuh"
 #include "backends/cuda/attention/wide/queries.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+#include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 template <class Config>
 class Leader {
@@ -32,8 +38,8 @@ class Leader {
     while (item) {
       Output output;
       Softmax softmax[2];
-      wait_for_copies<0>();
-      fence_async_proxy();
+      ptx::cp_async_wait<0>();
+      ptx::fence_proxy_async();
       Barrier::sync();
       attend(item, output, softmax);
 
@@ -111,13 +117,13 @@ class Leader {
   }
 
   __device__ __forceinline__ uint32_t await_flags() const {
-    shared_.key_rings[kFront].await_filled(position_);
+    shared_.key_rings[kFront].consumer_wait(position_);
     return __shfl_sync(kAllLanes, shared_.headers[position_.stage].flags(), 0);
   }
 
   __device__ __forceinline__ void skip_tile() {
-    shared_.key_rings[kMiddle].await_filled(position_);
-    shared_.key_rings[kBack].await_filled(position_);
+    shared_.key_rings[kMiddle].consumer_wait(position_);
+    shared_.key_rings[kBack].consumer_wait(position_);
     give_cue();
     await_follower();
     hand_over(kSkipTile, {});
@@ -133,43 +139,44 @@ class Leader {
     constexpr int kCueStep = 28;  // The last four steps last as long as the followers take to start.
     start_part(fenced);
     multiply<0, 4>(logits, held);
-    wait_for_products<1>();
+    ptx::wgmma_wait<1>();
     if (follows_tile) free_last_front();
-    fence_products();
+    ptx::wgmma_fence();
     multiply<4, 16>(logits, held);
     multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
-    shared_.key_rings[kMiddle].await_filled(position_);
+    shared_.key_rings[kMiddle].consumer_wait(position_);
     start_part(fenced);
     multiply<16, 24>(logits, held);
-    shared_.key_rings[kBack].await_filled(position_);
+    shared_.key_rings[kBack].consumer_wait(position_);
     start_part(fenced);
     multiply<24, kCueStep>(logits, held);
     multiply<kCueStep, kBackEnd>(logits, held);
-    wait_for_products<1>();
+    ptx::wgmma_wait<1>();
     give_cue();
     AttentionArch::finish_products(logits);
   }
 
   __device__ __forceinline__ void start_part(bool fenced) const {
-    if (fenced) fence_async_proxy();
-    fence_products();
+    if (fenced) ptx::fence_proxy_async();
+    ptx::wgmma_fence();
   }
 
   // A step is 16 channels.
   template <int kBegin, int kEnd>
   __device__ __forceinline__ void multiply(Logits& logits, const HeldQueries<Config>& held) const {
-    const uint64_t lines = swizzled_descriptor(queries());
-    const uint64_t keys = swizzled_descriptor(shared_.key_stage(position_.stage));
+    const uint64_t lines = ptx::swizzled_descriptor(queries());
+    const uint64_t keys = ptx::swizzled_descriptor(shared_.key_stage(position_.stage));
 #pragma unroll
     for (int step = kBegin; step < kEnd; ++step) {
       const int offset = Config::tile_offset(0, 32 * step);
       if (step < HeldQueries<Config>::kSteps) {
-        wgmma_from_registers<kType>(logits, held.steps[step], advance_descriptor(keys, offset), step == 0);
+        ptx::wgmma_rs<kType>(logits, held.steps[step], ptx::advance_descriptor(keys, offset), step == 0);
       } else {
-        wgmma_64_columns<kType>(logits, advance_descriptor(lines, offset), advance_descriptor(keys, offset), step == 0);
+        ptx::wgmma_ss<kType>(logits, ptx::advance_descriptor(lines, offset), ptx::advance_descriptor(keys, offset),
+                             step == 0);
       }
     }
-    if constexpr (kBegin < kEnd) commit_products();
+    if constexpr (kBegin < kEnd) ptx::wgmma_commit();
   }
 
   // Leaves the products running. Returns what the sums so far were multiplied by.
@@ -184,7 +191,7 @@ class Leader {
         ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.carry.is_due();
     const float tops[2] = {largest(logits, 0), largest(logits, 1)};
     const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
-    if (__builtin_expect(__all_sync(kAllLanes, max_or_nan(excess(0), excess(1)) <= 0.0F), 1)) {
+    if (__builtin_expect(__all_sync(kAllLanes, ptx::max_nan(excess(0), excess(1)) <= 0.0F), 1)) {
       for (const int side : {0, 1}) softmax[side].meet(tops[side] * scale);
     } else {
       scale_and_mask(logits, item, flags, softmax);
@@ -204,11 +211,11 @@ class Leader {
           return softmax[block % 2].weigh(fmaf(logit, scale, offsets[block % 2]));
         };
         const float first = weigh(pair[0]);
-        weights[step][block] = pack_pair<kType>(first, weigh(pair[1]));
+        weights[step][block] = ptx::pack_pair<kType>(first, weigh(pair[1]));
       }
-      fence_products();
+      ptx::wgmma_fence();
       output.add(weights[step], shared_.key_stage(position_.stage), step);
-      commit_products();
+      ptx::wgmma_commit();
     }
     await_follower();
     return factors;
@@ -276,8 +283,8 @@ class Leader {
     float2 values{logits[2 * side], logits[2 * side + 1]};
 #pragma unroll
     for (int i = 2 * side + 4; i < Config::kTileKeys / 2; i += 4)
-      values = {max_or_nan(values.x, logits[i]), max_or_nan(values.y, logits[i + 1])};
-    return max_or_nan(values.x, values.y);
+      values = {ptx::max_nan(values.x, logits[i]), ptx::max_nan(values.y, logits[i + 1])};
+    return ptx::max_nan(values.x, values.y);
   }
 
   // Only once the next tile is whole. The followers have then taken the cue before, since they freed its stage.
@@ -286,7 +293,7 @@ class Leader {
     owes_cue_ = false;
   }
 
-  __device__ __forceinline__ void await_follower() const { shared_.handovers[seat_.warp].await_free(handover_); }
+  __device__ __forceinline__ void await_follower() const { shared_.handovers[seat_.warp].producer_acquire(handover_); }
 
   __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Weights& weights) {
 #pragma unroll
@@ -297,7 +304,7 @@ class Leader {
   __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
     if (seat_.column() == 0) shared_.factors[seat_.warp][seat_.row()] = factors;
     if (seat_.lane == 0) shared_.steps[seat_.warp] = step;
-    shared_.handovers[seat_.warp].filled[0].arrive();
+    shared_.handovers[seat_.warp].full[0].arrive();
     handover_.advance(1);
   }
 
@@ -307,9 +314,9 @@ class Leader {
   const KeyRuns& runs_;
   WideStorage<Config>& shared_;
   Seat seat_;
-  RingPosition position_;
-  RingPosition handover_;
+  PipelineState position_;
+  PipelineState handover_;
   bool owes_cue_ = false;
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

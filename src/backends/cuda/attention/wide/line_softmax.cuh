@@ -2,9 +2,10 @@
 #pragma once
 
 #include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 // `largest` is always the largest of this thread's new logits.
 template <DType kWeightType>
@@ -30,7 +31,7 @@ class LineSoftmax {
     const float before = totals_.reference;
     const float typical = -largest_in_quad(-totals_.peak);
     totals_.reference = fmaxf(before, gpu::attention::fresh_reference(largest_in_quad(totals_.peak), typical));
-    return gpu::attention::fast_exp2(before - totals_.reference);
+    return ptx::exp2_approx(before - totals_.reference);
   }
 
   // What turns a logit into its weight's exponent: added to it, or else applied with each step rounded.
@@ -38,7 +39,7 @@ class LineSoftmax {
   __device__ __forceinline__ float exponent_of(float logit) const { return logit - totals_.reference - kShift; }
 
   __device__ __forceinline__ float weigh(float exponent) {
-    const float weight = gpu::attention::fast_exp2(exponent);
+    const float weight = ptx::exp2_approx(exponent);
     totals_.mass += weight;
     return weight;
   }
@@ -60,4 +61,4 @@ class LineSoftmax {
   gpu::attention::SoftmaxTotals totals_{gpu::attention::kNoReference, 0.0F, -kInfinity};
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

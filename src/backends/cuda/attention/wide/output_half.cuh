@@ -5,10 +5,12 @@
 
 #include "backends/cuda/attention/carry.cuh"
 #include "backends/cuda/attention/totals.cuh"
-#include "backends/cuda/ptx/pairs.cuh"
 #include "backends/cuda/attention/wide/storage.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+#include "backends/cuda/ptx/registers.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 template <class Config, int kHalf>
 class OutputHalf {
@@ -35,15 +37,15 @@ class OutputHalf {
   // Starts adding 16 keys of a tile.
   __device__ __forceinline__ void add(const uint32_t (&weights)[4], SharedAddress tile, int step, int block = 0) {
     const int first_channel = kFirstChannel + block * kChannels / kBlocks;
-    const uint64_t values = swizzled_descriptor(tile, Config::kChunkBytes);
-    wgmma_along_rows<kType>(sums_[block], weights,
-                            advance_descriptor(values, Config::tile_offset(16 * step, 2 * first_channel)));
+    const uint64_t values = ptx::swizzled_descriptor(tile, Config::kChunkBytes);
+    ptx::wgmma_rs_transposed<kType>(sums_[block], weights,
+                                    ptx::advance_descriptor(values, Config::tile_offset(16 * step, 2 * first_channel)));
   }
 
   __device__ __forceinline__ void finish_adding() {
-    wait_for_products<0>();
+    ptx::wgmma_wait<0>();
 #pragma unroll
-    for (auto& block : sums_) pin_registers(block);
+    for (auto& block : sums_) ptx::pin_registers(block);
   }
 
   __device__ __forceinline__ void store(const Params& params, const WorkItem& item, const Seat& seat,
@@ -83,8 +85,8 @@ class OutputHalf {
   // Neighbouring lanes trade pairs, so that four lanes write one whole 32-byte sector.
   __device__ __forceinline__ static void store_blocks(uint16_t* channels, float2 first, float2 second, const Seat& seat,
                                                       bool live) {
-    const uint32_t low = pack_pair<kType>(first.x, first.y);
-    const uint32_t high = pack_pair<kType>(second.x, second.y);
+    const uint32_t low = ptx::pack_pair<kType>(first.x, first.y);
+    const uint32_t high = ptx::pack_pair<kType>(second.x, second.y);
     const bool odd = seat.lane % 2 != 0;
     const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
     if (live)
@@ -97,4 +99,4 @@ class OutputHalf {
   float sums_[kBlocks][kBlockSums] = {};
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

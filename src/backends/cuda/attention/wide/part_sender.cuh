@@ -4,9 +4,12 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/wide/storage.cuh"
-#include "backends/cuda/ptx/tensor_copy.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/tma.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 template <class Config>
 class PartSender {
@@ -26,21 +29,21 @@ class PartSender {
   __device__ __forceinline__ void send(const Seat& seat, const WarpRows& rows, const Describe& describe) {
     if (const Entry run = find_run(seat, rows); run.valid()) {
       fill(seat, rows, describe, 0,
-           [&](Part part, SharedAddress to, PhaseBarrier& filled) { copy_run(part, to, run, seat, filled); });
+           [&](Part part, SharedAddress to, Mbarrier& full) { copy_run(part, to, run, seat, full); });
     } else if (params_.rows_aligned) {
       const LaneRows own(rows, seat.lane);
-      fill(seat, rows, describe, Header::kWrittenByThreads, [&](Part part, SharedAddress to, PhaseBarrier& filled) {
+      fill(seat, rows, describe, Header::kWrittenByThreads, [&](Part part, SharedAddress to, Mbarrier& full) {
         own.copy(part, to, seat.lane);
-        filled.hold_for_copies();
+        full.track_cp_async();
       });
     } else {
-      fill(seat, rows, describe, Header::kWrittenByThreads, [&](Part part, SharedAddress to, PhaseBarrier& filled) {
+      fill(seat, rows, describe, Header::kWrittenByThreads, [&](Part part, SharedAddress to, Mbarrier& full) {
 #pragma unroll 1
         for (int chunk = 0; chunk < Row::kChunks; ++chunk) {
           if (part_of_chunk(chunk) == part)
             copy_unaligned_rows<Config>(to, rows, seat.lane, {128 * chunk, 128 * (chunk + 1)});
         }
-        filled.hold_for_copies();
+        full.track_cp_async();
       });
     }
     position_.advance(kStages);
@@ -62,7 +65,7 @@ class PartSender {
 #pragma unroll
         for (int chunk = 0; chunk < Row::kChunks; ++chunk) {
           if (part_of_chunk(chunk) == part)
-            copy_async<16>(row + chunk * Config::kChunkBytes, from_[i] + 128 * chunk, ((wanted_ >> 4 * i) & 1) != 0);
+            ptx::cp_async<16>(row + chunk * Config::kChunkBytes, from_[i] + 128 * chunk, ((wanted_ >> 4 * i) & 1) != 0);
         }
       }
     }
@@ -79,10 +82,10 @@ class PartSender {
 #pragma unroll
     for (const Part part : {kFront, kMiddle, kBack}) {
       auto& ring = shared_.key_rings[part];
-      ring.await_free(position_);
-      copy(part, to, ring.filled[position_.stage]);
+      ring.producer_acquire(position_);
+      copy(part, to, ring.full[position_.stage]);
       if (part == kFront && rows.held_by(seat.lane)) describe(shared_.headers[position_.stage], flags);
-      ring.filled[position_.stage].arrive();
+      ring.full[position_.stage].arrive();
     }
   }
 
@@ -98,20 +101,20 @@ class PartSender {
   }
 
   __device__ __forceinline__ void copy_run(Part part, SharedAddress to, Entry run, const Seat& seat,
-                                           PhaseBarrier& filled) const {
+                                           Mbarrier& full) const {
     const int chunks = part == kFront ? Row::kChunks - 4 : 2;
-    if (!elect_lane()) return;
-    expect_bytes(filled, chunks * kWarpKeys * 128);
+    if (!ptx::elect_one()) return;
+    full.expect_tx(chunks * kWarpKeys * 128);
     if (runs_.paired && seat.warp % 2 != rank_in_pair<Config>(seat)) return;
-    const uint64_t policy = l2_policy(!params_.reads_keys_once);
+    const uint64_t policy = ptx::l2_policy(!params_.reads_keys_once);
 #pragma unroll
     for (int chunk = 0; chunk < Row::kChunks; ++chunk) {
       if (part_of_chunk(chunk) != part) continue;
       const SharedAddress chunk_to = to + chunk * Config::kChunkBytes;
       if (runs_.paired) {
-        copy_box_to_pair(chunk_to, runs_.map, {128 * chunk, run.row, run.page}, filled, policy);
+        ptx::tma_load_3d_multicast(chunk_to, runs_.map, {128 * chunk, run.row, run.page}, full, policy);
       } else {
-        copy_box(chunk_to, runs_.map, {128 * chunk, run.row, run.page}, filled, policy);
+        ptx::tma_load_3d(chunk_to, runs_.map, {128 * chunk, run.row, run.page}, full, policy);
       }
     }
   }
@@ -119,7 +122,7 @@ class PartSender {
   const Params& params_;
   const KeyRuns& runs_;
   WideStorage<Config>& shared_;
-  RingPosition position_;
+  PipelineState position_;
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

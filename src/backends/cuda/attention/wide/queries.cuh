@@ -3,11 +3,12 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/cp_async.cuh"
-#include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/attention/wide/storage.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 // Calls `visit(line, chunk, address, live)` with this lane's 16 bytes of the chunks of four lines. Lines past the
 // group's last head are not live.
@@ -35,15 +36,15 @@ template <class Config>
 __device__ __forceinline__ void copy_queries(const Params& params, const WorkItem& item, const Seat& seat,
                                              SharedAddress to) {
   visit_queries<Config>(params, item, seat, [&](int line, int chunk, const uint16_t* from, bool live) {
-    copy_async<16>(to + Config::tile_offset(line, seat.lane % 8 * 16) + chunk * Config::kChunkBytes, from, live);
+    ptx::cp_async<16>(to + Config::tile_offset(line, seat.lane % 8 * 16) + chunk * Config::kChunkBytes, from, live);
   });
-  commit_copies();
+  ptx::cp_async_commit();
 }
 
 template <class Config>
 __device__ __forceinline__ void prefetch_queries(const Params& params, const WorkItem& item, const Seat& seat) {
   visit_queries<Config>(params, item, seat, [&](int /*line*/, int /*chunk*/, const uint16_t* from, bool live) {
-    if (live & (seat.lane % 4 == 0)) prefetch_to_l2(from);
+    if (live & (seat.lane % 4 == 0)) ptx::prefetch_l2(from);
   });
 }
 
@@ -56,10 +57,10 @@ struct HeldQueries {
   __device__ __forceinline__ HeldQueries(SharedAddress queries, const Seat& seat) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      load_blocks(steps[step],
-                  queries + Config::tile_offset(16 * seat.warp + seat.lane % 16, 32 * step + seat.lane / 16 * 16));
+      ptx::ldmatrix_x4(steps[step],
+                       queries + Config::tile_offset(16 * seat.warp + seat.lane % 16, 32 * step + seat.lane / 16 * 16));
     }
   }
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

@@ -5,10 +5,11 @@
 
 #include <cstdint>
 
-#include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/arch/sm90/attention_traits.cuh"
+#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
 
-namespace sparsemla::sm90::wide {
+namespace sparsemla::gpu::sm90::wide {
 
 using namespace gpu;             // NOLINT(google-build-using-namespace): this kernel is made of those parts.
 using namespace gpu::attention;  // NOLINT(google-build-using-namespace)
@@ -40,7 +41,7 @@ struct Shape {
   }
 };
 
-// How the copy engine may fetch runs of 16 consecutive main keys.
+// How TMA may fetch runs of 16 consecutive main keys.
 struct KeyRuns {
   CUtensorMap map;
   bool mapped = false;
@@ -67,11 +68,11 @@ struct alignas(1024) WideStorage {
   uint4 weights[Config::kGroupWarps][Config::kTileKeys / 16][kWarpSize];
   float2 factors[Config::kGroupWarps][8];
   uint32_t steps[Config::kGroupWarps];
-  RingBarriers<1> handovers[Config::kGroupWarps];
+  Pipeline<1> handovers[Config::kGroupWarps];
 
   // The loaders fill each part and the leaders await it. Those who add its values free it. A header is in the front.
   TileHeader<Config::kTileKeys> headers[kStages];
-  RingBarriers<kStages> key_rings[kParts];
+  Pipeline<kStages> key_rings[kParts];
   uint32_t spare[kWarpSize];
 
   __device__ __forceinline__ SharedAddress key_stage(uint32_t stage) const {
@@ -86,10 +87,10 @@ struct alignas(1024) WideStorage {
 
   // For a whole warpgroup. A pair's loaders write to both blocks, so they must hear from both.
   __device__ __forceinline__ void free_keys(Part part, uint32_t stage, const KeyRuns& runs, const Seat& seat) {
-    PhaseBarrier& freed = key_rings[part].freed[stage];
-    freed.arrive();
-    arrive_in_block(freed, rank_in_pair<Config>(seat) ^ 1, runs.paired & (seat.lane == 0));
+    Mbarrier& empty = key_rings[part].empty[stage];
+    empty.arrive();
+    empty.arrive_remote(rank_in_pair<Config>(seat) ^ 1, runs.paired & (seat.lane == 0));
   }
 };
 
-}  // namespace sparsemla::sm90::wide
+}  // namespace sparsemla::gpu::sm90::wide

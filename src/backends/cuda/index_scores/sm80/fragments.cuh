@@ -7,8 +7,9 @@
 #include <cstdint>
 
 #include "backends/cuda/index_scores/rows.h"
+#include "backends/cuda/ptx/math.cuh"
 
-namespace sparsemla::sm80::scores {
+namespace sparsemla::gpu::sm80::scores {
 
 inline constexpr int kQuadLanes = 4;
 inline constexpr int kSteps = gpu::kScoreRowBytes / 16;
@@ -30,10 +31,8 @@ __device__ __forceinline__ WidePiece widen(const uint4& piece) {
   uint32_t carries = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    uint32_t even = 0;
-    uint32_t odd = 0;
-    // Selectors from 8 up repeat a byte's sign.
-    asm("prmt.b32 %0, %2, 0, 0xA280; prmt.b32 %1, %2, 0, 0xB391;" : "=&r"(even), "=r"(odd) : "r"(words[i]));
+    const uint32_t even = ptx::prmt<0xA280>(words[i]);
+    const uint32_t odd = ptx::prmt<0xB391>(words[i]);
     wide.pairs[2 * i] = (even << 7) & kSignAndMagnitude;
     wide.pairs[2 * i + 1] = (odd << 7) & kSignAndMagnitude;
     carries |= (words[i] & 0x7F7F7F7F) + 0x01010101;
@@ -42,4 +41,4 @@ __device__ __forceinline__ WidePiece widen(const uint4& piece) {
   return wide;
 }
 
-}  // namespace sparsemla::sm80::scores
+}  // namespace sparsemla::gpu::sm80::scores

@@ -3,9 +3,10 @@
 
 #include "backends/cuda/index_scores/copy_keys.cuh"
 #include "backends/cuda/index_scores/sm80/warp_keys.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
 #include "core/status_macros.h"
 
-namespace sparsemla::sm80 {
+namespace sparsemla::gpu::sm80 {
 namespace scores {
 namespace {
 
@@ -60,7 +61,7 @@ __device__ __forceinline__ void score_item(const Params& params, const gpu::Scor
   const auto start_copy = [&](Entry entry) {
     const uint32_t present =
         gpu::copy_keys(cache, entry, gpu::shared_address(buffer.rows), gpu::shared_address(buffer.scales));
-    gpu::commit_copies();
+    ptx::cp_async_commit();
     return (present >> WarpKeys::own_key() & 1) != 0;
   };
 
@@ -72,7 +73,7 @@ __device__ __forceinline__ void score_item(const Params& params, const gpu::Scor
   __syncthreads();
 #pragma unroll 1
   for (; run < end; run += kTurnKeys) {
-    gpu::wait_for_copies<0>();
+    ptx::cp_async_wait<0>();
     __syncwarp();
     const WarpKeys keys(buffer);
     const float scale = buffer.scales[WarpKeys::own_key()];
@@ -93,8 +94,8 @@ __device__ __forceinline__ void score_item(const Params& params, const gpu::Scor
 
 __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = gpu::shared_storage<Storage>();
-  gpu::wait_for_earlier_kernels();
-  gpu::let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   gpu::find_share(params.job.scoring, params.schedule, shared.plan);
   params.schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const gpu::ScoreItem& item) {
     score_item(params, item, shared);
@@ -107,7 +108,7 @@ Status run(const gpu::ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 8;  // Loading a tile takes about as long as multiplying it by this many octets.
   const int octets = ceil_div(job.scoring.heads, kOctetHeads);
   const Params params{job, {job.target.rows, kMaxOctets / octets, {.row = octets, .load = kLoadCost}}, Divisor(octets)};
-  const gpu::Grid grid{dim3(gpu::device_info(launch.device).multiprocessors), kThreads, sizeof(Storage)};
+  const gpu::Grid grid{dim3(gpu::device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
   SPARSEMLA_TRY(gpu::launch_kernel<score_kernel>(launch, grid, params));
   return gpu::hide_other_branches(job, launch);
 }
@@ -123,4 +124,4 @@ Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, co
   return scores::run(gpu::ScoreJob::candidates_only(scoring, target), launch);
 }
 
-}  // namespace sparsemla::sm80
+}  // namespace sparsemla::gpu::sm80

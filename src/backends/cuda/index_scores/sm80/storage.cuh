@@ -7,7 +7,7 @@
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/sm80/fragments.cuh"
 
-namespace sparsemla::sm80::scores {
+namespace sparsemla::gpu::sm80::scores {
 
 inline constexpr int kWarps = 12;
 inline constexpr int kThreads = kWarps * gpu::kWarpSize;
@@ -41,4 +41,4 @@ struct Storage {
 };
 static_assert(sizeof(Storage) <= 99 * 1024, "the most that a block gets on the smallest GPUs");
 
-}  // namespace sparsemla::sm80::scores
+}  // namespace sparsemla::gpu::sm80::scores

@@ -2,12 +2,12 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/mma.cuh"
 #include "backends/cuda/index_scores/output.cuh"
-#include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/index_scores/sm80/storage.cuh"
+#include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 
-namespace sparsemla::sm80::scores {
+namespace sparsemla::gpu::sm80::scores {
 
 // A warp's 32 keys in registers, widened once for all the rows that score them. Lane l has parts of the keys
 // l / 4 + 8 i, for i from 0 to 3.
@@ -57,8 +57,8 @@ class WarpKeys {
 
  private:
   __device__ __forceinline__ void multiply(float (&dots)[4][2], int step, uint32_t even, uint32_t odd) const {
-    gpu::mma_16x8x16<DType::kFloat16>(&dots[0][0], fragments_[0][step], even, odd);
-    gpu::mma_16x8x16<DType::kFloat16>(&dots[2][0], fragments_[1][step], even, odd);
+    ptx::mma_m16n8k16<DType::kFloat16>(&dots[0][0], fragments_[0][step], even, odd);
+    ptx::mma_m16n8k16<DType::kFloat16>(&dots[2][0], fragments_[1][step], even, odd);
   }
 
   // Of two lanes `distance` apart, the lower gets the sum of their `first` and the upper that of their `second`.
@@ -70,4 +70,4 @@ class WarpKeys {
   uint32_t fragments_[2][kSteps][4];
 };
 
-}  // namespace sparsemla::sm80::scores
+}  // namespace sparsemla::gpu::sm80::scores

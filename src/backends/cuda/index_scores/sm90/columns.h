@@ -7,7 +7,7 @@
 
 #include "core/portable.h"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 inline constexpr int kQuadLanes = 4;
 
@@ -37,4 +37,4 @@ struct Columns {
   SPARSEMLA_PORTABLE static constexpr int first_token(int quad_lane) { return quad_lane * kSlots / kHeads; }
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -4,7 +4,7 @@
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 // The planner's word on whether the plan fits the batch as earlier kernels left it.
 class Verdict {
@@ -23,7 +23,7 @@ class Verdict {
   }
 
  private:
-  gpu::PhaseBarrier given_;
+  gpu::Mbarrier given_;
   bool holds_;
 };
 
@@ -35,8 +35,8 @@ class Gate {
   // Comes before an item's first read of global memory.
   __device__ __forceinline__ void await_inputs() const {
     if (passed_) return;
-    gpu::wait_for_earlier_kernels();
-    gpu::let_next_kernel_start();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
   }
 
   // Comes before an item's first lasting effect. If it is false, the item is dropped.
@@ -56,4 +56,4 @@ class Gate {
   bool passed_ = false;
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

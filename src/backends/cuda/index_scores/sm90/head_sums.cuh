@@ -6,7 +6,7 @@
 #include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/sm90/columns.h"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 // A value for each of a lane's tokens and each of its two keys.
 template <class Columns>
@@ -71,4 +71,4 @@ class HeadSums {
   LaneValues<Columns> sums_;
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

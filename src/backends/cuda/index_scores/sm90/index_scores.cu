@@ -3,7 +3,7 @@
 #include "backends/cuda/index_scores/sm90/kernel.cuh"
 #include "core/status_macros.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 namespace {
 
 // Both kernels take any batch and give the same bits. The wide one is faster when requests have many rows.
@@ -26,4 +26,4 @@ Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, co
   return run(gpu::ScoreJob::candidates_only(scoring, target), launch);
 }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

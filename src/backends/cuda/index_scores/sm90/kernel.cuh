@@ -1,13 +1,28 @@
 // Index scores on Hopper. docs/kernels/index_scores.md explains the design.
 #pragma once
 
-#include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/index_scores/sm90/key_map.h"
 #include "backends/cuda/index_scores/sm90/loader.cuh"
 #include "backends/cuda/index_scores/sm90/planner.cuh"
 #include "backends/cuda/index_scores/sm90/scorer.cuh"
+#include "backends/cuda/ptx/registers.cuh"
+#include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 
-namespace sparsemla::sm90::scores {
+#ifndef SPARSEMLA_PLANNED
+#define SPARSEMLA_PLANNED Twice<Shape::kThreads>
+#endif
+struct Plain {
+  __device__ static void sync() { __syncthreads(); }
+};
+template <int k>
+struct Twice {
+  __device__ static void sync() {
+    sparsemla::gpu::NamedBarrier<0, k>::sync();
+    sparsemla::gpu::NamedBarrier<0, k>::sync();
+  }
+};
+namespace sparsemla::gpu::sm90::scores {
 
 template <class Shape, int kHeads>
 __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_constant__ Params params) {
@@ -31,17 +46,17 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) score_kernel(const __grid_
   if (warp < Shape::kScorerWarps) {
     make_plan(params, shared);
     __syncwarp();
-    grow_registers<Shape::kScorerRegisters>();
+    ptx::setmaxnreg_inc<Shape::kScorerRegisters>();
     Scorer<Shape, kHeads> scorer(params, shared, warp / kWarpgroupWarps);
     for_each_item([&](const gpu::ScoreItem& item) { scorer.score(item, gate); });
   } else {
-    shrink_registers<Shape::kLoaderRegisters>();
+    ptx::setmaxnreg_dec<Shape::kLoaderRegisters>();
     const int helper = warp - Shape::kScorerWarps;
     if (helper < kLoaderWarps) {
       if (threadIdx.x == Shape::kScorerThreads) {
-        if (params.mapped) prefetch_tensor_map(params.key_map);
+        if (params.mapped) ptx::prefetch_tensor_map(params.key_map);
         shared.ring.barriers.init(1, Shape::kScorerWarps);
-        fence_async_proxy();
+        ptx::fence_proxy_async();
       }
       __syncwarp();
       Loader<Shape::kStages> loader(params, shared.ring, helper);
@@ -74,7 +89,7 @@ Status launch_padded(const gpu::ScoreJob& job, const Launch& launch) {
   Params params{.key_map = {}, .job = job, .schedule = {job.target.rows, kItemRows, costs_for(job.scoring, kHeads)}};
   params.table_prefetch = small_table_size(job.scoring);
   params.mapped = map_key_tiles(job.scoring.cache, params.key_map);
-  const gpu::Grid grid{.blocks = dim3(gpu::device_info(launch.device).multiprocessors),
+  const gpu::Grid grid{.blocks = dim3(gpu::device_info(launch.device).sm_count),
                        .threads = Shape::kThreads,
                        .shared_bytes = sizeof(Storage<Shape>)};
   return gpu::launch_kernel<score_kernel<Shape, kHeads>>(launch, grid, params);
@@ -89,4 +104,4 @@ Status launch_scores(const gpu::ScoreJob& job, const Launch& launch) {
   return launch_padded<Shape, 128>(job, launch);
 }
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -6,7 +6,7 @@
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/runtime/tensor_map.h"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 namespace {
 
 bool has_whole_tiles(const CacheView& cache) {
@@ -21,4 +21,4 @@ bool map_key_tiles(const CacheView& cache, CUtensorMap& map) {
   return has_whole_tiles(cache) && map_cache_rows(cache, gpu::kScoreRowBytes, gpu::kScoreTile, map);
 }
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -3,11 +3,12 @@
 
 #include <cstdint>
 
-#include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/index_scores/sm90/columns.h"
 #include "backends/cuda/index_scores/sm90/storage.cuh"
+#include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 // A warp has one block of a tile's keys, and a quad two of those, this far apart.
 inline constexpr int kKeyDistance = 8;
@@ -43,14 +44,8 @@ __device__ __forceinline__ uint32_t opaque(uint32_t value) {
 __device__ __forceinline__ uint32_t opaque_uniform(uint32_t value) { return __reduce_max_sync(gpu::kAllLanes, value); }
 
 __device__ __forceinline__ float* opaque(float* pointer) {
-  asm volatile("" : "+l"(pointer));
+  ptx::make_opaque(pointer);
   return pointer;
 }
 
-__device__ __forceinline__ void store_if(bool condition, float* to, float value) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(uint32_t{condition}), "l"(to),
-               "f"(value)
-               : "memory");
-}
-
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

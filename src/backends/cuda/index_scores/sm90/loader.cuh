@@ -3,13 +3,14 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/index_scores/copy_keys.cuh"
 #include "backends/cuda/index_scores/sm90/storage.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/tma.cuh"
-#include "backends/cuda/ptx/tensor_copy.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 // The loaders fill the stages by turns.
 template <int kStages>
@@ -28,9 +29,9 @@ class Loader {
  private:
   template <class Fill>
   __device__ __forceinline__ void fill_stage(Fill fill) {
-    ring_.barriers.await_free(at_);
+    ring_.barriers.producer_acquire(at_);
     __syncwarp();
-    fill(ring_.notes[at_.stage], gpu::shared_address(ring_.keys[at_.stage]), ring_.barriers.filled[at_.stage]);
+    fill(ring_.notes[at_.stage], gpu::shared_address(ring_.keys[at_.stage]), ring_.barriers.full[at_.stage]);
     KeyRing<kStages>::advance(at_, kLoaderWarps);
   }
 
@@ -42,13 +43,13 @@ class Loader {
   // Each lane looks up one tile's page, a batch ahead, and starts that tile's copies when its turn comes. Both ways of
   // loading return whether the gate admitted the item.
   __device__ __forceinline__ bool load_boxes(const Request& request, Range tiles, Gate& gate) {
-    const uint64_t policy = l2_policy(params_.schedule.rereads_keys(request));
+    const uint64_t policy = ptx::l2_policy(params_.schedule.rereads_keys(request));
     constexpr int kBatchTiles = gpu::kWarpSize * kLoaderWarps;
     const auto page_of = [&](int32_t tile) {
-      return gpu::load_or(tile < tiles.end, page_id_of(request, min(tile, tiles.end - 1)), -1);
+      return ptx::load_or(tile < tiles.end, page_id_of(request, min(tile, tiles.end - 1)), -1);
     };
     int32_t tile = tiles.begin + gpu::lane_index() * kLoaderWarps;
-    if (tile < tiles.end) gpu::prefetch_to_l2(page_id_of(request, tile));
+    if (tile < tiles.end) ptx::prefetch_l2(page_id_of(request, tile));
     gate.await_inputs();
     int32_t page = page_of(tile);
     if (!gate.admits_item()) return false;
@@ -61,13 +62,13 @@ class Loader {
       const std::byte* scales = cache_.row_scales(entry);
 #pragma unroll 1
       for (int owner = 0; owner < count; ++owner) {
-        fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+        fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::Mbarrier& full) {
           if (gpu::lane_index() != owner) return;
           note.present = entry.valid() ? ~uint64_t{0} : 0;
-          arrive_expecting(filled, entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
+          full.arrive_expect_tx(entry.valid() ? sizeof(ring_.keys[0]) + sizeof(note.scales) : 0);
           if (!entry.valid()) return;
-          copy_box(keys, params_.key_map, {0, entry.row, entry.page}, filled, policy);
-          bulk_copy(gpu::shared_address(note.scales), scales, sizeof(note.scales), filled, policy);
+          ptx::tma_load_3d(keys, params_.key_map, {0, entry.row, entry.page}, full, policy);
+          ptx::tma_load_1d(gpu::shared_address(note.scales), scales, sizeof(note.scales), full, policy);
         });
       }
     }
@@ -82,13 +83,13 @@ class Loader {
     for (int32_t tile = tiles.begin; tile < tiles.end; tile += kLoaderWarps) {
       const Entry first = cache_.logical_entry(request.index, tile * gpu::kScoreTile + gpu::lane_index());
       const Entry second = cache_.logical_entry(request.index, tile * gpu::kScoreTile + kHalf + gpu::lane_index());
-      fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::PhaseBarrier& filled) {
+      fill_stage([&](TileNote& note, gpu::SharedAddress keys, gpu::Mbarrier& full) {
         const uint64_t low = gpu::copy_keys(cache_, first, keys, gpu::shared_address(note.scales));
         const uint64_t high = gpu::copy_keys(cache_, second, keys + kHalf * gpu::kScoreRowBytes,
                                              gpu::shared_address(note.scales + kHalf));
         if (gpu::lane_index() == 0) note.present = high << kHalf | low;
-        filled.hold_for_copies();
-        filled.arrive_for_warp();
+        full.track_cp_async();
+        full.arrive_for_warp();
       });
     }
     return true;
@@ -97,8 +98,8 @@ class Loader {
   const Params& params_;
   const CacheView& cache_;
   KeyRing<kStages>& ring_;
-  gpu::RingPosition at_;
+  gpu::PipelineState at_;
   int turn_;  // How many stages other warps fill before this one's next.
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -6,8 +6,9 @@
 #include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/sm90/head_sums.cuh"
 #include "backends/cuda/index_scores/sm90/lane_keys.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 template <class Columns>
 class PairWriter {
@@ -43,9 +44,9 @@ class PairWriter {
     float* out = scores_ + keys.column;
 #pragma unroll
     for (int token = 0; token < kTokens; ++token, out += job_.target.scores.stride) {
-      store_if(token < live_tokens_ && keys.column < job_.columns, out, values.of[token][0]);
-      store_if(token < live_tokens_ && keys.column + kKeyDistance < job_.columns, out + kKeyDistance,
-               values.of[token][1]);
+      ptx::store_if(token < live_tokens_ && keys.column < job_.columns, out, values.of[token][0]);
+      ptx::store_if(token < live_tokens_ && keys.column + kKeyDistance < job_.columns, out + kKeyDistance,
+                    values.of[token][1]);
     }
     if (job_.target.maxima.data != nullptr) write_maxima(values, keys.column);
   }
@@ -87,7 +88,7 @@ class PairWriter {
     }
     const float maximum = gpu::largest_of_lanes<kTokens * kQuadLanes, gpu::kWarpSize>(largest[0]);
     const bool stores = gpu::lane_index() / kQuadLanes < min(live_tokens_, kTokens);
-    store_if(stores && column < job_.columns, maxima_ + column / gpu::kScoreBlock, maximum);
+    ptx::store_if(stores && column < job_.columns, maxima_ + column / gpu::kScoreBlock, maximum);
   }
 
   const gpu::ScoreJob& job_;
@@ -98,4 +99,4 @@ class PairWriter {
   Range common_;         // Where a lane's first key may be if both are candidates of all the product's tokens.
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -4,10 +4,12 @@
 // kernel may yet change the batch. So the plan is made from a copy, and made again if the batch then differs from it.
 #pragma once
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/index_scores/sm90/storage.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 __device__ __forceinline__ RequestCopy copy_request(const BatchView& batch, int32_t index) {
   return {batch.row_offsets[index], batch.row_offsets[index + 1], batch.cache_lengths[index]};
@@ -33,7 +35,7 @@ __device__ __forceinline__ void make_plan(const Params& params, Storage<Shape>& 
     };
     gpu::write_plan<Shape::kScorerThreads, true>(unbounded, params.schedule, request_at, shared.plan);
   } else {
-    gpu::wait_for_earlier_kernels();
+    ptx::pdl_wait();
     gpu::find_share(scoring, params.schedule, shared.plan);
   }
 }
@@ -50,7 +52,7 @@ inline int32_t small_table_size(const ScoringView& scoring) {
 __device__ __forceinline__ void prefetch_page_table(const Params& params) {
   constexpr int kLineIds = 32;
   const int32_t id = (static_cast<int32_t>(blockIdx.x) * gpu::kWarpSize + gpu::lane_index()) * kLineIds;
-  if (id < params.table_prefetch) gpu::prefetch_to_l2(params.job.scoring.cache.page_table + id);
+  if (id < params.table_prefetch) ptx::prefetch_l2(params.job.scoring.cache.page_table + id);
 }
 
 __device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchView& batch) {
@@ -73,13 +75,13 @@ __device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchVi
 template <class Shape>
 __device__ __forceinline__ void post_items(const Params& params, Storage<Shape>& shared) {
   const ScoringView& scoring = params.job.scoring;
-  gpu::wait_for_earlier_kernels();
-  gpu::let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const bool holds = !plans_early<Shape>(scoring) || matches(shared.requests, scoring.batch);
   if (gpu::lane_index() == 0) shared.verdict.give(holds);
   __syncwarp();
 
-  gpu::RingPosition at;
+  gpu::PipelineState at;
   const gpu::ScoreShare share = holds ? shared.plan.share : gpu::find_share_by_warp(scoring, params.schedule);
   params.schedule.for_each_item(scoring, share, [&](const gpu::ScoreItem& item) {
     shared.items.post(at, item);
@@ -88,4 +90,4 @@ __device__ __forceinline__ void post_items(const Params& params, Storage<Shape>&
   shared.items.post(at, {});
 }
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

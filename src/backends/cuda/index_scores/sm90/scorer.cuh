@@ -4,21 +4,25 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/index_scores/sm90/head_sums.cuh"
 #include "backends/cuda/index_scores/sm90/pair_writer.cuh"
 #include "backends/cuda/index_scores/sm90/single_writer.cuh"
 #include "backends/cuda/index_scores/sm90/storage.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/ptx/tma.cuh"
-#include "backends/cuda/ptx/wgmma_e4m3.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 template <class Columns>
 using ScoreWriter = std::conditional_t<Columns::kTokenLanes == 1, PairWriter<Columns>, SingleWriter<Columns>>;
 
 __device__ __forceinline__ uint64_t opaque_descriptor(const void* tile) {
-  const uint64_t descriptor = swizzled_descriptor(gpu::shared_address(tile));
+  const uint64_t descriptor = ptx::swizzled_descriptor(gpu::shared_address(tile));
   return (descriptor & 0xFFFFFFFF00000000) | opaque_uniform(static_cast<uint32_t>(descriptor));
 }
 
@@ -29,13 +33,9 @@ class Turns {
   __device__ __forceinline__ explicit Turns(int scorer)
       : own_(kFirstBarrier + scorer), next_(kFirstBarrier + (scorer + 1) % kScorers) {}
 
-  __device__ __forceinline__ void await() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(2 * kWarpgroupThreads) : "memory");
-  }
+  __device__ __forceinline__ void await() const { ptx::bar_sync<2 * kWarpgroupThreads>(own_); }
 
-  __device__ __forceinline__ void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(next_), "n"(2 * kWarpgroupThreads) : "memory");
-  }
+  __device__ __forceinline__ void pass() const { ptx::bar_arrive<2 * kWarpgroupThreads>(next_); }
 
  private:
   static constexpr int kFirstBarrier = 2;
@@ -61,9 +61,9 @@ class Scorer {
   using Ring = KeyRing<Shape::kStages>;
   using AllScorers = gpu::NamedBarrier<1, Shape::kScorerThreads>;
 
-  __device__ __forceinline__ void free_stage(gpu::RingPosition at, bool arrives) {
+  __device__ __forceinline__ void free_stage(gpu::PipelineState at, bool arrives) {
     __syncwarp();
-    if (arrives) ring_.barriers.freed[at.stage].arrive();
+    if (arrives) ring_.barriers.empty[at.stage].arrive();
   }
 
   template <int kColumns>
@@ -80,8 +80,8 @@ class Scorer {
     const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
     const int32_t row = rows.begin + index_;
     if (head >= scoring.heads || row >= rows.end) return;
-    gpu::prefetch_to_l2(scoring.q.row(row, head));
-    gpu::prefetch_to_l2(scoring.weights.row(row) + head);
+    ptx::prefetch_l2(scoring.q.row(row, head));
+    ptx::prefetch_l2(scoring.weights.row(row) + head);
   }
 
   // Heads and tokens that are not there become zeros.
@@ -102,33 +102,33 @@ class Scorer {
       const int head = place % kHeads;
       const bool wanted = row < rows.end && head < scoring.heads;
       const int column = place - place % Columns::kCount + column_of(place % Columns::kCount, Columns::kCount);
-      gpu::copy_async<gpu::kPieceBytes>(gpu::shared_address(queries_.heads + gpu::swizzled_offset(column, piece)),
-                                        scoring.q.row(row, head) + piece * gpu::kPieceBytes, wanted && in_width);
+      ptx::cp_async<gpu::kPieceBytes>(gpu::shared_address(queries_.heads + gpu::swizzled_offset(column, piece)),
+                                      scoring.q.row(row, head) + piece * gpu::kPieceBytes, wanted && in_width);
       if (piece == 0) {
-        gpu::copy_async<sizeof(float)>(gpu::shared_address(queries_.weights + place), scoring.weights.row(row) + head,
-                                       wanted);
+        ptx::cp_async<sizeof(float)>(gpu::shared_address(queries_.weights + place), scoring.weights.row(row) + head,
+                                     wanted);
       }
     }
-    gpu::commit_copies();
+    ptx::cp_async_commit();
     if (thread < rows.size()) {
       queries_.candidates[thread] = gpu::ScoreSchedule::candidates(scoring, item.request, rows.begin + thread);
     }
-    gpu::wait_for_copies<0>();
-    fence_async_proxy();
+    ptx::cp_async_wait<0>();
+    ptx::fence_proxy_async();
     AllScorers::sync();
   }
 
   template <int kSums>
   __device__ __forceinline__ void start_product(float (&dots)[kSums], uint32_t stage, uint64_t queries) {
-    const uint64_t keys = advance_descriptor(first_keys_, stage * sizeof(ring_.keys[0]));
-    pin_registers(dots);
-    fence_products();
-    wgmma_e4m3<false>(dots, keys, queries);
+    const uint64_t keys = ptx::advance_descriptor(first_keys_, stage * sizeof(ring_.keys[0]));
+    ptx::pin_registers(dots);
+    ptx::wgmma_fence();
+    ptx::wgmma_e4m3<false>(dots, keys, queries);
 #pragma unroll
-    for (int channel = kE4m3ProductDepth; channel < gpu::kScoreRowBytes; channel += kE4m3ProductDepth) {
-      wgmma_e4m3<true>(dots, advance_descriptor(keys, channel), advance_descriptor(queries, channel));
+    for (int channel = ptx::kWgmmaE4m3K; channel < gpu::kScoreRowBytes; channel += ptx::kWgmmaE4m3K) {
+      ptx::wgmma_e4m3<true>(dots, ptx::advance_descriptor(keys, channel), ptx::advance_descriptor(queries, channel));
     }
-    commit_products();
+    ptx::wgmma_commit();
   }
 
   template <class Columns>
@@ -157,19 +157,19 @@ class Scorer {
     // A stage expects an arrival for every scorer warp, so a warp that has it alone also arrives for the others.
     const bool arrives = opaque(gpu::lane_index() < step ? 1 : 0) != 0;
     const int skipped = own_rows ? 0 : index_;
-    gpu::RingPosition at = Ring::position(tiles_done_ + skipped);
+    gpu::PipelineState at = Ring::position(tiles_done_ + skipped);
     tiles_done_ = (tiles_done_ + tiles.size()) % (2 * Shape::kStages);
 #pragma unroll 1
     for (int32_t tile = tiles.begin + skipped; tile < tiles.end; tile += step) {
-      ring_.barriers.await_filled(at);
-      if (!params_.mapped) fence_async_proxy();
+      ring_.barriers.consumer_wait(at);
+      if (!params_.mapped) ptx::fence_proxy_async();
       turns_.await();
       start_product(dots, at.stage, queries);
       turns_.pass();
       writer.write(heads.sums(), keys);
       keys = writer.read_keys(ring_.notes[at.stage], tile);
-      wait_for_products<0>();
-      pin_registers(dots);
+      ptx::wgmma_wait<0>();
+      ptx::pin_registers(dots);
       free_stage(at, arrives);
       heads.reduce(dots);
       Ring::advance(at, step);
@@ -187,4 +187,4 @@ class Scorer {
   uint32_t tiles_done_ = 0;  // Modulo two laps of the ring.
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -7,9 +7,10 @@
 #include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/sm90/head_sums.cuh"
 #include "backends/cuda/index_scores/sm90/lane_keys.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 template <class Columns>
 class SingleWriter {
@@ -42,7 +43,7 @@ class SingleWriter {
     const bool wanted = (keys.present & key_bit_) != 0 && candidates_.contains(static_cast<int32_t>(keys.column));
     const float score = wanted ? total * keys.scales[0] : -kInfinity;
     const bool stores = keys.column < score_columns_;
-    if (job_.target.maxima.data == nullptr) return store_if(stores, scores_ + keys.column, score);
+    if (job_.target.maxima.data == nullptr) return ptx::store_if(stores, scores_ + keys.column, score);
     store_by_policy_if(stores, scores_ + keys.column, score);
     const float of_pair = fmaxf(score, __shfl_xor_sync(gpu::kAllLanes, score, 1));
     store_by_policy_if(keys.column < maximum_columns_, maxima_ + keys.column / gpu::kScoreBlock,
@@ -51,16 +52,12 @@ class SingleWriter {
 
  private:
   __device__ __forceinline__ static uint64_t policy_for(const gpu::ScoreTarget& target) {
-    uint64_t held = 0;
-    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(held));
-    return target.holds_in_l2 ? held : l2_policy(true);
+    const uint64_t held = ptx::l2_evict_last();
+    return target.holds_in_l2 ? held : ptx::l2_policy(true);
   }
 
   __device__ __forceinline__ void store_by_policy_if(bool condition, float* to, float value) const {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.f32 [%1], %2, %3; }"
-                 :
-                 : "r"(uint32_t{condition}), "l"(to), "f"(value), "l"(policy_for(job_.target))
-                 : "memory");
+    ptx::store_if(condition, to, value, policy_for(job_.target));
   }
 
   const gpu::ScoreJob& job_;
@@ -75,4 +72,4 @@ class SingleWriter {
   uint32_t maximum_columns_;
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

@@ -5,15 +5,16 @@
 
 #include <cstdint>
 
-#include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/index_scores/find_share.cuh"
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/rows.h"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/sm90/gate.cuh"
-#include "backends/cuda/ptx/warpgroup.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::sm90::scores {
+namespace sparsemla::gpu::sm90::scores {
 
 inline constexpr int kWarpgroupWarps = kWarpgroupThreads / gpu::kWarpSize;
 inline constexpr int kLoaderWarps = kWarpgroupWarps - 1;
@@ -42,7 +43,7 @@ using Wide = Shape<2, 256, 12, 224>;
 
 struct Params {
   CUtensorMap key_map;
-  bool mapped = false;         // Whether the copy engine loads the keys.
+  bool mapped = false;         // Whether TMA loads the keys.
   int32_t table_prefetch = 0;  // How many of the page table's ids the first blocks bring into L2.
   gpu::ScoreJob job;
   gpu::ScoreSchedule schedule;
@@ -55,11 +56,11 @@ class ItemQueue {
   __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
 
   // By one warp.
-  __device__ __forceinline__ void post(gpu::RingPosition& at, const gpu::ScoreItem& item) {
+  __device__ __forceinline__ void post(gpu::PipelineState& at, const gpu::ScoreItem& item) {
     if (gpu::lane_index() == 0) {
-      barriers_.await_free(at);
+      barriers_.producer_acquire(at);
       items_[at.stage] = item;
-      barriers_.filled[at.stage].arrive();
+      barriers_.full[at.stage].arrive();
     }
     __syncwarp();
     at.advance(kDepth);
@@ -68,19 +69,19 @@ class ItemQueue {
   // Visits `item` first, unless it has no tiles.
   template <class Visit>
   __device__ __forceinline__ void for_each(gpu::ScoreItem item, Visit visit) {
-    for (gpu::RingPosition at;; at.advance(kDepth)) {
+    for (gpu::PipelineState at;; at.advance(kDepth)) {
       if (!item.tiles.empty()) visit(item);
-      barriers_.await_filled(at);
+      barriers_.consumer_wait(at);
       item = items_[at.stage];
       if (item.tiles.empty()) return;
-      barriers_.freed[at.stage].arrive_for_warp();
+      barriers_.empty[at.stage].arrive_for_warp();
     }
   }
 
  private:
   static constexpr int kDepth = 8;
   alignas(16) gpu::ScoreItem items_[kDepth];
-  gpu::RingBarriers<kDepth> barriers_;
+  gpu::Pipeline<kDepth> barriers_;
 };
 
 // What comes with a tile's keys.
@@ -92,18 +93,18 @@ struct alignas(16) TileNote {
 // The loaders fill a stage for each tile, in order. The scorers that multiply a tile await its stage and free it.
 template <int kStages>
 struct KeyRing {
-  __device__ __forceinline__ static gpu::RingPosition position(uint32_t tiles) {
+  __device__ __forceinline__ static gpu::PipelineState position(uint32_t tiles) {
     return {tiles % kStages, tiles / kStages % 2};
   }
 
-  __device__ __forceinline__ static void advance(gpu::RingPosition& at, uint32_t tiles) {
+  __device__ __forceinline__ static void advance(gpu::PipelineState& at, uint32_t tiles) {
     at.stage += tiles;
-    if (at.stage >= kStages) at = {at.stage - kStages, at.lap_parity ^ 1};
+    if (at.stage >= kStages) at = {at.stage - kStages, at.phase ^ 1};
   }
 
   alignas(1024) uint8_t keys[kStages][gpu::kScoreTile * gpu::kScoreRowBytes];
   TileNote notes[kStages];
-  gpu::RingBarriers<kStages> barriers;
+  gpu::Pipeline<kStages> barriers;
 };
 
 // The scorers load these for themselves at the start of each item.
@@ -131,4 +132,4 @@ struct Storage {
   Verdict verdict;
 };
 
-}  // namespace sparsemla::sm90::scores
+}  // namespace sparsemla::gpu::sm90::scores

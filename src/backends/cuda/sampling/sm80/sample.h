@@ -2,8 +2,8 @@
 
 #include "backends/backend.h"
 
-namespace sparsemla::sm80 {
+namespace sparsemla::gpu::sm80 {
 
 Status sample(const SampleProblem& problem, const Launch& launch);
 
-}  // namespace sparsemla::sm80
+}  // namespace sparsemla::gpu::sm80

@@ -4,10 +4,8 @@
 
 #include "backends/cuda/sampling/run.cuh"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 namespace {
-
-namespace sampling = gpu::sampling;
 
 struct Target;
 
@@ -20,18 +18,18 @@ bool reads_rows_again(const SampleProblem& problem) {
 
 // The largest team with which all rows run at once and every warp has about two tiles.
 sampling::Plan plan_for(const SampleProblem& problem, const Launch& launch) {
-  constexpr int kPairedBytes = 80 << 10;  // Two blocks fit on a multiprocessor, and leave it some L1 cache.
+  constexpr int kPairedBytes = 80 << 10;  // Two blocks fit on an SM, and leave it some L1 cache.
   const gpu::DeviceInfo& info = gpu::device_info(launch.device);
   const gpu::ClusterCounts& fitting = gpu::cluster_counts<sampling::sample_kernel<Target, float>>(launch);
   const int useful = std::max(sampling::row_tiles(problem) / (2 * sampling::kWarps - 1), 1);
-  int team_size = std::min({info.multiprocessors / problem.rows, useful, gpu::kMaxTeamSize});
+  int team_size = std::min({info.sm_count / problem.rows, useful, gpu::kMaxClusterSize});
   while (team_size > 1 && fitting[team_size] < problem.rows) --team_size;
-  const bool long_rows = useful > gpu::kMaxTeamSize && problem.logits.dtype == DType::kFloat32;
+  const bool long_rows = useful > gpu::kMaxClusterSize && problem.logits.dtype == DType::kFloat32;
   if (team_size <= 1 && long_rows && problem.rows <= 4 * fitting[2] && reads_rows_again(problem)) {
     return {.team_size = 2, .shared_bytes = kPairedBytes};
   }
   if (team_size == 0) return {};
-  return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_block};
+  return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_cta};
 }
 
 }  // namespace
@@ -40,4 +38,4 @@ Status sample(const SampleProblem& problem, const Launch& launch) {
   return sampling::run<Target>(problem, launch, plan_for(problem, launch));
 }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

@@ -2,8 +2,8 @@
 
 #include "backends/backend.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 
 Status sample(const SampleProblem& problem, const Launch& launch);
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

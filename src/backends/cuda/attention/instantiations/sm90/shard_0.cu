@@ -1,5 +1,5 @@
-#include "backends/cuda/attention/general/kernel.cuh"
 #include "backends/cuda/arch/sm90/attention_traits.cuh"
+#include "backends/cuda/attention/general/kernel.cuh"
 
 namespace sparsemla::gpu::attention {
 

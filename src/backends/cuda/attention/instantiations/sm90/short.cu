@@ -3,11 +3,12 @@
 #include "backends/cuda/attention/general/query_conversion.cuh"
 #include "backends/cuda/attention/short/fetcher.cuh"
 #include "backends/cuda/attention/short/tile_steps.cuh"
+#include "backends/cuda/ptx/memory.cuh"
 
-namespace sparsemla::sm90::short_parts {
+namespace sparsemla::gpu::sm90::short_parts {
 namespace {
 
-// This leaves room on the multiprocessor for a block of the merge to start early.
+// This leaves room on the SM for a block of the merge to start early.
 constexpr int kRegisters = 96;
 
 template <class Shape>
@@ -19,11 +20,11 @@ __device__ __forceinline__ void stage_queries(const Params& params, ShortStorage
   prefetch_request(params, own_row(), (own_part() * kStagingWarps + seat.warp) * kWarpSize + seat.lane);
   const int32_t lane_head = seat.first_line + seat.warp * kWarpLines + seat.lane / 8;
   if (seat.lane / 8 < kWarpLines && lane_head < problem.heads) {
-    prefetch_to_l2(problem.q_latent.row(own_row(), lane_head) + seat.lane % 8 * kChunkChannels);
-    if (Shape::kHasRope && seat.lane % 8 == 0) prefetch_to_l2(problem.q_rope.row(own_row(), lane_head));
+    ptx::prefetch_l2(problem.q_latent.row(own_row(), lane_head) + seat.lane % 8 * kChunkChannels);
+    if (Shape::kHasRope && seat.lane % 8 == 0) ptx::prefetch_l2(problem.q_rope.row(own_row(), lane_head));
   }
-  wait_for_earlier_kernels();
-  let_next_kernel_start();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   convert_queries<Shape, kWarpLines>(params, shared, seat.warp * kWarpLines, seat.lane, [&](int line) {
     const int32_t head = seat.first_line + line;
     if (head >= problem.heads) return QueryShare<Shape>();
@@ -38,7 +39,7 @@ __device__ __forceinline__ void attend(const Params& params, ShortStorage<Shape>
   TileSteps<Shape> steps(params, shared, seat);
 #pragma unroll 1
   for (int tile = 0; tile * kTileKeys < part_keys; ++tile) {
-    shared.filled[tile].wait(0);
+    shared.full[tile].wait(0);
     steps.add_tile(shared.stage(tile), min(part_keys - tile * kTileKeys, kTileKeys), [&](float(&logits)[2]) {
       const uint32_t seen = shared.seen[tile][2 * seat.lane / kFetchedKeys] >> (2 * seat.lane % kFetchedKeys);
       if ((seen & 1) == 0) logits[0] = -kInfinity;
@@ -60,7 +61,7 @@ __global__ void __maxnreg__(kRegisters)
                   .warp = __shfl_sync(kAllLanes, warp_index(), 0),
                   .first_line = static_cast<int>(blockIdx.y) * Shape::kLines};
   __builtin_assume(seat.warp >= 0 && seat.warp < kWarps);
-  if (seat.warp < kMostTiles && seat.lane == 0) shared.filled[seat.warp].init(kTileKeys);
+  if (seat.warp < kMostTiles && seat.lane == 0) shared.full[seat.warp].init(kTileKeys);
   __syncthreads();
   if (seat.warp < kFetchingWarps) {
     Fetcher<Shape>(shared, seat, part_keys).run(params);
@@ -99,4 +100,4 @@ Status launch_parts(const Launch& launch, const Params& params, const Plan& plan
   return launch_layout(launch, params, plan);
 }
 
-}  // namespace sparsemla::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::short_parts

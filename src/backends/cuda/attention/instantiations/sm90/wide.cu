@@ -1,14 +1,16 @@
 // Attention for many heads over 16-bit keys. The lines are the products' rows, so the tensor cores read the keys in
 // shared memory directly. See docs/kernels/attention.md.
 #include "backends/cuda/attention/producer/loader.cuh"
-#include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/attention/variants_sm90.h"
 #include "backends/cuda/attention/wide/follower.cuh"
 #include "backends/cuda/attention/wide/leader.cuh"
 #include "backends/cuda/attention/wide/part_sender.cuh"
+#include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/ptx/registers.cuh"
+#include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/runtime/tensor_map.h"
 
-namespace sparsemla::sm90 {
+namespace sparsemla::gpu::sm90 {
 namespace wide {
 namespace {
 
@@ -18,26 +20,26 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   auto& shared = shared_storage<WideStorage<Config>>();
   if (threadIdx.x == 0) {
     shared.init_barriers(runs);
-    if (runs.mapped) prefetch_tensor_map(runs.map);
+    if (runs.mapped) ptx::prefetch_tensor_map(runs.map);
   }
-  Team::of_cluster().sync();
-  let_next_kernel_start();
+  Cluster::current().sync();
+  ptx::pdl_launch_dependents();
 
   const Seat seat = take_seat<Config>(params);
   if (seat.squad == 0) {
-    grow_registers<240>();
+    ptx::setmaxnreg_inc<240>();
     wait_unless_rehearsing(seat);
     Leader<Config>(params, runs, shared, seat).run();
   } else if (seat.squad == 1) {
-    grow_registers<176>();
+    ptx::setmaxnreg_inc<176>();
     wait_unless_rehearsing(seat);
     Follower<Config>(params, runs, shared, seat).run();
   } else {
-    shrink_registers<88>();
+    ptx::setmaxnreg_dec<88>();
     load_keys<Config>(params, PartSender<Config>(params, runs, shared));
   }
   // The other block may still be freeing stages here.
-  if (runs.paired) Team::of_cluster().sync();
+  if (runs.paired) Cluster::current().sync();
 }
 
 template <class Config>
@@ -81,4 +83,4 @@ Variant find_variant(int layout_index) {
 
 gpu::attention::Variant wide_attention_variant(int layout_index) { return wide::find_variant(layout_index); }
 
-}  // namespace sparsemla::sm90
+}  // namespace sparsemla::gpu::sm90

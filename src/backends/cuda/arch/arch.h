@@ -1,0 +1,24 @@
+// A GPU generation, as the operations see it. Each has a folder beside this file, and a row in ops/backends.cc.
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/cuda/index_scores/score_rows.h"
+
+namespace sparsemla::gpu {
+
+namespace attention {
+struct Kernels;
+}
+
+struct Arch {
+  // Without clusters, a generation also keeps to the 99 KiB of shared memory that every GPU from sm_80 on has.
+  bool has_clusters;
+
+  // The kernels that are compiled for each generation apart.
+  const attention::Kernels& attention;
+  Status (*index_scores)(const IndexScoresProblem&, const Launch&);
+  ScoreRows score_rows;
+  Status (*sample)(const SampleProblem&, const Launch&);
+};
+
+}  // namespace sparsemla::gpu

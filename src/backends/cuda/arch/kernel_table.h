@@ -1,0 +1,35 @@
+// The operations of a GPU back end. Every generation has all of them.
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/cuda/arch/arch.h"
+#include "backends/cuda/attention/dispatch.h"
+#include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/top_k/selection.h"
+
+namespace sparsemla::gpu {
+
+template <const Arch& kArch>
+KernelTable make_kernel_table() {
+  return KernelTable{
+      Kernel<AppendProblem>{.run = rowwise::append},
+      Kernel<GatherProblem>{.run = rowwise::gather},
+      Kernel<QuantizeQueriesProblem>{.run = rowwise::quantize_queries},
+      Kernel<AppendPooledProblem>{.run = rowwise::append_pooled},
+      Kernel<ExpandPoolsProblem>{.run = rowwise::expand_pools},
+
+      Kernel<IndexScoresProblem>{.run = kArch.index_scores},
+
+      selection::kSelect<kArch>,
+      selection::kTopK<kArch>,
+      selection::kMergeTopK<kArch>,
+
+      Kernel<SampleProblem>{.run = kArch.sample},
+
+      attention::kKernel<kArch>,
+      Kernel<MergeAttentionProblem>{.run = attention::merge_attention},
+      Kernel<TraceTreeProblem>{.run = attention::trace_tree},
+  };
+}
+
+}  // namespace sparsemla::gpu
