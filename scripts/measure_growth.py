@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import torch
 
-from sparsemla._bench import timing
-from sparsemla._bench.contenders import contenders_for
-from sparsemla._bench.measure import environment
-from sparsemla._bench.records import Options
-from sparsemla._bench.rows import DenseRow, K, LayerRow, LogitsRow, Row
-from sparsemla._bench.workloads import workload_for
+from sparsemla._tools.bench import timing
+from sparsemla._tools.bench.contenders import contenders_for
+from sparsemla._tools.bench.measure import environment
+from sparsemla._tools.bench.records import Options
+from sparsemla._tools.bench.rows import DenseRow, K, LayerRow, LogitsRow, Row
+from sparsemla._tools.bench.workloads import workload_for
 
 OPTIONS = Options(implementations=("ours",))
 PASSES = 5

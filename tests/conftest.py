@@ -35,7 +35,7 @@ def _torch_has_cuda():
 
 def _why_untestable(backend):
     import sparsemla
-    from sparsemla._cli.engine import why_unusable
+    from sparsemla._tools.engine import why_unusable
 
     if backend not in sparsemla.backends():
         return f"the {backend} back end is not usable here: {why_unusable(backend)}"

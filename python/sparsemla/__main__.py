@@ -1,6 +1,6 @@
 import sys
 
-from sparsemla._cli import main
+from sparsemla._tools.cli import main
 
 # The benchmark's child processes import this module too.
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ torch = pytest.importorskip("torch")
 
 from safetensors.torch import save_file  # noqa: E402
 
-from sparsemla._bench.contenders import contenders_for  # noqa: E402
-from sparsemla._bench.measure import measure_row  # noqa: E402
-from sparsemla._bench.records import LOGIT_SHAPES, OURS, SCORE_SHAPES, Options  # noqa: E402
-from sparsemla._bench.rows import STAGES, AppendRow, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
-from sparsemla._bench.workloads import workload_for  # noqa: E402
-from sparsemla._bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
+from sparsemla._tools.bench.contenders import contenders_for  # noqa: E402
+from sparsemla._tools.bench.measure import measure_row  # noqa: E402
+from sparsemla._tools.bench.records import LOGIT_SHAPES, OURS, SCORE_SHAPES, Options  # noqa: E402
+from sparsemla._tools.bench.rows import STAGES, AppendRow, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
+from sparsemla._tools.bench.workloads import workload_for  # noqa: E402
+from sparsemla._tools.bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
 
 LAYER = LayerRow("layer", "cpu", STAGES, contexts=(256, 256), tokens=2, index_heads=32, k=128)
 TOP_K = LogitsRow("top_k", "cpu", rows=3, top_k=50, vocabulary=1000)
@@ -54,7 +54,7 @@ DEVICES = [
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
     for module in ("layer", "attention", "logits", "append"):
-        monkeypatch.setattr(f"sparsemla._bench.workloads.{module}.layer_count", lambda *_: 2)
+        monkeypatch.setattr(f"sparsemla._tools.bench.workloads.{module}.layer_count", lambda *_: 2)
 
 
 def assert_all_correct(row, **settings):

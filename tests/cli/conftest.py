@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sparsemla._cli import main
+from sparsemla._tools.cli import main
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from sparsemla._bench.records import OURS, Measurement, Results
+from sparsemla._tools.bench.records import OURS, Measurement, Results
 
 from .test_refusals import assert_refused
 from .test_streams import RUN

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import sparsemla
-from sparsemla._cli.models import MODELS
-from sparsemla._soak.plan import Geometry
-from sparsemla._soak.scheduler import Scheduler
+from sparsemla._tools.models import MODELS
+from sparsemla._tools.soak.plan import Geometry
+from sparsemla._tools.soak.scheduler import Scheduler
 
 from .test_run import assert_passed
 

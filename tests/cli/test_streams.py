@@ -7,7 +7,7 @@ import sys
 import pytest
 from safetensors.numpy import load_file
 
-from sparsemla._bench.records import OURS, Measurement, Results, load
+from sparsemla._tools.bench.records import OURS, Measurement, Results, load
 
 from .layer_files import random_tensors, write
 

@@ -1,0 +1,1 @@
+"""The `sparsemla` command. `cli` parses it; `run`, `bench`, `soak` and `info` do the work and share the rest."""

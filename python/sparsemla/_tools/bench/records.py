@@ -1,0 +1,143 @@
+"""What a run is asked to do and what it found, as plain data that needs no PyTorch."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparsemla._tools import destination
+
+from .rows import ROWS, STAGES
+
+OURS = "sparsemla"
+OURS_BF16 = "sparsemla bf16"
+DEEPGEMM = "DeepGEMM"
+FLASHINFER = "FlashInfer"
+FLASHMLA = "FlashMLA"
+SGLANG = "SGLang"
+VLLM = "vLLM"
+FA3 = "FA3"
+CHAINED = "peers chained"
+PYTORCH = "PyTorch"
+FLOOR = "floor"
+COPY = "copy"
+
+OUR_COLUMNS = (OURS, OURS_BF16)
+PEER_COLUMNS = (DEEPGEMM, FLASHINFER, FLASHMLA, CHAINED)
+# Shown, but part of no ratio.
+_OTHER_PEER_COLUMNS = (SGLANG, VLLM, FA3)
+COLUMNS = (*OUR_COLUMNS, *PEER_COLUMNS, *_OTHER_PEER_COLUMNS, PYTORCH, FLOOR, COPY)
+
+IMPLEMENTATIONS = ("ours", "peers", "torch", "floor")
+LOGIT_SHAPES = ("normal", "flat", "peaked", "equal")
+SCORE_SHAPES = ("normal", "clustered", "ascending", "constant")
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    implementations: tuple[str, ...] = IMPLEMENTATIONS
+    stages: tuple[str, ...] = STAGES
+    backend: str = "auto"
+    slots: bool = False
+    logits: str = "normal"
+    scores: str = "normal"
+    input: str = ""
+    replays: int = 9
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One implementation on one stage of one row. With a `failure`, the time does not count."""
+
+    row: str
+    stage: str
+    column: str
+    variant: str = ""
+    microseconds: float | None = None
+    layers: int | None = None
+    peak_bytes: int | None = None
+    error: float | None = None
+    failure: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.row, self.stage, self.column, self.variant
+
+    def __str__(self) -> str:
+        text = " ".join(filter(None, self.key)) + ":"
+        if self.microseconds is not None:
+            text += f" {self.microseconds:.1f} us"
+        if self.error:
+            text += f", error {self.error:.1e}"
+        return f"{text} FAILED: {self.failure}" if self.failure else text
+
+
+@dataclass
+class Results:
+    environment: dict[str, str] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+
+    def at(self, row: str, stage: str, columns: tuple[str, ...] = COLUMNS) -> list[Measurement]:
+        return [m for m in self.measurements if (m.row, m.stage) == (row, stage) and m.column in columns]
+
+    def best(self, row: str, stage: str, columns: tuple[str, ...]) -> float | None:
+        """The least time of a correct result in these columns."""
+        found = self.at(row, stage, columns)
+        return min((m.microseconds for m in found if m.microseconds and not m.failure), default=None)
+
+    def speedup(self, row: str, stage: str, over: tuple[str, ...]) -> float | None:
+        ours, theirs = self.best(row, stage, OUR_COLUMNS), self.best(row, stage, over)
+        return theirs / ours if ours and theirs else None
+
+    def ours_failed(self) -> bool:
+        return any(m.failure and m.column in OUR_COLUMNS for m in self.measurements)
+
+    def save(self, path: str | Path) -> None:
+        measurements = [
+            {name: value for name, value in asdict(m).items() if value not in (None, "")} for m in self.measurements
+        ]
+        content = {
+            "format_version": FORMAT_VERSION,
+            "environment": self.environment,
+            "measurements": measurements,
+        }
+        destination.write(str(path), f"{json.dumps(content)}\n".encode())
+
+
+def _measurement(entry: dict[str, Any]) -> Measurement:
+    """Refuses what the tables would stumble over, or leave out without a word."""
+    found = Measurement(**entry)
+    for name, value in entry.items():
+        is_number = name in ("microseconds", "layers", "peak_bytes", "error")
+        if value is not None and not isinstance(value, (int, float) if is_number else str):
+            raise ValueError(f"{name} is {value!r}")
+    for name, known in ("row", ROWS), ("stage", STAGES), ("column", COLUMNS):
+        if entry[name] not in known:
+            raise ValueError(f"there is no {name} {entry[name]!r}")
+    if not 0 <= (found.microseconds or 0) < math.inf:
+        raise ValueError(f"microseconds is {found.microseconds}")
+    return found
+
+
+def load(paths: list[Path]) -> Results:
+    """Joins saved results. A row comes whole from the last file that has it, so that the times
+    of one ratio always come from one run."""
+    results = Results()
+    for path in paths:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format_version"] != FORMAT_VERSION:
+                raise ValueError(f"format_version is not {FORMAT_VERSION}")
+            measurements = [_measurement(entry) for entry in content["measurements"]]
+            rows = {m.row for m in measurements}
+            results.environment.update(content["environment"])
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"there is no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} does not hold benchmark results: {reason}") from error
+        results.measurements = [m for m in results.measurements if m.row not in rows] + measurements
+    return results

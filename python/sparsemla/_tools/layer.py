@@ -1,0 +1,161 @@
+"""One attention layer with its paged caches, driven as a server would drive it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+import sparsemla
+from sparsemla import Batch, Keys, PagedCache
+from sparsemla._tools.engine import Engine
+from sparsemla._tools.models import PACKED_ROW_BYTES, PLAIN_TYPES, Model
+from sparsemla._tools.workload import Step, Workload, completed_entries
+from sparsemla._types import Tensor
+
+PAGE_SIZE = 64
+SAMPLE_TOP_K = 50
+SAMPLE_TOP_P = 0.9
+
+
+def _shuffled_page_table(capacities: np.ndarray) -> np.ndarray:
+    pages = np.maximum(-(-capacities // PAGE_SIZE), 1)
+    table = np.full((len(pages), pages.max()), -1, np.int32)
+    table[np.arange(pages.max()) < pages[:, None]] = np.random.default_rng(0).permutation(pages.sum())
+    return table
+
+
+def _latent_row(model: Model) -> tuple[int, str]:
+    """Return the length and element type of a row of the latent cache."""
+    return PACKED_ROW_BYTES.get(model.cache_format, model.width), PLAIN_TYPES.get(model.cache_format, "uint8")
+
+
+def least_cache_bytes(workload: Workload) -> int:
+    """Return the size of the latent rows, which are most of a layer's memory."""
+    row, dtype = _latent_row(workload.model)
+    return int(workload.capacities.sum()) * row * np.dtype(dtype).itemsize
+
+
+class Layer:
+    """The caches of a workload on one engine."""
+
+    def __init__(self, workload: Workload, engine: Engine, seed: int) -> None:
+        self.model = model = workload.model
+        self.engine = engine
+        self.seed = seed
+        self.parameters = {name: engine.put(array) for name, array in workload.parameters.items()}
+        self._entry_table = _shuffled_page_table(workload.capacities // model.kpool)
+
+        self.latents = self._latent_cache(_shuffled_page_table(workload.capacities))
+        if model.compressed:
+            self.compressed = self._latent_cache(self._entry_table)
+        if model.index_heads:
+            self.index_keys = self._cache(self._entry_table, "index_fp8", model.index_width + 4, "uint8")
+        if model.index_heads and model.pooled:
+            self.max_drafts = workload.widest_step  # Repeating a step takes back all of its tokens.
+            ring = model.kpool + self.max_drafts
+            self.tail = engine.put(np.zeros((len(workload.capacities), 2, ring, model.index_width), np.float32))
+
+    def _cache(self, table: np.ndarray, cache_format: str, row: int, dtype: str) -> PagedCache:
+        data = np.zeros((int(table.max()) + 1, PAGE_SIZE, row), dtype)
+        return PagedCache(self.engine.put(data), cache_format, self.engine.put(table), scale=1.0)
+
+    def _latent_cache(self, table: np.ndarray) -> PagedCache:
+        return self._cache(table, self.model.cache_format, *_latent_row(self.model))
+
+    def entry_slots(self, step: Step) -> np.ndarray:
+        """Return the slots of the compressed entries that a step completes."""
+        slots = []
+        for pages, length, count in zip(self._entry_table, step.lengths, step.counts, strict=True):
+            entries = completed_entries(length, count, self.model.kpool)
+            slots.append(pages[entries // PAGE_SIZE] * PAGE_SIZE + entries % PAGE_SIZE)
+        return np.concatenate(slots).astype(np.int32)
+
+
+class Call:
+    """One step of a layer, with its tensors on the engine. Each stage adds to `results`, and may be repeated."""
+
+    def __init__(self, layer: Layer, step: Step) -> None:
+        put = layer.engine.put
+        self._layer = layer
+        self._model = layer.model
+        self._backend = layer.engine.argument
+        self._inputs = {name: put(array) for name, array in step.tensors.items()}
+        self._batch = Batch(put(step.row_offsets.astype(np.int32)), put(step.lengths.astype(np.int32)))
+        self._entry_slots = put(layer.entry_slots(step)) if layer.model.compressed else None
+        self.results: dict[str, Tensor] = {}
+
+    def stages(self) -> dict[str, Callable[[], None]]:
+        """Return the stages that the step has inputs for, in order."""
+        stages = {
+            "append": ("kv", self.append),
+            "select": ("index_q", self.select),
+            "attention": ("q", self.attend),
+            "sample": ("logits", self.sample),
+        }
+        return {name: stage for name, (needed, stage) in stages.items() if needed in self._inputs}
+
+    def append(self) -> None:
+        layer, inputs, backend = self._layer, self._inputs, self._backend
+        sparsemla.append(layer.latents, inputs["kv"], self._batch, backend=backend)
+        if self._model.compressed:
+            sparsemla.append(layer.compressed, inputs["compressed_kv"], slots=self._entry_slots, backend=backend)
+        if self._model.index_heads:
+            self._append_index_keys()
+
+    def _append_index_keys(self) -> None:
+        cache, keys, backend = self._layer.index_keys, self._inputs["index_keys"], self._backend
+        if self._model.compressed:
+            sparsemla.append(cache, keys, slots=self._entry_slots, backend=backend)
+        elif self._model.pooled:
+            pooling = keys, self._inputs["index_gates"], self._layer.parameters["index_ape"], self._layer.tail
+            sparsemla.append_pooled(cache, *pooling, self._batch, max_drafts=self._layer.max_drafts, backend=backend)
+        else:
+            sparsemla.append(cache, keys, self._batch, backend=backend)
+
+    def _index_queries(self) -> tuple[Tensor, Tensor]:
+        inputs = self._inputs
+        return sparsemla.quantize_index_queries(inputs["index_q"], inputs["index_weights"], backend=self._backend)
+
+    def index_scores(self) -> np.ndarray:
+        """Return, on the host, the scores that `select` chooses by and does not keep."""
+        q, weights = self._index_queries()
+        cache, kpool = self._layer.index_keys, self._model.kpool
+        scores = sparsemla.index_scores(q, weights, cache, self._batch, kpool=kpool, backend=self._backend)
+        return self._layer.engine.get(scores)
+
+    def select(self) -> None:
+        model, backend = self._model, self._backend
+        q, weights = self._index_queries()
+        self.results["indices"], self.results["lengths"], _ = sparsemla.select(
+            q,
+            weights,
+            self._layer.index_keys,
+            self._batch,
+            model.top_k,
+            kpool=model.kpool,
+            expand=not model.compressed,
+            always_select_tail=model.pooled,
+            backend=backend,
+        )
+
+    def _chosen(self, cache: PagedCache) -> Keys:
+        if "indices" in self._inputs:
+            return Keys(cache, self._inputs["indices"])
+        return Keys(cache, self.results.get("indices"), self.results.get("lengths"))
+
+    def attend(self) -> None:
+        layer, model = self._layer, self._model
+        self.results["out"], self.results["lse"] = sparsemla.attention(
+            self._inputs["q"],
+            layer.latents if model.compressed else self._chosen(layer.latents),
+            self._batch,
+            scale=model.scale,
+            extra=self._chosen(layer.compressed) if model.compressed else None,
+            mask=sparsemla.masks.SlidingWindow(model.window) if model.compressed else None,
+            sinks=layer.parameters.get("sinks"),
+            backend=self._backend,
+        )
+
+    def sample(self) -> None:
+        self.results["tokens"], self.results["valid"] = sparsemla.sample(
+            self._inputs["logits"], top_k=SAMPLE_TOP_K, top_p=SAMPLE_TOP_P, seed=self._layer.seed, backend=self._backend
+        )
