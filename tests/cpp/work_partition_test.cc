@@ -85,9 +85,9 @@ class RandomProblem {
     prefix_ = kind == 2 ? draw(0, 70) : 0;
     prefixes_.assign(cache_lengths_.size(), prefix_);
     masks::MaskView& mask = problem.mask;
-    mask.rules[0] = {masks::RuleKind::kCausalWindow, window_};
+    mask.rules[0] = {.kind = masks::RuleKind::kCausalWindow, .size = Divisor(window_)};
     mask.rules[1] = {masks::RuleKind::kCausal};
-    mask.rules[2] = {masks::RuleKind::kPadding, 0, prefixes_.data()};
+    mask.rules[2] = {.kind = masks::RuleKind::kPadding, .values = prefixes_.data()};
     mask.rule_count = 3;
     mask.terms[0] = 0b001;
     mask.terms[1] = 0b110;
@@ -227,7 +227,7 @@ TEST(WorkPartition, AWindowHasAsFewTilesInALongContextAsInAShortOne) {
     const int32_t offsets[] = {0, 1};
     AttentionProblem problem{.rows = 1, .heads = 1, .batch = {offsets, &context, nullptr, 1, true}};
     problem.keys = {.given = true, .bounded_by_request = true, .cache = {.table_width = context}};
-    problem.mask.rules[0] = {masks::RuleKind::kCausalWindow, 128};
+    problem.mask.rules[0] = {.kind = masks::RuleKind::kCausalWindow, .size = Divisor(128)};
     problem.mask.rule_count = 1;
     problem.mask.terms[0] = 1;
     EXPECT_EQ(GroupKeys(problem, problem.token(0), 1).tiles(64), 2);
