@@ -76,16 +76,6 @@ struct CacheView {
     }
   }
 
-  // One dequantised channel.
-  SPARSEMLA_PORTABLE float value(Entry entry, int32_t channel) const {
-    const Segment& quantized = layout.quantized;
-    if (channel >= quantized.channels) {
-      return load_float(row(entry) + layout.plain.offset, layout.plain.dtype, channel - quantized.channels);
-    }
-    return load_float(row(entry) + quantized.offset, quantized.dtype, channel) *
-           group_scale(entry, channel / layout.scales.group_channels);
-  }
-
   // Whether every row may be moved 16 bytes at a time.
   SPARSEMLA_PORTABLE bool rows_aligned() const {
     return ((reinterpret_cast<uintptr_t>(data) | page_stride | row_stride) & 15) == 0;

@@ -9,6 +9,7 @@ inline constexpr Layout kDeepseekV32Layout{
     .quantized = {DType::kFloat8E4M3, 512, 0},
     .plain = {DType::kBFloat16, 64, 528},
     .scales = {.type = ScaleType::kFloat32, .group_channels = 128, .offset = 512, .bytes = 16},
+    .value_width = 512,
 };
 
 inline constexpr FormatSpec kDeepseekV32{

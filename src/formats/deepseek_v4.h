@@ -10,6 +10,7 @@ inline constexpr Layout kDeepseekV4Layout{
     .plain = {DType::kBFloat16, 64, 448},
     .scales =
         {.type = ScaleType::kE8m0, .group_channels = 64, .place = ScalePlace::kAfterRows, .offset = 576, .bytes = 8},
+    .value_width = 512,
 };
 
 inline constexpr FormatSpec kDeepseekV4{

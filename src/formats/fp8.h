@@ -5,12 +5,18 @@
 
 namespace sparsemla::formats {
 
-constexpr FormatVariant fp8_rows(int32_t width) {
+constexpr FormatVariant fp8_rows(HeadShape head) {
+  const int32_t width = head.key_width;
   return {.row_bytes = width,
           .layout = {.quantized = {DType::kFloat8E4M3, width, 0},
-                     .scales = {.type = ScaleType::kWholeCache, .group_channels = width}}};
+                     .scales = {.type = ScaleType::kWholeCache, .group_channels = width},
+                     .value_width = head.value_width}};
 }
 
-inline constexpr FormatSpec kFp8{.format = Format::kFp8, .name = "fp8", .variants = {fp8_rows(576), fp8_rows(512)}};
+inline constexpr FormatSpec kFp8{
+    .format = Format::kFp8,
+    .name = "fp8",
+    .variants = {fp8_rows(kMlaHead), fp8_rows(kMlaNopeHead)},
+};
 
 }  // namespace sparsemla::formats

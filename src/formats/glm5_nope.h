@@ -6,7 +6,11 @@
 
 namespace sparsemla::formats {
 
-inline constexpr Layout kGlm5NopeLayout{.quantized = kDeepseekV32Layout.quantized, .scales = kDeepseekV32Layout.scales};
+inline constexpr Layout kGlm5NopeLayout{
+    .quantized = kDeepseekV32Layout.quantized,
+    .scales = kDeepseekV32Layout.scales,
+    .value_width = kDeepseekV32Layout.value_width,
+};
 
 inline constexpr FormatSpec kGlm5Nope{
     .format = Format::kGlm5Nope,

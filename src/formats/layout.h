@@ -3,19 +3,27 @@
 
 #include <cstdint>
 
-#include "core/numbers.h"
 #include "core/portable.h"
+#include "formats/codecs.h"
+#include "formats/head_shape.h"
 #include "sparsemla/cache.h"
 
 namespace sparsemla {
 
-// A run of channels of one type.
+// A run of channels of one type, which has a codec.
 struct Segment {
   DType dtype = DType::kFloat8E4M3;
   int32_t channels = 0;
   int32_t offset = 0;  // In bytes from the start of the row.
 
-  SPARSEMLA_PORTABLE constexpr int32_t bytes() const { return channels * size_of(dtype); }
+  constexpr const char* type_name() const {
+    return with_codec(dtype, []<class Codec>(Codec) { return Codec::kName; });
+  }
+  // Of one channel.
+  constexpr int32_t bits() const {
+    return with_codec(dtype, []<class Codec>(Codec) { return Codec::kBits; });
+  }
+  constexpr int32_t bytes() const { return channels * bits() / 8; }
   constexpr bool operator==(const Segment&) const = default;
 };
 
@@ -41,8 +49,10 @@ struct Layout {
   Segment quantized{};
   Segment plain{};
   Scales scales{};
+  int32_t value_width = 0;  // How many of the first channels are attention's value. Index keys have none.
 
   SPARSEMLA_PORTABLE constexpr int32_t width() const { return quantized.channels + plain.channels; }
+  SPARSEMLA_PORTABLE constexpr HeadShape head_shape() const { return {width(), value_width}; }
   SPARSEMLA_PORTABLE constexpr int32_t groups() const {
     return quantized.channels == 0 ? 0 : quantized.channels / scales.group_channels;
   }
@@ -66,9 +76,5 @@ struct FormatSpec {
   bool separate_scales = false;            // Whether the caller may keep the scales in a tensor of their own.
   FormatVariant variants[kMaxVariants]{};  // Unused ones have no bytes.
 };
-
-inline constexpr int kValueChannels = 512;
-inline constexpr int kRopeChannels = 64;
-inline constexpr int kMaxWidth = kValueChannels + kRopeChannels;
 
 }  // namespace sparsemla

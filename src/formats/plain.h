@@ -5,20 +5,21 @@
 
 namespace sparsemla::formats {
 
-constexpr FormatVariant plain_rows(DType dtype, int32_t width) {
-  return {.row_bytes = width * size_of(dtype), .layout = {.plain = {dtype, width, 0}}};
+constexpr FormatVariant plain_rows(DType dtype, HeadShape head) {
+  const Segment plain{dtype, head.key_width, 0};
+  return {.row_bytes = plain.bytes(), .layout = {.plain = plain, .value_width = head.value_width}};
 }
 
 inline constexpr FormatSpec kBf16{
     .format = Format::kBf16,
     .name = "bf16",
-    .variants = {plain_rows(DType::kBFloat16, 576), plain_rows(DType::kBFloat16, 512)},
+    .variants = {plain_rows(DType::kBFloat16, kMlaHead), plain_rows(DType::kBFloat16, kMlaNopeHead)},
 };
 
 inline constexpr FormatSpec kFp16{
     .format = Format::kFp16,
     .name = "fp16",
-    .variants = {plain_rows(DType::kFloat16, 576), plain_rows(DType::kFloat16, 512)},
+    .variants = {plain_rows(DType::kFloat16, kMlaHead), plain_rows(DType::kFloat16, kMlaNopeHead)},
 };
 
 }  // namespace sparsemla::formats

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/numbers.h"
+#include "formats/codecs.h"
 #include "sparsemla/cache.h"
 
 namespace sparsemla {
@@ -16,14 +17,13 @@ SPARSEMLA_PORTABLE float finite_magnitude(float value) {
 // What an FP8 format stores in place of `value`. e4m3 has no infinity, and saturating would hide one.
 SPARSEMLA_PORTABLE float nan_if_infinite(float value) { return value * 0.0F + value; }
 
-// The e4m3 byte of `value` under `scale`. A finite value reads back finite.
+// The code of `value` under `scale`. A finite value reads back finite.
+template <QuantizingCodec Codec = E4m3Codec>
 SPARSEMLA_PORTABLE uint8_t quantize_value(float value, float scale) {
-  const uint8_t code = float_to_e4m3(nan_if_infinite(value) / scale);
-  const bool overflows = fabsf(value) >= 0x1p127F && fabsf(e4m3_to_float(code) * scale) == kInfinity;
+  const uint8_t code = Codec::encode(nan_if_infinite(value) / scale);
+  const bool overflows = fabsf(value) >= 0x1p127F && fabsf(Codec::decode(code) * scale) == kInfinity;
   return overflows ? code - 1 : code;
 }
-
-inline constexpr float kLeastAmax = 1e-4F;
 
 SPARSEMLA_PORTABLE float rounded_scale(float scale, ScaleRule rule) {
   if (rule == ScaleRule::kAmax) return scale;
@@ -31,8 +31,9 @@ SPARSEMLA_PORTABLE float rounded_scale(float scale, ScaleRule rule) {
   return bits_as<float>((bits_as<uint32_t>(scale) + kMantissa) & ~kMantissa);
 }
 
+template <QuantizingCodec Codec = E4m3Codec>
 SPARSEMLA_PORTABLE float group_scale_for(float amax, ScaleRule rule) {
-  return rounded_scale(max_of(amax, kLeastAmax) / kE4m3Max, rule);
+  return rounded_scale(max_of(amax, Codec::kLeastAmax) / Codec::kMax, rule);
 }
 
 }  // namespace sparsemla

@@ -20,21 +20,25 @@ struct QueryAxes {
 
 void describe_queries(Checker& check, const AttentionArgs& args, Axis width, QueryAxes& axes,
                       AttentionProblem& problem) {
-  const auto check_part = [&](const char* name, const Tensor& part, DTypes dtypes, Axis part_width) {
+  const auto check_part = [&](const char* name, const Tensor& part, DTypes dtypes, Axis& part_width) {
     return check.input(name, part, dtypes, {axes.rows, axes.heads, part_width}, kVectorAlignment)
         .cube<const uint16_t>();
   };
+  const HeadShape head = problem.head_shape();
   if (args.q_rope.given()) {
-    problem.q_latent = check_part("q_latent", args.q, kQueryTypes, Axis::fixed("width", kValueChannels, "a latent"));
-    problem.q_rope =
-        check_part("q_rope", args.q_rope, args.q.dtype, Axis::fixed("width", kRopeChannels, "a rotary part"));
-    check.require(width.size == kMaxWidth, "q_latent and q_rope together have width ", kMaxWidth, ", but ",
-                  width.source, " has width ", width.size);
+    Axis latent = Axis::fixed("width", head.value_width, "a latent");
+    // If the keys have no rotary part, the sum below explains the mistake.
+    Axis rope = head.rope_width() > 0 ? Axis::fixed("width", head.rope_width(), "a rotary part")
+                                      : Axis{"width", kMaxColumns, 1};
+    problem.q_latent = check_part("q_latent", args.q, kQueryTypes, latent);
+    problem.q_rope = check_part("q_rope", args.q_rope, args.q.dtype, rope);
+    check.require(latent.size + rope.size == width.size, "q_latent and q_rope together have width ",
+                  latent.size + rope.size, ", but ", width.source, " has width ", width.size);
   } else {
     problem.q_latent = check_part("q", args.q, kQueryTypes, width);
-    if (check.ok() && width.size == kMaxWidth) {
+    if (check.ok() && head.rope_width() > 0) {
       problem.q_rope = problem.q_latent;
-      problem.q_rope.data += kValueChannels;
+      problem.q_rope.data += head.value_width;
     }
   }
   problem.dtype = args.q.dtype;
@@ -64,15 +68,19 @@ void describe_keys(Checker& check, const char* name, const Keys& keys, const Bat
 
 void describe_extra(Checker& check, const Keys& extra, Axis& rows, AttentionProblem& problem) {
   problem.extra.cache = check_cache(check, {"extra", ".cache"}, extra.cache, CacheRole::kAttention);
-  const int32_t width = problem.extra.cache.layout.width();
-  check.require(width == problem.width, "extra.cache has width ", width, ", but keys.cache has width ", problem.width);
+  const HeadShape own = problem.extra.cache.layout.head_shape();
+  const HeadShape due = problem.head_shape();
+  check.require(own.key_width == due.key_width, "extra.cache has width ", own.key_width, ", but keys.cache has width ",
+                due.key_width);
+  check.require(own.value_width == due.value_width, "extra.cache has values of width ", own.value_width,
+                ", but keys.cache has values of width ", due.value_width);
   describe_keys(check, "extra", extra, problem.batch, rows, problem.extra);
   check.require(extra.indices.given() || extra.lengths.given(), "extra is dense, so it needs lengths");
 }
 
 void describe_outputs(Checker& check, const AttentionArgs& args, QueryAxes& axes, AttentionProblem& problem) {
   auto& [rows, heads] = axes;
-  Axis width = Axis::fixed("width", kValueChannels, "the result");
+  Axis width = Axis::fixed("width", problem.head_shape().value_width, "the result");
   problem.out = check.output("out", args.out, args.q.dtype, {rows, heads, width}, kVectorAlignment).cube<uint16_t>();
   problem.lse = check.output("lse", args.lse, DType::kFloat32, {rows, heads}).matrix<float>();
   if (args.max_logits.given()) {

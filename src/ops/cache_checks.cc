@@ -30,6 +30,13 @@ int32_t row_elements(const PagedCache& cache, const FormatVariant& variant) {
   return bytes / size_of(cache.data.dtype);
 }
 
+float largest_value(const Segment& quantized) {
+  return with_codec(quantized.dtype, []<class Codec>(Codec) {
+    if constexpr (QuantizingCodec<Codec>) return Codec::kMax;
+    return kInfinity;
+  });
+}
+
 Layout find_layout(Checker& check, const Name& name, const PagedCache& cache, const FormatSpec& spec, int32_t row) {
   for (const FormatVariant& variant : spec.variants) {
     if (variant.row_bytes > 0 && row_elements(cache, variant) == row) return variant.layout;
@@ -151,7 +158,8 @@ void check_write_options(Checker& check, const PagedCache& cache, const CacheVie
                          bool hadamard) {
   if (!check.ok()) return;
   check.require(cache.scale.has_value() || view.layout.scales.type != ScaleType::kWholeCache,
-                "cache.scale is required to write to ", kind_of(cache), ", whose values saturate at 448 times it");
+                "cache.scale is required to write to ", kind_of(cache), ", whose values saturate at ",
+                largest_value(view.layout.quantized), " times it");
   check.mark_written(cache.data);
   check.mark_written(cache.scales);
   check_scale_rule(check, rule);

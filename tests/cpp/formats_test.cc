@@ -14,12 +14,10 @@ namespace {
 
 template <class Check>
 void for_each_variant(const Check& check) {
-  for (const FormatSpec& spec : formats::kAll) {
-    for (const FormatVariant& variant : spec.variants) {
-      SCOPED_TRACE(testing::Message() << spec.name << ", rows of " << variant.row_bytes << " bytes");
-      if (variant.row_bytes > 0) check(spec, variant);
-    }
-  }
+  formats::for_each_variant([&](const FormatSpec& spec, const FormatVariant& variant) {
+    SCOPED_TRACE(testing::Message() << spec.name << ", rows of " << variant.row_bytes << " bytes");
+    check(spec, variant);
+  });
 }
 
 TEST(Formats, NamesComeBack) {
@@ -32,7 +30,7 @@ TEST(Formats, NamesComeBack) {
 
 TEST(Formats, ThePartsOfARowAreAlignedAndDoNotOverlap) {
   for_each_variant([](const FormatSpec& /*spec*/, const FormatVariant& variant) {
-    const auto& [quantized, plain, scales] = variant.layout;
+    const auto& [quantized, plain, scales, value_width] = variant.layout;
     std::vector<int> owners(variant.row_bytes);
     for (const auto& [offset, bytes] :
          {std::pair{quantized.offset, quantized.bytes()}, std::pair{plain.offset, plain.bytes()},
@@ -41,8 +39,27 @@ TEST(Formats, ThePartsOfARowAreAlignedAndDoNotOverlap) {
       for (int byte = offset; byte < offset + bytes; ++byte) ASSERT_EQ(++owners.at(byte), 1) << byte;
     }
     EXPECT_EQ(variant.layout.groups() * scales.group_channels, quantized.channels);
-    EXPECT_LE(variant.layout.width(), kMaxWidth);
+    // Heads are moved 16 bytes at a time.
+    EXPECT_EQ(variant.layout.width() % 8, 0);
+    EXPECT_EQ(value_width % 8, 0);
   });
+}
+
+struct NibbleCodec {
+  static constexpr int kBits = 4;
+};
+
+TEST(Formats, NarrowCodesFillAByteFromTheLowBits) {
+  std::byte run[3] = {std::byte{0xFF}, std::byte{0xFF}, std::byte{0xFF}};
+  store_code<NibbleCodec>(run, 1, 0x2);
+  store_code<NibbleCodec>(run, 0, 0x9);
+  store_code<NibbleCodec>(run, 4, 0x0);
+  EXPECT_EQ(run[0], std::byte{0x29});
+  EXPECT_EQ(run[1], std::byte{0xFF});
+  EXPECT_EQ(run[2], std::byte{0xF0});
+  EXPECT_EQ(load_code<NibbleCodec>(run, 0), 0x9);
+  EXPECT_EQ(load_code<NibbleCodec>(run, 1), 0x2);
+  EXPECT_EQ(load_code<NibbleCodec>(run, 5), 0xF);
 }
 
 using FormatBytes = BackendTest;
@@ -57,15 +74,19 @@ TEST_P(FormatBytes, EveryFormatGivesBackWhatWasAppended) {
     ASSERT_OK(cache_width(cache, width));
     ASSERT_EQ(width, layout.width());
 
-    // Small integers times a power of two survive every format.
+    // Small integers times a power of two survive 8 bits, and those up to 4 survive 4 bits.
+    const int most = layout.quantized.bits() < 8 ? 4 : 15;
     Floats values(3 * width);
     for (int index = 0; index < 3 * width; ++index)
-      values[index] = std::ldexp(static_cast<float>(index * 7 % 31 - 15), index / 64 % 4);
+      values[index] = std::ldexp(static_cast<float>(index * 7 % (2 * most + 1) - most), index / 64 % 4);
     const Array rows(values, {3, width});
     const Array slots(Ints{5, 0, 3});
     const Array out(DType::kFloat32, {3, width});
     ASSERT_OK(run(append, {.cache = cache, .rows = rows, .slots = slots}, GetParam()));
-    ASSERT_OK(run(gather, {.cache = cache, .slots = slots, .out = out}, GetParam()));
+    const Status gathered = run(gather, {.cache = cache, .slots = slots, .out = out}, GetParam());
+    // A format may be on reference alone. supports_test.cc lists those that cpu must take.
+    if (gathered.code() == StatusCode::kUnsupported && GetParam() != Backend::kReference) return;
+    ASSERT_OK(gathered);
     EXPECT_EQ(out.floats(), values);
   });
 }

@@ -54,7 +54,7 @@ inline int scratch_workers(int64_t tasks, size_t bytes) {
 
 // The kernel of a class whose constructor takes its memory from an Arena, and whose run() does the work.
 template <class Job, class Problem>
-Kernel<Problem> kernel_of() {
+Kernel<Problem> kernel_of(Status (*supports)(const Problem&) = nullptr) {
   const auto workspace_size = [](const Problem& problem, int /*device*/) {
     Arena arena;
     [[maybe_unused]] const Job job(problem, arena);
@@ -65,7 +65,7 @@ Kernel<Problem> kernel_of() {
     Job(problem, arena).run();
     return Status();
   };
-  return {.workspace_size = workspace_size, .run = run};
+  return {.supports = supports, .workspace_size = workspace_size, .run = run};
 }
 
 }  // namespace sparsemla::cpu

@@ -9,6 +9,7 @@
 #include "backends/cpu/prefetch.h"
 #include "backends/cpu/simd/attention_tile.h"
 #include "backends/cpu/simd/convert.h"
+#include "backends/cpu/supports.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/kernels.h"
 
@@ -68,7 +69,7 @@ class Attention {
         rows_(arena.take<WaveRow>(row_count_)),
         parts_(arena.take<Part>(part_count_)),
         queries_(arena.take<float>(row_count_, padded_heads_ * problem.width)),
-        partials_(arena.take<float>(part_count_, padded_heads_ * (2 + kValueChannels))),
+        partials_(arena.take<float>(part_count_, padded_heads_ * (2 + kTileValueWidth))),
         tiles_(arena.take<AttentionTile>(workers_)) {}
 
   void run() const {
@@ -125,11 +126,12 @@ class Attention {
       parts_[part] = {wave_row, {begin, rest.begin}};
     }
     if (keys.places().empty()) return;
-    float buffer[kMaxWidth];
+    const int32_t rope_width = problem_.head_shape().rope_width();
+    float buffer[kTileKeyWidth];
     queries_of(wave_row).fill(buffer, [&](int head, float* query) {
-      widen(problem_.q_latent.row(keys.row(), head), problem_.dtype, kValueChannels, query);
-      if (problem_.width == kValueChannels) return;
-      widen(problem_.q_rope.row(keys.row(), head), problem_.dtype, kRopeChannels, query + kValueChannels);
+      widen(problem_.q_latent.row(keys.row(), head), problem_.dtype, kTileValueWidth, query);
+      if (rope_width == 0) return;
+      widen(problem_.q_rope.row(keys.row(), head), problem_.dtype, rope_width, query + kTileValueWidth);
     });
   }
 
@@ -152,7 +154,7 @@ class Attention {
     std::fill_n(partial.maxima, padded_heads_, -kInfinity);
     std::fill_n(partial.sums, padded_heads_, 0.0F);
     for (bool first = true; load_tile(rows_[wave_row].keys, places, tile); first = false) {
-      if (first) std::fill_n(partial.values, padded_heads_ * kValueChannels, 0.0F);
+      if (first) std::fill_n(partial.values, padded_heads_ * kTileValueWidth, 0.0F);
       attend_tile(tile, queries_of(wave_row), problem_.scale, partial);
     }
   }
@@ -165,9 +167,9 @@ class Attention {
     while (count < kTileKeys && list.take(places, keys[count])) ++count;
     for (int64_t key = -kAhead; key < count; ++key) {
       if (key + kAhead < count) prefetch_entry(*keys[key + kAhead].cache, keys[key + kAhead].entry);
-      if (key >= 0) decode_entry(*keys[key].cache, keys[key].entry, tile.keys + key * kMaxWidth);
+      if (key >= 0) decode_entry(*keys[key].cache, keys[key].entry, tile.keys + key * kTileKeyWidth);
     }
-    std::fill_n(tile.keys + int64_t{count} * kMaxWidth, (round_up(count, kKeyStrip) - count) * kMaxWidth, 0.0F);
+    std::fill_n(tile.keys + int64_t{count} * kTileKeyWidth, (round_up(count, kKeyStrip) - count) * kTileKeyWidth, 0.0F);
     tile.count = count;
     tile.biased = problem_.mask.has_bias();
     for (int key = 0; tile.biased && key < count; ++key) {
@@ -202,14 +204,14 @@ class Attention {
     float total = 0.0F;
     for_each_used_part([&](const PartialAttention& partial, float weight) { total += weight * partial.sums[head]; });
     const float sink = problem_.sinks != nullptr ? std::exp(problem_.sinks[head] - maximum) : 0.0F;
-    alignas(64) float mean[kValueChannels] = {};
+    alignas(64) float mean[kTileValueWidth] = {};
     for_each_used_part([&](const PartialAttention& partial, float weight) {
-      add_scaled_values(partial.values + int64_t{head} * kValueChannels, weight / (total + sink), mean);
+      add_scaled_values(partial.values + int64_t{head} * kTileValueWidth, weight / (total + sink), mean);
     });
-    narrow_values(mean, problem_.dtype, problem_.out.row(row, head));
+    narrow_values(mean, kTileValueWidth, problem_.dtype, problem_.out.row(row, head));
     problem_.lse.row(row)[head] = maximum + std::log(total);
     if (problem_.max_logits.data != nullptr) problem_.max_logits.row(row)[head] = maximum;
-    return std::all_of(mean, mean + kValueChannels, [](float value) { return std::isfinite(value); });
+    return std::all_of(mean, mean + kTileValueWidth, [](float value) { return std::isfinite(value); });
   }
 
   const AttentionProblem& problem_;
@@ -227,6 +229,6 @@ class Attention {
 
 }  // namespace
 
-Kernel<AttentionProblem> attention_kernel() { return kernel_of<Attention, AttentionProblem>(); }
+Kernel<AttentionProblem> attention_kernel() { return kernel_of<Attention, AttentionProblem>(supports); }
 
 }  // namespace sparsemla::cpu

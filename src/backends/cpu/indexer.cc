@@ -5,6 +5,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/scorer.h"
 #include "backends/cpu/selector.h"
+#include "backends/cpu/supports.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/kernels.h"
 
@@ -94,7 +95,7 @@ class Select {
 
 }  // namespace
 
-Kernel<IndexScoresProblem> index_scores_kernel() { return kernel_of<IndexScores, IndexScoresProblem>(); }
-Kernel<SelectProblem> select_kernel() { return kernel_of<Select, SelectProblem>(); }
+Kernel<IndexScoresProblem> index_scores_kernel() { return kernel_of<IndexScores, IndexScoresProblem>(supports); }
+Kernel<SelectProblem> select_kernel() { return kernel_of<Select, SelectProblem>(supports); }
 
 }  // namespace sparsemla::cpu

@@ -4,6 +4,7 @@
 
 #include "backends/cpu/arena.h"
 #include "backends/cpu/simd/convert.h"
+#include "backends/cpu/supports.h"
 #include "backends/cpu/threads.h"
 #include "backends/reference/kernels.h"
 #include "core/status_macros.h"
@@ -63,7 +64,7 @@ class MergeTopK {
 const KernelTable& kernels() {
   static const KernelTable table{
       Kernel<AppendProblem>{.run = by_rows<reference::append_row, 16>},
-      Kernel<GatherProblem>{.run = by_rows<gather_row, 128>},
+      Kernel<GatherProblem>{.supports = supports, .run = by_rows<gather_row, 128>},
       Kernel<QuantizeQueriesProblem>{.run = by_rows<reference::quantize_queries_row, 1>},
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = by_rows<reference::expand_pools_row, 16>},

@@ -18,7 +18,7 @@ inline void prefetch(const void* address, int bytes) {
 }
 
 inline void prefetch_entry(const CacheView& cache, Entry entry) {
-  const auto& [quantized, plain, scales] = cache.layout;
+  const auto& [quantized, plain, scales, value_width] = cache.layout;
   const int bytes = std::max(quantized.offset + quantized.bytes(), plain.offset + plain.bytes());
   prefetch(cache.row(entry), bytes);
   if (scales.bytes > 0) prefetch(cache.row_scales(entry), scales.bytes);

@@ -52,11 +52,11 @@ struct KeysView {
 
 struct AttentionProblem {
   DType dtype = DType::kBFloat16;  // Of the queries and `out`, whose heads are all 16-byte aligned.
-  Cube<const uint16_t> q_latent;   // [rows, heads, 512]
-  Cube<const uint16_t> q_rope;     // [rows, heads, 64] where the width is 576, however the caller passed it.
+  Cube<const uint16_t> q_latent;   // [rows, heads, value width]
+  Cube<const uint16_t> q_rope;     // [rows, heads, rope width] if that is not 0, however the caller passed it.
   int32_t rows = 0;
   int32_t heads = 0;
-  int32_t width = 0;  // Of the queries and both caches.
+  int32_t width = 0;  // The key width.
   BatchView batch;    // May be left out when all indices are slots.
   KeysView keys;
   KeysView extra;
@@ -68,6 +68,9 @@ struct AttentionProblem {
   Cube<uint16_t> out;
   Matrix<float> lse;
   Matrix<float> max_logits;  // Optional; -inf for a row that sees no key.
+
+  // Both caches have the same.
+  SPARSEMLA_PORTABLE HeadShape head_shape() const { return keys.cache.layout.head_shape(); }
 
   // Whether all keys are listed, under a mask that is causal or shows everything.
   bool is_plainly_sparse() const {
@@ -84,11 +87,12 @@ struct AttentionProblem {
 };
 
 struct MergeAttentionProblem {
-  AnyRows outs;            // [parts, rows, heads, 512]
+  AnyRows outs;            // [parts, rows, heads, value_width]
   Cube<const float> lses;  // [parts, rows, heads]
   int32_t parts = 0;
   int32_t rows = 0;
   int32_t heads = 0;
+  int32_t value_width = 0;
   const float* sinks = nullptr;
   AnyRows out;
   Matrix<float> lse;

@@ -5,6 +5,7 @@
 
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
+#include "formats/formats.h"
 
 namespace sparsemla::reference {
 namespace {
@@ -12,17 +13,19 @@ namespace {
 // The softmax-weighted mean of values that arrive one at a time. Sums are kept relative to the largest logit so far.
 class SoftmaxMean {
  public:
+  explicit SoftmaxMean(int32_t width = 0) : width_(width) {}
+
   void add(double logit, const float* value) {
     if (logit == -kInfinity) return;
     if (logit > largest_) {
       const double shrink = std::exp(largest_ - logit);
       total_ *= shrink;
-      for (double& sum : sums_) sum *= shrink;
+      for (int channel = 0; channel < width_; ++channel) sums_[channel] *= shrink;
       largest_ = logit;
     }
     const double weight = std::exp(logit - largest_);
     total_ += weight;
-    for (int channel = 0; channel < kValueChannels; ++channel) sums_[channel] += weight * value[channel];
+    for (int channel = 0; channel < width_; ++channel) sums_[channel] += weight * value[channel];
   }
 
   float largest() const { return std::isnan(total_) ? kNaN : saturated(largest_); }
@@ -31,7 +34,7 @@ class SoftmaxMean {
   // The head's sink, if there is one, takes its share of the weight.
   void store(void* out, DType dtype, const float* sinks, int32_t head) const {
     const double denominator = total_ + (sinks != nullptr ? std::exp(sinks[head] - largest_) : 0.0);
-    for (int channel = 0; channel < kValueChannels; ++channel) {
+    for (int channel = 0; channel < width_; ++channel) {
       store_float(out, dtype, channel, total_ == 0.0 ? 0.0F : static_cast<float>(sums_[channel] / denominator));
     }
   }
@@ -42,14 +45,15 @@ class SoftmaxMean {
     return static_cast<float>(std::isfinite(logit) ? std::clamp<double>(logit, -FLT_MAX, FLT_MAX) : logit);
   }
 
+  int32_t width_;
   double largest_ = -kInfinity;
   double total_ = 0.0;
-  double sums_[kValueChannels] = {};
+  double sums_[formats::kWidestEntry] = {};
 };
 
 struct Head {
   int32_t number = 0;
-  float query[kMaxWidth] = {};
+  float query[formats::kWidestEntry] = {};
   SoftmaxMean mean;
 };
 
@@ -57,9 +61,10 @@ struct Head {
 constexpr int32_t kHeadsAtOnce = 16;
 
 void load_query(const AttentionProblem& problem, int32_t row, Head& head) {
-  load_floats(problem.q_latent.row(row, head.number), problem.dtype, kValueChannels, head.query);
-  if (problem.width == kValueChannels) return;
-  load_floats(problem.q_rope.row(row, head.number), problem.dtype, kRopeChannels, head.query + kValueChannels);
+  const HeadShape shape = problem.head_shape();
+  load_floats(problem.q_latent.row(row, head.number), problem.dtype, shape.value_width, head.query);
+  if (shape.rope_width() == 0) return;
+  load_floats(problem.q_rope.row(row, head.number), problem.dtype, shape.rope_width(), head.query + shape.value_width);
 }
 
 void attend(const AttentionProblem& problem, const KeysView& keys, const masks::MaskView& mask, const Token& token,
@@ -70,7 +75,7 @@ void attend(const AttentionProblem& problem, const KeysView& keys, const masks::
     const int32_t index = keys.index_at(row, place);
     const Entry entry = keys.entry(token.request, index);
     if (!entry.valid() || !mask.shows(problem.batch, token, index)) continue;
-    float key[kMaxWidth];
+    float key[formats::kWidestEntry];
     load_entry(keys.cache, entry, key);
     for (Head& head : heads) {
       const float bias = mask.bias(mask.bias_place(token, index), head.number);
@@ -84,6 +89,7 @@ void attend_with(const AttentionProblem& problem, int32_t row, Range numbers) {
   const std::span<Head> heads(storage, numbers.size());
   for (Head& head : heads) {
     head.number = numbers.begin++;
+    head.mean = SoftmaxMean(problem.head_shape().value_width);
     load_query(problem, row, head);
   }
   const Token token = problem.token(row);
@@ -117,12 +123,12 @@ Status attention(const AttentionProblem& problem, const Launch& /*launch*/) {
 // A part's lse is the logit of its mean.
 void merge_attention_row(const MergeAttentionProblem& problem, int32_t row) {
   for (int32_t head = 0; head < problem.heads; ++head) {
-    SoftmaxMean mean;
+    SoftmaxMean mean(problem.value_width);
     for (int32_t part = 0; part < problem.parts; ++part) {
       const float lse = problem.lses.row(part, row)[head];
       if (std::isinf(lse)) continue;  // An empty part, which FlashMLA marks with +inf.
-      float value[kValueChannels];
-      load_floats(problem.outs.row(part, row, head), problem.outs.dtype, kValueChannels, value);
+      float value[formats::kWidestEntry];
+      load_floats(problem.outs.row(part, row, head), problem.outs.dtype, problem.value_width, value);
       mean.add(lse, value);
     }
     mean.store(problem.out.row(row, head), problem.out.dtype, problem.sinks, head);

@@ -4,23 +4,26 @@
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 #include "core/limits.h"
+#include "formats/formats.h"
 #include "formats/hadamard.h"
 #include "formats/scale_rule.h"
 
 namespace sparsemla::reference {
 namespace {
 
+template <QuantizingCodec Codec>
 float scale_of_group(const float* values, int32_t count, ScaleRule rule) {
   float amax = 0.0F;
   for (int32_t index = 0; index < count; ++index) amax = std::max(amax, finite_magnitude(values[index]));
-  return group_scale_for(amax, rule);
+  return group_scale_for<Codec>(amax, rule);
 }
 
 // Returns the scale that the group's values are to be divided by.
+template <QuantizingCodec Codec>
 float store_scale(const CacheView& cache, Entry entry, int32_t group, const float* values, ScaleRule rule) {
   const Scales& scales = cache.layout.scales;
   if (scales.type == ScaleType::kWholeCache) return cache.whole_cache_scale;
-  const float scale = scale_of_group(values, scales.group_channels, rule);
+  const float scale = scale_of_group<Codec>(values, scales.group_channels, rule);
   if (scales.type == ScaleType::kE8m0) {
     cache.row_scales(entry)[group] = std::byte{float_to_e8m0(scale)};
   } else {
@@ -29,29 +32,54 @@ float store_scale(const CacheView& cache, Entry entry, int32_t group, const floa
   return scale;
 }
 
-}  // namespace
-
-void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule) {
-  const auto& [quantized, plain, scales] = cache.layout;
-  std::byte* row = cache.row(entry);
+template <QuantizingCodec Codec>
+void store_quantized(const CacheView& cache, Entry entry, const float* values, ScaleRule rule) {
+  std::byte* run = cache.row(entry) + cache.layout.quantized.offset;
+  const int32_t group_channels = cache.layout.scales.group_channels;
   for (int32_t group = 0; group < cache.layout.groups(); ++group) {
-    const int32_t first = group * scales.group_channels;
-    const float scale = store_scale(cache, entry, group, values + first, rule);
-    for (int32_t channel = first; channel < first + scales.group_channels; ++channel) {
-      row[quantized.offset + channel] = std::byte{quantize_value(values[channel], scale)};
+    const int32_t first = group * group_channels;
+    const float scale = store_scale<Codec>(cache, entry, group, values + first, rule);
+    for (int32_t channel = first; channel < first + group_channels; ++channel) {
+      store_code<Codec>(run, channel, quantize_value<Codec>(values[channel], scale));
     }
   }
-  for (int32_t channel = 0; channel < plain.channels; ++channel) {
-    const float value = values[quantized.channels + channel];
-    store_float(row + plain.offset, plain.dtype, channel, quantized.channels > 0 ? nan_if_infinite(value) : value);
+}
+
+template <class Codec>
+void store_plain(const CacheView& cache, Entry entry, const float* values) {
+  const Layout& layout = cache.layout;
+  std::byte* run = cache.row(entry) + layout.plain.offset;
+  for (int32_t channel = 0; channel < layout.plain.channels; ++channel) {
+    const float value = values[layout.quantized.channels + channel];
+    store_code<Codec>(run, channel, Codec::encode(layout.quantized.channels > 0 ? nan_if_infinite(value) : value));
   }
+}
+
+}  // namespace
+
+void load_entry(const CacheView& cache, Entry entry, float* values) {
+  const Layout& layout = cache.layout;
+  load_segment(cache.row(entry), layout.quantized, values);
+  for (int32_t group = 0; group < layout.groups(); ++group) {
+    const float scale = cache.group_scale(entry, group);
+    float* members = values + group * layout.scales.group_channels;
+    for (int32_t member = 0; member < layout.scales.group_channels; ++member) members[member] *= scale;
+  }
+  load_segment(cache.row(entry), layout.plain, values + layout.quantized.channels);
+}
+
+void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule) {
+  with_codec(cache.layout.quantized.dtype, [&]<class Codec>(Codec) {
+    if constexpr (QuantizingCodec<Codec>) store_quantized<Codec>(cache, entry, values, rule);
+  });
+  with_codec(cache.layout.plain.dtype, [&]<class Codec>(Codec) { store_plain<Codec>(cache, entry, values); });
 }
 
 void append_row(const AppendProblem& problem, int32_t row) {
   const Entry entry = problem.destination(row);
   if (!entry.valid()) return;
   const int32_t width = problem.cache.layout.width();
-  float values[kMaxWidth];
+  float values[formats::kWidestEntry];
   load_floats(problem.values.row(row), problem.values.dtype, width, values);
   if (problem.hadamard) hadamard_transform(values, width, problem.values.dtype);
   store_entry(problem.cache, entry, values, problem.scale_rule);
@@ -81,7 +109,7 @@ void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
     float values[kMaxIndexWidth];
     load_floats(problem.q.row(row, head), problem.q.dtype, problem.width, values);
     if (problem.hadamard) hadamard_transform(values, problem.width, problem.q.dtype);
-    const float scale = scale_of_group(values, problem.width, problem.scale_rule);
+    const float scale = scale_of_group<E4m3Codec>(values, problem.width, problem.scale_rule);
     uint8_t* out = problem.out_q.row(row, head);
     for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = quantize_value(values[channel], scale);
     problem.out_weights.row(row)[head] = load_float(problem.weights.row(row), problem.weights.dtype, head) * scale;

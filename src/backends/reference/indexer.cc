@@ -11,26 +11,36 @@
 namespace sparsemla::reference {
 namespace {
 
+// Returns the factor that is left out of `key`: the entry's scale if it has only one, since that multiplies the score.
+float load_index_key(const CacheView& cache, Entry entry, float* key) {
+  if (cache.layout.scales.group_channels != cache.layout.width()) {
+    load_entry(cache, entry, key);
+    return 1.0F;
+  }
+  load_segment(cache.row(entry), cache.layout.quantized, key);
+  return cache.group_scale(entry, 0);
+}
+
 // Calls `use(score, column)` for each candidate of a row.
 template <class Use>
 void score_row(const ScoringView& scoring, const Token& token, int32_t row, const Use& use) {
   const CacheView& cache = scoring.cache;
-  const Segment& stored = cache.layout.quantized;
+  const int32_t width = cache.layout.width();
   float queries[kMaxHeads][kMaxIndexWidth];
   for (int32_t head = 0; head < scoring.heads; ++head) {
-    load_floats(scoring.q.row(row, head), DType::kFloat8E4M3, stored.channels, queries[head]);
+    load_floats(scoring.q.row(row, head), DType::kFloat8E4M3, width, queries[head]);
   }
   const Range columns = scoring.candidates(token);
   for (int32_t column = columns.begin; column < columns.end; ++column) {
     if (!scoring.is_candidate(token, column)) continue;
     const Entry entry = cache.logical_entry(token.request.index, column);
     float key[kMaxIndexWidth];
-    load_floats(cache.row(entry) + stored.offset, stored.dtype, stored.channels, key);
+    const float scale = load_index_key(cache, entry, key);
     double sum = scoring.overruns(token.request) ? kNaN : 0.0;
     for (int32_t head = 0; head < scoring.heads; ++head) {
-      sum += scoring.weights.row(row)[head] * std::max(dot(queries[head], key, stored.channels), 0.0);
+      sum += scoring.weights.row(row)[head] * std::max(dot(queries[head], key, width), 0.0);
     }
-    use(static_cast<float>(cache.group_scale(entry, 0) * sum), column);
+    use(static_cast<float>(scale * sum), column);
   }
 }
 

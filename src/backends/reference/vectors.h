@@ -1,6 +1,7 @@
 // Rows of numbers: reading, multiplying and storing them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/numbers.h"
@@ -12,9 +13,17 @@ inline void load_floats(const void* source, DType dtype, int32_t count, float* v
   for (int32_t index = 0; index < count; ++index) values[index] = load_float(source, dtype, index);
 }
 
-inline void load_entry(const CacheView& cache, Entry entry, float* values) {
-  for (int32_t channel = 0; channel < cache.layout.width(); ++channel) values[channel] = cache.value(entry, channel);
+// The channels of a segment of `row`, without their scales.
+inline void load_segment(const std::byte* row, const Segment& segment, float* values) {
+  with_codec(segment.dtype, [&]<class Codec>(Codec) {
+    for (int32_t channel = 0; channel < segment.channels; ++channel) {
+      values[channel] = Codec::decode(load_code<Codec>(row + segment.offset, channel));
+    }
+  });
 }
+
+// The dequantised channels of a valid entry.
+void load_entry(const CacheView& cache, Entry entry, float* values);
 
 // Quantises `values` into a valid entry.
 void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule);

@@ -51,21 +51,21 @@ HWY_NOINLINE void add_values(const AttentionTile& tile, int heads, const float* 
   constexpr int kHeads = 4;
   const int64_t stride = pad_heads(heads);
   const int64_t count = tile.count;
-  for (int channel = 0; channel < kValueChannels; channel += kTileVectors * kLanes) {
+  for (int channel = 0; channel < kTileValueWidth; channel += kTileVectors * kLanes) {
     const float* columns[kTileVectors];
     for (int64_t vector = 0; vector < kTileVectors; ++vector) columns[vector] = tile.keys + channel + vector * kLanes;
     for (int64_t head = 0; head < heads; head += kHeads) {
       ProductTile<kHeads, kTileVectors> sums;
       for (int64_t key = 0; key < count; ++key) {
-        sums.add<FloatProduct, 1>(tile.logits + key * stride + head, columns, key * kMaxWidth);
+        sums.add<FloatProduct, 1>(tile.logits + key * stride + head, columns, key * kTileKeyWidth);
       }
-      sums.blend_into(values + head * kValueChannels + channel, kValueChannels, shrink + head);
+      sums.blend_into(values + head * kTileValueWidth + channel, kTileValueWidth, shrink + head);
     }
   }
 }
 
 void attend_tile(AttentionTile& tile, const QueryPanels& queries, float scale, const PartialAttention& partial) {
-  dot_keys<FloatProduct, kMaxWidth>(tile.keys, tile.count, queries, tile.logits);
+  dot_keys<FloatProduct, kTileKeyWidth>(tile.keys, tile.count, queries, tile.logits);
   float shrink[kMaxHeads] = {};
   for (int head = 0; head < queries.heads; head += kLanes) {
     store(update_softmax(tile, head, queries.padded_heads(), scale, partial), shrink + head);
@@ -74,7 +74,7 @@ void attend_tile(AttentionTile& tile, const QueryPanels& queries, float scale, c
 }
 
 void add_scaled_values(const float* values, float factor, float* sum) {
-  for (int channel = 0; channel < kValueChannels; channel += kLanes) {
+  for (int channel = 0; channel < kTileValueWidth; channel += kLanes) {
     store(hn::MulAdd(load(values + channel), splat(factor), load(sum + channel)), sum + channel);
   }
 }

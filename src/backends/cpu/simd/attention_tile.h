@@ -2,16 +2,20 @@
 #pragma once
 
 #include "backends/cpu/simd/panels.h"
-#include "formats/layout.h"
+#include "formats/head_shape.h"
 
 namespace sparsemla::cpu {
+
+// The products take their strides as constants, so the tile is compiled for one shape. Narrower keys fit too.
+inline constexpr int kTileKeyWidth = kMlaHead.key_width;
+inline constexpr int kTileValueWidth = kMlaHead.value_width;
 
 struct alignas(64) AttentionTile {
   static constexpr int kKeys = 4 * kKeyStrip;
 
-  float keys[kKeys * kMaxWidth];    // Dequantised, in rows of kMaxWidth.
-  float biases[kKeys * kMaxHeads];  // In rows of the padded head count; read only if `biased`.
-  float logits[kKeys * kMaxHeads];  // Scratch.
+  float keys[kKeys * kTileKeyWidth];  // Dequantised, in rows of kTileKeyWidth.
+  float biases[kKeys * kMaxHeads];    // In rows of the padded head count; read only if `biased`.
+  float logits[kKeys * kMaxHeads];    // Scratch.
   int count;
   bool biased;
 };
@@ -20,12 +24,12 @@ struct alignas(64) AttentionTile {
 struct PartialAttention {
   float* maxima = nullptr;  // The largest logit.
   float* sums = nullptr;    // Of exp(logit - maximum); 0 while the head has seen no key.
-  float* values = nullptr;  // The same sum with each term times its key's kValueChannels.
+  float* values = nullptr;  // The same sum with each term times its key's value.
 };
 
 void attend_tile(AttentionTile& tile, const QueryPanels& queries, float scale, const PartialAttention& partial);
 
-// sum += factor * values, over kValueChannels.
+// sum += factor * values, over kTileValueWidth channels.
 void add_scaled_values(const float* values, float factor, float* sum);
 
 }  // namespace sparsemla::cpu

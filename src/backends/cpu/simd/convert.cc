@@ -45,7 +45,7 @@ HWY_INLINE void widen_scaled(const void* from, DType dtype, int count, float sca
 void widen(const void* from, DType dtype, int count, float* to) { widen_scaled(from, dtype, count, 1.0F, to); }
 
 void decode_entry(const CacheView& cache, Entry entry, float* to) {
-  const auto& [quantized, plain, scales] = cache.layout;
+  const auto& [quantized, plain, scales, value_width] = cache.layout;
   const std::byte* row = cache.row(entry);
   for (int group = 0, channel = 0; channel < quantized.channels; ++group, channel += scales.group_channels) {
     const std::byte* from = row + quantized.offset + int64_t{channel} * size_of(quantized.dtype);
@@ -63,8 +63,8 @@ HWY_INLINE void store_bf16(Floats values, uint16_t* to) {
   hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, code)), kU16, to);
 }
 
-void narrow_values(const float* from, DType dtype, uint16_t* to) {
-  for (int channel = 0; channel < kValueChannels; channel += kLanes) {
+void narrow_values(const float* from, int count, DType dtype, uint16_t* to) {
+  for (int channel = 0; channel < count; channel += kLanes) {
     if (dtype == DType::kBFloat16) {
       store_bf16(load(from + channel), to + channel);
     } else {
@@ -89,8 +89,8 @@ void decode_entry(const CacheView& cache, Entry entry, float* to) {
   HWY_DYNAMIC_DISPATCH(decode_entry)(cache, entry, to);
 }
 
-void narrow_values(const float* from, DType dtype, uint16_t* to) {
-  HWY_DYNAMIC_DISPATCH(narrow_values)(from, dtype, to);
+void narrow_values(const float* from, int count, DType dtype, uint16_t* to) {
+  HWY_DYNAMIC_DISPATCH(narrow_values)(from, count, dtype, to);
 }
 
 }  // namespace sparsemla::cpu

@@ -7,13 +7,18 @@
 
 namespace sparsemla::cpu {
 
-// `count` values of any floating type, aligned only to their size.
+constexpr bool widens(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kBFloat16 || dtype == DType::kFloat16 ||
+         dtype == DType::kFloat32;
+}
+
+// `count` values of a type that `widens` accepts, aligned only to their size.
 void widen(const void* from, DType dtype, int count, float* to);
 
-// The dequantised channels of a valid entry.
+// The dequantised channels of a valid entry, for types that `widens` accepts.
 void decode_entry(const CacheView& cache, Entry entry, float* to);
 
-// kValueChannels values, rounded to nearest even in bf16 or fp16.
-void narrow_values(const float* from, DType dtype, uint16_t* to);
+// `count` values, a multiple of 16, rounded to nearest even in bf16 or fp16.
+void narrow_values(const float* from, int count, DType dtype, uint16_t* to);
 
 }  // namespace sparsemla::cpu

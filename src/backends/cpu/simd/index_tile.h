@@ -14,6 +14,7 @@ struct PackedIndexQuery {
 
 struct IndexTile {
   static constexpr int kKeys = 2 * kKeyStrip;
+  static constexpr int kWidthStep = 2 * kPanelHeads;  // Keys are decoded in whole vectors of channel pairs.
 
   alignas(64) float words[kKeys][kMaxIndexWidth];
   int count = 0;

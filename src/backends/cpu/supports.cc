@@ -1,0 +1,52 @@
+#include "backends/cpu/supports.h"
+
+#include <string>
+
+#include "backends/cpu/simd/attention_tile.h"
+#include "backends/cpu/simd/convert.h"
+#include "backends/cpu/simd/index_tile.h"
+#include "core/status_macros.h"
+
+namespace sparsemla::cpu {
+namespace {
+
+Status refusal(const std::string& reason) { return {StatusCode::kUnsupported, reason}; }
+
+Status decodes(const Layout& layout) {
+  for (const Segment& segment : {layout.quantized, layout.plain}) {
+    if (segment.channels > 0 && !widens(segment.dtype)) {
+      return refusal(std::string("it cannot decode elements of type ") + segment.type_name());
+    }
+  }
+  return {};
+}
+
+Status scores(const Layout& layout) {
+  if (layout.quantized.dtype != DType::kFloat8E4M3 || layout.plain.channels > 0 || layout.groups() != 1) {
+    return refusal("it scores only e4m3 keys that have one scale each");
+  }
+  if (layout.width() % IndexTile::kWidthStep != 0) {
+    return refusal("index keys have width " + std::to_string(layout.width()) + ", but it needs a multiple of " +
+                   std::to_string(IndexTile::kWidthStep));
+  }
+  return {};
+}
+
+}  // namespace
+
+Status supports(const GatherProblem& problem) { return decodes(problem.cache.layout); }
+Status supports(const IndexScoresProblem& problem) { return scores(problem.scoring.cache.layout); }
+Status supports(const SelectProblem& problem) { return scores(problem.scoring.cache.layout); }
+
+Status supports(const AttentionProblem& problem) {
+  const HeadShape head = problem.head_shape();
+  if (head.key_width > kTileKeyWidth || head.value_width != kTileValueWidth) {
+    return refusal("keys have width " + std::to_string(head.key_width) + " and values " +
+                   std::to_string(head.value_width) + ", but it needs keys of at most " +
+                   std::to_string(kTileKeyWidth) + " and values of " + std::to_string(kTileValueWidth));
+  }
+  SPARSEMLA_TRY(decodes(problem.keys.cache.layout));
+  return decodes(problem.extra.cache.layout);
+}
+
+}  // namespace sparsemla::cpu

@@ -1,0 +1,13 @@
+// What the vectorised kernels can take. A refusal names the reason.
+#pragma once
+
+#include "backends/backend.h"
+
+namespace sparsemla::cpu {
+
+Status supports(const GatherProblem& problem);
+Status supports(const IndexScoresProblem& problem);
+Status supports(const SelectProblem& problem);
+Status supports(const AttentionProblem& problem);
+
+}  // namespace sparsemla::cpu
