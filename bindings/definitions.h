@@ -12,6 +12,7 @@ void define_cache_operations(nanobind::module_& module);
 void define_indexer_operations(nanobind::module_& module);
 void define_attention_operations(nanobind::module_& module);
 void define_ranking_operations(nanobind::module_& module);
+void define_formats(nanobind::module_& module);
 void define_device_memory(nanobind::module_& module);
 void define_xla_handlers(nanobind::module_& module);
 

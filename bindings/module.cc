@@ -43,6 +43,7 @@ void define_module(nb::module_& module) {
   define_indexer_operations(module);
   define_attention_operations(module);
   define_ranking_operations(module);
+  define_formats(module);
   define_device_memory(module);
   define_xla_handlers(module);
 }

@@ -6,8 +6,8 @@ import numpy as np
 
 import sparsemla
 from sparsemla import Batch, Keys, PagedCache
+from sparsemla._formats import Layout
 from sparsemla._tools.engine import Engine
-from sparsemla._tools.models import PACKED_ROW_BYTES, PLAIN_TYPES, Model
 from sparsemla._tools.workload import Step, Workload, completed_entries
 from sparsemla._types import Tensor
 
@@ -23,15 +23,9 @@ def _shuffled_page_table(capacities: np.ndarray) -> np.ndarray:
     return table
 
 
-def _latent_row(model: Model) -> tuple[int, str]:
-    """Return the length and element type of a row of the latent cache."""
-    return PACKED_ROW_BYTES.get(model.cache_format, model.width), PLAIN_TYPES.get(model.cache_format, "uint8")
-
-
 def least_cache_bytes(workload: Workload) -> int:
     """Return the size of the latent rows, which are most of a layer's memory."""
-    row, dtype = _latent_row(workload.model)
-    return int(workload.capacities.sum()) * row * np.dtype(dtype).itemsize
+    return int(workload.capacities.sum()) * workload.model.layout.row_bytes
 
 
 class Layer:
@@ -44,22 +38,19 @@ class Layer:
         self.parameters = {name: engine.put(array) for name, array in workload.parameters.items()}
         self._entry_table = _shuffled_page_table(workload.capacities // model.kpool)
 
-        self.latents = self._latent_cache(_shuffled_page_table(workload.capacities))
+        self.latents = self._cache(_shuffled_page_table(workload.capacities), model.layout)
         if model.compressed:
-            self.compressed = self._latent_cache(self._entry_table)
+            self.compressed = self._cache(self._entry_table, model.layout)
         if model.index_heads:
-            self.index_keys = self._cache(self._entry_table, "index_fp8", model.index_width + 4, "uint8")
+            self.index_keys = self._cache(self._entry_table, model.index_layout)
         if model.index_heads and model.pooled:
             self.max_drafts = workload.widest_step  # Repeating a step takes back all of its tokens.
             ring = model.kpool + self.max_drafts
             self.tail = engine.put(np.zeros((len(workload.capacities), 2, ring, model.index_width), np.float32))
 
-    def _cache(self, table: np.ndarray, cache_format: str, row: int, dtype: str) -> PagedCache:
-        data = np.zeros((int(table.max()) + 1, PAGE_SIZE, row), dtype)
-        return PagedCache(self.engine.put(data), cache_format, self.engine.put(table), scale=1.0)
-
-    def _latent_cache(self, table: np.ndarray) -> PagedCache:
-        return self._cache(table, self.model.cache_format, *_latent_row(self.model))
+    def _cache(self, table: np.ndarray, layout: Layout) -> PagedCache:
+        data = np.zeros((int(table.max()) + 1, PAGE_SIZE, layout.row_length), layout.dtype)
+        return PagedCache(self.engine.put(data), layout.format, self.engine.put(table), scale=1.0)
 
     def entry_slots(self, step: Step) -> np.ndarray:
         """Return the slots of the compressed entries that a step completes."""

@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-VALUE_WIDTH = 512
+from sparsemla._formats import Layout, find_layout
+
+INDEX_FORMAT = "index_fp8"
 MOST_HEADS = 128
 MOST_TOKENS = 2**24
-
-# The row of a packed format, in bytes. A plain format has one element a channel.
-PACKED_ROW_BYTES = {"deepseek_v32": 656, "glm5_nope": 528, "deepseek_v4": 584}
-PLAIN_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn"}
-FORMATS_BY_WIDTH = {576: (*PLAIN_TYPES, "deepseek_v32"), 512: (*PLAIN_TYPES, "glm5_nope", "deepseek_v4")}
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,14 @@ class Model:
     top_k: int = 0
     kpool: int = 1
     window: int = 0
+
+    @property
+    def layout(self) -> Layout:
+        return find_layout(self.cache_format, self.width)
+
+    @property
+    def index_layout(self) -> Layout:
+        return find_layout(INDEX_FORMAT, self.index_width)
 
     @property
     def sparse(self) -> bool:

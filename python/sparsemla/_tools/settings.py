@@ -6,16 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from sparsemla._formats import attention_formats
 from sparsemla._tools.errors import CommandError
-from sparsemla._tools.models import (
-    DEFAULT_MODEL,
-    FORMATS_BY_WIDTH,
-    MODELS,
-    MOST_TOKENS,
-    PACKED_ROW_BYTES,
-    PLAIN_TYPES,
-    Model,
-)
+from sparsemla._tools.models import DEFAULT_MODEL, MODELS, MOST_TOKENS, Model
 
 Parser = Callable[[str], Any]
 
@@ -66,7 +59,7 @@ def _positive_number(text: str) -> float:
 
 PARSERS: dict[str, Parser] = {
     "model": _one_of(MODELS),
-    "cache_format": _one_of([*PLAIN_TYPES, *PACKED_ROW_BYTES]),
+    "cache_format": _one_of(attention_formats()),
     "top_k": whole_number(1, MOST_TOKENS),
     "scale": _positive_number,
 }
@@ -79,7 +72,7 @@ def model_from(settings: Mapping[str, Any]) -> Model:
     if "top_k" in changes and not model.sparse:
         raise CommandError(f"top_k is {changes['top_k']}, but {model.name} is dense and selects nothing")
     model = replace(model, **changes)
-    formats = FORMATS_BY_WIDTH[model.width]
+    formats = attention_formats(model.width)
     if model.cache_format not in formats:
         raise CommandError(
             f"the cache format is {model.cache_format}, but {model.name} has width {model.width} "

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsemla import Batch, PagedCache, index_scores
+from sparsemla._formats import find_layout
 from sparsemla.compat._arguments import check_shape, even_row_offsets
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "get_paged_mqa_logits_metadata",
 ]
 
+_SCALE_BYTES = find_layout("index_fp8").scales.bytes
 _FAST_PAGE_MULTIPLE = 64
 _ROW_ALIGNMENT = 1024  # In bytes. Kernels that read DeepGEMM's logits count on aligned rows.
 _TEMPORARY_BYTES = 256 << 20
@@ -144,7 +146,7 @@ def fp8_fp4_paged_mqa_logits(
     q = _fp8_queries(call, q, logits_dtype)
     check_shape(call, "q", q, "requests", "tokens" if indices is None else 1, "heads", "width")
     requests, tokens, heads, width = q.shape
-    check_shape(call, "kv_cache", kv_cache, "pages", "page_size", 1, width + 4)
+    check_shape(call, "kv_cache", kv_cache, "pages", "page_size", 1, width + _SCALE_BYTES)
     check_shape(call, "weights", weights, requests * tokens, heads)
     check_shape(call, "block_table", block_table, requests, "pages")
     is_per_request = isinstance(context_lens, Tensor) and context_lens.ndim == 1

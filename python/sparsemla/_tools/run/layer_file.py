@@ -8,13 +8,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from sparsemla._formats import widths_of
 from sparsemla._tools import settings, storage
 from sparsemla._tools.errors import CommandError
-from sparsemla._tools.models import MOST_HEADS, Model
+from sparsemla._tools.models import INDEX_FORMAT, MOST_HEADS, Model
 from sparsemla._tools.workload import Step, Tensors, Workload
 
 _INTEGER_TYPES = ("I32", "I64")
-_INDEX_WIDTHS = (32, 64, 128)
 _PARAMETERS = ("index_ape", "sinks")
 _CHECKED_ROWS = 4
 
@@ -112,8 +112,9 @@ def _read_attention(reader: _Reader, model: Model) -> None:
 def _read_indexer(reader: _Reader, model: Model) -> None:
     reader.floats("index_q", "queries", "index_heads", "index_width")
     _check_heads(reader, "index_q", "index_heads")
-    if reader.size("index_width") not in _INDEX_WIDTHS:
-        raise CommandError(f"tensor 'index_q' has width {reader.size('index_width')}, but must have 32, 64 or 128")
+    if reader.size("index_width") not in (widths := widths_of(INDEX_FORMAT)):
+        choices = f"{', '.join(map(str, widths[:-1]))} or {widths[-1]}"
+        raise CommandError(f"tensor 'index_q' has width {reader.size('index_width')}, but must have {choices}")
     reader.floats("index_weights", "queries", "index_heads")
     reader.floats("index_keys", "entries" if model.compressed else "tokens", "index_width")
     if model.pooled:

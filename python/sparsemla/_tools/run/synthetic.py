@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from sparsemla._tools.models import VALUE_WIDTH, Model
+from sparsemla._tools.models import Model
 from sparsemla._tools.workload import PlantedKeys, Step, Tensors, Workload, completed_entries
 
 PREFILL_TOKENS = 64
@@ -96,7 +96,7 @@ class _Generator:
         for number in range(DECODE_STEPS - 1):
             checked_rows = (number * (requests - 1),) if number < 2 else ()  # The first request, then the last.
             yield self._step("decode", ones, self._queries(requests), checked_rows)
-        planted = PlantedKeys(self._planted_positions, self._planted_rows[:, :VALUE_WIDTH])
+        planted = PlantedKeys(self._planted_positions, self._planted_rows[:, : self._model.layout.value_width])
         yield self._step("decode", ones, self._queries(requests, at_planted_keys=True), planted=planted)
 
 

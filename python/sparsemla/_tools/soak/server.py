@@ -6,8 +6,8 @@ import numpy as np
 
 import sparsemla
 from sparsemla import Batch, Keys, PagedCache
+from sparsemla._formats import Layout
 from sparsemla._tools.layer import PAGE_SIZE, SAMPLE_TOP_K, SAMPLE_TOP_P
-from sparsemla._tools.models import PACKED_ROW_BYTES, PLAIN_TYPES
 from sparsemla._tools.soak.plan import MOST_DRAFTS, REQUESTS, Geometry, Plan
 from sparsemla._tools.soak.stock import Stock
 from sparsemla._types import Tensor
@@ -40,16 +40,15 @@ class Server:
         )
         self._logits = put(stock.logits)
 
-        def cache(cache_format: str, page_size: int, row: int) -> PagedCache:
-            data = _not_numbers((geometry.pages, page_size, row), PLAIN_TYPES.get(cache_format, "uint8"))
-            return PagedCache(put(data), cache_format, self.plan.page_table, scale=1.0)
+        def cache(layout: Layout, page_size: int) -> PagedCache:
+            data = _not_numbers((geometry.pages, page_size, layout.row_length), layout.dtype)
+            return PagedCache(put(data), layout.format, self.plan.page_table, scale=1.0)
 
-        latent_row = PACKED_ROW_BYTES.get(model.cache_format, model.width)
-        self.latents = cache(model.cache_format, geometry.page_tokens, latent_row)
+        self.latents = cache(model.layout, geometry.page_tokens)
         if model.sparse:
-            self.index_keys = cache("index_fp8", PAGE_SIZE, model.index_width + 4)
+            self.index_keys = cache(model.index_layout, PAGE_SIZE)
         if model.compressed:
-            self._entries = cache(model.cache_format, PAGE_SIZE, latent_row)
+            self._entries = cache(model.layout, PAGE_SIZE)
         if model.pooled:
             self._tail = put(_not_numbers((REQUESTS, 2, model.kpool + MOST_DRAFTS, model.index_width), "float32"))
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsemla._formats import PLAIN_FORMATS, find_layout
+
 
 class _Format(NamedTuple):
     width: int  # of a query
@@ -12,14 +14,21 @@ class _Format(NamedTuple):
     name: str | None  # in the library
 
 
-_PLAIN = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+def _supported(name: str) -> _Format:
+    layout = find_layout(name)
+    return _Format(layout.width, layout.row_bytes, name)
+
+
+VALUE_WIDTH = find_layout("bf16").value_width
+_PLAIN = {getattr(torch, dtype): name for dtype, name in PLAIN_FORMATS.items()}
 # By `kv_format`. Without one, FlashMLA takes the first that fits, so 528 bytes are DeepSeek-V4.1's e8m0-scaled rows.
+# The sizes of FlashMLA's other formats are here so that they can be refused by name.
 _PACKED = {
-    "V32": _Format(576, 656, "deepseek_v32"),
-    "V4": _Format(512, 584, "deepseek_v4"),
+    "V32": _supported("deepseek_v32"),
+    "V4": _supported("deepseek_v4"),
     "V41": _Format(512, 528, None),
     "V41_FP4": _Format(512, 288, None),
-    "V32_NO_ROPE": _Format(512, 528, "glm5_nope"),
+    "V32_NO_ROPE": _supported("glm5_nope"),
     "V32_NVFP4_FP8ROPE": _Format(576, 352, None),
 }
 

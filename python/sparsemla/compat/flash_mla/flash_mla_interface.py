@@ -8,12 +8,11 @@ from torch import Tensor
 
 from sparsemla import Batch, Keys, PagedCache, attention
 from sparsemla.compat._arguments import check_shape, even_row_offsets, for_each_row, refuse
-from sparsemla.compat.flash_mla._formats import packed_format, plain_format
+from sparsemla.compat.flash_mla._formats import VALUE_WIDTH, packed_format, plain_format
 from sparsemla.compat.flash_mla._schedule import FlashMLASchedMeta, has_one_partition
 
 _DECODE = "flash_mla_with_kvcache"
 _PREFILL = "flash_mla_sparse_fwd"
-_VALUE_WIDTH = 512
 
 
 def flash_mla_with_kvcache(
@@ -103,7 +102,7 @@ def flash_mla_with_kvcache(
         results = _results(rows_out, statistics=1)
         rows, lse = attention(q.flatten(0, 1), keys, extra=extra, sinks=attn_sink, out=results, **options)
     lse = _mark_empty_rows(lse).view(q.shape[:3])
-    return rows.view(*q.shape[:3], _VALUE_WIDTH) if out is None else out, lse.transpose(1, 2).contiguous()
+    return rows.view(*q.shape[:3], VALUE_WIDTH) if out is None else out, lse.transpose(1, 2).contiguous()
 
 
 def flash_mla_with_kvcache_fp8(
@@ -157,7 +156,7 @@ def flash_mla_sparse_fwd(
     check_shape(_PREFILL, "indices", indices, len(q), 1, "k")
     _check_value_width(_PREFILL, "d_v", d_v)
     if out is not None:
-        check_shape(_PREFILL, "out", out, *q.shape[:2], _VALUE_WIDTH)
+        check_shape(_PREFILL, "out", out, *q.shape[:2], VALUE_WIDTH)
     cache = PagedCache(kv, plain_format(_PREFILL, "kv", kv))  # Each key is a page.
     keys, results = Keys(cache, indices[:, 0], topk_length, physical=True), _results(out, statistics=2)
     out, lse, max_logits = attention(q, keys, scale=sm_scale, sinks=attn_sink, return_max_logits=True, out=results)
@@ -255,12 +254,12 @@ def _decode_format(name: str, data: Tensor, q: Tensor, is_fp8: bool | None, kv_f
 def _rows_of(out: Tensor, q: Tensor, dtype: torch.dtype) -> Tensor:
     """A view of a decode's `out` with one axis for requests and tokens."""
     requests, tokens, heads, _ = q.shape
-    check_shape(_DECODE, "out", out, requests, tokens, heads, _VALUE_WIDTH)
+    check_shape(_DECODE, "out", out, requests, tokens, heads, VALUE_WIDTH)
     if out.dtype != dtype:
         raise TypeError(f"{_DECODE}: out is {out.dtype}, but must be {dtype}")
     if requests > 1 and tokens > 1 and out.stride(0) != tokens * out.stride(1):
         raise ValueError(f"{_DECODE}: out has the strides {list(out.stride())}, but its tokens must be evenly spaced")
-    return out.view(requests * tokens, heads, _VALUE_WIDTH)
+    return out.view(requests * tokens, heads, VALUE_WIDTH)
 
 
 def _results(out: Tensor | None, statistics: int) -> tuple[Tensor, ...] | None:
@@ -271,8 +270,8 @@ def _results(out: Tensor | None, statistics: int) -> tuple[Tensor, ...] | None:
 
 
 def _check_value_width(call: str, name: str, width: int) -> None:
-    if width != _VALUE_WIDTH:
-        raise ValueError(f"{call}: {name} is {width}, but must be {_VALUE_WIDTH}")
+    if width != VALUE_WIDTH:
+        raise ValueError(f"{call}: {name} is {width}, but must be {VALUE_WIDTH}")
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:

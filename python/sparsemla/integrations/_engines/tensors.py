@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from sparsemla import Batch, PagedCache, index_scores, select
+from sparsemla._formats import PLAIN_FORMATS, find_layout, layouts_of, widths_of
 
 Query: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
-_PLAIN_FORMATS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_LATENT_WIDTH = 512
-# By the width of a query and the bytes of a cached row.
-_PACKED_FORMATS = {(576, 656): "deepseek_v32", (512, 656): "glm5_nope", (512, 528): "glm5_nope"}
+_PLAIN_FORMATS = {getattr(torch, dtype): name for dtype, name in PLAIN_FORMATS.items()}
+_PLAIN_WIDTHS = widths_of(*PLAIN_FORMATS.values())
+# The engines' FP8 rows have f32 scales. By the width of a query and the bytes of a cached row.
+_PACKED_FORMATS = {(row.width, row.row_bytes): row.format for row in layouts_of("deepseek_v32", "glm5_nope")}
+VALUE_WIDTH = find_layout("bf16").value_width
 
 
 class IndexRows(NamedTuple):
@@ -51,7 +53,7 @@ def without_empty_rope(q: Query) -> Query:
 def latent_format(q: Query, cache: Tensor) -> str | None:
     """The format of a latent cache, or None if the library cannot attend to it with these queries."""
     width = sum(part.shape[-1] for part in q) if isinstance(q, tuple) else q.shape[-1]
-    if first_part(q).dtype not in _PLAIN_FORMATS or width not in (_LATENT_WIDTH, _LATENT_WIDTH + 64):
+    if first_part(q).dtype not in _PLAIN_FORMATS or width not in _PLAIN_WIDTHS:
         return None
     if cache.element_size() == 1:
         return _PACKED_FORMATS.get((width, cache.shape[-1]))

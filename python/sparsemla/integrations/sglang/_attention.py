@@ -12,7 +12,7 @@ from sparsemla import Keys, PagedCache, attention
 from sparsemla.integrations._engines.opt_in import Stages
 from sparsemla.integrations._engines.patching import on_import, wrap
 from sparsemla.integrations._engines.routing import accepts
-from sparsemla.integrations._engines.tensors import Query, first_part, latent_format, without_empty_rope
+from sparsemla.integrations._engines.tensors import VALUE_WIDTH, Query, first_part, latent_format, without_empty_rope
 
 
 def route(stages: Stages) -> None:
@@ -53,7 +53,7 @@ def _accepts(backend: Any, q: Query, data: Tensor, value_width: int, logit_cap: 
     obstacles = {
         "decode context parallelism": backend.attn_dcp_size > 1,
         "a cap on logits": bool(logit_cap),
-        "another format of cache or queries": value_width != 512 or latent_format(q, data) is None,
+        "another format of cache or queries": value_width != VALUE_WIDTH or latent_format(q, data) is None,
     }
     return accepts("sglang", "attention", data.device, obstacles)
 

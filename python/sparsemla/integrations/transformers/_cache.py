@@ -9,15 +9,20 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 from sparsemla import PagedCache
+from sparsemla._formats import Layout, find_layout, layouts_of
 from sparsemla.integrations.transformers._patches import is_original
 from sparsemla.integrations.transformers._step import Step
 
-LATENT_WIDTH = 512
 PAGE_SIZE = 64
 # Pooling reads recent keys from a ring, whose length bounds how far a cache with pools can be cropped.
 MAX_POOLED_CROP = 1024
-# For each width of a cached row: the FP8 format and its bytes.
-FP8_FORMATS = {576: ("deepseek_v32", 656), 512: ("glm5_nope", 528)}
+LATENT_WIDTH = find_layout("bf16").value_width
+# By the `cache_format` of `enable`, and then by the width of a cached row.
+LATENT_LAYOUTS = {
+    "bf16": {layout.width: layout for layout in layouts_of("bf16")},
+    "fp8": {layout.width: layout for layout in map(find_layout, ("deepseek_v32", "glm5_nope"))},
+}
+INDEX_LAYOUTS = {layout.width: layout for layout in layouts_of("index_fp8")}
 NO_KEYS = "sparsemla's cache has pages in place of keys and values: use its methods, copy.copy or copy.deepcopy"
 # Those that keep every token as it was given.
 PLAIN_LAYERS = ("DynamicLayer", "DynamicIndexedLayer", "DynamicCompressedLayer")
@@ -81,13 +86,10 @@ class PagedLayer(CacheLayerMixin):
         self._longest = max(self._longest, self.get_seq_length())
 
     def latents(self, width: int) -> PagedCache:
-        if self.cache_format == "bf16":
-            return self._pages("latents", "bf16", self.get_seq_length(), width, torch.bfloat16)
-        name, row_bytes = FP8_FORMATS[width]
-        return self._pages("latents", name, self.get_seq_length(), row_bytes, torch.uint8)
+        return self._pages("latents", LATENT_LAYOUTS[self.cache_format][width], self.get_seq_length())
 
     def index_keys(self, width: int, kpool: int) -> PagedCache:
-        return self._pages("index", "index_fp8", -(-self.get_seq_length() // kpool), width + 4, torch.uint8)
+        return self._pages("index", INDEX_LAYOUTS[width], -(-self.get_seq_length() // kpool))
 
     def tail(self, width: int, kpool: int, dtype: torch.dtype) -> Tensor:
         """Return the ring, in `dtype` or a wider type: autocast can change it between calls."""
@@ -97,21 +99,22 @@ class PagedLayer(CacheLayerMixin):
         self.tensors["tail"] = tail.to(torch.promote_types(tail.dtype, dtype))
         return self.tensors["tail"]
 
-    def _pages(self, name: str, format_name: str, entries: int, row: int, dtype: torch.dtype) -> PagedCache:
+    def _pages(self, name: str, layout: Layout, entries: int) -> PagedCache:
         """Return a cache with room for `entries` in each request."""
         data = self.tensors.get(name)
         if data is None or data.shape[1] * PAGE_SIZE < entries:
             # An eighth to spare makes the copying linear in the length.
             pages = (entries + entries // 8) // PAGE_SIZE + 1
             # Zeros, because padded queries make a request look longer than what it has stored.
-            larger = self.mask.new_zeros((len(self.mask), pages, PAGE_SIZE, row), dtype=dtype)
+            shape = (len(self.mask), pages, PAGE_SIZE, layout.row_length)
+            larger = self.mask.new_zeros(shape, dtype=getattr(torch, layout.dtype))
             if data is not None:
                 larger[:, : data.shape[1]] = data
             data = self.tensors[name] = larger
         requests, pages = data.shape[:2]
         if name not in self._tables or self._tables[name].shape != (requests, pages):
             self._tables[name] = torch.arange(requests * pages, dtype=torch.int32, device=data.device).view(-1, pages)
-        return PagedCache(data.flatten(0, 1), format_name, self._tables[name])
+        return PagedCache(data.flatten(0, 1), layout.format, self._tables[name])
 
     def get_seq_length(self) -> int:
         return self.mask.shape[1]

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from sparsemla.integrations.transformers._attention import LatentAttention
-from sparsemla.integrations.transformers._cache import LATENT_WIDTH
+from sparsemla.integrations.transformers._cache import INDEX_LAYOUTS, LATENT_LAYOUTS, LATENT_WIDTH
 from sparsemla.integrations.transformers._decoder import DecoderForward
 from sparsemla.integrations.transformers._families import (
     FAMILIES,
@@ -54,10 +54,11 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
 
 
 def _check_sizes(config: Any, family: Family) -> None:
-    choices: dict[str, tuple[int, ...]] = {"kv_lora_rank": (LATENT_WIDTH,), "qk_rope_head_dim": (0, 64)}
+    rope_widths = sorted(width - LATENT_WIDTH for width in LATENT_LAYOUTS["bf16"])
+    choices = {"kv_lora_rank": [LATENT_WIDTH], "qk_rope_head_dim": rope_widths}
     head_counts = ["num_attention_heads"]
     if family.indexer:
-        choices["index_head_dim"] = (32, 64, 128)
+        choices["index_head_dim"] = sorted(INDEX_LAYOUTS)
         head_counts.append("index_n_heads")
     for name, allowed in choices.items():
         if getattr(config, name) not in allowed:

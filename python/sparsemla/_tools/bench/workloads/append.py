@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..rows import PAGE_SIZE, AppendRow
 from .base import Bounds, Output, largest_error, layer_count
-from .paged import LAYOUTS, PagedRows, Tokens
+from .paged import Packing, PagedRows, Tokens
 
 _CHECKED_PAGES = 16
 # A pooled value next to a rounding boundary may fall on either side. Other entries are exact.
@@ -27,7 +27,7 @@ class Append:
 
     def __init__(self, row: AppendRow) -> None:
         self.row = row
-        layout, entries = LAYOUTS[row.format], row.tokens // row.kpool
+        layout, entries = Packing(row.format), row.tokens // row.kpool
         planes = 2 if row.kpool > 1 else 1
         self.moved = planes * row.tokens * layout.width * 2 + entries * layout.row_bytes
         self.layers = layer_count(self.moved, row.device)

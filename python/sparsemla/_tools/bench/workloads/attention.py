@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..rows import DenseRow, WindowRow
 from .base import FEWEST_LAYERS, Bounds, Output, exact_attention, largest_error, layer_count, sample_rows
-from .paged import LAYOUTS, PagedRows, Tokens, spread_choice
+from .paged import Packing, PagedRows, Tokens, spread_choice
 
 _WINDOWS_HELD = 8
 
@@ -27,7 +27,7 @@ class Window:
         self.row = row
         held = row.window + row.tokens - 1
         self.tokens = tokens = Tokens([held] * row.requests, row.tokens, row.device)
-        layout = LAYOUTS["deepseek_v4"]
+        layout = Packing("deepseek_v4")
         read = tokens.count * (row.window + row.extra) * layout.row_bytes
         self.layers = layer_count(read, row.device)
         self.caches = [
@@ -65,7 +65,7 @@ class Dense:
         self.tokens = Tokens([row.context] * row.requests, row.tokens, row.device)
         # Under a window, a table names the same few pages over and over, so any context fits in memory.
         held = min(row.context, _WINDOWS_HELD * row.window or row.context)
-        read = row.requests * held * LAYOUTS["bf16"].row_bytes
+        read = row.requests * held * Packing("bf16").row_bytes
         self.layers = FEWEST_LAYERS if row.prefill else layer_count(read, row.device)
         self.latent = PagedRows("bf16", self.layers, [held] * row.requests, row.device)
         if held < row.context:

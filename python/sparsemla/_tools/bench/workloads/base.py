@@ -9,9 +9,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sparsemla._formats import find_layout
+
 from ..rows import Row
 
-VALUE_WIDTH = 512
+VALUE_WIDTH = find_layout("bf16").value_width
 # Normal queries and keys of 576 channels then give logits of deviation 3.
 SOFTMAX_SCALE = 0.125
 FEWEST_LAYERS = 4

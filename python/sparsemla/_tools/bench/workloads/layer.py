@@ -18,7 +18,7 @@ from .base import (
     require,
     sample_rows,
 )
-from .paged import E4M3, E4M3_MAX, LAYOUTS, PagedRows, Tokens, spread_choice
+from .paged import E4M3, E4M3_MAX, Packing, PagedRows, Tokens, spread_choice
 from .real import fill_indexer
 
 # Brings normal queries to the range that quantisation would give them.
@@ -33,8 +33,8 @@ class Layer:
         self.tokens = Tokens(list(row.contexts), row.ragged or row.tokens, row.device)
         self.candidates = self.tokens.visible // row.kpool
         pools = [context // row.kpool for context in row.contexts]
-        read = sum(pools) * LAYOUTS["index_fp8"].row_bytes
-        read += self.tokens.count * row.k * row.kpool * LAYOUTS[row.format].row_bytes
+        read = sum(pools) * Packing("index_fp8").row_bytes
+        read += self.tokens.count * row.k * row.kpool * Packing(row.format).row_bytes
         self.layers = layer_count(read, row.device)
 
         capacity = row.capacity

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+
+from sparsemla._formats import find_layout
 
 from ..rows import PAGE_SIZE
 
@@ -22,28 +23,22 @@ def _from_e8m0(exponents: Tensor) -> Tensor:
     return (exponents.int() << 23).view(torch.float32)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A row: `quantized` e4m3 channels in `groups` that share a scale, then `plain` bf16 ones."""
+class Packing:
+    """The bytes of a format's first layout: `quantized` e4m3 channels in scaled `groups`, then `plain` bf16 ones."""
 
-    quantized: int
-    groups: int
-    plain: int
-    scale_bytes: int
-    scales_after_rows: bool = False
-    e8m0: bool = False
-
-    @property
-    def width(self) -> int:
-        return self.quantized + self.plain
-
-    @property
-    def row_bytes(self) -> int:
-        return self.quantized + self.scale_bytes + 2 * self.plain
-
-    @property
-    def row_stride(self) -> int:
-        return self.row_bytes - self.scale_bytes if self.scales_after_rows else self.row_bytes
+    def __init__(self, format_name: str) -> None:
+        self._layout = layout = find_layout(format_name)
+        quantized, plain, scales = layout.quantized, layout.plain, layout.scales
+        known_values = quantized.dtype == "float8_e4m3fn" and scales.type in ("float32", "e8m0")
+        if (quantized.channels and not known_values) or (plain.channels and plain.dtype != "bfloat16"):
+            raise ValueError(f"the benchmark cannot pack the format {format_name}")
+        self.width = layout.width
+        self.quantized = quantized.channels
+        self.plain = plain.channels
+        self.groups = quantized.channels // scales.group_channels if quantized.channels else 0
+        self.e8m0 = scales.type == "e8m0"
+        self.row_bytes = layout.row_bytes
+        self.row_stride = scales.offset if scales.after_rows else layout.row_bytes
 
     @property
     def page_stride(self) -> int:
@@ -54,11 +49,13 @@ class Layout:
         """Byte views `[pages, PAGE_SIZE, n]` of the e4m3 values, the scales and the bf16 values."""
         rows_end = PAGE_SIZE * self.row_stride
         rows = pages[:, :rows_end].unflatten(1, (PAGE_SIZE, -1))
-        if self.scales_after_rows:
+        values, scales, plain = (
+            rows[..., part.offset : part.offset + part.bytes]
+            for part in (self._layout.quantized, self._layout.scales, self._layout.plain)
+        )
+        if self._layout.scales.after_rows:
             scales = pages[:, rows_end : PAGE_SIZE * self.row_bytes].unflatten(1, (PAGE_SIZE, -1))
-        else:
-            scales = rows[..., self.quantized : self.quantized + self.scale_bytes]
-        return rows[..., : self.quantized], scales, rows[..., self.row_stride - 2 * self.plain :]
+        return values, scales, plain
 
     def pack(self, rows: Tensor, pages: Tensor, scale_rule: str = "pow2") -> None:
         values, scales, plain = self.segments(pages)
@@ -87,15 +84,6 @@ class Layout:
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
-LAYOUTS = {
-    "bf16": Layout(0, 0, 576, 0),
-    "deepseek_v32": Layout(512, 4, 64, 16),
-    "glm5_nope": Layout(512, 4, 0, 16),
-    "deepseek_v4": Layout(448, 7, 64, 8, scales_after_rows=True, e8m0=True),
-    "index_fp8": Layout(128, 1, 0, 4, scales_after_rows=True),
-}
-
-
 def _page_count(entries: int) -> int:
     return -(-entries // PAGE_SIZE)
 
@@ -105,7 +93,7 @@ class PagedRows:
 
     def __init__(self, format_name: str, layers: int, lengths: list[int], device: str, capacity: int = 0) -> None:
         self.format = format_name
-        self.layout = LAYOUTS[format_name]
+        self.layout = Packing(format_name)
         counts = [_page_count(length) for length in lengths]
         width = max(*counts, _page_count(capacity))
         self.lengths = torch.tensor(lengths, device=device)
