@@ -8,7 +8,7 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
-constexpr int kLineVectors = kValueChannels / 4;
+constexpr int kLineVectors = kMlaHead.value_width / 4;
 constexpr int kSlabs = kLineVectors / kWarpSize;  // A slab is the channels that a warp reads at once.
 
 // A warp has kWarpSlabs slabs of a line and kInFlight parts of them at a time, and kWays warps share the parts.

@@ -104,7 +104,7 @@ Status run_wave(const AttentionProblem& problem, const Launch& launch, const Sch
 
 using sm90::short_parts::Plan;
 
-constexpr size_t kPartialLineBytes = kValueChannels * sizeof(float) + sizeof(SoftmaxTotals);
+constexpr size_t kPartialLineBytes = kMlaHead.value_width * sizeof(float) + sizeof(SoftmaxTotals);
 
 size_t partial_lines(const AttentionProblem& problem, const Plan& plan) {
   return static_cast<size_t>(problem.rows) * plan.parts * problem.heads;
@@ -112,7 +112,7 @@ size_t partial_lines(const AttentionProblem& problem, const Plan& plan) {
 
 Params short_params(const AttentionProblem& problem, const Launch& launch, const Plan& plan) {
   auto* values = reinterpret_cast<float*>(launch.workspace);
-  auto* totals = reinterpret_cast<SoftmaxTotals*>(values + partial_lines(problem, plan) * kValueChannels);
+  auto* totals = reinterpret_cast<SoftmaxTotals*>(values + partial_lines(problem, plan) * kMlaHead.value_width);
   return {.problem = problem,
           .partition = {.rows = {0, problem.rows}, .row_slots = plan.parts},
           .partials = {values, totals, problem.heads},

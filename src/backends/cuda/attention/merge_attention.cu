@@ -7,6 +7,8 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
+using namespace rowwise;
+
 template <DType kType>
 inline constexpr int kChannels = 16 / size_of(kType);
 
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
 
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch) {
   return with_float_type(problem.outs.dtype, [&](auto type) {
-    const RowThreads threads(kValueChannels / kChannels<type()>);
+    const RowThreads threads(kMlaHead.value_width / kChannels<type()>);
     return launch_kernel<merge_attention_kernel<type()>>(launch, threads.grid(problem.rows * problem.heads), problem,
                                                          threads, Divisor(problem.heads));
   });

@@ -79,7 +79,7 @@ __device__ __forceinline__ std::byte* line_channels(const Params& params, const 
   if (!is_stored(params, item, line)) return nullptr;
   if (item.slot != kNoSlot) {
     return reinterpret_cast<std::byte*>(params.partials.values +
-                                        params.partials.line(item.slot, line) * kValueChannels);
+                                        params.partials.line(item.slot, line) * kMlaHead.value_width);
   }
   return reinterpret_cast<std::byte*>(
       params.problem.out.row(item.first_row + params.heads.quotient(line), params.heads.remainder(line)));

@@ -11,7 +11,7 @@ namespace {
 constexpr int kChannels = 4;
 
 __device__ __forceinline__ Chunk<kChannels> load_from_cache(const CacheView& cache, Entry entry, int32_t channel) {
-  const auto& [quantized, plain, scales] = cache.layout;
+  const auto& [quantized, plain, scales, value_width] = cache.layout;
   const std::byte* row = cache.row(entry);
   if (channel >= quantized.channels) {
     const int32_t first = channel - quantized.channels;

@@ -190,7 +190,7 @@ __device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kTyp
                                                           int32_t group_channels, ScaleRule rule) {
   const float largest = largest_magnitude(stored);
   if (__any_sync(kAllLanes, largest >= kModerate)) return quantized_slowly(stored, group_channels, rule);
-  const float amax = fmaxf(largest_of_group<kChannels>(largest, group_channels), kLeastAmax);
+  const float amax = fmaxf(largest_of_group<kChannels>(largest, group_channels), E4m3Codec::kLeastAmax);
   const float exact_scale = Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
   if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
   const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);

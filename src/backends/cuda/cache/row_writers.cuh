@@ -25,16 +25,16 @@ using WideRuns = Runs<kWideChunk, kAligned && size_of(kType) == 2 ? 2 : 1, kAlig
 
 // What the writers take for granted.
 constexpr bool is_writable(const Layout& layout, CacheRole role) {
-  const auto& [quantized, plain, scales] = layout;
+  const auto& [quantized, plain, scales, value_width] = layout;
   const int group = scales.group_channels;
   const bool even_groups = std::has_single_bit(static_cast<unsigned>(group)) && group >= kNarrowestGroup &&
                            group <= kWidestGroup && quantized.channels % group == 0;
   if (quantized.offset != 0 || plain.offset % 16 != 0) return false;
   if (role == CacheRole::kIndexer) return even_groups && group == layout.width() && scales.type == ScaleType::kFloat32;
-  if (layout.width() != kValueChannels && layout.width() != kMaxWidth) return false;
+  if (layout.width() != kMlaHead.value_width && layout.width() != kMlaHead.key_width) return false;
   if (quantized.channels == 0) return plain.offset == 0;
   if (scales.type == ScaleType::kWholeCache) return plain.channels == 0;
-  return even_groups && quantized.channels <= kValueChannels &&
+  return even_groups && quantized.channels <= kMlaHead.value_width &&
          (plain.channels == 0 || plain.dtype == DType::kBFloat16);
 }
 
@@ -54,7 +54,7 @@ class RopeRun {
   RopeRun() = default;
 
   __device__ __forceinline__ RopeRun(const Layout& layout, const std::byte* source, uint32_t member)
-      : run_{kValueChannels + member * kRun}, exists_(run_.first < layout.width()), values_{} {
+      : run_{kMlaHead.value_width + member * kRun}, exists_(run_.first < layout.width()), values_{} {
     if (exists_) values_ = run_.template load<kType>(source);
   }
 
@@ -91,7 +91,7 @@ class UniformWriter {
   UniformWriter() = default;
 
   __device__ __forceinline__ UniformWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
-      : runs_{member * kRun, kValueChannels / 2},
+      : runs_{member * kRun, kMlaHead.value_width / 2},
         values_(runs_.template load<kType>(source)),
         rope_(rules.cache.layout, source, member) {}
 
@@ -107,7 +107,7 @@ class UniformWriter {
   }
 
  private:
-  static constexpr int kRun = kValueChannels / kWarpSize / 2;
+  static constexpr int kRun = kMlaHead.value_width / kWarpSize / 2;
 
   template <class Convert>
   __device__ __forceinline__ void store_as(Destination to, const Convert& convert) const {
@@ -124,7 +124,7 @@ class UniformWriter {
 template <DType kType, bool kAligned>
 class GroupWriter {
  public:
-  static int workers(const Layout& /*layout*/) { return kValueChannels / kChannels; }
+  static int workers(const Layout& /*layout*/) { return kMlaHead.value_width / kChannels; }
 
   GroupWriter() = default;
 
@@ -140,7 +140,7 @@ class GroupWriter {
 
   __device__ __forceinline__ void store(const WriteRules& rules, Destination to) const {
     constexpr DType kPlain = DType::kBFloat16;
-    const auto& [quantized, plain, scales] = rules.cache.layout;
+    const auto& [quantized, plain, scales, value_width] = rules.cache.layout;
     std::byte* as_if_all_plain = in_global(to.row) + (plain.offset - quantized.channels * size_of(kPlain));
     const ConvertTo<kPlain, /*kNanIfInfinite=*/true> to_plain{};
     rope_.store(as_if_all_plain, to_plain);

@@ -13,9 +13,6 @@
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 
-#ifndef SPARSEMLA_SPARE
-#define SPARSEMLA_SPARE 64
-#endif
 namespace sparsemla::gpu::sm90 {
 
 struct AttentionArch {

@@ -63,7 +63,7 @@ class Adder {
       shared_.scored[position_.stage].wait(position_.phase);
       convert_queries<Config, kWarpLines>(params_, shared_, first, seat_.lane, [&](int line) {
         const std::byte* latent = own + (line - first) * Config::kLineBytes;
-        return line < lines ? QueryShare<Config>::read(latent, latent + 2 * kValueChannels, seat_.lane)
+        return line < lines ? QueryShare<Config>::read(latent, latent + 2 * kMlaHead.value_width, seat_.lane)
                             : QueryShare<Config>();
       });
       free_keys();

@@ -77,7 +77,7 @@ struct Config {
   static constexpr int kSums = kLines / 2;      // A thread's share of a 16 x kLines product.
   static constexpr int kLineSets = kLines / 4;  // A *set* is the even or the odd lines of a block of 8.
 
-  static constexpr int kValueChunks = kValueChannels / kChunkChannels;
+  static constexpr int kValueChunks = kMlaHead.value_width / kChunkChannels;
   static constexpr bool kHasRope = Row::kChunks > kValueChunks;
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;

@@ -53,7 +53,7 @@ Variant make_variant() {
             .starts_early = Arch::kStartsEarly,
             .pairs_parts = Arch::kClusters,
             .halves_stages = Shape::kHalvesStages,
-            .thread_sums = kLines * kValueChannels / (Shape::kAdderWarps * kWarpSize),
+            .thread_sums = kLines * kMlaHead.value_width / (Shape::kAdderWarps * kWarpSize),
             .fixed_bytes = sizeof(Storage<Shape>),
             .second_term_bytes = Storage<Shape>::kSecondTermBytes,
             .stage_bytes = Shape::kStageBytes,

@@ -62,7 +62,7 @@ class StageSender {
 
  private:
   static constexpr int kWarpLines = Config::kStageLines / Config::kSquadWarps;
-  static constexpr int kLatentBytes = 2 * kValueChannels;
+  static constexpr int kLatentBytes = 2 * kMlaHead.value_width;
 
   // With half a stage missing, a tile's second half takes the place of a tile that is one later than usual.
   __device__ __forceinline__ SharedAddress await_own_rows(const Seat& seat) const {

@@ -144,7 +144,7 @@ struct Storage {
     totals_mailbox.open();
     sums_mailbox.open();
     totals_mailbox.expect(sizeof(partner_totals));
-    sums_mailbox.expect(Config::kLines * kValueChannels / kAdderSquads * sizeof(float));
+    sums_mailbox.expect(Config::kLines * kMlaHead.value_width / kAdderSquads * sizeof(float));
   }
 };
 

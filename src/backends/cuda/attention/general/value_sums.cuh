@@ -32,7 +32,7 @@ class ValueSums {
   using Arch = typename Config::Arch;
   using Row = typename Config::Row;
   static constexpr int kSlabChannels = 16 * Config::kSquadWarps;
-  static constexpr int kSlabs = kValueChannels / kAdderSquads / kSlabChannels;
+  static constexpr int kSlabs = kMlaHead.value_width / kAdderSquads / kSlabChannels;
   static constexpr int kQuantizedSlabs = Row::kQuantizedChunks * kChunkChannels / kSlabChannels;  // Of both squads.
   // Where it can, a warp takes one whole chunk, and so needs one scale a key. A product's warps must agree in type.
   static constexpr bool kAdjacent = 16 * kSlabs == kChunkChannels && !Config::kPlainValues;

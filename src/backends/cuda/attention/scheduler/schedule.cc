@@ -28,7 +28,7 @@ constexpr int kTokensATile = 4;  // The loaders look at each token of a group in
 constexpr float kMergeMicroseconds = 2.0F;
 
 constexpr masks::MaskView kNoMask;
-constexpr size_t kLineBytes = kValueChannels * sizeof(float);
+constexpr size_t kLineBytes = kMlaHead.value_width * sizeof(float);
 
 float item_microseconds(const Variant& variant) {
   return kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);

@@ -13,7 +13,7 @@ template <class Shape>
 class ChannelSums {
   using Row = typename Shape::Row;
   static constexpr int kLineBlocks = Shape::kLines / 8;
-  static constexpr int kWarpChannels = kValueChannels / kWarps;
+  static constexpr int kWarpChannels = kMlaHead.value_width / kWarps;
   static constexpr int kSlabs = kWarpChannels / 16;
   static constexpr int kQuantizedChannels = Row::kQuantizedChunks * kChunkChannels;
 

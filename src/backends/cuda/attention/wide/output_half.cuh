@@ -14,7 +14,7 @@ namespace sparsemla::gpu::sm90::wide {
 
 template <class Config, int kHalf>
 class OutputHalf {
-  static constexpr int kChannels = kValueChannels / 2;
+  static constexpr int kChannels = kMlaHead.value_width / 2;
   static constexpr int kFirstChannel = kHalf * kChannels;
   static constexpr DType kType = Config::Row::kPlainType;
 

@@ -26,7 +26,7 @@ __device__ __forceinline__ void visit_queries(const Params& params, const WorkIt
     for (int chunk = 0; chunk < Config::Row::kChunks; ++chunk) {
       const int first = chunk * kChunkChannels;
       const uint16_t* from =
-          first < kValueChannels ? problem.q_latent.row(row, head) + first : problem.q_rope.row(row, head);
+          first < kMlaHead.value_width ? problem.q_latent.row(row, head) + first : problem.q_rope.row(row, head);
       visit(line, chunk, from + seat.lane % 8 * 8, live);
     }
   }

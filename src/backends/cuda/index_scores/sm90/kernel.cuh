@@ -9,19 +9,6 @@
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
-#ifndef SPARSEMLA_PLANNED
-#define SPARSEMLA_PLANNED Twice<Shape::kThreads>
-#endif
-struct Plain {
-  __device__ static void sync() { __syncthreads(); }
-};
-template <int k>
-struct Twice {
-  __device__ static void sync() {
-    sparsemla::gpu::NamedBarrier<0, k>::sync();
-    sparsemla::gpu::NamedBarrier<0, k>::sync();
-  }
-};
 namespace sparsemla::gpu::sm90::scores {
 
 template <class Shape, int kHeads>

@@ -67,7 +67,7 @@ Variant find_variant(int layout_index) {
                 .shared_limit = AttentionArch::kSharedBytes,
                 .converts_queries = false,
                 .starts_early = true,
-                .thread_sums = Config::kLines * kValueChannels / kCarryThreads,
+                .thread_sums = Config::kLines * kMlaHead.value_width / kCarryThreads,
                 .fixed_bytes = sizeof(WideStorage<Config>),
                 .stage_bytes = Config::kStageBytes,
                 .tile_microseconds = 1.7F,
