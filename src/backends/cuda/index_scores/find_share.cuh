@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/cuda/index_scores/schedule.h"
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/runtime/launch.cuh"

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 #include "core/batch_view.h"
 
@@ -30,6 +31,18 @@ __device__ __forceinline__ Token find_token(const BatchView& batch, int32_t row)
       batch.request_from(first + owner, __shfl_sync(kAllLanes, first_row, owner),
                          __shfl_sync(kAllLanes, end_row, owner), __shfl_sync(kAllLanes, length, owner));
   return BatchView::token_in(request, row);
+}
+
+// The same in one trip to memory if `guess` is the row's request. No branch comes before the loads, so they start
+// together with the caller's own. It also takes a batch that is not given.
+__device__ __forceinline__ Token find_token_near(const BatchView& batch, int32_t row, int32_t guess) {
+  const bool reads = batch.given() & (batch.requests > 0);
+  const int32_t first_row = ptx::load_or(reads, batch.row_offsets + guess, -1);
+  const int32_t end_row = ptx::load_or(reads, batch.row_offsets + guess + 1, -1);
+  const int32_t length = ptx::load_or(reads, batch.cache_lengths + guess, -1);
+  Token token = BatchView::token_in(batch.request_from(guess, first_row, end_row, length), row);
+  if (__builtin_expect(reads & !token.request.valid(), 0)) token = find_token(batch, row);
+  return token;
 }
 
 // BatchView::token for one thread. It first tries the request that would own the row if all had equally many of the

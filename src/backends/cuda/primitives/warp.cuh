@@ -1,4 +1,4 @@
-// Sums and scans across the lanes of a warp. All 32 lanes must call them.
+// Reductions across the lanes of a warp. All 32 lanes must call them.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,12 @@ __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int32_t warp_sum(int32_t value) { return __reduce_add_sync(kAllLanes, value); }
+
+__device__ __forceinline__ int64_t warp_sum(int64_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
 
 // For unsigned integers of 32 or 64 bits.
 template <class T>
@@ -32,28 +38,6 @@ __device__ __forceinline__ T warp_min(T value) {
 template <class T>
 __device__ __forceinline__ T* pointer_of_lane(T* own, int lane) {
   return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
-}
-
-// The sum over this lane and the lower ones.
-template <class T>
-__device__ __forceinline__ T warp_prefix_sum(T value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T lower = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += lower;
-  }
-  return value;
-}
-
-// The sum over this lane and the higher ones.
-template <class T>
-__device__ __forceinline__ T warp_suffix_sum(T value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T higher = __shfl_down_sync(kAllLanes, value, distance);
-    if (lane_index() + distance < kWarpSize) value += higher;
-  }
-  return value;
 }
 
 }  // namespace sparsemla::gpu

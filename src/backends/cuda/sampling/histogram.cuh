@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/sampling/collectives.cuh"
 #include "backends/cuda/sampling/mass.cuh"

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/sampling/storage.cuh"
 
 namespace sparsemla::gpu::sampling {

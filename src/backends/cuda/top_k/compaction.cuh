@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/top_k/search.cuh"
 
 namespace sparsemla::gpu::selection {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/top_k/compaction.cuh"
 #include "backends/cuda/top_k/leaders.cuh"
 #include "backends/cuda/top_k/row_items.cuh"

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/top_k/coders.cuh"

@@ -18,12 +18,7 @@ __device__ __forceinline__ int32_t guess_request(const Params& params, int32_t r
 // For a whole warp. It takes one trip to memory if the guess is right.
 __device__ __forceinline__ Token token_of_row(const AttentionProblem& problem, int32_t row, int32_t guessed_request) {
   const BatchView& batch = problem.batch;
-  const bool reads = batch.given() & (batch.requests > 0);
-  const int32_t first_row = ptx::load_or(reads, batch.row_offsets + guessed_request, -1);
-  const int32_t end_row = ptx::load_or(reads, batch.row_offsets + guessed_request + 1, -1);
-  const int32_t length = ptx::load_or(reads, batch.cache_lengths + guessed_request, -1);
-  Token token = BatchView::token_in(batch.request_from(guessed_request, first_row, end_row, length), row);
-  if (__builtin_expect(reads & !token.request.valid(), 0)) token = find_token(batch, row);
+  const Token token = find_token_near(batch, row, guessed_request);
   return batch.given() ? token : problem.token(row);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 
 namespace sparsemla::gpu::attention {
