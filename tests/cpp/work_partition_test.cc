@@ -1,4 +1,4 @@
-#include "backends/work_partition.h"
+#include "backends/cuda/attention/scheduler/work_partition.h"
 
 #include <gtest/gtest.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/arch/arch.h"
-#include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/attention/low_latency/plan.h"
 #include "backends/cuda/attention/variant.h"
 
 namespace sparsemla::gpu::attention {

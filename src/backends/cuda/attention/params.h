@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "backends/problems/attention.h"
-#include "backends/work_partition.h"
+#include "backends/cuda/attention/scheduler/work_partition.h"
 #include "core/divisor.h"
 
 namespace sparsemla::gpu::attention {

@@ -1,6 +1,6 @@
 // Hopper: wgmma, TMA and clusters.
 #include "backends/cuda/arch/kernel_table.h"
-#include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/attention/low_latency/plan.h"
 #include "backends/cuda/attention/variants_sm90.h"
 #include "backends/cuda/index_scores/sm90/index_scores.h"
 #include "backends/cuda/sampling/sm90/sample.h"

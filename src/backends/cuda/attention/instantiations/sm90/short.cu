@@ -1,8 +1,8 @@
 // Attention for so few tokens that a block has at most four tiles, and all that counts is how soon it is done. See
 // docs/kernels/attention.md.
 #include "backends/cuda/attention/general/query_conversion.cuh"
-#include "backends/cuda/attention/short/fetcher.cuh"
-#include "backends/cuda/attention/short/tile_steps.cuh"
+#include "backends/cuda/attention/low_latency/fetcher.cuh"
+#include "backends/cuda/attention/low_latency/tile_steps.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 
 namespace sparsemla::gpu::sm90::short_parts {

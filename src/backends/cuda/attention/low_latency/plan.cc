@@ -1,4 +1,4 @@
-#include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/attention/low_latency/plan.h"
 
 namespace sparsemla::gpu::sm90::short_parts {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/general/channel_pairs.cuh"
-#include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/attention/low_latency/storage.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 
 namespace sparsemla::gpu::sm90::short_parts {

@@ -6,7 +6,7 @@
 
 #include "backends/cuda/arch/sm90/attention_traits.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
-#include "backends/cuda/attention/short/plan.h"
+#include "backends/cuda/attention/low_latency/plan.h"
 #include "backends/cuda/ptx/mma.cuh"
 
 namespace sparsemla::gpu::sm90::short_parts {

@@ -4,9 +4,9 @@
 
 #include <cstddef>
 
-#include "backends/cuda/attention/short/channel_sums.cuh"
-#include "backends/cuda/attention/short/line_weigher.cuh"
-#include "backends/cuda/attention/short/quarter_scorer.cuh"
+#include "backends/cuda/attention/low_latency/channel_sums.cuh"
+#include "backends/cuda/attention/low_latency/line_weigher.cuh"
+#include "backends/cuda/attention/low_latency/quarter_scorer.cuh"
 
 namespace sparsemla::gpu::sm90::short_parts {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/general/key_scales.cuh"
-#include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/attention/low_latency/storage.cuh"
 #include "backends/cuda/attention/totals.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/pairs.cuh"

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/producer/listed_key.cuh"
-#include "backends/cuda/attention/short/storage.cuh"
+#include "backends/cuda/attention/low_latency/storage.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/tma.cuh"
