@@ -100,13 +100,13 @@ class RandomProblem {
   int32_t prefix_ = 0;
 };
 
-// Walks every team's items as a kernel does, and notes what each row receives.
+// Walks every CTA group's items as a kernel does, and notes what each row receives.
 class Walk {
  public:
   Walk(const AttentionProblem& problem, const WorkPartition& partition) : problem_(problem), partition_(partition) {
-    for (int32_t team = 0; team < partition.teams; ++team) {
+    for (int32_t cta_group = 0; cta_group < partition.cta_groups; ++cta_group) {
       int64_t tiles = 0;
-      for (WorkItem item = partition.first_item(team); item; item = partition.next_item(team, item))
+      for (WorkItem item = partition.first_item(cta_group); item; item = partition.next_item(cta_group, item))
         tiles += visit(item);
       most_tiles = std::max(most_tiles, tiles);
     }
@@ -115,20 +115,20 @@ class Walk {
   std::map<int32_t, Places> seen;
   std::map<int32_t, int> direct_writes;
   std::map<int32_t, std::set<std::pair<int32_t, int32_t>>> partial_writes;  // Slots and members.
-  std::multiset<int32_t> slots;
+  std::multiset<int32_t> partials;
   int64_t most_tiles = 0;
 
  private:
   int32_t visit(const WorkItem& item) {
     const GroupKeys group(problem_, problem_.token(item.first_row), item.tokens);
     const Range tiles = partition_.tiles_of(item, group.tiles(partition_.tile_keys));
-    if (item.slot != kNoSlot) slots.insert(item.slot);
+    if (item.partial != kNoPartial) partials.insert(item.partial);
     for (int32_t member = 0; member < item.tokens; ++member) {
       const int32_t row = item.first_row + member;
-      if (item.slot == kNoSlot) {
+      if (item.partial == kNoPartial) {
         ++direct_writes[row];
       } else {
-        partial_writes[row].insert({item.slot, member});
+        partial_writes[row].insert({item.partial, member});
       }
       for (int32_t index = tiles.begin; index < tiles.end; ++index) read_tile(group, index, member, seen[row]);
     }
@@ -147,21 +147,21 @@ class Walk {
   const WorkPartition& partition_;
 };
 
-void expect_exact_cover(const RandomProblem& drawn, const WorkPartition& partition, int32_t slot_count) {
+void expect_exact_cover(const RandomProblem& drawn, const WorkPartition& partition, int32_t partial_count) {
   Walk walk(drawn.problem, partition);
-  for (const int32_t slot : walk.slots) {
-    ASSERT_TRUE(slot >= 0 && slot < slot_count && walk.slots.count(slot) == 1) << "slot " << slot;
+  for (const int32_t partial : walk.partials) {
+    ASSERT_TRUE(partial >= 0 && partial < partial_count && walk.partials.count(partial) == 1) << "slot " << partial;
   }
-  decltype(walk.partial_writes) merged;
-  for (int32_t index = 0; index < partition.merged_rows(); ++index) {
-    const RowSlots row = partition.merged_row(index);
-    for (int32_t part = 0; part < row.count; ++part)
-      ASSERT_TRUE(merged[row.row].insert({row.first + part, row.member}).second);
+  decltype(walk.partial_writes) combined;
+  for (int32_t index = 0; index < partition.combined_rows(); ++index) {
+    const RowPartials row = partition.combined_row(index);
+    for (int32_t split = 0; split < row.count; ++split)
+      ASSERT_TRUE(combined[row.row].insert({row.first + split, row.member}).second);
   }
-  ASSERT_EQ(merged, walk.partial_writes);
+  ASSERT_EQ(combined, walk.partial_writes);
   for (int32_t row = partition.rows.begin; row < partition.rows.end; ++row) {
     ASSERT_EQ(walk.seen[row], drawn.expected(row)) << "row " << row;
-    ASSERT_EQ(walk.direct_writes[row] + merged.count(row), 1U) << "row " << row;
+    ASSERT_EQ(walk.direct_writes[row] + combined.count(row), 1U) << "row " << row;
   }
 }
 
@@ -169,14 +169,14 @@ TEST(WorkPartition, AnEvenOneCoversEachKeyOnce) {
   for (uint32_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomProblem drawn(seed);
-    const int32_t parts = drawn.draw(1, 20);
+    const int32_t splits = drawn.draw(1, 20);
     const WorkPartition partition{.rows = {drawn.draw(0, drawn.problem.rows - 1), drawn.problem.rows},
-                                  .teams = drawn.draw(1, 40),
+                                  .cta_groups = drawn.draw(1, 40),
                                   .tile_keys = drawn.coin() ? 32 : 64,
-                                  .parts = Divisor(parts),
-                                  .least_part_tiles = drawn.draw(1, 4),
-                                  .row_slots = parts > 1 ? parts : 0};
-    expect_exact_cover(drawn, partition, partition.rows.size() * parts);
+                                  .splits = Divisor(splits),
+                                  .least_split_tiles = drawn.draw(1, 4),
+                                  .row_partials = splits > 1 ? splits : 0};
+    expect_exact_cover(drawn, partition, partition.rows.size() * splits);
   }
 }
 
@@ -186,15 +186,15 @@ TEST(WorkPartition, ABalancedOneCoversEachKeyOnceAndSharesTheTilesEqually) {
     RandomProblem drawn(seed);
     const AttentionProblem& problem = drawn.problem;
     std::vector<PlannedRow> rows(problem.rows);
-    std::vector<PlannedTeam> teams(drawn.coin() ? drawn.draw(1, 5) : drawn.draw(1, 132));
+    std::vector<PlannedCtaGroup> cta_groups(drawn.coin() ? drawn.draw(1, 5) : drawn.draw(1, 132));
     const bool can_group = !problem.keys.sparse && !problem.extra.given;
     const WorkPartition partition{.rows = {0, problem.rows},
-                                  .teams = static_cast<int32_t>(teams.size()),
+                                  .cta_groups = static_cast<int32_t>(cta_groups.size()),
                                   .tile_keys = drawn.coin() ? 32 : 64,
                                   .group_tokens = can_group ? drawn.draw(1, kMaxGroupTokens) : 1,
                                   .item_cost = drawn.draw(1, 6),
                                   .planned_rows = rows.data(),
-                                  .planned_teams = teams.data()};
+                                  .planned_cta_groups = cta_groups.data()};
     int64_t total_cost = 0;
     for (int32_t row = 0; row < problem.rows; ++row) {
       rows[row] = partition.measure(problem, row);
@@ -203,23 +203,25 @@ TEST(WorkPartition, ABalancedOneCoversEachKeyOnceAndSharesTheTilesEqually) {
     }
     const int64_t stretch = partition.stretch_for(total_cost);
     for (PlannedRow& row : rows) partition.place_row(row, stretch);
-    for (int32_t team = 0; team < partition.teams; ++team) teams[team] = partition.place_team(team, stretch);
+    for (int32_t cta_group = 0; cta_group < partition.cta_groups; ++cta_group)
+      cta_groups[cta_group] = partition.place_cta_group(cta_group, stretch);
 
-    expect_exact_cover(drawn, partition, WorkPartition::balanced_slots(partition.teams));
+    expect_exact_cover(drawn, partition, WorkPartition::balanced_partials(partition.cta_groups));
     EXPECT_LE(Walk(problem, partition).most_tiles, stretch);
   }
 }
 
 TEST(WorkPartition, ARehearsalIsOneTileOfTheFirstItem) {
-  const WorkPartition partition{.rows = {5, 9}, .teams = 2, .tile_keys = 64, .parts = Divisor(3), .row_slots = 3};
-  const WorkItem item = partition.first_item(kRehearsingTeam);
-  EXPECT_TRUE(item.is_rehearsal());
-  EXPECT_FALSE(partition.first_item(0).is_rehearsal());
+  const WorkPartition partition{
+      .rows = {5, 9}, .cta_groups = 2, .tile_keys = 64, .splits = Divisor(3), .row_partials = 3};
+  const WorkItem item = partition.first_item(kWarmUpGroup);
+  EXPECT_TRUE(item.is_warm_up());
+  EXPECT_FALSE(partition.first_item(0).is_warm_up());
   EXPECT_EQ(item.first_row, 5);
-  EXPECT_EQ(item.slot, partition.first_item(0).slot);
+  EXPECT_EQ(item.partial, partition.first_item(0).partial);
   EXPECT_EQ(partition.tiles_of(item, 30).size(), 1);
   EXPECT_TRUE(partition.tiles_of(item, 0).empty());
-  EXPECT_FALSE(partition.next_item(kRehearsingTeam, item));
+  EXPECT_FALSE(partition.next_item(kWarmUpGroup, item));
 }
 
 TEST(WorkPartition, AWindowHasAsFewTilesInALongContextAsInAShortOne) {

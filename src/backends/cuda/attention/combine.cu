@@ -8,17 +8,17 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
-constexpr int kLineVectors = kMlaHead.value_width / 4;
-constexpr int kSlabs = kLineVectors / kWarpSize;  // A slab is the channels that a warp reads at once.
+constexpr int kQRowVectors = kMlaHead.value_width / 4;
+constexpr int kSegments = kQRowVectors / kWarpSize;  // A M tile is the channels that a warp reads at once.
 
-// A warp has kWarpSlabs slabs of a line and kInFlight parts of them at a time, and kWays warps share the parts.
-template <int kWayCount, int kSlabCount, int kPartCount>
+// A warp has kWarpSegments M tiles of a Q row and kInFlight splits of them at a time, and kWays warps share the splits.
+template <int kWayCount, int kSegmentCount, int kSplitCount>
 struct Shape {
   static constexpr int kWays = kWayCount;
-  static constexpr int kWarpSlabs = kSlabCount;
-  static constexpr int kInFlight = kPartCount;
+  static constexpr int kWarpSegments = kSegmentCount;
+  static constexpr int kInFlight = kSplitCount;
   static constexpr int kWarps = max_of(kWays, 4);
-  static constexpr int kLineTasks = kSlabs / kWarpSlabs;
+  static constexpr int kQRowTasks = kSegments / kWarpSegments;
 };
 
 __device__ void add_scaled(float4& sum, const float4& value, float weight) {
@@ -26,60 +26,60 @@ __device__ void add_scaled(float4& sum, const float4& value, float weight) {
          fmaf(value.w, weight, sum.w)};
 }
 
-__device__ SoftmaxTotals load_totals_if(bool wanted, const SoftmaxTotals* from) {
-  SoftmaxTotals totals{kNoReference, 0.0F, -kInfinity};
-  ptx::load_if(wanted, &from->reference, totals.reference, totals.mass, totals.peak);
-  return totals;
+__device__ SoftmaxState load_state_if(bool wanted, const SoftmaxState* from) {
+  SoftmaxState states{kNoRowMax, 0.0F, -kInfinity};
+  ptx::load_if(wanted, &from->row_max, states.row_max, states.row_sum, states.max_logit);
+  return states;
 }
 
-// The parts of one head of one row that a warp merges.
-struct Parts {
-  const SoftmaxTotals* totals;
+// The splits of one head of one row that a warp combines.
+struct RowPartialsView {
+  const SoftmaxState* states;
   const float4* values;
-  int64_t stride;  // In lines.
+  int64_t stride;  // In Q rows.
   int32_t count;
 
-  // Given the totals of the part with the lane's number. Leaves the mass at 0.
-  __device__ SoftmaxTotals largest_totals(SoftmaxTotals all) const {
+  // Given the totals of the split with the lane's number. Leaves the row_sum at 0.
+  __device__ SoftmaxState largest_state(SoftmaxState all) const {
 #pragma unroll 1
     for (int first = kWarpSize; first < count; first += kWarpSize) {
-      const SoftmaxTotals own = load_totals_if(first + lane_index() < count, totals + (first + lane_index()) * stride);
-      all = {fmaxf(all.reference, own.reference), 0.0F, fmaxf(all.peak, own.peak)};
+      const SoftmaxState own = load_state_if(first + lane_index() < count, states + (first + lane_index()) * stride);
+      all = {fmaxf(all.row_max, own.row_max), 0.0F, fmaxf(all.max_logit, own.max_logit)};
     }
-    return {largest_in_warp(all.reference), 0.0F, largest_in_warp(all.peak)};
+    return {largest_in_warp(all.row_max), 0.0F, largest_in_warp(all.max_logit)};
   }
 
-  // Adds in order, so empty parts change no bit wherever they stand. It waits for earlier kernels once its addresses
+  // Adds in order, so empty splits change no bit wherever they stand. It waits for earlier kernels once its addresses
   // are ready, and `more_loads` share its first trip to memory.
-  template <int kInFlight, int kWarpSlabs, class MoreLoads>
-  __device__ SoftmaxTotals add_to(float4 (&sums)[kWarpSlabs], const MoreLoads& more_loads) const {
-    SoftmaxTotals all;
-    const SoftmaxTotals* own_totals = totals + lane_index() * stride;
+  template <int kInFlight, int kWarpSegments, class MoreLoads>
+  __device__ SoftmaxState add_to(float4 (&acc)[kWarpSegments], const MoreLoads& more_loads) const {
+    SoftmaxState all;
+    const SoftmaxState* own_state = states + lane_index() * stride;
     const float4* next = values;
     int first = 0;
 #pragma unroll 1
     do {
-      float4 loaded[kInFlight][kWarpSlabs] = {};
+      float4 loaded[kInFlight][kWarpSegments] = {};
       if (first == 0) ptx::pdl_wait();
-      const SoftmaxTotals own = load_totals_if(first + lane_index() < count, own_totals);
-      own_totals += kInFlight * stride;
+      const SoftmaxState own = load_state_if(first + lane_index() < count, own_state);
+      own_state += kInFlight * stride;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i, next += stride * kLineVectors) {
+      for (int i = 0; i < kInFlight; ++i, next += stride * kQRowVectors) {
 #pragma unroll
-        for (int slab = 0; slab < kWarpSlabs; ++slab)
-          ptx::load_if(first + i < count, next + slab * kWarpSize, loaded[i][slab]);
+        for (int segment = 0; segment < kWarpSegments; ++segment)
+          ptx::load_if(first + i < count, next + segment * kWarpSize, loaded[i][segment]);
       }
       if (first == 0) {
         more_loads();
-        all = largest_totals(own);
+        all = largest_state(own);
       }
-      const float own_weight = own.mass * ptx::exp2_approx(own.reference - all.reference);
+      const float own_weight = own.row_sum * ptx::exp2_approx(own.row_max - all.row_max);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const float weight = __shfl_sync(kAllLanes, own_weight, i);
-        all.mass += weight;
+        all.row_sum += weight;
 #pragma unroll
-        for (int slab = 0; slab < kWarpSlabs; ++slab) add_scaled(sums[slab], loaded[i][slab], weight);
+        for (int segment = 0; segment < kWarpSegments; ++segment) add_scaled(acc[segment], loaded[i][segment], weight);
       }
       first += kInFlight;
     } while (first < count);
@@ -87,80 +87,80 @@ struct Parts {
   }
 };
 
-// By the whole block. Only the first warp gets the result.
+// By the whole CTA. Only the first warp gets the result.
 template <int kWays>
-__device__ void merge_ways(float4& sum, SoftmaxTotals& all) {
-  __shared__ float4 sums[kWays][kWarpSize];
-  __shared__ float4 totals[kWays];
-  sums[warp_index()][lane_index()] = sum;
-  totals[warp_index()] = {all.reference, all.mass, all.peak};
+__device__ void combine_warps(float4& sum, SoftmaxState& all) {
+  __shared__ float4 acc[kWays][kWarpSize];
+  __shared__ float4 states[kWays];
+  acc[warp_index()][lane_index()] = sum;
+  states[warp_index()] = {all.row_max, all.row_sum, all.max_logit};
   __syncthreads();
   if (warp_index() > 0) return;
 #pragma unroll
-  for (const float4& way : totals) all = {fmaxf(all.reference, way.x), 0.0F, fmaxf(all.peak, way.z)};
+  for (const float4& way : states) all = {fmaxf(all.row_max, way.x), 0.0F, fmaxf(all.max_logit, way.z)};
   sum = {};
 #pragma unroll
   for (int way = 0; way < kWays; ++way) {
-    const float factor = ptx::exp2_approx(totals[way].x - all.reference);
-    all.mass = fmaf(totals[way].y, factor, all.mass);
-    add_scaled(sum, sums[way][lane_index()], factor);
+    const float factor = ptx::exp2_approx(states[way].x - all.row_max);
+    all.row_sum = fmaf(states[way].y, factor, all.row_sum);
+    add_scaled(sum, acc[way][lane_index()], factor);
   }
 }
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) merge_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) combine_kernel(const __grid_constant__ Params params) {
   const AttentionProblem& problem = params.problem;
   ptx::pdl_launch_dependents();
   // The shuffle tells the compiler that a warp stays together.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   const auto task = static_cast<int32_t>((blockIdx.x * Shape::kWarps + warp) / Shape::kWays);
-  const int32_t line = task / Shape::kLineTasks;
-  const int32_t head = params.heads.remainder(line);
-  const int first_vector = task % Shape::kLineTasks * Shape::kWarpSlabs * kWarpSize + lane_index();
+  const int32_t q_row = task / Shape::kQRowTasks;
+  const int32_t head = params.heads.remainder(q_row);
+  const int first_vector = task % Shape::kQRowTasks * Shape::kWarpSegments * kWarpSize + lane_index();
   const int way = static_cast<unsigned>(warp) % Shape::kWays;
-  const bool live = params.heads.quotient(line) < params.partition.merged_rows();
+  const bool live = params.heads.quotient(q_row) < params.partition.combined_rows();
 
-  // Only a plan lies in memory. Otherwise the addresses are ready before the parts are.
+  // Only a plan lies in memory. Otherwise the addresses are ready before the splits are.
   if (params.partition.balanced()) ptx::pdl_wait();
-  const RowSlots slots = live ? params.partition.merged_row(params.heads.quotient(line)) : RowSlots{};
-  const int64_t first_line = params.partials.line(slots.first + way, slots.member * problem.heads + head);
-  const Parts parts{params.partials.totals + first_line,
-                    reinterpret_cast<const float4*>(params.partials.values) + first_line * kLineVectors + first_vector,
-                    int64_t{params.partials.slot_lines} * Shape::kWays,
-                    (slots.count - way + Shape::kWays - 1) / Shape::kWays};
-  auto* out = reinterpret_cast<uint2*>(problem.out.row(slots.row, head)) + first_vector;
-  if (slots.count == 0) return ptx::pdl_wait();
+  const RowPartials range = live ? params.partition.combined_row(params.heads.quotient(q_row)) : RowPartials{};
+  const int64_t first_q_row = params.partials.q_row(range.first + way, range.member * problem.heads + head);
+  const RowPartialsView partials{
+      params.partials.states + first_q_row,
+      reinterpret_cast<const float4*>(params.partials.values) + first_q_row * kQRowVectors + first_vector,
+      int64_t{params.partials.partial_q_rows} * Shape::kWays, (range.count - way + Shape::kWays - 1) / Shape::kWays};
+  auto* out = reinterpret_cast<uint2*>(problem.out.row(range.row, head)) + first_vector;
+  if (range.count == 0) return ptx::pdl_wait();
 
   float sink = 0.0F;
-  float4 sums[Shape::kWarpSlabs] = {};
-  SoftmaxTotals all = parts.add_to<Shape::kInFlight>(sums, [&] { sink = head_sink(problem, head); });
-  if constexpr (Shape::kWays > 1) merge_ways<Shape::kWays>(sums[0], all);
+  float4 acc[Shape::kWarpSegments] = {};
+  SoftmaxState all = partials.add_to<Shape::kInFlight>(acc, [&] { sink = head_sink(problem, head); });
+  if constexpr (Shape::kWays > 1) combine_warps<Shape::kWays>(acc[0], all);
   if (way > 0) return;
   const float factor = output_factor(sink, all);
 #pragma unroll
-  for (int slab = 0; slab < Shape::kWarpSlabs; ++slab) {
-    const float4& sum = sums[slab];
-    out[slab * kWarpSize] = {ptx::pack_pair(problem.dtype, sum.x * factor, sum.y * factor),
-                             ptx::pack_pair(problem.dtype, sum.z * factor, sum.w * factor)};
+  for (int segment = 0; segment < Shape::kWarpSegments; ++segment) {
+    const float4& sum = acc[segment];
+    out[segment * kWarpSize] = {ptx::pack_pair(problem.dtype, sum.x * factor, sum.y * factor),
+                                ptx::pack_pair(problem.dtype, sum.z * factor, sum.w * factor)};
   }
-  if (first_vector == 0) store_totals(problem, slots.row, head, all);
+  if (first_vector == 0) store_lse(problem, range.row, head, all);
 }
 
 template <class Shape>
-Status launch_merge(const Launch& launch, const Params& params) {
-  const int warps = params.partition.merged_rows() * params.problem.heads * Shape::kLineTasks * Shape::kWays;
-  return launch_kernel<merge_kernel<Shape>>(
+Status launch_combine(const Launch& launch, const Params& params) {
+  const int warps = params.partition.combined_rows() * params.problem.heads * Shape::kQRowTasks * Shape::kWays;
+  return launch_kernel<combine_kernel<Shape>>(
       launch, {.blocks = ceil_div(warps, Shape::kWarps), .threads = Shape::kWarps * kWarpSize}, params);
 }
 
 }  // namespace
 
 // The aim is one trip to memory, with little code and warps that all run at once.
-Status merge_parts(const Launch& launch, const Params& params, int usual_parts) {
-  if (usual_parts <= 2) return launch_merge<Shape<1, kSlabs, 2>>(launch, params);
-  if (usual_parts <= 8 || params.problem.batch_invariant) return launch_merge<Shape<1, 1, 8>>(launch, params);
-  if (usual_parts <= 32) return launch_merge<Shape<4, 1, 8>>(launch, params);
-  return launch_merge<Shape<16, 1, 8>>(launch, params);
+Status combine_partials(const Launch& launch, const Params& params, int usual_splits) {
+  if (usual_splits <= 2) return launch_combine<Shape<1, kSegments, 2>>(launch, params);
+  if (usual_splits <= 8 || params.problem.batch_invariant) return launch_combine<Shape<1, 1, 8>>(launch, params);
+  if (usual_splits <= 32) return launch_combine<Shape<4, 1, 8>>(launch, params);
+  return launch_combine<Shape<16, 1, 8>>(launch, params);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -18,12 +18,12 @@ T* in_workspace(const Launch& launch, size_t offset) {
   return reinterpret_cast<T*>(launch.workspace + offset);
 }
 
-// Over a few rounds, no more teams than keep the number of rounds; that often leaves room for a rehearsal.
-int32_t even_teams(const Pass& pass, Range rows) {
-  constexpr int64_t kFewRounds = 8;
-  const int64_t items = int64_t{rows.size()} * pass.parts;
-  const int64_t rounds = ceil_div(items, pass.teams);
-  return rounds <= kFewRounds ? static_cast<int32_t>(ceil_div(items, rounds)) : pass.teams;
+// Over a few rounds, no more CTA groups than keep the number of rounds; that often leaves room for a rehearsal.
+int32_t even_cta_groups(const Pass& pass, Range rows) {
+  constexpr int64_t kFewWaves = 8;
+  const int64_t items = int64_t{rows.size()} * pass.splits;
+  const int64_t waves = ceil_div(items, pass.cta_groups);
+  return waves <= kFewWaves ? static_cast<int32_t>(ceil_div(items, waves)) : pass.cta_groups;
 }
 
 Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
@@ -32,32 +32,32 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
   params.partition = {
       .rows = rows,
-      .teams = schedule.balanced ? pass.teams : even_teams(pass, rows),
+      .cta_groups = schedule.balanced ? pass.cta_groups : even_cta_groups(pass, rows),
       .tile_keys = pass.variant.tile_keys,
       .group_tokens = pass.group_tokens,
-      .parts = Divisor(pass.parts),
-      .least_part_tiles = pass.least_part_tiles,
-      .row_slots = schedule.row_slots,
-      .first_slot = pass_index == 0 ? 0 : schedule.passes[0].parts,
+      .splits = Divisor(pass.splits),
+      .least_split_tiles = pass.least_split_tiles,
+      .row_partials = schedule.row_partials,
+      .first_partial = pass_index == 0 ? 0 : schedule.passes[0].splits,
       .item_cost = pass.item_tiles,
   };
   if (schedule.balanced) {
     params.partition.planned_rows = in_workspace<PlannedRow>(launch, schedule.workspace.planned_rows);
-    params.partition.planned_teams = in_workspace<PlannedTeam>(launch, schedule.workspace.planned_teams);
+    params.partition.planned_cta_groups = in_workspace<PlannedCtaGroup>(launch, schedule.workspace.planned_cta_groups);
   }
-  params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxTotals>(launch, schedule.workspace.totals),
+  params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxState>(launch, schedule.workspace.states),
                      pass.group_tokens * problem.heads};
-  params.carry = in_workspace<float>(launch, schedule.workspace.carry);
-  params.carry_floats = pass.carry_floats;
+  params.outer_acc = in_workspace<float>(launch, schedule.workspace.outer_acc);
+  params.outer_acc_floats = pass.outer_acc_floats;
   params.heads = Divisor(problem.heads);
-  params.team_blocks = Divisor(pass.team_blocks);
+  params.group_ctas = Divisor(pass.group_ctas);
   params.paired = pass.paired;
   const int cluster_size = pass.paired ? 2 : 1;
-  const bool has_idle_place = params.partition.teams + cluster_size <= pass.teams;
-  params.rehearsing_blocks = pass.variant.starts_early && has_idle_place ? cluster_size : 0;
+  const bool has_idle_sm = params.partition.cta_groups + cluster_size <= pass.cta_groups;
+  params.warm_up_ctas = pass.variant.uses_pdl && has_idle_sm ? cluster_size : 0;
   params.key_stages = ceil_div(pass.half_stages, 2);
   params.half_stages = pass.half_stages;
-  params.split_queries = pass.split_queries;
+  params.two_term_queries = pass.two_term_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
   params.reads_keys_once =
       problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
@@ -65,9 +65,9 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   const KeysView& keys = params.problem.keys;
   params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
   params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
-  params.usual_part_keys =
-      round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.parts), pass.variant.tile_keys);
-  params.usual_part_pages = keys.cache.table_width / pass.parts;
+  params.usual_split_keys =
+      round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.splits), pass.variant.tile_keys);
+  params.usual_split_pages = keys.cache.table_width / pass.splits;
   return params;
 }
 
@@ -87,42 +87,42 @@ Status pack_keys(const Launch& launch, const Schedule& schedule, Params& params)
   return {};
 }
 
-Status run_wave(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, Range rows) {
+Status run_rows(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, Range rows) {
   for (int index = 0; index < schedule.pass_count; ++index) {
     const Pass& pass = schedule.passes[index];
     Params params = params_for(problem, launch, schedule, index, rows);
     if (schedule.balanced) SPARSEMLA_TRY(plan_work(launch, params));
     if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
-    const int blocks = params.rehearsing_blocks + params.partition.teams * pass.team_blocks;
+    const int blocks = params.warm_up_ctas + params.partition.cta_groups * pass.group_ctas;
     SPARSEMLA_TRY(pass.variant.launch(launch, blocks, pass.shared_bytes, params));
-    if (index + 1 == schedule.pass_count && params.partition.merged_rows() > 0) {
-      SPARSEMLA_TRY(merge_parts(launch, params, schedule.usual_parts));
+    if (index + 1 == schedule.pass_count && params.partition.combined_rows() > 0) {
+      SPARSEMLA_TRY(combine_partials(launch, params, schedule.usual_splits));
     }
   }
   return {};
 }
 
-using sm90::short_parts::Plan;
+using sm90::low_latency::Plan;
 
-constexpr size_t kPartialLineBytes = kMlaHead.value_width * sizeof(float) + sizeof(SoftmaxTotals);
+constexpr size_t kPartialQRowBytes = kMlaHead.value_width * sizeof(float) + sizeof(SoftmaxState);
 
-size_t partial_lines(const AttentionProblem& problem, const Plan& plan) {
-  return static_cast<size_t>(problem.rows) * plan.parts * problem.heads;
+size_t partial_q_rows(const AttentionProblem& problem, const Plan& plan) {
+  return static_cast<size_t>(problem.rows) * plan.splits * problem.heads;
 }
 
 Params short_params(const AttentionProblem& problem, const Launch& launch, const Plan& plan) {
   auto* values = reinterpret_cast<float*>(launch.workspace);
-  auto* totals = reinterpret_cast<SoftmaxTotals*>(values + partial_lines(problem, plan) * kMlaHead.value_width);
+  auto* states = reinterpret_cast<SoftmaxState*>(values + partial_q_rows(problem, plan) * kMlaHead.value_width);
   return {.problem = problem,
-          .partition = {.rows = {0, problem.rows}, .row_slots = plan.parts},
-          .partials = {values, totals, problem.heads},
+          .partition = {.rows = {0, problem.rows}, .row_partials = plan.splits},
+          .partials = {values, states, problem.heads},
           .heads = Divisor(problem.heads),
-          .split_queries = problem.dtype == DType::kFloat16 && problem.keys.cache.layout.plain.channels > 0,
+          .two_term_queries = problem.dtype == DType::kFloat16 && problem.keys.cache.layout.plain.channels > 0,
           .requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows)};
 }
 
 std::optional<Plan> short_plan(const AttentionProblem& problem, const Kernels& kernels, int sm_count) {
-  return kernels.launch_short != nullptr ? sm90::short_parts::plan_for(problem, sm_count) : std::nullopt;
+  return kernels.launch_short != nullptr ? sm90::low_latency::plan_for(problem, sm_count) : std::nullopt;
 }
 
 }  // namespace
@@ -130,7 +130,7 @@ std::optional<Plan> short_plan(const AttentionProblem& problem, const Kernels& k
 size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device) {
   const int sm_count = device_info(device).sm_count;
   const auto plan = short_plan(problem, kernels, sm_count);
-  const size_t short_bytes = plan ? partial_lines(problem, *plan) * kPartialLineBytes : 0;
+  const size_t short_bytes = plan ? partial_q_rows(problem, *plan) * kPartialQRowBytes : 0;
   // Which kernel runs also depends on the caches' addresses, and the size must not.
   return std::max(short_bytes, make_schedule(problem, kernels.variants, sm_count).workspace.bytes);
 }
@@ -141,11 +141,11 @@ Status run(const AttentionProblem& problem, const Kernels& kernels, const Launch
   if (plan && problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned()) {
     const Params params = short_params(problem, launch, *plan);
     SPARSEMLA_TRY(kernels.launch_short(launch, params, *plan));
-    return merge_parts(launch, params, plan->parts);
+    return combine_partials(launch, params, plan->splits);
   }
   const Schedule schedule = make_schedule(problem, kernels.variants, sm_count);
-  for (int32_t first = 0; first < problem.rows; first += schedule.wave_rows) {
-    SPARSEMLA_TRY(run_wave(problem, launch, schedule, {first, std::min(first + schedule.wave_rows, problem.rows)}));
+  for (int32_t first = 0; first < problem.rows; first += schedule.launch_rows) {
+    SPARSEMLA_TRY(run_rows(problem, launch, schedule, {first, std::min(first + schedule.launch_rows, problem.rows)}));
   }
   return {};
 }

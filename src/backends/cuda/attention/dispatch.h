@@ -9,7 +9,7 @@ namespace sparsemla::gpu::attention {
 
 struct Kernels {
   FindVariants variants = nullptr;
-  Status (*launch_short)(const Launch&, const Params&, const sm90::short_parts::Plan&) = nullptr;  // Optional.
+  Status (*launch_short)(const Launch&, const Params&, const sm90::low_latency::Plan&) = nullptr;  // Optional.
 };
 
 size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device);

@@ -1,4 +1,4 @@
-// Biases and partial tiles, applied to base-2 logits in the registers that the product left them in.
+// Biases and partial tiles, applied to base-2 logits in the registers that the MMA left them in.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,10 @@
 
 namespace sparsemla::gpu::attention {
 
-// What one of a thread's logits belongs to: a key of the tile and a line of the group.
-struct LogitPlace {
+// What one of a thread's logits belongs to: a key of the tile and a Q row of the group.
+struct LogitCoord {
   int key;
-  int line;
+  int q_row;
 };
 
 // Replaces each logit by `update(i, logit)`. Registers cannot be indexed at run time, so they rotate past one copy of
@@ -28,32 +28,33 @@ __device__ __forceinline__ void update_each(float (&logits)[kCount], const Updat
   }
 }
 
-template <int kCount, class Header, class PlaceOf>
+template <int kCount, class Header, class CoordOf>
 __device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& params, const WorkItem& item,
-                                         const Header& header, const PlaceOf& place_of) {
+                                         const Header& header, const CoordOf& coord_of) {
   const masks::MaskView& mask = params.problem.mask;
   const Token first = token_of_row(params.problem, item.first_row, guess_request(params, item.first_row));
   update_each(logits, [&](int i, float logit) {
-    const LogitPlace place = place_of(i);
-    const int member = params.heads.quotient(place.line);
+    const LogitCoord place = coord_of(i);
+    const int member = params.heads.quotient(place.q_row);
     if (member >= item.tokens || ((header.seen_by[place.key] >> member) & 1) == 0) return logit;
     const Token query{first.request, first.index + member};
-    const float bias = mask.bias(mask.bias_place(query, header.indices[place.key]), params.heads.remainder(place.line));
+    const float bias =
+        mask.bias(mask.bias_place(query, header.indices[place.key]), params.heads.remainder(place.q_row));
     return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
   });
 }
 
 // A tile that every token sees whole costs two tests.
-template <int kCount, class Header, class PlaceOf>
+template <int kCount, class Header, class CoordOf>
 __device__ __forceinline__ void apply_mask(float (&logits)[kCount], const Params& params, const WorkItem& item,
-                                           const Header& header, uint32_t flags, const PlaceOf& place_of) {
-  if ((flags & Header::kBiased) != 0) add_bias(logits, params, item, header, place_of);
+                                           const Header& header, uint32_t flags, const CoordOf& coord_of) {
+  if ((flags & Header::kBiased) != 0) add_bias(logits, params, item, header, coord_of);
   if ((flags & Header::kSomeKeyHidden) == 0) return;
   const float hidden = (flags & Header::kOverruns) != 0 ? kNaN : -kInfinity;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const LogitPlace place = place_of(i);
-    const int member = min(params.heads.quotient(place.line), kMaxGroupTokens);
+    const LogitCoord place = coord_of(i);
+    const int member = min(params.heads.quotient(place.q_row), kMaxGroupTokens);
     if (((header.seen_by[place.key] >> member) & 1) == 0) logits[i] = hidden;
   }
 }

@@ -1,4 +1,4 @@
-// What a loader's lane knows of its pair of tiles and of who sees its key, in one register.
+// What a producer's lane knows of its pair of tiles and of who sees its key, in one register.
 #pragma once
 
 #include <cstdint>

@@ -12,7 +12,7 @@ namespace sparsemla::gpu::attention {
 Status plan_work(const Launch& launch, const Params& params);
 
 // Combines the partial results of the rows that have any. With `batch_invariant` they are always summed in order.
-Status merge_parts(const Launch& launch, const Params& params, int usual_parts);
+Status combine_partials(const Launch& launch, const Params& params, int usual_splits);
 
 // Room for the lists of some rows, addressed by the rows' own numbers.
 struct PackedLists {

@@ -5,11 +5,11 @@
 
 namespace sparsemla::gpu::sm80 {
 
-struct AttentionArch;
+struct AttentionTraits;
 
 namespace {
 
-constexpr attention::Kernels kAttention{.variants = attention::find_variants<AttentionArch>};
+constexpr attention::Kernels kAttention{.variants = attention::find_variants<AttentionTraits>};
 
 constexpr Arch kArch{
     .has_clusters = false,

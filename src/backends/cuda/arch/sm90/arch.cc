@@ -7,11 +7,11 @@
 
 namespace sparsemla::gpu::sm90 {
 
-struct AttentionArch;
+struct AttentionTraits;
 
 namespace {
 
-constexpr attention::Kernels kAttention{.variants = attention_variants, .launch_short = short_parts::launch_parts};
+constexpr attention::Kernels kAttention{.variants = attention_variants, .launch_short = low_latency::launch_splits};
 
 constexpr Arch kArch{
     .has_clusters = true,

@@ -1,4 +1,4 @@
-// The two squads that turn each tile's logits into weights, a few lines a warp, and then add its values, each squad to
+// The two squads that turn each tile's logits into probs, a few Q rows a warp, and then add its values, each role to
 // its own half of the channels. They also convert the queries and store the result.
 #pragma once
 
@@ -15,111 +15,111 @@
 namespace sparsemla::gpu::attention {
 
 template <class Config>
-class Adder {
+class PvConsumer {
   using Header = TileHeader<Config::kTileKeys>;
-  using Barrier = AddersBarrier<Config>;
+  using Barrier = PvBarrier<Config>;
 
  public:
-  __device__ __forceinline__ Adder(const Params& params, Storage<Config>& shared)
-      : params_(params), shared_(shared), seat_(take_seat<Config>(params)) {}
+  __device__ __forceinline__ PvConsumer(const Params& params, Storage<Config>& shared)
+      : params_(params), shared_(shared), coord_(thread_coord<Config>(params)) {}
 
-  // An item's result is stored after the next item's queries are converted, so that the scorers can start meanwhile.
+  // An item's result is stored after the next item's queries are converted, so that the QK consumers can start
+  // meanwhile.
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
-    wait_unless_rehearsing(seat_);
-    Softmax<Config> softmax(shared_, seat_);
-    ValueSums<Config> sums(seat_);
+    pdl_wait_unless_warming_up(coord_);
+    Softmax<Config> softmax(shared_, coord_);
+    PvMma<Config> pv(coord_);
     for (uint32_t done = 0;; ++done) {
-      const WorkItem& finished = shared_.added_items[(done + 1) % 2];
-      WorkItem& started = shared_.added_items[done % 2];
-      seat_ = take_seat<Config>(params_);
-      const WorkItem next = done == 0 ? partition.first_item(seat_.team) : partition.next_item(seat_.team, finished);
+      const WorkItem& finished = shared_.pv_items[(done + 1) % 2];
+      WorkItem& started = shared_.pv_items[done % 2];
+      coord_ = thread_coord<Config>(params_);
+      const WorkItem next =
+          done == 0 ? partition.first_item(coord_.cta_group) : partition.next_item(coord_.cta_group, finished);
       if (threadIdx.x == 0) started = next;
       if (next) take_queries(next);
-      if (done > 0) finish(finished, softmax, sums);
+      if (done > 0) finish(finished, softmax, pv);
       if (!next) return;
       Barrier::sync();
-      seat_ = take_seat<Config>(params_);
-      // With 64 lines, only the adders of mixed values are given a register to spare.
-      if constexpr (Config::kLines < 64 || Config::kPlainValues) seat_ = with_pinned_lane(seat_);
+      coord_ = thread_coord<Config>(params_);
+      // With 64 Q rows, only the PV consumers of mixed values are given a register to spare.
+      if constexpr (Config::kQRows < 64 || Config::kPlainValues) coord_ = with_pinned_lane(coord_);
       softmax.start();
-      carry_ = {};
-      sums.clear();
-      if (softmax.owns_line()) prepare_destination(started, softmax.own_line());
-      add_tiles(softmax, sums);
+      two_level_ = {};
+      pv.clear();
+      if (softmax.owns_q_row()) prepare_output_row(started, softmax.own_q_row());
+      add_tiles(softmax, pv);
     }
   }
 
  private:
-  // The scorers have passed these stages on, so they are done with the last item's queries.
+  // The QK consumers have passed these stages on, so they are done with the last item's queries.
   __device__ __forceinline__ void take_queries(const WorkItem& item) {
-    constexpr int kWarpLines = Config::kStageLines / Config::kAdderWarps;
-    const int warp = seat_.squad * Config::kSquadWarps + seat_.warp;
-    const int lines = item.tokens * params_.problem.heads - seat_.first_line;
+    constexpr int kWarpQRows = Config::kStageQRows / Config::kPvWarps;
+    const int warp = coord_.role * Config::kRoleWarps + coord_.warp;
+    const int q_rows = item.tokens * params_.problem.heads - coord_.first_q_row;
 #pragma unroll 1
-    for (int first = warp * kWarpLines; first < Config::kLines; first += Config::kStageLines) {
-      const std::byte* own = shared_.warp_rows(params_, position_, warp / kAdderSquads) +
-                             warp % kAdderSquads * kWarpLines * Config::kLineBytes;
+    for (int first = warp * kWarpQRows; first < Config::kQRows; first += Config::kStageQRows) {
+      const std::byte* own = shared_.warp_rows(params_, position_, warp / kPvConsumers) +
+                             warp % kPvConsumers * kWarpQRows * Config::kQRowBytes;
       shared_.scored[position_.stage].wait(position_.phase);
-      convert_queries<Config, kWarpLines>(params_, shared_, first, seat_.lane, [&](int line) {
-        const std::byte* latent = own + (line - first) * Config::kLineBytes;
-        return line < lines ? QueryShare<Config>::read(latent, latent + 2 * kMlaHead.value_width, seat_.lane)
-                            : QueryShare<Config>();
+      convert_queries<Config, kWarpQRows>(params_, shared_, first, coord_.lane, [&](int q_row) {
+        const std::byte* latent = own + (q_row - first) * Config::kQRowBytes;
+        return q_row < q_rows ? QueryFragment<Config>::read(latent, latent + 2 * kMlaHead.value_width, coord_.lane)
+                              : QueryFragment<Config>();
       });
       free_keys();
     }
-    Config::Arch::publish_operands();
+    Config::Traits::publish_operands();
     shared_.queries_converted.arrive();
   }
 
-  __device__ __forceinline__ void add_tiles(Softmax<Config>& softmax, ValueSums<Config>& sums) {
+  __device__ __forceinline__ void add_tiles(Softmax<Config>& softmax, PvMma<Config>& pv) {
     uint32_t flags = 0;
     do {
       // Keeps the compiler from holding all that follows from the lane in registers.
-      if constexpr (Config::kCrowded) ptx::make_opaque(seat_.lane);
+      if constexpr (Config::kCrowded) ptx::make_opaque(coord_.lane);
       shared_.scored[position_.stage].wait(position_.phase);
       flags = shared_.tile_flags(position_.stage);
       if ((flags & Header::kSomeKeySeen) != 0) {
-        add_tile(softmax, sums);
+        add_tile(softmax, pv);
       } else {
         free_keys();
       }
     } while ((flags & Header::kLastOfItem) == 0);
   }
 
-  __device__ __forceinline__ void add_tile(Softmax<Config>& softmax, ValueSums<Config>& sums) {
-    const bool moved = softmax.weigh(params_, handover_parity_, carry_);
+  __device__ __forceinline__ void add_tile(Softmax<Config>& softmax, PvMma<Config>& pv) {
+    const bool moved = softmax.compute_probs(params_, handover_parity_, two_level_);
     handover_parity_ ^= 1;
     const auto rows = [&](int warp) { return shared_address(shared_.warp_rows(params_, position_, warp)); };
-    sums.add({{rows(0), rows(2)}, shared_address(shared_.weights), shared_.group_scales[position_.stage]}, [&] {
-      if (__builtin_expect(Barrier::sync_any(moved), 0)) sums.rescale(params_, carry_, shared_.rescalings);
+    pv.add({{rows(0), rows(2)}, shared_address(shared_.probs), shared_.group_scales[position_.stage]}, [&] {
+      if (__builtin_expect(Barrier::sync_any(moved), 0)) pv.rescale(params_, two_level_, shared_.rescalings);
     });
-    carry_.count_tile();
-    // The values are in registers by now, so their stage need not wait for the last products.
+    two_level_.count_tile();
+    // The values are in registers by now, so their stage need not wait for the last MMAs.
     free_keys();
-    sums.finish_adding();
+    pv.wait_mmas();
   }
 
-  __device__ __forceinline__ void finish(const WorkItem& item, Softmax<Config>& softmax,
-                                         ValueSums<Config>& sums) const {
-    if (carry_.was_used()) {
-      sums.add_carry(params_);
-      softmax.add_carry(params_);
+  __device__ __forceinline__ void finish(const WorkItem& item, Softmax<Config>& softmax, PvMma<Config>& pv) const {
+    if (two_level_.was_used()) {
+      pv.add_outer_acc(params_);
+      softmax.add_outer_acc(params_);
     }
-    const bool paired = Config::Arch::kClusters && params_.paired;
-    const Partner<Config> partner(params_, shared_, seat_);
-    const SoftmaxTotals own = softmax.finish();
-    const SoftmaxTotals totals = paired ? partner.merge_totals(own, softmax.owns_line(), softmax.own_line()) : own;
-    if (softmax.owns_line()) {
-      float& factor = shared_.destinations[softmax.own_line()].factor;
-      factor = output_factor(factor, totals) * Softmax<Config>::sum_unit() *
-               ptx::exp2_approx(own.reference - totals.reference) *
-               shared_key_factor<Config>(params_.problem.keys.cache);
+    const bool paired = Config::Traits::kClusters && params_.paired;
+    const ClusterCombine<Config> combine(params_, shared_, coord_);
+    const SoftmaxState own = softmax.finish();
+    const SoftmaxState state = paired ? combine.combine_states(own, softmax.owns_q_row(), softmax.own_q_row()) : own;
+    if (softmax.owns_q_row()) {
+      float& factor = shared_.output_rows[softmax.own_q_row()].factor;
+      factor = output_factor(factor, state) * Softmax<Config>::acc_unit() *
+               ptx::exp2_approx(own.row_max - state.row_max) * shared_key_factor<Config>(params_.problem.keys.cache);
     }
     Barrier::sync();
-    paired ? partner.merge_and_store(sums) : store(item, sums);
-    if (softmax.owns_line() && (!paired || partner.stores_totals()))
-      store_line_totals(params_, item, seat_.first_line + softmax.own_line(), totals);
+    paired ? combine.combine_and_store(pv) : store(item, pv);
+    if (softmax.owns_q_row() && (!paired || combine.stores_lse()))
+      store_softmax_state(params_, item, coord_.first_q_row + softmax.own_q_row(), state);
   }
 
   __device__ __forceinline__ void free_keys() {
@@ -127,28 +127,28 @@ class Adder {
     position_.advance(params_);
   }
 
-  // All that can be known before the last tile. Until then a line's factor holds its sink.
-  __device__ __forceinline__ void prepare_destination(const WorkItem& item, int own_line) const {
-    const int32_t line = seat_.first_line + own_line;
-    shared_.destinations[own_line] = {line_channels(params_, item, line), line_sink(params_, item, line)};
+  // All that can be known before the last tile. Until then a Q row's factor holds its sink.
+  __device__ __forceinline__ void prepare_output_row(const WorkItem& item, int own_q_row) const {
+    const int32_t q_row = coord_.first_q_row + own_q_row;
+    shared_.output_rows[own_q_row] = {output_channels(params_, item, q_row), output_sink(params_, item, q_row)};
   }
 
-  __device__ __forceinline__ void store(const WorkItem& item, const ValueSums<Config>& sums) const {
-    if (item.slot != kNoSlot) {
-      sums.visit_pairs(shared_.destinations, [](const OutputPair& pair) { pair.store<DType::kFloat32>(); });
+  __device__ __forceinline__ void store(const WorkItem& item, const PvMma<Config>& pv) const {
+    if (item.partial != kNoPartial) {
+      pv.visit_pairs(shared_.output_rows, [](const OutputPair& pair) { pair.store<DType::kFloat32>(); });
     } else if (params_.problem.dtype == DType::kBFloat16) {
-      sums.visit_pairs(shared_.destinations, [](const OutputPair& pair) { pair.store<DType::kBFloat16>(); });
+      pv.visit_pairs(shared_.output_rows, [](const OutputPair& pair) { pair.store<DType::kBFloat16>(); });
     } else {
-      sums.visit_pairs(shared_.destinations, [](const OutputPair& pair) { pair.store<DType::kFloat16>(); });
+      pv.visit_pairs(shared_.output_rows, [](const OutputPair& pair) { pair.store<DType::kFloat16>(); });
     }
   }
 
   const Params& params_;
   Storage<Config>& shared_;
-  Seat seat_;
+  ThreadCoord coord_;
   TilePosition position_;
   uint32_t handover_parity_ = 0;
-  Carry<Config::kTileKeys> carry_;
+  TwoLevelAcc<Config::kTileKeys> two_level_;
 };
 
 }  // namespace sparsemla::gpu::attention

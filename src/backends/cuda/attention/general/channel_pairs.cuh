@@ -1,4 +1,4 @@
-// How the sums of values^T x weights^T leave their registers, two adjacent channels at a time.
+// How the accumulators of values^T x probs^T leave their registers, two adjacent channels at a time.
 #pragma once
 
 #include <cstddef>
@@ -10,20 +10,20 @@
 namespace sparsemla::gpu::attention {
 
 // Turns channels r and r + 8 into the pair that starts at `traded_channel`.
-__device__ __forceinline__ float2 trade_with_next_row(const Seat& seat, float upper, float lower) {
-  const bool odd = seat.row() % 2 != 0;
+__device__ __forceinline__ float2 trade_with_next_row(const ThreadCoord& coord, float upper, float lower) {
+  const bool odd = coord.row() % 2 != 0;
   const float traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
   return odd ? float2{traded, lower} : float2{upper, traded};
 }
 
-__device__ __forceinline__ int traded_channel(const Seat& seat) { return seat.row() + seat.row() % 2 * 7; }
+__device__ __forceinline__ int traded_channel(const ThreadCoord& coord) { return coord.row() + coord.row() % 2 * 7; }
 
 // `offset` is a constant number of channels, which then costs no instruction.
 template <DType kType>
-__device__ __forceinline__ void store_pair(const Destination& line, int channel, int offset, float2 pair) {
+__device__ __forceinline__ void store_pair(const OutputRow& q_row, int channel, int offset, float2 pair) {
   constexpr int kBytes = kType == DType::kFloat32 ? 4 : 2;
-  std::byte* to = line.channels + channel * kBytes + offset * kBytes;
-  if (line.channels == nullptr) return;
+  std::byte* to = q_row.channels + channel * kBytes + offset * kBytes;
+  if (q_row.channels == nullptr) return;
   __builtin_assume(__isGlobal(to));
   if constexpr (kType == DType::kFloat32) {
     *reinterpret_cast<float2*>(to) = pair;

@@ -1,4 +1,4 @@
-// The compile-time shape of one attention kernel. A *line* is one head of one token, and a *chunk* is 64 channels.
+// The compile-time shape of one attention kernel. A *Q row* is one head of one token, and a *chunk* is 64 channels.
 #pragma once
 
 #include "backends/cuda/attention/layouts.h"
@@ -9,8 +9,8 @@ namespace sparsemla::gpu::attention {
 inline constexpr int kChunkChannels = 64;
 inline constexpr int kWarpKeys = 16;
 
-// A warp's 16 rows of a product's left side, for 32 terms of the sum: as 16-bit values, and as e4m3.
-struct Fragments {
+// A warp's 16 rows of an MMA's left side, for 32 terms of the sum: as 16-bit values, and as e4m3.
+struct FragmentA {
   uint32_t blocks[2][4];
 };
 
@@ -18,18 +18,19 @@ struct ByteBlocks {
   uint32_t blocks[4];
 };
 
-// A *squad* has a warp for every 16 keys of a tile. A block has two squads of adders, then scorers, then loaders.
-inline constexpr int kAdderSquads = 2;
+// A *role* has a warp for every 16 keys of a tile. A CTA has two squads of PV consumers, then QK consumers, then
+// producers.
+inline constexpr int kPvConsumers = 2;
 
-enum class Role { kAdder, kScorer, kLoader };
+enum class Role { kPvConsumer, kQkConsumer, kProducer };
 
-// How a run of products is issued: so many steps at once, with their loads so many steps ahead.
-struct Pace {
+// How a run of MMAs is issued: so many steps at once, with their loads so many steps ahead.
+struct MmaSchedule {
   int batch;
   int ahead;
 
   // A step of 16-bit values loads twice the registers.
-  __host__ __device__ constexpr Pace plain() const { return {batch, max_of(ahead / 2, batch)}; }
+  __host__ __device__ constexpr MmaSchedule plain() const { return {batch, max_of(ahead / 2, batch)}; }
 };
 
 // How the rows of one layout lie in shared memory: as in the cache, with any separate scales behind them.
@@ -53,7 +54,7 @@ struct RowShape {
 
   // Scaled queries are below 2^5 and there are under 2^10 channels, so in these units no sum over finite keys
   // overflows.
-  static constexpr int kSumShift = kGroupScales || kPlainType == DType::kBFloat16 ? 16 : 0;
+  static constexpr int kAccShift = kGroupScales || kPlainType == DType::kBFloat16 ? 16 : 0;
 
   static constexpr int kCopiedBytes =
       max_of(max_of(kQuantizedOffset + kLayout.quantized.bytes(), kPlainOffset + kLayout.plain.bytes()),
@@ -66,44 +67,44 @@ struct RowShape {
                 "a row's scale is divided out of its plain channels, which needs bf16's range");
 };
 
-// `Arch` supplies the tile's size and the instructions that differ between GPU generations.
-template <class ArchType, int kLayoutIndex, int kLineCount>
+// `Traits` supplies the tile's size and the instructions that differ between GPU generations.
+template <class ArchTraits, int kLayoutIndex, int kQRowCount>
 struct Config {
-  using Arch = ArchType;
+  using Traits = ArchTraits;
   using Row = RowShape<kLayoutIndex>;
 
-  static constexpr int kLines = kLineCount;
-  static constexpr int kTileKeys = Arch::kTileKeys;
-  static constexpr int kSums = kLines / 2;      // A thread's share of a 16 x kLines product.
-  static constexpr int kLineSets = kLines / 4;  // A *set* is the even or the odd lines of a block of 8.
+  static constexpr int kQRows = kQRowCount;
+  static constexpr int kTileKeys = Traits::kTileKeys;
+  static constexpr int kAccs = kQRows / 2;      // A thread's share of a 16 x kQRows MMA.
+  static constexpr int kQRowSets = kQRows / 4;  // A *set* is the even or the odd Q rows of a CTA of 8.
 
   static constexpr int kValueChunks = kMlaHead.value_width / kChunkChannels;
   static constexpr bool kHasRope = Row::kChunks > kValueChunks;
   static constexpr bool kQuantizedValues = Row::kQuantizedChunks > 0;
   static constexpr bool kPlainValues = Row::kQuantizedChunks < kValueChunks;
-  static constexpr int kWeightTypes = int{kQuantizedValues} + int{kPlainValues};  // Each has its own, in that order.
+  static constexpr int kProbTypes = int{kQuantizedValues} + int{kPlainValues};  // Each has its own, in that order.
 
-  static constexpr Pace kKeyPace = Arch::key_pace(kLines);
-  static constexpr Pace kValuePace = Arch::value_pace(kLines);
-  // Whether the adders are short of registers.
-  static constexpr bool kCrowded = (kLines == 64 && kPlainValues) || Arch::resident_blocks(kLines) > 1;
+  static constexpr MmaSchedule kQkSchedule = Traits::qk_schedule(kQRows);
+  static constexpr MmaSchedule kPvSchedule = Traits::pv_schedule(kQRows);
+  // Whether the PV consumers are short of registers.
+  static constexpr bool kCrowded = (kQRows == 64 && kPlainValues) || Traits::ctas_per_sm(kQRows) > 1;
 
-  static constexpr int kSquadWarps = kTileKeys / kWarpKeys;
-  static constexpr int kAdderWarps = kAdderSquads * kSquadWarps;
-  static constexpr int kThreads = (kAdderWarps + 2 * kSquadWarps) * kWarpSize;
+  static constexpr int kRoleWarps = kTileKeys / kWarpKeys;
+  static constexpr int kPvWarps = kPvConsumers * kRoleWarps;
+  static constexpr int kThreads = (kPvWarps + 2 * kRoleWarps) * kWarpSize;
 
   static constexpr int kStageBytes = kTileKeys * Row::kStride;
 
   // An item's queries pass through the first stages before its keys.
-  static constexpr int kLineBytes = 2 * Row::kChunks * kChunkChannels;
-  static constexpr int kStageLines = min_of(kLines, kTileKeys / 2);
-  static_assert(kStageLines * kLineBytes <= kStageBytes);
+  static constexpr int kQRowBytes = 2 * Row::kChunks * kChunkChannels;
+  static constexpr int kStageQRows = min_of(kQRows, kTileKeys / 2);
+  static_assert(kStageQRows * kQRowBytes <= kStageBytes);
 
   // Few stages of 16-bit rows fit, so the ring may end with half of one.
   static constexpr bool kHalvesStages = kTileKeys == 64 && !kQuantizedValues;
 
-  static constexpr int kOperandBytes = kLines * 128;
-  static constexpr bool kBulkCopies = Arch::kBulkCopies;
+  static constexpr int kOperandBytes = kQRows * 128;
+  static constexpr bool kTma = Traits::kTma;
 
   __device__ static constexpr int tile_offset(int key, int byte) { return key * Row::kStride + byte; }
 };

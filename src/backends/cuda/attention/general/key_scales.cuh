@@ -1,4 +1,4 @@
-// Splits a key's group scales into one power of two, applied in f32 after the products, and a remainder for each group
+// Splits a key's group scales into one power of two, applied in f32 after the MMAs, and a remainder for each group
 // that f16 can hold. The split is exact where the scales are powers of two.
 #pragma once
 
@@ -22,7 +22,7 @@ class KeyScales {
       words_[1] = words.y;
       words_[2] = words.z;
       words_[3] = words.w;
-      float largest = 0x1p-60F;  // Keeps the inverse, and the softmax's mass with it, well within f32.
+      float largest = 0x1p-60F;  // Keeps the inverse, and the softmax's row_sum with it, well within f32.
 #pragma unroll
       for (int group = 0; group < Row::kGroups; ++group) largest = fmaxf(largest, fabsf(scale(group)));
       exponent_ = static_cast<int>(__float_as_uint(largest) >> 23) - 127 - kHeadroom;
@@ -31,19 +31,20 @@ class KeyScales {
 
   __device__ __forceinline__ int exponent() const { return exponent_; }
 
-  // What puts a group's sum in the units of the sums. It undoes what widening e4m3 divides by, as `remainder` does.
+  // What puts a group's sum in the units of the accumulators. It undoes what upconverting e4m3 divides by, as
+  // `remainder` does.
   __device__ __forceinline__ float whole(int group) const {
-    return scale(group) * power_of_two(Config::Arch::kWidenedShift - Row::kSumShift);
+    return scale(group) * power_of_two(Config::Traits::kUpconvertShift - Row::kAccShift);
   }
 
   // The same, but raised where it is negligible beside the largest, so that the groups' ratios are finite.
   __device__ __forceinline__ float nonzero(int group) const {
-    const float least = power_of_two(exponent_ - 2 * Row::kSumShift - 8);
+    const float least = power_of_two(exponent_ - 2 * Row::kAccShift - 8);
     return fabsf(whole(group)) < least ? least : whole(group);
   }
 
   __device__ __forceinline__ float remainder(int group) const {
-    return scale(group) * power_of_two(Config::Arch::kWidenedShift - exponent_);
+    return scale(group) * power_of_two(Config::Traits::kUpconvertShift - exponent_);
   }
 
   // Twice in bf16: what puts plain values on the same footing, and with `shift` plain keys.
@@ -67,7 +68,7 @@ class KeyScales {
 template <class Config>
 __device__ __forceinline__ float shared_key_factor(const CacheView& cache) {
   if constexpr (Config::Row::kScaleType != ScaleType::kWholeCache) return 1.0F;
-  return cache.whole_cache_scale * power_of_two(Config::Arch::kWidenedShift);
+  return cache.whole_cache_scale * power_of_two(Config::Traits::kUpconvertShift);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -1,5 +1,5 @@
-// Where a row is cut in two, its blocks form a cluster and merge their parts themselves. Each keeps the channels of
-// one squad, so the f32 sums cross between the blocks once and never go to memory.
+// Where a row is cut in two, its CTAs form a cluster and combine their splits themselves. Each keeps the channels of
+// one role, so the f32 accumulators cross between the CTAs once and never go to memory.
 #pragma once
 
 #include <cstdint>
@@ -10,64 +10,64 @@
 
 namespace sparsemla::gpu::attention {
 
-// For the adders, once their block's only item has no more tiles.
+// For the PV consumers, once their CTA's only item has no more tiles.
 template <class Config>
-class Partner {
+class ClusterCombine {
  public:
-  __device__ __forceinline__ Partner(const Params& params, Storage<Config>& shared, const Seat& seat)
-      : params_(params), shared_(shared), seat_(seat), team_{Cluster::current().rank, 2} {}
+  __device__ __forceinline__ ClusterCombine(const Params& params, Storage<Config>& shared, const ThreadCoord& coord)
+      : params_(params), shared_(shared), coord_(coord), cluster_{Cluster::current().rank, 2} {}
 
-  // Where the thread owns a line, returns the totals of both parts.
-  __device__ __forceinline__ SoftmaxTotals merge_totals(const SoftmaxTotals& own, bool owns_line, int line) const {
-    team_.await_start();
-    AddersBarrier<Config>::sync();  // The totals also tell the partner that this block's ring is free.
-    if (!owns_line) return {};
-    shared_.totals_mailbox.send(team_, other_rank(), &shared_.partner_totals[line], own);
-    shared_.totals_mailbox.await_expected();
-    const SoftmaxTotals other = shared_.partner_totals[line];
-    const float reference = fmaxf(own.reference, other.reference);
-    // Not fused, so that both blocks get the same bits.
-    const auto mass_of = [&](const SoftmaxTotals& part) {
-      return __fmul_rn(part.mass, ptx::exp2_approx(part.reference - reference));
+  // Where the thread owns a Q row, returns the totals of both splits.
+  __device__ __forceinline__ SoftmaxState combine_states(const SoftmaxState& own, bool owns_q_row, int q_row) const {
+    cluster_.await_start();
+    PvBarrier<Config>::sync();  // The totals also tell the partner that this CTA's ring is free.
+    if (!owns_q_row) return {};
+    shared_.state_mailbox.send(cluster_, other_rank(), &shared_.peer_states[q_row], own);
+    shared_.state_mailbox.await_expected();
+    const SoftmaxState other = shared_.peer_states[q_row];
+    const float row_max = fmaxf(own.row_max, other.row_max);
+    // Not fused, so that both CTAs get the same bits.
+    const auto row_sum_of = [&](const SoftmaxState& split) {
+      return __fmul_rn(split.row_sum, ptx::exp2_approx(split.row_max - row_max));
     };
-    return {reference, mass_of(own) + mass_of(other), fmaxf(own.peak, other.peak)};
+    return {row_max, row_sum_of(own) + row_sum_of(other), fmaxf(own.max_logit, other.max_logit)};
   }
 
-  __device__ __forceinline__ bool stores_totals() const { return team_.rank == 0; }
+  __device__ __forceinline__ bool stores_lse() const { return cluster_.rank == 0; }
 
-  // After a barrier among the adders. The destinations' factors must be those of this block's part.
-  __device__ __forceinline__ void merge_and_store(const ValueSums<Config>& sums) const {
-    if (seat_.squad != team_.rank) {
-      sums.visit_pairs(shared_.destinations, [&](const OutputPair& pair) {
-        shared_.sums_mailbox.send(team_, other_rank(), &crossing(pair), pair.values);
+  // After a barrier among the PV consumers. The destinations' factors must be those of this CTA's split.
+  __device__ __forceinline__ void combine_and_store(const PvMma<Config>& pv) const {
+    if (coord_.role != cluster_.rank) {
+      pv.visit_pairs(shared_.output_rows, [&](const OutputPair& pair) {
+        shared_.acc_mailbox.send(cluster_, other_rank(), &crossing(pair), pair.values);
       });
       return;
     }
-    shared_.sums_mailbox.await_expected();
-    params_.problem.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(sums) : store<DType::kFloat16>(sums);
+    shared_.acc_mailbox.await_expected();
+    params_.problem.dtype == DType::kBFloat16 ? store<DType::kBFloat16>(pv) : store<DType::kFloat16>(pv);
   }
 
  private:
   __device__ __forceinline__ float2& crossing(const OutputPair& pair) const {
     return reinterpret_cast<float2*>(
-        shared_.ring(params_))[(pair.number * Config::kSquadWarps + seat_.warp) * kWarpSize + seat_.lane];
+        shared_.ring(params_))[(pair.number * Config::kRoleWarps + coord_.warp) * kWarpSize + coord_.lane];
   }
 
   template <DType kType>
-  __device__ __forceinline__ void store(const ValueSums<Config>& sums) const {
-    sums.visit_pairs(shared_.destinations, [&](OutputPair pair) {
+  __device__ __forceinline__ void store(const PvMma<Config>& pv) const {
+    pv.visit_pairs(shared_.output_rows, [&](OutputPair pair) {
       const float2 other = crossing(pair);
       pair.values = {pair.values.x + other.x, pair.values.y + other.y};
       pair.store<kType>();
     });
   }
 
-  __device__ __forceinline__ uint32_t other_rank() const { return team_.rank ^ 1; }
+  __device__ __forceinline__ uint32_t other_rank() const { return cluster_.rank ^ 1; }
 
   const Params& params_;
   Storage<Config>& shared_;
-  const Seat& seat_;
-  const Cluster team_;
+  const ThreadCoord& coord_;
+  const Cluster cluster_;
 };
 
 }  // namespace sparsemla::gpu::attention

@@ -9,13 +9,13 @@
 
 namespace sparsemla::gpu::attention {
 
-// A lane's part of one line, as the caller gave it: 16 latent channels and 2 rotary ones.
+// A lane's split of one Q row, as the caller gave it: 16 latent channels and 2 rotary ones.
 template <class Config>
-struct QueryShare {
+struct QueryFragment {
   uint32_t pairs[Config::kHasRope ? 9 : 8] = {};
 
-  __device__ __forceinline__ static QueryShare read(const void* latent, const void* rope, int lane) {
-    QueryShare share;
+  __device__ __forceinline__ static QueryFragment read(const void* latent, const void* rope, int lane) {
+    QueryFragment share;
     const uint4 words[2] = {static_cast<const uint4*>(latent)[2 * lane],
                             static_cast<const uint4*>(latent)[2 * lane + 1]};
     memcpy(share.pairs, words, sizeof(words));
@@ -26,13 +26,13 @@ struct QueryShare {
 
 // For a whole warp. kType is the queries' own.
 template <class Config, DType kType>
-class LineConverter {
+class QueryConverter {
   using Row = typename Config::Row;
-  using Chunk = Operand<Config::kLines>;
+  using Chunk = Operand<Config::kQRows>;
 
  public:
-  __device__ __forceinline__ LineConverter(const QueryShare<Config>& share, int line, int lane)
-      : share_(share), line_(line), lane_(lane) {
+  __device__ __forceinline__ QueryConverter(const QueryFragment<Config>& share, int q_row, int lane)
+      : share_(share), q_row_(q_row), lane_(lane) {
     uint32_t largest = 0;
 #pragma unroll
     for (uint32_t pair : share.pairs) largest = ptx::max_abs<kType>(largest, pair);
@@ -40,11 +40,11 @@ class LineConverter {
     exponent_ = min(4 + 127 - static_cast<int>(__float_as_uint(ptx::unpack_pair<kType>(largest).x) >> 23), 100);
   }
 
-  // The line is multiplied by 2 to this power. That brings its largest magnitude to [16, 32), where f16 holds the rest
+  // The Q row is multiplied by 2 to this power. That brings its largest magnitude to [16, 32), where f16 holds the rest
   // exactly.
   __device__ __forceinline__ int exponent() const { return exponent_; }
 
-  // A thread widens four consecutive e4m3 channels into two pairs that lie 8 apart in the product, so the even pairs of
+  // A thread upconverts four consecutive e4m3 channels into two pairs that lie 8 apart in the MMA, so the even pairs of
   // every 16 channels come first here.
   __device__ __forceinline__ void store(Chunk* chunks) const {
 #pragma unroll
@@ -69,13 +69,13 @@ class LineConverter {
 
  private:
   __device__ __forceinline__ uint4& latent_piece(Chunk* chunks, int side) const {
-    return chunks[lane_ / 4].piece(line_, lane_ % 4 * 2 + side);
+    return chunks[lane_ / 4].piece(q_row_, lane_ % 4 * 2 + side);
   }
 
   __device__ __forceinline__ uint32_t& rope_word(Chunk* chunks) const {
     Chunk& chunk = chunks[Config::kValueChunks];
-    if constexpr (Row::kPlainChunks == 0) return (&chunk.piece(line_, lane_ / 8 * 2 + lane_ % 2).x)[lane_ % 8 / 2];
-    return (&chunk.piece(line_, lane_ / 4).x)[lane_ % 4];
+    if constexpr (Row::kPlainChunks == 0) return (&chunk.piece(q_row_, lane_ / 8 * 2 + lane_ % 2).x)[lane_ % 8 / 2];
+    return (&chunk.piece(q_row_, lane_ / 4).x)[lane_ % 4];
   }
 
   __device__ __forceinline__ bool meets_plain_latents() const {
@@ -96,14 +96,14 @@ class LineConverter {
     return ptx::pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
   }
 
-  // Plain channels are multiplied in the units of the sums.
+  // Plain channels are multiplied in the units of the accumulators.
   __device__ __forceinline__ float2 shifted(int pair) const {
-    return {scaled(pair).x * power_of_two(-Row::kSumShift), scaled(pair).y * power_of_two(-Row::kSumShift)};
+    return {scaled(pair).x * power_of_two(-Row::kAccShift), scaled(pair).y * power_of_two(-Row::kAccShift)};
   }
 
   __device__ __forceinline__ uint32_t plain(int pair) const {
     if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) {
-      return ptx::multiply_pairs<kType>(scaled_bf16(pair), ptx::bf16_power_twice(-Row::kSumShift));
+      return ptx::multiply_pairs<kType>(scaled_bf16(pair), ptx::bf16_power_twice(-Row::kAccShift));
     }
     return ptx::pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
   }
@@ -113,41 +113,42 @@ class LineConverter {
     return ptx::pack_pair<Row::kPlainType>(shifted(pair).x - first.x, shifted(pair).y - first.y);
   }
 
-  const QueryShare<Config>& share_;
-  const int line_;
+  const QueryFragment<Config>& share_;
+  const int q_row_;
   const int lane_;
   int exponent_;
 };
 
 template <DType kType, class Config, int kCount, class Shared>
-__device__ __forceinline__ void convert_lines(const Params& params, Shared& shared,
-                                              const QueryShare<Config> (&shares)[kCount], int first_line, int lane) {
+__device__ __forceinline__ void convert_q_rows(const Params& params, Shared& shared,
+                                               const QueryFragment<Config> (&shares)[kCount], int first_q_row,
+                                               int lane) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const LineConverter<Config, kType> converter(shares[i], first_line + i, lane);
+    const QueryConverter<Config, kType> converter(shares[i], first_q_row + i, lane);
     converter.store(shared.queries);
     if constexpr (kType == DType::kFloat16 && Config::Row::kPlainType == DType::kBFloat16) {
-      if (params.split_queries) converter.store_second_terms(shared.second_terms());
+      if (params.two_term_queries) converter.store_second_terms(shared.second_terms());
     }
     const float factor = saturating_mul(params.base_2_scale, power_of_two(-converter.exponent()));
-    if (lane == 0) shared.logit_factors[first_line + i] = saturating_mul(factor, power_of_two(Config::Row::kSumShift));
+    if (lane == 0) shared.logit_factors[first_q_row + i] = saturating_mul(factor, power_of_two(Config::Row::kAccShift));
   }
 }
 
-// For a whole warp, which takes kCount lines from `first_line` on. `read(line)` gives the lane's share of each.
+// For a whole warp, which takes kCount Q rows from `first_q_row` on. `read(q_row)` gives the lane's share of each.
 template <class Config, int kCount, class Shared, class Read>
-__device__ __forceinline__ void convert_queries(const Params& params, Shared& shared, int first_line, int lane,
+__device__ __forceinline__ void convert_queries(const Params& params, Shared& shared, int first_q_row, int lane,
                                                 const Read& read) {
-  constexpr int kAtOnce = min_of(kCount, Config::Arch::kLinesAtOnce);
+  constexpr int kAtOnce = min_of(kCount, Config::Traits::kQRowsAtOnce);
 #pragma unroll 1
-  for (int line = first_line; line < first_line + kCount; line += kAtOnce) {
-    QueryShare<Config> shares[kAtOnce];
+  for (int q_row = first_q_row; q_row < first_q_row + kCount; q_row += kAtOnce) {
+    QueryFragment<Config> shares[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) shares[i] = read(line + i);
+    for (int i = 0; i < kAtOnce; ++i) shares[i] = read(q_row + i);
     if (params.problem.dtype == DType::kBFloat16) {
-      convert_lines<DType::kBFloat16>(params, shared, shares, line, lane);
+      convert_q_rows<DType::kBFloat16>(params, shared, shares, q_row, lane);
     } else {
-      convert_lines<DType::kFloat16>(params, shared, shares, line, lane);
+      convert_q_rows<DType::kFloat16>(params, shared, shares, q_row, lane);
     }
   }
 }

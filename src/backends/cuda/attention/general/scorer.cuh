@@ -1,4 +1,4 @@
-// The squad that multiplies each tile's keys by the queries, masks the logits, and hands them to the adders.
+// The role that multiplies each tile's keys by the queries, masks the logits, and hands them to the PV consumers.
 #pragma once
 
 #include <cstdint>
@@ -10,25 +10,25 @@
 namespace sparsemla::gpu::attention {
 
 template <class Config>
-class Scorer {
+class QkConsumer {
   using Header = TileHeader<Config::kTileKeys>;
-  using Products = KeyProducts<Config>;
+  using Mma = QkMma<Config>;
 
-  // For line block b, values 4b and 4b + 1 are a thread's two lines for its first key; the next two, for its second.
-  using Logits = float[Config::kSums];
+  // For Q row CTA b, values 4b and 4b + 1 are a thread's two Q rows for its first key; the next two, for its second.
+  using Logits = float[Config::kAccs];
 
  public:
-  __device__ __forceinline__ Scorer(const Params& params, Storage<Config>& shared)
-      : params_(params), shared_(shared), seat_(with_pinned_lane(take_seat<Config>(params))) {}
+  __device__ __forceinline__ QkConsumer(const Params& params, Storage<Config>& shared)
+      : params_(params), shared_(shared), coord_(with_pinned_lane(thread_coord<Config>(params))) {}
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
-    wait_unless_rehearsing(seat_);
+    pdl_wait_unless_warming_up(coord_);
     uint32_t item_parity = 0;
-    WorkItem item = partition.first_item(seat_.team);
-    if (item) StageSender<Config>(params_, shared_).send_queries(seat_, item);
-    for (; item; item = partition.next_item(seat_.team, item)) {
-      for (int line = 0; line < Config::kLines; line += Config::kStageLines) {
+    WorkItem item = partition.first_item(coord_.cta_group);
+    if (item) StageLoader<Config>(params_, shared_).load_queries(coord_, item);
+    for (; item; item = partition.next_item(coord_.cta_group, item)) {
+      for (int q_row = 0; q_row < Config::kQRows; q_row += Config::kStageQRows) {
         shared_.key_ring.consumer_wait(position_);
         pass_stage_on();
       }
@@ -55,50 +55,50 @@ class Scorer {
   }
 
   __device__ __forceinline__ void score(const WorkItem& item, uint32_t flags) {
-    const Products products(shared_.warp_rows(params_, position_, seat_.warp), seat_);
+    const Mma mma(shared_.warp_rows(params_, position_, coord_.warp), coord_);
     Logits logits;
-    products.multiply(logits, shared_, shared_.group_scales[position_.stage], params_.split_queries);
-    scale_sums(logits, products);
+    mma.multiply(logits, shared_, shared_.group_scales[position_.stage], params_.two_term_queries);
+    scale_logits(logits, mma);
     if (__builtin_expect((flags & (Header::kBiased | Header::kSomeKeyHidden)) != 0, 0)) {
-      const Seat seat = take_seat<Config>(params_);
+      const ThreadCoord coord = thread_coord<Config>(params_);
       apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, [&](int i) {
-        return LogitPlace{seat.warp * kWarpKeys + seat.row() + i / 2 % 2 * 8,
-                          seat.first_line + i / 4 * 8 + seat.column() + i % 2};
+        return LogitCoord{coord.warp * kWarpKeys + coord.row() + i / 2 % 2 * 8,
+                          coord.first_q_row + i / 4 * 8 + coord.column() + i % 2};
       });
     }
-    hand_over(logits, products);
+    hand_over(logits, mma);
   }
 
-  __device__ __forceinline__ void scale_sums(Logits& sums, const Products& products) const {
+  __device__ __forceinline__ void scale_logits(Logits& logits, const Mma& mma) const {
 #pragma unroll
-    for (int i = 0; i < Config::kSums; ++i) {
-      const float2 factors = line_pair(shared_.logit_factors, seat_, i / 4);
+    for (int i = 0; i < Config::kAccs; ++i) {
+      const float2 factors = q_row_pair(shared_.logit_factors, coord_, i / 4);
       const float factor = i % 2 == 0 ? factors.x : factors.y;
       if constexpr (Config::Row::kGroupScales) {
         const int key = i / 2 % 2;
-        sums[i] = saturating_fma(sums[i] * products.unit(key), factor, static_cast<float>(products.exponent(key)));
+        logits[i] = saturating_fma(logits[i] * mma.unit(key), factor, static_cast<float>(mma.exponent(key)));
       } else {
-        sums[i] =
-            saturating_mul(sums[i], saturating_mul(factor, shared_key_factor<Config>(params_.problem.keys.cache)));
+        logits[i] =
+            saturating_mul(logits[i], saturating_mul(factor, shared_key_factor<Config>(params_.problem.keys.cache)));
       }
     }
   }
 
-  __device__ __forceinline__ void hand_over(const Logits& logits, const Products& products) {
+  __device__ __forceinline__ void hand_over(const Logits& logits, const Mma& mma) {
     Handover<Config>& handover = shared_.handover;
     handover.taken.wait(handover_parity_ ^= 1);
 #pragma unroll
-    for (int set = 0; set < Config::kLineSets; ++set) {
+    for (int set = 0; set < Config::kQRowSets; ++set) {
       const float* first = logits + set / 2 * 4 + set % 2;
-      handover.logits[set][seat_.warp][seat_.lane] = {first[0], first[2]};
+      handover.logits[set][coord_.warp][coord_.lane] = {first[0], first[2]};
     }
-    if (Config::Row::kGroupScales && seat_.column() == 0)
-      handover.inverse_scales[seat_.row()][seat_.warp] = products.inverse_scales();
+    if (Config::Row::kGroupScales && coord_.column() == 0)
+      handover.inverse_scales[coord_.row()][coord_.warp] = mma.inverse_scales();
   }
 
   const Params& params_;
   Storage<Config>& shared_;
-  Seat seat_;
+  ThreadCoord coord_;
   TilePosition position_;
   uint32_t handover_parity_ = 0;
 };

@@ -1,4 +1,4 @@
-// The shared memory of an attention block.
+// The shared memory of an attention CTA.
 #pragma once
 
 #include <cstdint>
@@ -12,18 +12,18 @@
 
 namespace sparsemla::gpu::attention {
 
-// The right-hand side of a product: 64 16-bit values for each line, swizzled against bank conflicts.
-template <int kLines>
+// The right-hand side of an MMA: 64 16-bit values for each Q row, swizzled against bank conflicts.
+template <int kQRows>
 struct alignas(1024) Operand {
-  uint4 pieces[kLines][8];
+  uint4 pieces[kQRows][8];
 
-  __device__ __forceinline__ uint4& piece(int line, int index) { return pieces[line][index ^ (line % 8)]; }
+  __device__ __forceinline__ uint4& piece(int q_row, int index) { return pieces[q_row][index ^ (q_row % 8)]; }
 };
 
-// What the loaders tell the others about a tile of keys.
+// What the producers tell the others about a tile of keys.
 template <int kTileKeys>
 struct TileHeader {
-  // Each loader writes a byte of its own, so a flag is one bit of every byte.
+  // Each producer writes a byte of its own, so a flag is one bit of every byte.
   enum Flag : uint32_t {
     kSomeKeySeen = 0x01010101,
     kSomeKeyHidden = 2 * kSomeKeySeen,
@@ -44,11 +44,12 @@ struct TileHeader {
   }
 };
 
-// The scorers fill this once all adders have arrived on `taken`. Each pair is for the keys of a lane's two rows.
+// The QK consumers fill this once all PV consumers have arrived on `taken`. Each pair is for the keys of a lane's two
+// rows.
 template <class Config>
 struct Handover {
-  float2 logits[Config::kLineSets][Config::kSquadWarps][kWarpSize];  // In base 2, each plus its key's exponent.
-  alignas(16) uint32_t inverse_scales[8][Config::kSquadWarps];       // 2 to minus that exponent, in bf16.
+  float2 logits[Config::kQRowSets][Config::kRoleWarps][kWarpSize];  // In base 2, each plus its key's exponent.
+  alignas(16) uint32_t inverse_scales[8][Config::kRoleWarps];       // 2 to minus that exponent, in bf16.
   Mbarrier taken;
 };
 
@@ -58,8 +59,8 @@ struct alignas(16) GroupScales {
   uint16_t halves[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
 };
 
-// Where a line's sums go, and what they are multiplied by on the way.
-struct alignas(16) Destination {
+// Where a Q row's accumulators go, and what they are multiplied by on the way.
+struct alignas(16) OutputRow {
   std::byte* channels;  // Null if nowhere.
   float factor;
 };
@@ -79,20 +80,20 @@ struct TilePosition : PipelineState {
 template <class Config>
 struct Storage {
   using Row = typename Config::Row;
-  using Lines = Operand<Config::kLines>;
+  using QRows = Operand<Config::kQRows>;
 
-  // The adders fill these from the ring and arrive on `queries_converted`, which the scorers await.
-  Lines queries[Row::kChunks];
+  // The PV consumers fill these from the ring and arrive on `queries_converted`, which the QK consumers await.
+  QRows queries[Row::kChunks];
 
-  // The adders alone write and read these.
-  Lines weights[Config::kWeightTypes];
-  alignas(16) float rescalings[Config::kLines];
-  float peaks[Config::kLines];
-  WorkItem added_items[2];  // In turn. Registers are short.
-  Destination destinations[Config::kLines];
+  // The PV consumers alone write and read these.
+  QRows probs[Config::kProbTypes];
+  alignas(16) float rescalings[Config::kQRows];
+  float max_logits[Config::kQRows];
+  WorkItem pv_items[2];  // In turn. Registers are short.
+  OutputRow output_rows[Config::kQRows];
 
-  // The loaders fill a stage of `key_ring`. The scorers await it, add its scales and arrive on `scored`; the adders
-  // await that, and free the stage.
+  // The producers fill a stage of `key_ring`. The QK consumers await it, add its scales and arrive on `scored`; the PV
+  // consumers await that, and free the stage.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   GroupScales<Config> group_scales[kMaxKeyStages];
   Pipeline<kMaxKeyStages> key_ring;
@@ -100,24 +101,24 @@ struct Storage {
   Handover<Config> handover;
   uint32_t spare[kWarpSize];
 
-  alignas(16) float logit_factors[Config::kLines];  // They belong to the queries.
+  alignas(16) float logit_factors[Config::kQRows];  // They belong to the queries.
   Mbarrier queries_converted;
 
-  // What the partner sends. Its sums land in the ring.
-  SoftmaxTotals partner_totals[Config::Arch::kClusters ? Config::kLines : 1];
-  Mailbox totals_mailbox;
-  Mailbox sums_mailbox;
+  // What the partner sends. Its accumulators land in the ring.
+  SoftmaxState peer_states[Config::Traits::kClusters ? Config::kQRows : 1];
+  Mailbox state_mailbox;
+  Mailbox acc_mailbox;
 
   // Behind this struct come the second terms of split queries, if any, and then the key stages.
   static constexpr int kSecondTermBytes = Row::kPlainChunks * Config::kOperandBytes;
 
-  __device__ __forceinline__ Lines* second_terms() { return reinterpret_cast<Lines*>(this + 1); }
+  __device__ __forceinline__ QRows* second_terms() { return reinterpret_cast<QRows*>(this + 1); }
 
   __device__ __forceinline__ std::byte* ring(const Params& params) {
-    return reinterpret_cast<std::byte*>(this + 1) + (params.split_queries ? kSecondTermBytes : 0);
+    return reinterpret_cast<std::byte*>(this + 1) + (params.two_term_queries ? kSecondTermBytes : 0);
   }
 
-  // The 16 rows of a tile that belong to one warp of a squad. Those of an even warp and the next are contiguous.
+  // The 16 rows of a tile that belong to one warp of a role. Those of an even warp and the next are contiguous.
   __device__ __forceinline__ const std::byte* warp_rows(const Params& params, const TilePosition& at, int warp) {
     if constexpr (Config::kHalvesStages) {
       const uint32_t half = at.half + warp / 2;
@@ -133,22 +134,22 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers() {
-    constexpr int kSquadThreads = Config::kSquadWarps * kWarpSize;
-    key_ring.init(kSquadThreads, kAdderSquads * kSquadThreads);
-    for (Mbarrier& barrier : scored) barrier.init(kSquadThreads);
-    queries_converted.init(kAdderSquads * kSquadThreads);
-    handover.taken.init(kAdderSquads * kSquadThreads);
+    constexpr int kRoleThreads = Config::kRoleWarps * kWarpSize;
+    key_ring.init(kRoleThreads, kPvConsumers * kRoleThreads);
+    for (Mbarrier& barrier : scored) barrier.init(kRoleThreads);
+    queries_converted.init(kPvConsumers * kRoleThreads);
+    handover.taken.init(kPvConsumers * kRoleThreads);
   }
 
   __device__ __forceinline__ void open_mailboxes() {
-    totals_mailbox.open();
-    sums_mailbox.open();
-    totals_mailbox.expect(sizeof(partner_totals));
-    sums_mailbox.expect(Config::kLines * kMlaHead.value_width / kAdderSquads * sizeof(float));
+    state_mailbox.open();
+    acc_mailbox.open();
+    state_mailbox.expect(sizeof(peer_states));
+    acc_mailbox.expect(Config::kQRows * kMlaHead.value_width / kPvConsumers * sizeof(float));
   }
 };
 
 template <class Config>
-using AddersBarrier = NamedBarrier<1, Config::kAdderWarps * kWarpSize>;
+using PvBarrier = NamedBarrier<1, Config::kPvWarps * kWarpSize>;
 
 }  // namespace sparsemla::gpu::attention

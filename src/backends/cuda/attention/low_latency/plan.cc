@@ -1,6 +1,6 @@
 #include "backends/cuda/attention/low_latency/plan.h"
 
-namespace sparsemla::gpu::sm90::short_parts {
+namespace sparsemla::gpu::sm90::low_latency {
 namespace {
 
 bool can_run(const AttentionProblem& problem) {
@@ -14,17 +14,17 @@ bool can_run(const AttentionProblem& problem) {
 std::optional<Plan> plan_for(const AttentionProblem& problem, int sm_count) {
   if (!can_run(problem)) return {};
   const int64_t places = int64_t{problem.keys.columns} + problem.extra.columns;
-  const auto most_parts = [&](int lines) {
-    return sm_count / (int64_t{problem.rows} * ceil_div(problem.heads, lines));
+  const auto most_splits = [&](int q_rows) {
+    return sm_count / (int64_t{problem.rows} * ceil_div(problem.heads, q_rows));
   };
-  // Narrower blocks finish sooner but read each row more often, which pays while they have one tile each.
-  const bool narrow = problem.heads <= kFewestLines || most_parts(kFewestLines) * kTileKeys >= places;
-  const int lines = narrow ? kFewestLines : kMostLines;
-  if (most_parts(lines) == 0) return {};
-  const int64_t part_keys = max_of<int64_t>(round_up(ceil_div(places, most_parts(lines)), kHalfTileKeys), kTileKeys);
-  // The general kernel writes a row that is not cut without a merge.
-  if (part_keys > int64_t{kMostTiles} * kTileKeys || part_keys >= places) return {};
-  return Plan{lines, static_cast<int32_t>(part_keys), static_cast<int32_t>(ceil_div(places, part_keys))};
+  // Narrower CTAs finish sooner but read each row more often, which pays while they have one tile each.
+  const bool narrow = problem.heads <= kFewestQRows || most_splits(kFewestQRows) * kTileKeys >= places;
+  const int q_rows = narrow ? kFewestQRows : kMostQRows;
+  if (most_splits(q_rows) == 0) return {};
+  const int64_t split_keys = max_of<int64_t>(round_up(ceil_div(places, most_splits(q_rows)), kHalfTileKeys), kTileKeys);
+  // The general kernel writes a row that is not cut without a combine.
+  if (split_keys > int64_t{kMostTiles} * kTileKeys || split_keys >= places) return {};
+  return Plan{q_rows, static_cast<int32_t>(split_keys), static_cast<int32_t>(ceil_div(places, split_keys))};
 }
 
-}  // namespace sparsemla::gpu::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::low_latency

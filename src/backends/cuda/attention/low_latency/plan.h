@@ -8,15 +8,15 @@
 #include "backends/backend.h"
 #include "backends/cuda/attention/params.h"
 
-namespace sparsemla::gpu::sm90::short_parts {
+namespace sparsemla::gpu::sm90::low_latency {
 
 inline constexpr int kTileKeys = 64;
 inline constexpr int kHalfTileKeys = kTileKeys / 2;
 inline constexpr int kMostTiles = 4;
 
 // The kernel comes in these two widths.
-inline constexpr int kFewestLines = 8;
-inline constexpr int kMostLines = 16;
+inline constexpr int kFewestQRows = 8;
+inline constexpr int kMostQRows = 16;
 
 // FP8 rows with a scale for each group of channels, and at most one chunk of plain ones.
 constexpr bool has_kernel(const Layout& layout) {
@@ -24,17 +24,17 @@ constexpr bool has_kernel(const Layout& layout) {
   return group_scales && layout.plain.channels <= 64;
 }
 
-// A block takes `lines` heads of one row, and `part_keys` places of its lists.
+// A CTA takes `q_rows` heads of one row, and `split_keys` places of its lists.
 struct Plan {
-  int32_t lines = 0;
-  int32_t part_keys = 0;  // A multiple of half a tile.
-  int32_t parts = 0;
+  int32_t q_rows = 0;
+  int32_t split_keys = 0;  // A multiple of half a tile.
+  int32_t splits = 0;
 };
 
 // From the shapes alone. Nothing if the kernel does not suit them.
 std::optional<Plan> plan_for(const AttentionProblem& problem, int sm_count);
 
-// Leaves the parts in their slots. The rows must be aligned.
-Status launch_parts(const Launch& launch, const gpu::attention::Params& params, const Plan& plan);
+// Leaves the splits in their partials. The rows must be aligned.
+Status launch_splits(const Launch& launch, const gpu::attention::Params& params, const Plan& plan);
 
-}  // namespace sparsemla::gpu::sm90::short_parts
+}  // namespace sparsemla::gpu::sm90::low_latency

@@ -1,5 +1,5 @@
 // Four loads lie between an item and its first keys: its request, its length, its indices and their pages. Guessing
-// that requests are alike, lists full and indices evenly spread lets a block fetch all of them at once.
+// that requests are alike, lists full and indices evenly spread lets a CTA fetch all of them at once.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace sparsemla::gpu::attention {
 
-// One word that a lane expects the loaders to read for an item of an even partition, or null. The first lanes take
+// One word that a lane expects the producers to read for an item of an even partition, or null. The first lanes take
 // single values, the next 32-byte sectors of the list, and the rest sectors of the page table.
 __device__ __forceinline__ const int32_t* guess_first_load(const Params& params, const WorkItem& item, int lane) {
   constexpr int kSectorWords = 8;
@@ -20,7 +20,7 @@ __device__ __forceinline__ const int32_t* guess_first_load(const Params& params,
     return lengths != nullptr ? lengths + item.first_row : nullptr;
   }
   if (lane >= kFirstListLane && lane < kFirstTableLane) {
-    const int32_t place = item.share.begin * params.usual_part_keys + (lane - kFirstListLane) * kSectorWords;
+    const int32_t place = item.share.begin * params.usual_split_keys + (lane - kFirstListLane) * kSectorWords;
     const bool extra = place >= problem.keys.columns;
     const KeysView& keys = extra ? problem.extra : problem.keys;
     const int32_t column = extra ? place - problem.keys.columns : place;
@@ -31,7 +31,7 @@ __device__ __forceinline__ const int32_t* guess_first_load(const Params& params,
   if (lane < kFirstListLane)
     return lane == 2 ? problem.batch.cache_lengths + request : problem.batch.row_offsets + request + lane % 2;
   const CacheView& cache = problem.keys.cache;
-  const int32_t column = item.share.begin * params.usual_part_pages + (lane - kFirstTableLane - 2) * kSectorWords;
+  const int32_t column = item.share.begin * params.usual_split_pages + (lane - kFirstTableLane - 2) * kSectorWords;
   return column >= 0 && column < cache.table_width ? cache.page_table + request * cache.table_stride + column : nullptr;
 }
 

@@ -33,7 +33,7 @@ class ListedKey {
 
   // ptxas would start the wait before it works out the addresses, so the wait is made to depend on them. They are
   // never odd.
-  __device__ __forceinline__ void await_earlier_kernels() const {
+  __device__ __forceinline__ void pdl_wait_after_addresses() const {
     if ((reinterpret_cast<uintptr_t>(index_) ^
          reinterpret_cast<uintptr_t>(problem_.batch.row_offsets + guessed_request_)) != 1)
       ptx::pdl_wait();

@@ -1,4 +1,4 @@
-// The loaders turn places in a row's list into addresses, decide who sees each key, and start the copies.
+// The producers turn places in a row's list into addresses, decide who sees each key, and start the copies.
 // Each warp serves 16 keys of every tile, and its two halves a *pair* of tiles. A pair's indices are read two pairs
 // before it is sent and its page ids one, also across items, so that the copies never wait for either.
 #pragma once
@@ -17,31 +17,31 @@
 namespace sparsemla::gpu::attention {
 
 // `Group` is GroupKeys or RowLists.
-template <class Config, class Sender, class Group>
-class Loader {
+template <class Config, class Loader, class Group>
+class Producer {
   using Header = TileHeader<Config::kTileKeys>;
   static constexpr bool kPlain = std::is_same_v<Group, RowLists>;
 
  public:
-  __device__ __forceinline__ Loader(const Params& params, const Sender& sender)
-      : params_(params), problem_(params.problem), sender_(sender), seat_(take_seat<Config>(params)) {}
+  __device__ __forceinline__ Producer(const Params& params, const Loader& loader)
+      : params_(params), problem_(params.problem), loader_(loader), coord_(thread_coord<Config>(params)) {}
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
     if (partition.balanced()) ptx::pdl_wait();
-    WorkItem item = partition.first_item(seat_.team);
+    WorkItem item = partition.first_item(coord_.cta_group);
     await_first_loads(item);
     Group group;
     Range tiles;
     Listed listed;
     Paged paged;
-    WorkItem sent = item;  // The one whose keys are being sent.
+    WorkItem loading = item;  // The one whose keys are being sent.
     bool begun = false;
     // Both loads of a round start before its copies. Behind those they would take microseconds.
     while (true) {
       Key key;
       if (begun) {
-        find_viewers(group, listed);  // First, since a mask's rules need the registers.
+        find_visibility(group, listed);  // First, since a mask's rules need the registers.
         key = locate(paged);
         paged = read_page_id(group, listed);
       }
@@ -52,18 +52,18 @@ class Loader {
         group = open(item);
         overruns = problem_.overruns(group.token(0));
         tiles = overruns ? Range{} : partition.tiles_of(item, group.tiles(Config::kTileKeys));
-        item = partition.next_item(seat_.team, item);
+        item = partition.next_item(coord_.cta_group, item);
       }
       listed = read_list(group, tiles, in_item, overruns);
-      if constexpr (!kPlain) seat_ = take_seat<Config>(params_);  // Leaves the registers to the masks until here.
+      if constexpr (!kPlain) coord_ = thread_coord<Config>(params_);  // Leaves the registers to the masks until here.
       if (key.pair.tiles() > 0) {
-        send_pair(key);
-        if constexpr (Sender::kSendsQueries) send_next_queries(key, sent);
+        load_pair(key);
+        if constexpr (Loader::kLoadsQueries) load_next_queries(key, loading);
       }
       begun = true;
       if (!in_item && paged.pair.tiles() == 0) break;
     }
-    // A block's shared memory must outlive the arrivals that its copies make.
+    // A CTA's shared memory must outlive the arrivals that its copies make.
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
   }
@@ -80,20 +80,20 @@ class Loader {
   };
 
   struct Key : Listed {
-    RowPlace place{};
+    RowAddress place{};
   };
 
-  __device__ __forceinline__ int key_in_tile() const { return seat_.warp * kWarpKeys + seat_.lane % kWarpKeys; }
+  __device__ __forceinline__ int key_in_tile() const { return coord_.warp * kWarpKeys + coord_.lane % kWarpKeys; }
   __device__ __forceinline__ const KeysView& source(bool extra) const { return extra ? problem_.extra : problem_.keys; }
 
   // Brings the guessed words to L2 while earlier kernels still run, waits for those, and then brings the words to L1.
   // Only a copy does that without a wait for its result.
   __device__ __forceinline__ void await_first_loads(const WorkItem& item) const {
-    const bool guesses = params_.guesses_first_loads && item && seat_.warp == 0;
-    const int32_t* guess = guesses ? guess_first_load(params_, item, seat_.lane) : nullptr;
+    const bool guesses = params_.guesses_first_loads && item && coord_.warp == 0;
+    const int32_t* guess = guesses ? guess_first_load(params_, item, coord_.lane) : nullptr;
     if (guess != nullptr) ptx::prefetch_l2(guess);
-    wait_unless_rehearsing(seat_);
-    if (guess != nullptr) ptx::cp_async<4>(shared_address(sender_.spare_words() + seat_.lane), guess);
+    pdl_wait_unless_warming_up(coord_);
+    if (guess != nullptr) ptx::cp_async<4>(shared_address(loader_.spare_words() + coord_.lane), guess);
   }
 
   __device__ __forceinline__ Group open(const WorkItem& item) const {
@@ -108,7 +108,7 @@ class Loader {
   __device__ __forceinline__ int32_t skip_hidden(const Group& group, int32_t tile, int32_t end) const {
     if constexpr (!kPlain) {
       for (; problem_.mask.term_count > 1 && tile < end; tile += kWarpSize) {
-        const bool shown = !group.hides(problem_, group.tile(tile + seat_.lane, Config::kTileKeys));
+        const bool shown = !group.hides(problem_, group.tile(tile + coord_.lane, Config::kTileKeys));
         const uint32_t shown_tiles = __ballot_sync(kAllLanes, shown);
         if (shown_tiles != 0) return tile + __ffs(static_cast<int>(shown_tiles)) - 1;
       }
@@ -118,7 +118,7 @@ class Loader {
 
   // Takes the next pair off `tiles`. Past the last item it has no tiles at all.
   __device__ __forceinline__ Listed read_list(const Group& group, Range& tiles, bool in_item, bool overruns) const {
-    const int32_t own_tile = tiles.begin + seat_.lane / kWarpKeys;
+    const int32_t own_tile = tiles.begin + coord_.lane / kWarpKeys;
     const KeyTile tile = group.tile(own_tile, Config::kTileKeys);
     const KeysView& keys = source(tile.extra);
     const bool present = (own_tile < tiles.end) & (key_in_tile() < tile.places.end - tile.places.begin);
@@ -127,11 +127,11 @@ class Loader {
         ptx::load_or(present & (kPlain || keys.sparse), keys.indices.row(group.token(0).row()) + place, place);
     const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
     tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
-    const bool last = (tiles.begin >= tiles.end) & (seat_.lane / kWarpKeys == count - 1);
+    const bool last = (tiles.begin >= tiles.end) & (coord_.lane / kWarpKeys == count - 1);
     return {{count, last, tile.extra, overruns}, index};
   }
 
-  __device__ __forceinline__ void find_viewers(const Group& group, Listed& listed) const {
+  __device__ __forceinline__ void find_visibility(const Group& group, Listed& listed) const {
     const bool named = names_a_key(source(listed.pair.extra()), group.token(0).request, listed.index);
     listed.pair.set_seen_by(named & !listed.pair.extra() ? group.seen_by(problem_, listed.index) : named,
                             group.all_tokens());
@@ -150,12 +150,12 @@ class Loader {
     return {paged, {entry, paged.pair.extra(), cache.row(entry), cache.row_scales(entry)}};
   }
 
-  __device__ __forceinline__ void send_pair(const Key& key) {
-    const int own_first_lane = seat_.lane & kWarpKeys;
+  __device__ __forceinline__ void load_pair(const Key& key) {
+    const int own_first_lane = coord_.lane & kWarpKeys;
     const uint32_t wanted = __ballot_sync(kAllLanes, key.pair.seen_by() != 0);
     const uint32_t hidden = __ballot_sync(kAllLanes, !key.pair.seen_by_all());
     const bool biased = !kPlain & problem_.mask.has_bias() & !key.pair.extra();
-    const bool shown = (((wanted >> own_first_lane) & kAllWarpKeys) != 0) | (seat_.team == kRehearsingTeam);
+    const bool shown = (((wanted >> own_first_lane) & kAllWarpKeys) != 0) | (coord_.cta_group == kWarmUpGroup);
     const uint32_t flags = (shown ? Header::kSomeKeySeen : 0) |
                            (((hidden >> own_first_lane) & kAllWarpKeys) != 0 ? Header::kSomeKeyHidden : 0) |
                            (biased ? Header::kBiased : 0) | (key.pair.last() ? Header::kLastOfItem : 0) |
@@ -163,37 +163,37 @@ class Loader {
     const int end_lane = key.pair.tiles() * kWarpKeys;
 #pragma unroll 1
     for (int first_lane = 0; first_lane < end_lane; first_lane += kWarpKeys) {
-      sender_.send(seat_, {key.place, first_lane, (wanted >> first_lane) & kAllWarpKeys},
+      loader_.load(coord_, {key.place, first_lane, (wanted >> first_lane) & kAllWarpKeys},
                    [&](Header& header, uint32_t more_flags) { describe(header, key, flags | more_flags); });
     }
   }
 
   // They follow an item's last keys.
-  __device__ __forceinline__ void send_next_queries(const Key& key, WorkItem& sent) {
+  __device__ __forceinline__ void load_next_queries(const Key& key, WorkItem& loading) {
     if (__any_sync(kAllLanes, key.pair.last()) == 0) return;
-    sent = params_.partition.next_item(seat_.team, sent);
-    if (sent) sender_.send_queries(seat_, sent);
+    loading = params_.partition.next_item(coord_.cta_group, loading);
+    if (loading) loader_.load_queries(coord_, loading);
   }
 
   // By the 16 lanes whose keys are in the tile.
   __device__ __forceinline__ void describe(Header& header, const Key& key, uint32_t flags) const {
     header.seen_by[key_in_tile()] = key.pair.seen_by();
-    if (seat_.lane % kWarpKeys == 0) header.warp_flags[seat_.warp] = static_cast<uint8_t>(flags);
+    if (coord_.lane % kWarpKeys == 0) header.warp_flags[coord_.warp] = static_cast<uint8_t>(flags);
     if constexpr (!kPlain) header.indices[key_in_tile()] = key.index;
   }
 
   const Params& params_;
   const AttentionProblem& problem_;
-  Sender sender_;
-  Seat seat_;
+  Loader loader_;
+  ThreadCoord coord_;
 };
 
-template <class Config, class Sender>
-__device__ __forceinline__ void load_keys(const Params& params, const Sender& sender) {
+template <class Config, class Loader>
+__device__ __forceinline__ void run_producer(const Params& params, const Loader& loader) {
   if (params.plainly_sparse) {
-    Loader<Config, Sender, RowLists>(params, sender).run();
+    Producer<Config, Loader, RowLists>(params, loader).run();
   } else {
-    Loader<Config, Sender, GroupKeys>(params, sender).run();
+    Producer<Config, Loader, GroupKeys>(params, loader).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// One loader warp's copies of its 16 rows of a tile.
+// One producer warp's copies of its 16 rows of a tile.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@ namespace sparsemla::gpu::attention {
 
 inline constexpr uint32_t kAllWarpKeys = (1U << kWarpKeys) - 1;
 
-struct RowPlace {
+struct RowAddress {
   Entry entry;
   bool extra;
   const std::byte* values;
@@ -23,7 +23,7 @@ struct RowPlace {
 // Lanes `first_lane` and on hold the rows' places. A row whose bit of `wanted` is clear is not read, but filled with
 // zeros.
 struct WarpRows {
-  RowPlace own;
+  RowAddress own;
   int first_lane;
   uint32_t wanted;
 
@@ -38,7 +38,7 @@ struct WarpRows {
 template <class Config>
 __device__ __forceinline__ void copy_aligned_rows(SharedAddress to, const WarpRows& rows, int lane) {
   constexpr int kBytes = Config::Row::kCopiedBytes;
-  // Where rows are whole cache lines, 8 lanes a row leave none idle. Otherwise fewer, longer runs split fewer sectors.
+  // Where rows are whole cache Q rows, 8 lanes a row leave none idle. Otherwise fewer, longer runs split fewer sectors.
   constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : kWarpSize;
   const int lane_offset = lane % kRowLanes * 16;
 #pragma unroll 4

@@ -5,7 +5,7 @@ namespace sparsemla::gpu::attention {
 namespace {
 
 constexpr int kMostThreads = 1024;
-constexpr int kLeastThreads = 160;  // One for each team, on today's cards.
+constexpr int kLeastThreads = 160;  // One for each CTA group, on today's cards.
 
 __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constant__ Params params) {
   const WorkPartition& partition = params.partition;
@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constan
     partition.place_row(partition.planned_rows[row], stretch);
   }
   __syncthreads();
-  for (int32_t team = thread; team < partition.teams; team += threads) {
-    partition.planned_teams[team] = partition.place_team(team, stretch);
+  for (int32_t cta_group = thread; cta_group < partition.cta_groups; cta_group += threads) {
+    partition.planned_cta_groups[cta_group] = partition.place_cta_group(cta_group, stretch);
   }
 }
 

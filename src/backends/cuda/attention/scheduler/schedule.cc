@@ -8,30 +8,30 @@
 namespace sparsemla::gpu::attention {
 namespace {
 
-// With batch_invariant a row's parts follow from its own length alone.
-constexpr int kInvariantParts = 32;
-constexpr int kInvariantPartKeys = 512;
+// With batch_invariant a row's splits follow from its own length alone.
+constexpr int kInvariantSplits = 32;
+constexpr int kInvariantSplitKeys = 512;
 
 // Dense lists up to this long are too alike for a plan to pay.
 constexpr int32_t kShortList = 2048;
 constexpr int32_t kMostPlannedRows = 1 << 20;
-constexpr int kLeastBalancedParts = 8;
-constexpr int kMostTeamBlocks = 4;
+constexpr int kLeastBalancedSplits = 8;
+constexpr int kMostGroupCtas = 4;
 constexpr int32_t kManyTokens = 256;
 
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
 constexpr float kItemMicroseconds = 2.0F;
-constexpr float kItemLineMicroseconds = 0.08F;
-constexpr int kTokensATile = 4;  // The loaders look at each token of a group in turn.
-constexpr float kMergeMicroseconds = 2.0F;
+constexpr float kItemQRowMicroseconds = 0.08F;
+constexpr int kTokensATile = 4;  // The producers look at each token of a group in turn.
+constexpr float kCombineMicroseconds = 2.0F;
 
 constexpr masks::MaskView kNoMask;
-constexpr size_t kLineBytes = kMlaHead.value_width * sizeof(float);
+constexpr size_t kQRowBytes = kMlaHead.value_width * sizeof(float);
 
 float item_microseconds(const Variant& variant) {
-  return kItemMicroseconds + kItemLineMicroseconds * static_cast<float>(variant.lines);
+  return kItemMicroseconds + kItemQRowMicroseconds * static_cast<float>(variant.q_rows);
 }
 
 int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
@@ -69,21 +69,21 @@ bool wants_balance(const AttentionProblem& problem) {
 Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int sm_count) {
   Pass pass{.variant = variant};
   const Segment& plain = problem.keys.cache.layout.plain;
-  if (variant.lines == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
-  pass.split_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
-  const int fixed_bytes = variant.fixed_bytes + (pass.split_queries ? variant.second_term_bytes : 0);
+  if (variant.q_rows == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
+  pass.two_term_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
+  const int fixed_bytes = variant.fixed_bytes + (pass.two_term_queries ? variant.second_term_bytes : 0);
   const int half_bytes = variant.stage_bytes / 2;
   const int halves = std::min((variant.shared_limit - fixed_bytes) / half_bytes, 2 * kMaxKeyStages);
   if (halves >= (narrowest ? 2 : 4)) pass.half_stages = variant.halves_stages ? halves : halves / 2 * 2;
   pass.shared_bytes = fixed_bytes + pass.half_stages * half_bytes;
-  pass.set_team(problem.heads, sm_count);
+  pass.set_cta_group(problem.heads, sm_count);
   return pass;
 }
 
-// A block's ring takes its partner's sums, so it can have only one item.
+// A CTA's ring takes its partner's accumulators, so it can have only one item.
 bool can_pair(const AttentionProblem& problem, const Pass& pass) {
-  return pass.variant.pairs_parts && pass.parts == 2 && pass.team_blocks == 1 && problem.rows <= pass.teams / 2 &&
-         !problem.batch_invariant;
+  return pass.variant.combines_in_cluster && pass.splits == 2 && pass.group_ctas == 1 &&
+         problem.rows <= pass.cta_groups / 2 && !problem.batch_invariant;
 }
 
 class PassChooser {
@@ -103,12 +103,12 @@ class PassChooser {
     Pass pass = narrowest_for(tokens * problem_.heads);
     pass.item_tiles = static_cast<int>(std::lround(item_microseconds(pass.variant) / pass.variant.tile_microseconds));
     if (!can_group_tokens(problem_)) return pass;
-    pass.group_tokens = std::clamp(pass.variant.lines / problem_.heads, 1, kMaxGroupTokens);
-    // Blocks that walk the same keys together fetch them from memory once, but idle on a group that is not full.
-    while (2 * pass.group_tokens <= kMaxGroupTokens && 2 * pass.team_blocks <= kMostTeamBlocks &&
+    pass.group_tokens = std::clamp(pass.variant.q_rows / problem_.heads, 1, kMaxGroupTokens);
+    // CTAs that walk the same keys together fetch them from memory once, but idle on a group that is not full.
+    while (2 * pass.group_tokens <= kMaxGroupTokens && 2 * pass.group_ctas <= kMostGroupCtas &&
            (usual_tokens >= kManyTokens || problem_.rows % (2 * pass.group_tokens * requests) == 0)) {
       pass.group_tokens *= 2;
-      pass.set_team(pass.group_tokens * problem_.heads, multiprocessors_);
+      pass.set_cta_group(pass.group_tokens * problem_.heads, multiprocessors_);
     }
     pass.item_tiles += pass.group_tokens / kTokensATile;
     return pass;
@@ -118,12 +118,12 @@ class PassChooser {
     Pass pass = narrowest_for(problem_.heads);
     pass.packs_keys = problem_.keys.sparse || !problem_.mask.is_interval();
     if (problem_.splits > 0) {
-      pass.parts = problem_.splits;
+      pass.splits = problem_.splits;
     } else {
-      pass.least_part_tiles = kInvariantPartKeys / pass.variant.tile_keys;
-      pass.parts =
-          std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.least_part_tiles), 1,
-                     kInvariantParts);
+      pass.least_split_tiles = kInvariantSplitKeys / pass.variant.tile_keys;
+      pass.splits =
+          std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.least_split_tiles), 1,
+                     kInvariantSplits);
     }
     return pass;
   }
@@ -131,11 +131,11 @@ class PassChooser {
   Pass fastest_even() const {
     Pass best = fitting_[0];
     float best_time = kInfinity;
-    for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.lines < problem_.heads); ++i) {
+    for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.q_rows < problem_.heads); ++i) {
       Pass pass = fitting_[i];
       const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
-      const auto consider = [&](int parts) {
-        pass.parts = parts;
+      const auto consider = [&](int splits) {
+        pass.splits = splits;
         const float time = microseconds(pass, tiles);
         if (time < best_time) {
           best = pass;
@@ -147,34 +147,34 @@ class PassChooser {
         continue;
       }
       consider(1);
-      // Only the most parts that fit in a whole number of rounds can win.
-      for (int rounds = 1; rounds <= 4; ++rounds) {
-        const int parts = std::clamp(rounds * pass.teams / problem_.rows, 1, tiles);
-        consider(ceil_div(tiles, ceil_div(tiles, parts)));
+      // Only the most splits that fit in a whole number of rounds can win.
+      for (int waves = 1; waves <= 4; ++waves) {
+        const int splits = std::clamp(waves * pass.cta_groups / problem_.rows, 1, tiles);
+        consider(ceil_div(tiles, ceil_div(tiles, splits)));
       }
     }
     return best;
   }
 
  private:
-  Pass narrowest_for(int lines) const {
+  Pass narrowest_for(int q_rows) const {
     int index = 0;
-    while (index + 1 < count_ && fitting_[index].variant.lines < lines) ++index;
+    while (index + 1 < count_ && fitting_[index].variant.q_rows < q_rows) ++index;
     return fitting_[index];
   }
 
   float microseconds(const Pass& pass, int32_t tiles) const {
     const Variant& variant = pass.variant;
-    const int64_t items = int64_t{problem_.rows} * pass.parts;
-    const auto rounds = static_cast<float>(ceil_div(items, pass.teams));
-    const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.teams) * variant.stage_bytes);
+    const int64_t items = int64_t{problem_.rows} * pass.splits;
+    const auto waves = static_cast<float>(ceil_div(items, pass.cta_groups));
+    const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.cta_groups) * variant.stage_bytes);
     const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
-                                 bytes_in_step * static_cast<float>(pass.team_blocks) / kL2BytesPerMicrosecond});
-    const float time = rounds * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.parts)));
-    if (pass.parts == 1) return time;
-    if (can_pair(problem_, pass)) return time + kMergeMicroseconds;
-    return time + kMergeMicroseconds +
-           static_cast<float>(2 * items * problem_.heads * kLineBytes) / kL2BytesPerMicrosecond;
+                                 bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond});
+    const float time = waves * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.splits)));
+    if (pass.splits == 1) return time;
+    if (can_pair(problem_, pass)) return time + kCombineMicroseconds;
+    return time + kCombineMicroseconds +
+           static_cast<float>(2 * items * problem_.heads * kQRowBytes) / kL2BytesPerMicrosecond;
   }
 
   const AttentionProblem& problem_;
@@ -184,52 +184,54 @@ class PassChooser {
 };
 
 // The mask is left aside: the tokens of a group may see more keys together than one does.
-int32_t carry_floats(const AttentionProblem& problem, const Pass& pass) {
+int32_t outer_acc_floats(const AttentionProblem& problem, const Pass& pass) {
   const Variant& variant = pass.variant;
-  if (ceil_div(most_tiles(problem, kNoMask, variant.tile_keys), pass.parts) <= kRunKeys / variant.tile_keys) return 0;
-  return (kCarriedMasses + variant.thread_sums) * kCarryThreads;
+  if (ceil_div(most_tiles(problem, kNoMask, variant.tile_keys), pass.splits) <= kFlushKeys / variant.tile_keys)
+    return 0;
+  return (kOuterRowSums + variant.thread_accs) * kAccThreads;
 }
 
 void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
   const Pass& pass = schedule.passes[0];
-  const size_t rows = schedule.wave_rows;
-  const size_t slots = schedule.balanced ? WorkPartition::balanced_slots(pass.teams) : rows * schedule.row_slots;
-  const size_t lines = slots * pass.group_tokens * problem.heads;
+  const size_t rows = schedule.launch_rows;
+  const size_t partials =
+      schedule.balanced ? WorkPartition::balanced_partials(pass.cta_groups) : rows * schedule.row_partials;
+  const size_t q_rows = partials * pass.group_tokens * problem.heads;
   WorkspaceMap& map = schedule.workspace;
-  map.totals = lines * kLineBytes;
-  map.planned_rows = map.totals + lines * sizeof(SoftmaxTotals);
-  map.planned_teams = map.planned_rows + (schedule.balanced ? rows * sizeof(PlannedRow) : 0);
-  map.packed_indices = map.planned_teams + (schedule.balanced ? pass.teams * sizeof(PlannedTeam) : 0);
+  map.states = q_rows * kQRowBytes;
+  map.planned_rows = map.states + q_rows * sizeof(SoftmaxState);
+  map.planned_cta_groups = map.planned_rows + (schedule.balanced ? rows * sizeof(PlannedRow) : 0);
+  map.packed_indices = map.planned_cta_groups + (schedule.balanced ? pass.cta_groups * sizeof(PlannedCtaGroup) : 0);
   map.packed_lengths = map.packed_indices + rows * schedule.packed_columns * sizeof(int32_t);
-  map.carry = round_up(map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0), 16);
-  const auto carry_bytes = [](const Pass& pass) {
-    return sizeof(float) * pass.carry_floats * pass.teams * pass.team_blocks;
+  map.outer_acc = round_up(map.packed_lengths + (schedule.packed_columns > 0 ? rows * sizeof(int32_t) : 0), 16);
+  const auto outer_acc_bytes = [](const Pass& pass) {
+    return sizeof(float) * pass.outer_acc_floats * pass.cta_groups * pass.group_ctas;
   };
-  map.bytes = map.carry + std::max(carry_bytes(pass), carry_bytes(schedule.passes[1]));
+  map.bytes = map.outer_acc + std::max(outer_acc_bytes(pass), outer_acc_bytes(schedule.passes[1]));
 }
 
-void size_waves(const AttentionProblem& problem, Schedule& schedule) {
-  schedule.wave_rows = 1;
+void size_launches(const AttentionProblem& problem, Schedule& schedule) {
+  schedule.launch_rows = 1;
   map_workspace(problem, schedule);
-  const size_t row_bytes = schedule.workspace.carry;
+  const size_t row_bytes = schedule.workspace.outer_acc;
   const size_t room = kWorkspaceLimit - (schedule.workspace.bytes - row_bytes);
-  const bool one_wave = schedule.balanced || row_bytes == 0;
-  const size_t fitting_rows = one_wave ? problem.rows : std::clamp<size_t>(room / row_bytes, 1, problem.rows);
-  schedule.wave_rows = static_cast<int32_t>(fitting_rows);
+  const bool all_at_once = schedule.balanced || row_bytes == 0;
+  const size_t fitting_rows = all_at_once ? problem.rows : std::clamp<size_t>(room / row_bytes, 1, problem.rows);
+  schedule.launch_rows = static_cast<int32_t>(fitting_rows);
   map_workspace(problem, schedule);
 }
 
 }  // namespace
 
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass) {
-  AttentionProblem part = problem;
-  if (pass_count == 1) return part;
-  part.extra = KeysView();
+  AttentionProblem subproblem = problem;
+  if (pass_count == 1) return subproblem;
+  subproblem.extra = KeysView();
   if (pass == 1) {
-    part.keys = problem.extra;
-    part.mask = kNoMask;
+    subproblem.keys = problem.extra;
+    subproblem.mask = kNoMask;
   }
-  return part;
+  return subproblem;
 }
 
 Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int sm_count) {
@@ -237,28 +239,28 @@ Schedule make_schedule(const AttentionProblem& problem, FindVariants find_varian
   schedule.pass_count = needs_two_passes(problem) ? 2 : 1;
   schedule.balanced = schedule.pass_count == 1 && wants_balance(problem);
   for (int index = 0; index < schedule.pass_count; ++index) {
-    const AttentionProblem part = problem_of_pass(problem, schedule.pass_count, index);
-    const PassChooser chooser(part, find_variants, sm_count);
+    const AttentionProblem subproblem = problem_of_pass(problem, schedule.pass_count, index);
+    const PassChooser chooser(subproblem, find_variants, sm_count);
     Pass& pass = schedule.passes[index];
     pass = schedule.balanced         ? chooser.balanced()
            : problem.batch_invariant ? chooser.invariant()
                                      : chooser.fastest_even();
-    pass.carry_floats = carry_floats(part, pass);
-    schedule.row_slots += pass.parts;
+    pass.outer_acc_floats = outer_acc_floats(subproblem, pass);
+    schedule.row_partials += pass.splits;
     if (pass.packs_keys)
-      schedule.packed_columns = std::max({schedule.packed_columns, longest_list(part.keys, part.mask), 1});
+      schedule.packed_columns = std::max({schedule.packed_columns, longest_list(subproblem.keys, subproblem.mask), 1});
   }
   Pass& first = schedule.passes[0];
   first.paired = schedule.pass_count == 1 && can_pair(problem, first);
-  if (first.paired || (schedule.row_slots == 1 && !problem.batch_invariant)) schedule.row_slots = 0;
+  if (first.paired || (schedule.row_partials == 1 && !problem.batch_invariant)) schedule.row_partials = 0;
 
-  // Balanced rows are usually cut in two at most, but one long row among short ones has a part from every team.
-  // That matters less where teams are few.
-  const int least_parts = first.team_blocks > 1 ? 2 : kLeastBalancedParts;
-  schedule.usual_parts = schedule.balanced
-                             ? std::max(first.teams / ceil_div(problem.rows, first.group_tokens), least_parts)
-                             : schedule.row_slots;
-  size_waves(problem, schedule);
+  // Balanced rows are usually cut in two at most, but one long row among short ones has a split from every CTA group.
+  // That matters less where CTA groups are few.
+  const int least_splits = first.group_ctas > 1 ? 2 : kLeastBalancedSplits;
+  schedule.usual_splits = schedule.balanced
+                              ? std::max(first.cta_groups / ceil_div(problem.rows, first.group_tokens), least_splits)
+                              : schedule.row_partials;
+  size_launches(problem, schedule);
   return schedule;
 }
 

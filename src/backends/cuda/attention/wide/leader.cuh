@@ -1,4 +1,4 @@
-// The leaders score each tile, add the first half of its values, and hand its weights to the followers.
+// The leaders score each tile, add the first half of its values, and hand its probs to the followers.
 #pragma once
 
 #include <cstdint>
@@ -17,24 +17,24 @@
 namespace sparsemla::gpu::sm90::wide {
 
 template <class Config>
-class Leader {
+class QkPvConsumer {
   using Header = TileHeader<Config::kTileKeys>;
   using Barrier = NamedBarrier<1, kWarpgroupThreads>;
   using Logits = float[Config::kTileKeys / 2];
-  using Output = OutputHalf<Config, 0>;
+  using Output = PvMma<Config, 0>;
   static constexpr DType kType = Config::Row::kPlainType;
-  using Softmax = LineSoftmax<kType>;
+  using Softmax = Softmax<kType>;
   static constexpr int kSteps = Config::kTileKeys / 16;
-  using Weights = uint32_t[kSteps][4];
+  using Probs = uint32_t[kSteps][4];
 
  public:
-  __device__ __forceinline__ Leader(const Params& params, const KeyRuns& runs, WideStorage<Config>& shared,
-                                    const Seat& seat)
-      : params_(params), runs_(runs), shared_(shared), seat_(seat) {}
+  __device__ __forceinline__ QkPvConsumer(const Params& params, const KeyRuns& runs, Storage<Config>& shared,
+                                          const ThreadCoord& coord)
+      : params_(params), runs_(runs), shared_(shared), coord_(coord) {}
 
   __device__ __forceinline__ void run() {
-    WorkItem item = params_.partition.first_item(seat_.team);
-    if (item) copy_queries<Config>(params_, item, seat_, queries());
+    WorkItem item = params_.partition.first_item(coord_.cta_group);
+    if (item) copy_queries<Config>(params_, item, coord_, queries());
     while (item) {
       Output output;
       Softmax softmax[2];
@@ -43,18 +43,18 @@ class Leader {
       Barrier::sync();
       attend(item, output, softmax);
 
-      seat_ = take_seat<Config>(params_);
-      const WorkItem next = params_.partition.next_item(seat_.team, item);
+      coord_ = thread_coord<Config>(params_);
+      const WorkItem next = params_.partition.next_item(coord_.cta_group, item);
       Barrier::sync();
-      if (next) copy_queries<Config>(params_, next, seat_, queries());
-      if (output.carry.was_used()) {
-        output.add_carry(params_);
-        output.carry.template add_to<2>(params_, 0, masses(softmax));
+      if (next) copy_queries<Config>(params_, next, coord_, queries());
+      if (output.two_level.was_used()) {
+        output.add_outer_acc(params_);
+        output.two_level.template add_to<2>(params_, 0, row_sums(softmax));
       }
-      const float2 factors = {finish_line(item, 0, softmax[0]), finish_line(item, 1, softmax[1])};
-      await_follower();
+      const float2 factors = {finish_q_row(item, 0, softmax[0]), finish_q_row(item, 1, softmax[1])};
+      await_pv_consumer();
       hand_over(kStoreResult, factors);
-      output.store(params_, item, seat_, factors);
+      output.store(params_, item, coord_, factors);
       item = next;
     }
   }
@@ -62,23 +62,23 @@ class Leader {
  private:
   __device__ __forceinline__ SharedAddress queries() const { return shared_address(shared_.queries); }
 
-  __device__ __forceinline__ static int line(const Seat& seat, int side) {
-    return seat.first_line + 16 * seat.warp + 8 * side + seat.row();
+  __device__ __forceinline__ static int q_row(const ThreadCoord& coord, int side) {
+    return coord.first_q_row + 16 * coord.warp + 8 * side + coord.row();
   }
 
-  __device__ __forceinline__ static auto masses(Softmax (&softmax)[2]) {
-    return [&softmax](int side) -> float& { return softmax[side].mass(); };
+  __device__ __forceinline__ static auto row_sums(Softmax (&softmax)[2]) {
+    return [&softmax](int side) -> float& { return softmax[side].row_sum(); };
   }
 
-  // Returns what the line's sums must be multiplied by. A quad's four lanes store the same totals.
-  __device__ __forceinline__ float finish_line(const WorkItem& item, int side, Softmax& softmax) const {
-    const SoftmaxTotals totals = softmax.finish();
-    store_line_totals(params_, item, line(seat_, side), totals);
-    return output_factor(line_sink(params_, item, line(seat_, side)), totals);
+  // Returns what the Q row's accumulators must be multiplied by. A quad's four lanes store the same totals.
+  __device__ __forceinline__ float finish_q_row(const WorkItem& item, int side, Softmax& softmax) const {
+    const SoftmaxState state = softmax.finish();
+    store_softmax_state(params_, item, q_row(coord_, side), state);
+    return output_factor(output_sink(params_, item, q_row(coord_, side)), state);
   }
 
   __device__ __forceinline__ void attend(const WorkItem& item, Output& output, Softmax (&softmax)[2]) {
-    const HeldQueries<Config> held(queries(), seat_);
+    const HeldQueries<Config> held(queries(), coord_);
     uint32_t flags = 0;
     do {
       flags = await_flags();
@@ -94,24 +94,24 @@ class Leader {
     for (bool follows_tile = false;; follows_tile = true) {
       Logits logits;
       score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
-      output.finish_adding();
-      Weights weights;
-      const float2 factors = add_tile(weights, logits, item, flags, output, softmax);
+      output.wait_mmas();
+      Probs probs;
+      const float2 factors = add_tile(probs, logits, item, flags, output, softmax);
       position_.advance(kStages);
-      // Each exit waits for the products itself; ptxas serialises them all if the two meet first.
+      // Each exit waits for the MMAs itself; ptxas serialises them all if the two meet first.
       if ((flags & Header::kLastOfItem) != 0) {
-        hand_over(kAddTile, factors, weights);
-        output.finish_adding();
+        hand_over(kAddTile, factors, probs);
+        output.wait_mmas();
         free_last_front();
         return flags;
       }
-      // These reads would wait behind the stores of the weights.
+      // These reads would wait behind the stores of the probs.
       flags = await_flags();
-      hand_over(kAddTileOnCue, factors, weights);
-      owes_cue_ = true;
+      hand_over(kAddTileOnSignal, factors, probs);
+      owes_signal_ = true;
       if ((flags & Header::kSomeKeySeen) == 0) break;
     }
-    output.finish_adding();
+    output.wait_mmas();
     free_last_front();
     return flags;
   }
@@ -124,20 +124,20 @@ class Leader {
   __device__ __forceinline__ void skip_tile() {
     shared_.key_rings[kMiddle].consumer_wait(position_);
     shared_.key_rings[kBack].consumer_wait(position_);
-    give_cue();
-    await_follower();
+    signal_pv_start();
+    await_pv_consumer();
     hand_over(kSkipTile, {});
     position_.advance(kStages);
     free_last_front();
   }
 
-  // The products queue behind those that add the last tile, and the followers' are cued to queue behind these. The
+  // The MMAs queue behind those that add the last tile, and the followers' are cued to queue behind these. The
   // tensor cores thus have work during the softmax.
   __device__ __forceinline__ void score(Logits& logits, const HeldQueries<Config>& held, bool follows_tile,
                                         bool fenced) {
     constexpr int kBackEnd = 32;
-    constexpr int kCueStep = 28;  // The last four steps last as long as the followers take to start.
-    start_part(fenced);
+    constexpr int kSignalStep = 28;  // The last four steps last as long as the followers take to start.
+    start_slice(fenced);
     multiply<0, 4>(logits, held);
     ptx::wgmma_wait<1>();
     if (follows_tile) free_last_front();
@@ -145,18 +145,18 @@ class Leader {
     multiply<4, 16>(logits, held);
     multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
     shared_.key_rings[kMiddle].consumer_wait(position_);
-    start_part(fenced);
+    start_slice(fenced);
     multiply<16, 24>(logits, held);
     shared_.key_rings[kBack].consumer_wait(position_);
-    start_part(fenced);
-    multiply<24, kCueStep>(logits, held);
-    multiply<kCueStep, kBackEnd>(logits, held);
+    start_slice(fenced);
+    multiply<24, kSignalStep>(logits, held);
+    multiply<kSignalStep, kBackEnd>(logits, held);
     ptx::wgmma_wait<1>();
-    give_cue();
-    AttentionArch::finish_products(logits);
+    signal_pv_start();
+    AttentionTraits::wait_mmas(logits);
   }
 
-  __device__ __forceinline__ void start_part(bool fenced) const {
+  __device__ __forceinline__ void start_slice(bool fenced) const {
     if (fenced) ptx::fence_proxy_async();
     ptx::wgmma_fence();
   }
@@ -164,7 +164,7 @@ class Leader {
   // A step is 16 channels.
   template <int kBegin, int kEnd>
   __device__ __forceinline__ void multiply(Logits& logits, const HeldQueries<Config>& held) const {
-    const uint64_t lines = ptx::swizzled_descriptor(queries());
+    const uint64_t q_rows = ptx::swizzled_descriptor(queries());
     const uint64_t keys = ptx::swizzled_descriptor(shared_.key_stage(position_.stage));
 #pragma unroll
     for (int step = kBegin; step < kEnd; ++step) {
@@ -172,77 +172,79 @@ class Leader {
       if (step < HeldQueries<Config>::kSteps) {
         ptx::wgmma_rs<kType>(logits, held.steps[step], ptx::advance_descriptor(keys, offset), step == 0);
       } else {
-        ptx::wgmma_ss<kType>(logits, ptx::advance_descriptor(lines, offset), ptx::advance_descriptor(keys, offset),
+        ptx::wgmma_ss<kType>(logits, ptx::advance_descriptor(q_rows, offset), ptx::advance_descriptor(keys, offset),
                              step == 0);
       }
     }
     if constexpr (kBegin < kEnd) ptx::wgmma_commit();
   }
 
-  // Leaves the products running. Returns what the sums so far were multiplied by.
-  __device__ __forceinline__ float2 add_tile(Weights& weights, Logits& logits, const WorkItem& item, uint32_t flags,
+  // Leaves the MMAs running. Returns what the accumulators so far were multiplied by.
+  __device__ __forceinline__ float2 add_tile(Probs& probs, Logits& logits, const WorkItem& item, uint32_t flags,
                                              Output& output, Softmax (&softmax)[2]) {
-    // A weight's exponent is its entry of `logits` times `scale`, plus its line's offset.
+    // A prob's exponent is its entry of `logits` times `scale`, plus its Q row's offset.
     float scale = params_.base_2_scale;
     float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
     float2 factors{1.0F, 1.0F};
     // One comparison decides, since a chain of predicates would hold up the tensor cores.
     const bool is_plain =
-        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.carry.is_due();
+        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.two_level.is_due();
     const float tops[2] = {largest(logits, 0), largest(logits, 1)};
     const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
     if (__builtin_expect(__all_sync(kAllLanes, ptx::max_nan(excess(0), excess(1)) <= 0.0F), 1)) {
-      for (const int side : {0, 1}) softmax[side].meet(tops[side] * scale);
+      for (const int side : {0, 1}) softmax[side].track_max(tops[side] * scale);
     } else {
       scale_and_mask(logits, item, flags, softmax);
       factors = find_exponents(logits, output, softmax);
       scale = 1.0F;
       offsets[0] = offsets[1] = 0.0F;
     }
-    output.carry.count_tile();
+    output.two_level.count_tile();
 
-    // Each step's product runs behind the next step's exponentials.
+    // Each step's MMA runs behind the next step's exponentials.
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int block = 0; block < 4; ++block) {
         const float* pair = logits + 8 * step + 2 * block;
-        const auto weigh = [&](float logit) {
-          return softmax[block % 2].weigh(fmaf(logit, scale, offsets[block % 2]));
+        const auto compute_probs = [&](float logit) {
+          return softmax[block % 2].compute_probs(fmaf(logit, scale, offsets[block % 2]));
         };
-        const float first = weigh(pair[0]);
-        weights[step][block] = ptx::pack_pair<kType>(first, weigh(pair[1]));
+        const float first = compute_probs(pair[0]);
+        probs[step][block] = ptx::pack_pair<kType>(first, compute_probs(pair[1]));
       }
       ptx::wgmma_fence();
-      output.add(weights[step], shared_.key_stage(position_.stage), step);
+      output.add(probs[step], shared_.key_stage(position_.stage), step);
       ptx::wgmma_commit();
     }
-    await_follower();
+    await_pv_consumer();
     return factors;
   }
 
-  __device__ __forceinline__ void scale_and_mask(Logits& sums, const WorkItem& item, uint32_t flags,
+  __device__ __forceinline__ void scale_and_mask(Logits& logits, const WorkItem& item, uint32_t flags,
                                                  Softmax (&softmax)[2]) const {
-    const Seat seat = take_seat<Config>(params_);
-    const auto place_of = [&](int i) { return LogitPlace{i / 4 * 8 + seat.column() + i % 2, line(seat, i / 2 % 2)}; };
+    const ThreadCoord coord = thread_coord<Config>(params_);
+    const auto coord_of = [&](int i) {
+      return LogitCoord{i / 4 * 8 + coord.column() + i % 2, q_row(coord, i / 2 % 2)};
+    };
     float nan_unless_finite = 0.0F;
 #pragma unroll
-    for (float& sum : sums) {
+    for (float& sum : logits) {
       nan_unless_finite = fmaf(sum, 0.0F, nan_unless_finite);
       sum = saturating_mul(sum, params_.base_2_scale);
     }
     if (kType == DType::kBFloat16 && __builtin_expect(isnan(nan_unless_finite), 0)) {
-      update_each(sums, [&](int i, float logit) {
-        const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].mass() : softmax[1].mass());
-        return is_settled ? logit : huge_logit(place_of(i).key, place_of(i).line - seat.first_line);
+      update_each(logits, [&](int i, float logit) {
+        const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].row_sum() : softmax[1].row_sum());
+        return is_settled ? logit : huge_logit(coord_of(i).key, coord_of(i).q_row - coord.first_q_row);
       });
     }
-    apply_mask(sums, params_, item, shared_.headers[position_.stage], flags, place_of);
+    apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, coord_of);
   }
 
-  // For a product that overflowed f32: takes it again with both sides scaled down, and saturates it. An infinity or NaN
+  // For an MMA that overflowed f32: takes it again with both sides scaled down, and saturates it. An infinity or NaN
   // in the inputs stays.
-  __device__ __forceinline__ float huge_logit(int key, int own_line) const {
+  __device__ __forceinline__ float huge_logit(int key, int own_q_row) const {
     constexpr float kDown = 0x1p-70F;
     const std::byte* keys = reinterpret_cast<const std::byte*>(&shared_ + 1) + position_.stage * Config::kStageBytes;
     const auto read = [](const std::byte* tile, int row, int byte) {
@@ -251,26 +253,26 @@ class Leader {
     float sum = 0.0F;
 #pragma unroll 1
     for (int byte = 0; byte < Config::Row::kCopiedBytes && !isnan(sum); byte += 2) {
-      sum = fmaf(read(shared_.queries, own_line, byte), read(keys, key, byte), sum);
+      sum = fmaf(read(shared_.queries, own_q_row, byte), read(keys, key, byte), sum);
     }
     return saturating_mul(saturating_mul(saturating_mul(sum, 1 / kDown), params_.base_2_scale), 1 / kDown);
   }
 
-  // Turns base-2 logits into their weights' exponents. Returns what the sums so far were multiplied by.
+  // Turns base-2 logits into their probs' exponents. Returns what the accumulators so far were multiplied by.
   __device__ __forceinline__ float2 find_exponents(Logits& logits, Output& output, Softmax (&softmax)[2]) const {
-    bool has_room = !output.carry.is_due();
+    bool has_room = !output.two_level.is_due();
     for (const int side : {0, 1}) {
       const float top = fmaxf(largest(logits, side), -kInfinity);
-      softmax[side].meet(top);
+      softmax[side].track_max(top);
       has_room &= softmax[side].has_room_for(top);
     }
     float2 factors{1.0F, 1.0F};
     if (!__all_sync(kAllLanes, has_room)) {
-      factors = {softmax[0].make_room(), softmax[1].make_room()};
-      output.carry.template precede_rescale<2>(params_, 0, masses(softmax),
-                                               [&](int side) { return side == 0 ? factors.x : factors.y; });
-      softmax[0].mass() *= factors.x;
-      softmax[1].mass() *= factors.y;
+      factors = {softmax[0].raise_row_max(), softmax[1].raise_row_max()};
+      output.two_level.template precede_rescale<2>(params_, 0, row_sums(softmax),
+                                                   [&](int side) { return side == 0 ? factors.x : factors.y; });
+      softmax[0].row_sum() *= factors.x;
+      softmax[1].row_sum() *= factors.y;
       output.rescale(params_, factors);
     }
 #pragma unroll
@@ -288,35 +290,37 @@ class Leader {
   }
 
   // Only once the next tile is whole. The followers have then taken the cue before, since they freed its stage.
-  __device__ __forceinline__ void give_cue() {
-    if (owes_cue_) Cue::arrive();
-    owes_cue_ = false;
+  __device__ __forceinline__ void signal_pv_start() {
+    if (owes_signal_) PvStart::arrive();
+    owes_signal_ = false;
   }
 
-  __device__ __forceinline__ void await_follower() const { shared_.handovers[seat_.warp].producer_acquire(handover_); }
+  __device__ __forceinline__ void await_pv_consumer() const {
+    shared_.handovers[coord_.warp].producer_acquire(handover_);
+  }
 
-  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Weights& weights) {
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Probs& probs) {
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) shared_.weights[seat_.warp][i][seat_.lane] = bits_as<uint4>(weights[i]);
+    for (int i = 0; i < kSteps; ++i) shared_.probs[coord_.warp][i][coord_.lane] = bits_as<uint4>(probs[i]);
     hand_over(step, factors);
   }
 
   __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
-    if (seat_.column() == 0) shared_.factors[seat_.warp][seat_.row()] = factors;
-    if (seat_.lane == 0) shared_.steps[seat_.warp] = step;
-    shared_.handovers[seat_.warp].full[0].arrive();
+    if (coord_.column() == 0) shared_.factors[coord_.warp][coord_.row()] = factors;
+    if (coord_.lane == 0) shared_.steps[coord_.warp] = step;
+    shared_.handovers[coord_.warp].full[0].arrive();
     handover_.advance(1);
   }
 
-  __device__ __forceinline__ void free_last_front() { shared_.free_keys(kFront, position_.stage ^ 1, runs_, seat_); }
+  __device__ __forceinline__ void free_last_front() { shared_.free_keys(kFront, position_.stage ^ 1, runs_, coord_); }
 
   const Params& params_;
   const KeyRuns& runs_;
-  WideStorage<Config>& shared_;
-  Seat seat_;
+  Storage<Config>& shared_;
+  ThreadCoord coord_;
   PipelineState position_;
   PipelineState handover_;
-  bool owes_cue_ = false;
+  bool owes_signal_ = false;
 };
 
 }  // namespace sparsemla::gpu::sm90::wide

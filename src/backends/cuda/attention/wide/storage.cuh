@@ -1,4 +1,4 @@
-// The shape and shared memory of the wide attention kernel: 64 lines against 16-bit keys that need no conversion.
+// The shape and shared memory of the wide attention kernel: 64 Q rows against 16-bit keys that need no conversion.
 #pragma once
 
 #include <cuda.h>
@@ -11,16 +11,16 @@
 
 namespace sparsemla::gpu::sm90::wide {
 
-using namespace gpu;             // NOLINT(google-build-using-namespace): this kernel is made of those parts.
+using namespace gpu;             // NOLINT(google-build-using-namespace): this kernel is made of those splits.
 using namespace gpu::attention;  // NOLINT(google-build-using-namespace)
 
 inline constexpr int kStages = 2;
 
-// A stage is filled and freed in parts, so that two stages are enough. The front is the leaders' half of the values and
-// any rotary channels; the middle and the back are the followers' half.
-enum Part : int { kFront, kMiddle, kBack, kParts };
+// A stage is filled and freed in splits, so that two stages are enough. The front is the leaders' half of the values
+// and any rotary channels; the middle and the back are the followers' half.
+enum Slice : int { kFront, kMiddle, kBack, kSlices };
 
-__device__ constexpr Part part_of_chunk(int chunk) {
+__device__ constexpr Slice slice_of_chunk(int chunk) {
   return chunk / 2 == 2 ? kMiddle : chunk / 2 == 3 ? kBack : kFront;
 }
 
@@ -28,7 +28,7 @@ template <int kLayoutIndex>
 struct Shape {
   using Row = RowShape<kLayoutIndex>;
 
-  static constexpr int kLines = 64;
+  static constexpr int kQRows = 64;
   static constexpr int kTileKeys = 64;
   static constexpr int kGroupWarps = kWarpgroupThreads / kWarpSize;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
@@ -45,34 +45,34 @@ struct Shape {
 struct KeyRuns {
   CUtensorMap map;
   bool mapped = false;
-  bool paired = false;  // Two blocks of a team form a cluster, and each run is fetched once for both.
+  bool paired = false;  // Two CTAs of a CTA group form a cluster, and each run is fetched once for both.
 };
 
 template <class Config>
-__device__ __forceinline__ int rank_in_pair(const Seat& seat) {
-  return seat.first_line / Config::kLines % 2;
+__device__ __forceinline__ int rank_in_pair(const ThreadCoord& coord) {
+  return coord.first_q_row / Config::kQRows % 2;
 }
 
 // What a leader tells its follower to do next.
-enum Step : uint32_t { kSkipTile, kAddTile, kAddTileOnCue, kStoreResult };
+enum Step : uint32_t { kSkipTile, kAddTile, kAddTileOnSignal, kStoreResult };
 
-// The leaders arrive when the followers' products should start.
-using Cue = NamedBarrier<2, 2 * kWarpgroupThreads>;
+// The leaders arrive when the followers' MMAs should start.
+using PvStart = NamedBarrier<2, 2 * kWarpgroupThreads>;
 
 template <class Config>
-struct alignas(1024) WideStorage {
+struct alignas(1024) Storage {
   // The leaders alone write and read these.
   std::byte queries[Config::kStageBytes];
 
-  // A leader warp fills its part of these for the follower warp with the same lines, lane for lane.
-  uint4 weights[Config::kGroupWarps][Config::kTileKeys / 16][kWarpSize];
+  // A leader warp fills its split of these for the follower warp with the same Q rows, lane for lane.
+  uint4 probs[Config::kGroupWarps][Config::kTileKeys / 16][kWarpSize];
   float2 factors[Config::kGroupWarps][8];
   uint32_t steps[Config::kGroupWarps];
   Pipeline<1> handovers[Config::kGroupWarps];
 
-  // The loaders fill each part and the leaders await it. Those who add its values free it. A header is in the front.
+  // The producers fill each split and the leaders await it. Those who add its values free it. A header is in the front.
   TileHeader<Config::kTileKeys> headers[kStages];
-  Pipeline<kStages> key_rings[kParts];
+  Pipeline<kStages> key_rings[kSlices];
   uint32_t spare[kWarpSize];
 
   __device__ __forceinline__ SharedAddress key_stage(uint32_t stage) const {
@@ -85,11 +85,12 @@ struct alignas(1024) WideStorage {
     for (auto& handover : handovers) handover.init(kWarpSize, kWarpSize);
   }
 
-  // For a whole warpgroup. A pair's loaders write to both blocks, so they must hear from both.
-  __device__ __forceinline__ void free_keys(Part part, uint32_t stage, const KeyRuns& runs, const Seat& seat) {
-    Mbarrier& empty = key_rings[part].empty[stage];
+  // For a whole warpgroup. A pair's producers write to both CTAs, so they must hear from both.
+  __device__ __forceinline__ void free_keys(Slice slice, uint32_t stage, const KeyRuns& runs,
+                                            const ThreadCoord& coord) {
+    Mbarrier& empty = key_rings[slice].empty[stage];
     empty.arrive();
-    empty.arrive_remote(rank_in_pair<Config>(seat) ^ 1, runs.paired & (seat.lane == 0));
+    empty.arrive_remote(rank_in_pair<Config>(coord) ^ 1, runs.paired & (coord.lane == 0));
   }
 };
 

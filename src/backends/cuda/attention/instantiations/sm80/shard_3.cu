@@ -3,6 +3,6 @@
 
 namespace sparsemla::gpu::attention {
 
-template Variants variants_in_shard<sm80::AttentionArch, 3>(int);
+template Variants variants_in_shard<sm80::AttentionTraits, 3>(int);
 
 }  // namespace sparsemla::gpu::attention

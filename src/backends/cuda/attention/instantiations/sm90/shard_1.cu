@@ -3,6 +3,6 @@
 
 namespace sparsemla::gpu::attention {
 
-template Variants variants_in_shard<sm90::AttentionArch, 1>(int);
+template Variants variants_in_shard<sm90::AttentionTraits, 1>(int);
 
 }  // namespace sparsemla::gpu::attention

@@ -3,6 +3,6 @@
 
 namespace sparsemla::gpu::attention {
 
-template Variants variants_in_shard<sm90::AttentionArch, 2>(int);
+template Variants variants_in_shard<sm90::AttentionTraits, 2>(int);
 
 }  // namespace sparsemla::gpu::attention

@@ -1,4 +1,4 @@
-// Attention for many heads over 16-bit keys. The lines are the products' rows, so the tensor cores read the keys in
+// Attention for many heads over 16-bit keys. The Q rows are the MMAs' rows, so the tensor cores read the keys in
 // shared memory directly. See docs/kernels/attention.md.
 #include "backends/cuda/attention/producer/loader.cuh"
 #include "backends/cuda/attention/variants_sm90.h"
@@ -17,7 +17,7 @@ namespace {
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     wide_attention_kernel(const __grid_constant__ Params params, const __grid_constant__ KeyRuns runs) {
-  auto& shared = shared_storage<WideStorage<Config>>();
+  auto& shared = shared_storage<Storage<Config>>();
   if (threadIdx.x == 0) {
     shared.init_barriers(runs);
     if (runs.mapped) ptx::prefetch_tensor_map(runs.map);
@@ -25,20 +25,20 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   Cluster::current().sync();
   ptx::pdl_launch_dependents();
 
-  const Seat seat = take_seat<Config>(params);
-  if (seat.squad == 0) {
+  const ThreadCoord coord = thread_coord<Config>(params);
+  if (coord.role == 0) {
     ptx::setmaxnreg_inc<240>();
-    wait_unless_rehearsing(seat);
-    Leader<Config>(params, runs, shared, seat).run();
-  } else if (seat.squad == 1) {
+    pdl_wait_unless_warming_up(coord);
+    QkPvConsumer<Config>(params, runs, shared, coord).run();
+  } else if (coord.role == 1) {
     ptx::setmaxnreg_inc<176>();
-    wait_unless_rehearsing(seat);
-    Follower<Config>(params, runs, shared, seat).run();
+    pdl_wait_unless_warming_up(coord);
+    PvConsumer<Config>(params, runs, shared, coord).run();
   } else {
     ptx::setmaxnreg_dec<88>();
-    load_keys<Config>(params, PartSender<Config>(params, runs, shared));
+    run_producer<Config>(params, SliceLoader<Config>(params, runs, shared));
   }
-  // The other block may still be freeing stages here.
+  // The other CTA may still be freeing stages here.
   if (runs.paired) Cluster::current().sync();
 }
 
@@ -48,7 +48,7 @@ Status launch_wide(const Launch& launch, int blocks, int shared_bytes, const Par
   KeyRuns runs;
   runs.mapped = !keys.sparse && keys.cache.page_size.value() >= kWarpKeys &&
                 map_cache_rows(keys.cache, Config::Row::kCopiedBytes, kWarpKeys, runs.map);
-  runs.paired = runs.mapped && params.team_blocks.value() % 2 == 0 && params.rehearsing_blocks == 0;
+  runs.paired = runs.mapped && params.group_ctas.value() % 2 == 0 && params.warm_up_ctas == 0;
   return launch_kernel<wide_attention_kernel<Config>>(
       launch, {blocks, Config::kThreads, shared_bytes, runs.paired ? 2 : 1}, params, runs);
 }
@@ -61,14 +61,14 @@ Variant find_variant(int layout_index) {
     using Config = Shape<kLayoutIndex>;
     if constexpr (Config::Row::kQuantizedChunks == 0) {
       if (layout_index == kLayoutIndex) {
-        return {.lines = Config::kLines,
+        return {.q_rows = Config::kQRows,
                 .tile_keys = Config::kTileKeys,
-                .resident_blocks = 1,
-                .shared_limit = AttentionArch::kSharedBytes,
+                .ctas_per_sm = 1,
+                .shared_limit = AttentionTraits::kSharedBytes,
                 .converts_queries = false,
-                .starts_early = true,
-                .thread_sums = Config::kLines * kMlaHead.value_width / kCarryThreads,
-                .fixed_bytes = sizeof(WideStorage<Config>),
+                .uses_pdl = true,
+                .thread_accs = Config::kQRows * kMlaHead.value_width / kAccThreads,
+                .fixed_bytes = sizeof(Storage<Config>),
                 .stage_bytes = Config::kStageBytes,
                 .tile_microseconds = 1.7F,
                 .launch = launch_wide<Config>};
