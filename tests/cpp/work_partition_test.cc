@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace sparsemla {
+namespace sparsemla::gpu::attention {
 namespace {
 
 constexpr int32_t kCapacity = 900;
@@ -237,4 +237,4 @@ TEST(WorkPartition, AWindowHasAsFewTilesInALongContextAsInAShortOne) {
 }
 
 }  // namespace
-}  // namespace sparsemla
+}  // namespace sparsemla::gpu::attention

@@ -7,7 +7,7 @@
 namespace sparsemla::gpu {
 
 namespace attention {
-struct Kernels;
+struct LayoutKernels;
 }
 
 struct Arch {
@@ -15,7 +15,7 @@ struct Arch {
   bool has_clusters;
 
   // The kernels that are compiled for each generation apart.
-  const attention::Kernels& attention;
+  const attention::LayoutKernels* (*attention_kernels)(const Layout&);  // Null for a layout that it has none for.
   Status (*index_scores)(const IndexScoresProblem&, const Launch&);
   ScoreRows score_rows;
   Status (*sample)(const SampleProblem&, const Launch&);

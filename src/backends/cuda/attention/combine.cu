@@ -1,5 +1,6 @@
-#include "backends/cuda/attention/steps.h"
-#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/attention/epilogue.cuh"
+#include "backends/cuda/attention/kernels.h"
+#include "backends/cuda/attention/softmax_state.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/memory.cuh"
@@ -9,9 +10,9 @@ namespace sparsemla::gpu::attention {
 namespace {
 
 constexpr int kQRowVectors = kMlaHead.value_width / 4;
-constexpr int kSegments = kQRowVectors / kWarpSize;  // A M tile is the channels that a warp reads at once.
+constexpr int kSegments = kQRowVectors / kWarpSize;  // A segment is the 128 channels that a warp loads at once.
 
-// A warp has kWarpSegments M tiles of a Q row and kInFlight splits of them at a time, and kWays warps share the splits.
+// A warp takes kWarpSegments segments of a Q row, from kInFlight partials at a time. kWays warps share the partials.
 template <int kWayCount, int kSegmentCount, int kSplitCount>
 struct Shape {
   static constexpr int kWays = kWayCount;
@@ -32,14 +33,14 @@ __device__ SoftmaxState load_state_if(bool wanted, const SoftmaxState* from) {
   return states;
 }
 
-// The splits of one head of one row that a warp combines.
+// The partials of one Q row that one warp combines.
 struct RowPartialsView {
   const SoftmaxState* states;
   const float4* values;
   int64_t stride;  // In Q rows.
   int32_t count;
 
-  // Given the totals of the split with the lane's number. Leaves the row_sum at 0.
+  // Takes the state of the partial whose number is the lane's. Leaves row_sum at 0.
   __device__ SoftmaxState largest_state(SoftmaxState all) const {
 #pragma unroll 1
     for (int first = kWarpSize; first < count; first += kWarpSize) {
@@ -49,8 +50,8 @@ struct RowPartialsView {
     return {largest_in_warp(all.row_max), 0.0F, largest_in_warp(all.max_logit)};
   }
 
-  // Adds in order, so empty splits change no bit wherever they stand. It waits for earlier kernels once its addresses
-  // are ready, and `more_loads` share its first trip to memory.
+  // Adds in order, so an empty split changes no bit. The PDL wait comes once the addresses are ready, and `more_loads`
+  // share the first trip to memory.
   template <int kInFlight, int kWarpSegments, class MoreLoads>
   __device__ SoftmaxState add_to(float4 (&acc)[kWarpSegments], const MoreLoads& more_loads) const {
     SoftmaxState all;
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) combine_kernel(co
   const int way = static_cast<unsigned>(warp) % Shape::kWays;
   const bool live = params.heads.quotient(q_row) < params.partition.combined_rows();
 
-  // Only a plan lies in memory. Otherwise the addresses are ready before the splits are.
+  // A balanced partition has a plan in memory. An even one gives the addresses before the partials are written.
   if (params.partition.balanced()) ptx::pdl_wait();
   const RowPartials range = live ? params.partition.combined_row(params.heads.quotient(q_row)) : RowPartials{};
   const int64_t first_q_row = params.partials.q_row(range.first + way, range.member * problem.heads + head);
@@ -155,7 +156,7 @@ Status launch_combine(const Launch& launch, const Params& params) {
 
 }  // namespace
 
-// The aim is one trip to memory, with little code and warps that all run at once.
+// Each shape reads the usual number of partials in one trip to memory, with little code and all warps resident.
 Status combine_partials(const Launch& launch, const Params& params, int usual_splits) {
   if (usual_splits <= 2) return launch_combine<Shape<1, kSegments, 2>>(launch, params);
   if (usual_splits <= 8 || params.problem.batch_invariant) return launch_combine<Shape<1, 1, 8>>(launch, params);

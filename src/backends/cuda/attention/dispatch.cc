@@ -1,153 +1,278 @@
+// Chooses the attention kernel, its width and its KV splits. Nothing else does, and it looks at shapes alone.
 #include "backends/cuda/attention/dispatch.h"
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 
 #include "backends/cuda/attention/scheduler/schedule.h"
-#include "backends/cuda/attention/steps.h"
 #include "backends/cuda/runtime/device.h"
-#include "core/status_macros.h"
 
 namespace sparsemla::gpu::attention {
 namespace {
 
-// Without a batch, more rows than this are taken for a prefill, whose rows share keys.
-constexpr int32_t kMostDecodeRows = 512;
+// With batch_invariant a row's splits follow from its own length alone.
+constexpr int kInvariantSplits = 32;
+constexpr int kInvariantSplitKeys = 512;
 
-template <class T>
-T* in_workspace(const Launch& launch, size_t offset) {
-  return reinterpret_cast<T*>(launch.workspace + offset);
+// Dense lists up to this long differ too little for a balanced partition to pay for its planning kernel.
+constexpr int32_t kShortList = 2048;
+constexpr int32_t kMostPlannedRows = 1 << 20;
+constexpr int kLeastBalancedSplits = 8;
+constexpr int kMostGroupCtas = 4;
+constexpr int32_t kManyTokens = 256;
+
+// The cost model, fitted on an H200.
+constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
+constexpr float kL2BytesPerMicrosecond = 5.5e6F;
+constexpr float kItemMicroseconds = 2.0F;
+constexpr float kItemQRowMicroseconds = 0.08F;
+constexpr int kTokensATile =
+    4;  // So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
+constexpr float kCombineMicroseconds = 2.0F;
+
+constexpr masks::MaskView kNoMask;
+
+float item_microseconds(const Variant& variant) {
+  return kItemMicroseconds + kItemQRowMicroseconds * static_cast<float>(variant.q_rows);
 }
 
-// Over a few rounds, no more CTA groups than keep the number of rounds; that often leaves room for a rehearsal.
-int32_t even_cta_groups(const Pass& pass, Range rows) {
-  constexpr int64_t kFewWaves = 8;
-  const int64_t items = int64_t{rows.size()} * pass.splits;
-  const int64_t waves = ceil_div(items, pass.cta_groups);
-  return waves <= kFewWaves ? static_cast<int32_t>(ceil_div(items, waves)) : pass.cta_groups;
+int32_t longest_list(const KeysView& keys, const masks::MaskView& mask) {
+  if (!keys.given) return 0;
+  if (keys.sparse) return keys.columns;
+  return std::min(keys.cache.capacity(), mask.widest_range());
 }
 
-Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
-                  Range rows) {
-  const Pass& pass = schedule.passes[pass_index];
-  Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
-  params.partition = {
-      .rows = rows,
-      .cta_groups = schedule.balanced ? pass.cta_groups : even_cta_groups(pass, rows),
-      .tile_keys = pass.variant.tile_keys,
-      .group_tokens = pass.group_tokens,
-      .splits = Divisor(pass.splits),
-      .least_split_tiles = pass.least_split_tiles,
-      .row_partials = schedule.row_partials,
-      .first_partial = pass_index == 0 ? 0 : schedule.passes[0].splits,
-      .item_cost = pass.item_tiles,
+int32_t most_tiles(const AttentionProblem& problem, const masks::MaskView& mask, int32_t tile_keys) {
+  return ceil_div(longest_list(problem.keys, mask), tile_keys) +
+         ceil_div(longest_list(problem.extra, kNoMask), tile_keys);
+}
+
+// One kernel reads one layout. With batch_invariant, the lists are packed one at a time.
+bool needs_two_passes(const AttentionProblem& problem) {
+  const CacheView& main = problem.keys.cache;
+  const CacheView& extra = problem.extra.cache;
+  return problem.extra.given &&
+         (main.layout != extra.layout || main.whole_cache_scale != extra.whole_cache_scale || problem.batch_invariant);
+}
+
+bool can_group_tokens(const AttentionProblem& problem) { return !problem.keys.sparse && !problem.extra.given; }
+
+bool wants_balance(const AttentionProblem& problem) {
+  if (problem.splits > 0 || problem.batch_invariant || problem.rows == 1 || problem.rows > kMostPlannedRows)
+    return false;
+  if (can_group_tokens(problem) && problem.rows > problem.batch.requests) return true;
+  const auto is_long = [](const KeysView& keys, const masks::MaskView& mask) {
+    return !keys.sparse && longest_list(keys, mask) > kShortList;
   };
-  if (schedule.balanced) {
-    params.partition.planned_rows = in_workspace<PlannedRow>(launch, schedule.workspace.planned_rows);
-    params.partition.planned_cta_groups = in_workspace<PlannedCtaGroup>(launch, schedule.workspace.planned_cta_groups);
-  }
-  params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxState>(launch, schedule.workspace.states),
-                     pass.group_tokens * problem.heads};
-  params.outer_acc = in_workspace<float>(launch, schedule.workspace.outer_acc);
-  params.outer_acc_floats = pass.outer_acc_floats;
-  params.heads = Divisor(problem.heads);
-  params.group_ctas = Divisor(pass.group_ctas);
-  params.paired = pass.paired;
-  const int cluster_size = pass.paired ? 2 : 1;
-  const bool has_idle_sm = params.partition.cta_groups + cluster_size <= pass.cta_groups;
-  params.warm_up_ctas = pass.variant.uses_pdl && has_idle_sm ? cluster_size : 0;
-  params.key_stages = ceil_div(pass.half_stages, 2);
-  params.half_stages = pass.half_stages;
-  params.two_term_queries = pass.two_term_queries;
-  params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
-  params.reads_keys_once =
-      problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
-  params.plainly_sparse = params.problem.is_plainly_sparse();
-  const KeysView& keys = params.problem.keys;
-  params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
-  params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
-  params.usual_split_keys =
-      round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.splits), pass.variant.tile_keys);
-  params.usual_split_pages = keys.cache.table_width / pass.splits;
-  return params;
+  return is_long(problem.keys, problem.mask) || is_long(problem.extra, kNoMask);
 }
 
-// Replaces the main keys by the list of those that are seen, so that gaps cannot move a key to another tile.
-Status pack_keys(const Launch& launch, const Schedule& schedule, Params& params) {
-  const Range rows = params.partition.rows;
-  const int64_t columns = schedule.packed_columns;
-  const PackedLists lists{
-      {in_workspace<int32_t>(launch, schedule.workspace.packed_indices) - rows.begin * columns, columns},
-      in_workspace<int32_t>(launch, schedule.workspace.packed_lengths) - rows.begin};
-  SPARSEMLA_TRY(pack_visible_keys(launch, params.problem, rows, lists));
-  KeysView& keys = params.problem.keys;
-  keys.sparse = true;
-  keys.indices = {lists.indices.data, columns};
-  keys.columns = schedule.packed_columns;
-  keys.lengths = lists.lengths;
-  return {};
+// The pass has no stages if the variant does not fit. Only the narrowest variant may make do with a single stage.
+Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest, int sm_count) {
+  Pass pass{.variant = variant};
+  const Segment& plain = problem.keys.cache.layout.plain;
+  if (variant.q_rows == 0 || (!variant.converts_queries && problem.dtype != plain.dtype)) return pass;
+  pass.two_term_queries = problem.dtype == DType::kFloat16 && plain.channels > 0 && plain.dtype == DType::kBFloat16;
+  const int fixed_bytes = variant.fixed_bytes + (pass.two_term_queries ? variant.second_term_bytes : 0);
+  const int half_bytes = variant.stage_bytes / 2;
+  const int halves = std::min((variant.shared_limit - fixed_bytes) / half_bytes, 2 * kMaxKeyStages);
+  if (halves >= (narrowest ? 2 : 4)) pass.half_stages = variant.halves_stages ? halves : halves / 2 * 2;
+  pass.shared_bytes = fixed_bytes + pass.half_stages * half_bytes;
+  pass.set_cta_group(problem.heads, sm_count);
+  return pass;
 }
 
-Status run_rows(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, Range rows) {
-  for (int index = 0; index < schedule.pass_count; ++index) {
-    const Pass& pass = schedule.passes[index];
-    Params params = params_for(problem, launch, schedule, index, rows);
-    if (schedule.balanced) SPARSEMLA_TRY(plan_work(launch, params));
-    if (pass.packs_keys) SPARSEMLA_TRY(pack_keys(launch, schedule, params));
-    const int blocks = params.warm_up_ctas + params.partition.cta_groups * pass.group_ctas;
-    SPARSEMLA_TRY(pass.variant.launch(launch, blocks, pass.shared_bytes, params));
-    if (index + 1 == schedule.pass_count && params.partition.combined_rows() > 0) {
-      SPARSEMLA_TRY(combine_partials(launch, params, schedule.usual_splits));
+// A CTA receives its peer's accumulators in its ring of stages, so it can have only one work item.
+bool can_pair(const AttentionProblem& problem, const Pass& pass) {
+  return pass.variant.combines_in_cluster && pass.splits == 2 && pass.group_ctas == 1 &&
+         problem.rows <= pass.cta_groups / 2 && !problem.batch_invariant;
+}
+
+class PassChooser {
+ public:
+  PassChooser(const AttentionProblem& problem, const Arch& arch, int sm_count)
+      : problem_(problem), multiprocessors_(sm_count) {
+    for (const Variant& variant : arch.attention_kernels(problem.keys.cache.layout)->variants) {
+      const Pass pass = fit(problem, variant, count_ == 0, sm_count);
+      if (pass.half_stages > 0) fitting_[count_++] = pass;
     }
   }
-  return {};
+
+  Pass balanced() const {
+    const int64_t requests = std::max(problem_.batch.requests, 1);
+    const auto usual_tokens = static_cast<int32_t>(ceil_div<int64_t>(problem_.rows, requests));
+    const int tokens = can_group_tokens(problem_) ? std::min(usual_tokens, kMaxGroupTokens) : 1;
+    Pass pass = narrowest_for(tokens * problem_.heads);
+    pass.item_tiles = static_cast<int>(std::lround(item_microseconds(pass.variant) / pass.variant.tile_microseconds));
+    if (!can_group_tokens(problem_)) return pass;
+    pass.group_tokens = std::clamp(pass.variant.q_rows / problem_.heads, 1, kMaxGroupTokens);
+    // CTAs that read the same keys together fetch them from memory once, but some idle if the token group is not full.
+    while (2 * pass.group_tokens <= kMaxGroupTokens && 2 * pass.group_ctas <= kMostGroupCtas &&
+           (usual_tokens >= kManyTokens || problem_.rows % (2 * pass.group_tokens * requests) == 0)) {
+      pass.group_tokens *= 2;
+      pass.set_cta_group(pass.group_tokens * problem_.heads, multiprocessors_);
+    }
+    pass.item_tiles += pass.group_tokens / kTokensATile;
+    return pass;
+  }
+
+  Pass invariant() const {
+    Pass pass = narrowest_for(problem_.heads);
+    pass.packs_keys = problem_.keys.sparse || !problem_.mask.is_interval();
+    if (problem_.splits > 0) {
+      pass.splits = problem_.splits;
+    } else {
+      pass.least_split_tiles = kInvariantSplitKeys / pass.variant.tile_keys;
+      pass.splits =
+          std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.least_split_tiles), 1,
+                     kInvariantSplits);
+    }
+    return pass;
+  }
+
+  Pass fastest_even() const {
+    Pass best = fitting_[0];
+    float best_time = kInfinity;
+    for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.q_rows < problem_.heads); ++i) {
+      Pass pass = fitting_[i];
+      const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
+      const auto consider = [&](int splits) {
+        pass.splits = splits;
+        const float time = microseconds(pass, tiles);
+        if (time < best_time) {
+          best = pass;
+          best_time = time;
+        }
+      };
+      if (problem_.splits > 0) {
+        consider(problem_.splits);
+        continue;
+      }
+      consider(1);
+      // Only the largest number of splits that fits in a whole number of waves can win.
+      for (int waves = 1; waves <= 4; ++waves) {
+        const int splits = std::clamp(waves * pass.cta_groups / problem_.rows, 1, tiles);
+        consider(ceil_div(tiles, ceil_div(tiles, splits)));
+      }
+    }
+    return best;
+  }
+
+ private:
+  Pass narrowest_for(int q_rows) const {
+    int index = 0;
+    while (index + 1 < count_ && fitting_[index].variant.q_rows < q_rows) ++index;
+    return fitting_[index];
+  }
+
+  float microseconds(const Pass& pass, int32_t tiles) const {
+    const Variant& variant = pass.variant;
+    const int64_t items = int64_t{problem_.rows} * pass.splits;
+    const auto waves = static_cast<float>(ceil_div(items, pass.cta_groups));
+    const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.cta_groups) * variant.stage_bytes);
+    const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
+                                 bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond});
+    const float time = waves * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.splits)));
+    if (pass.splits == 1) return time;
+    if (can_pair(problem_, pass)) return time + kCombineMicroseconds;
+    return time + kCombineMicroseconds +
+           static_cast<float>(2 * items * problem_.heads * partial_value_bytes(problem_)) / kL2BytesPerMicrosecond;
+  }
+
+  const AttentionProblem& problem_;
+  int multiprocessors_;
+  std::array<Pass, kMaxVariants> fitting_{};
+  int count_ = 0;
+};
+
+// This ignores the mask: the tokens of a group may see more keys together than any one does.
+int32_t outer_acc_floats(const AttentionProblem& problem, const Pass& pass) {
+  const Variant& variant = pass.variant;
+  if (ceil_div(most_tiles(problem, kNoMask, variant.tile_keys), pass.splits) <= kFlushKeys / variant.tile_keys)
+    return 0;
+  return (kOuterRowSums + variant.thread_accs) * kAccThreads;
 }
 
-using sm90::low_latency::Plan;
+Schedule choose_schedule(const AttentionProblem& problem, const Arch& arch, int sm_count) {
+  Schedule schedule;
+  schedule.pass_count = needs_two_passes(problem) ? 2 : 1;
+  schedule.balanced = schedule.pass_count == 1 && wants_balance(problem);
+  for (int index = 0; index < schedule.pass_count; ++index) {
+    const AttentionProblem subproblem = problem_of_pass(problem, schedule.pass_count, index);
+    const PassChooser chooser(subproblem, arch, sm_count);
+    Pass& pass = schedule.passes[index];
+    pass = schedule.balanced         ? chooser.balanced()
+           : problem.batch_invariant ? chooser.invariant()
+                                     : chooser.fastest_even();
+    pass.outer_acc_floats = outer_acc_floats(subproblem, pass);
+    schedule.row_partials += pass.splits;
+    if (pass.packs_keys)
+      schedule.packed_columns = std::max({schedule.packed_columns, longest_list(subproblem.keys, subproblem.mask), 1});
+  }
+  Pass& first = schedule.passes[0];
+  first.paired = schedule.pass_count == 1 && can_pair(problem, first);
+  if (first.paired || (schedule.row_partials == 1 && !problem.batch_invariant)) schedule.row_partials = 0;
 
-constexpr size_t kPartialQRowBytes = kMlaHead.value_width * sizeof(float) + sizeof(SoftmaxState);
-
-size_t partial_q_rows(const AttentionProblem& problem, const Plan& plan) {
-  return static_cast<size_t>(problem.rows) * plan.splits * problem.heads;
+  // A balanced row usually has two splits at most, but one long row among short ones has a split from every CTA group.
+  // That matters less where CTA groups are few.
+  const int least_splits = first.group_ctas > 1 ? 2 : kLeastBalancedSplits;
+  schedule.usual_splits = schedule.balanced
+                              ? std::max(first.cta_groups / ceil_div(problem.rows, first.group_tokens), least_splits)
+                              : schedule.row_partials;
+  size_workspace(problem, schedule);
+  return schedule;
 }
 
-Params short_params(const AttentionProblem& problem, const Launch& launch, const Plan& plan) {
-  auto* values = reinterpret_cast<float*>(launch.workspace);
-  auto* states = reinterpret_cast<SoftmaxState*>(values + partial_q_rows(problem, plan) * kMlaHead.value_width);
-  return {.problem = problem,
-          .partition = {.rows = {0, problem.rows}, .row_partials = plan.splits},
-          .partials = {values, states, problem.heads},
-          .heads = Divisor(problem.heads),
-          .two_term_queries = problem.dtype == DType::kFloat16 && problem.keys.cache.layout.plain.channels > 0,
-          .requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows)};
+bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
+  const Layout& layout = problem.keys.cache.layout;
+  return problem.splits == 0 && !problem.batch_invariant && problem.is_plainly_sparse() &&
+         (!problem.extra.given || problem.extra.cache.layout == layout) &&
+         arch.attention_kernels(layout)->launch_low_latency != nullptr;
 }
 
-std::optional<Plan> short_plan(const AttentionProblem& problem, const Kernels& kernels, int sm_count) {
-  return kernels.launch_short != nullptr ? sm90::low_latency::plan_for(problem, sm_count) : std::nullopt;
+// The low-latency kernel takes a call if all of its splits run at once, with at most four tiles each.
+std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem, const Arch& arch, int sm_count) {
+  using namespace low_latency;
+  if (!can_run_low_latency(problem, arch)) return {};
+  const int64_t keys = int64_t{problem.keys.columns} + problem.extra.columns;
+  const auto most_splits = [&](int q_rows) {
+    return sm_count / (int64_t{problem.rows} * ceil_div(problem.heads, q_rows));
+  };
+  // Narrower CTAs finish sooner but read each key more often, which pays while they have one tile each.
+  const bool narrow = problem.heads <= kFewestQRows || most_splits(kFewestQRows) * kTileKeys >= keys;
+  const int q_rows = narrow ? kFewestQRows : kMostQRows;
+  if (most_splits(q_rows) == 0) return {};
+  const int64_t split_keys = max_of<int64_t>(round_up(ceil_div(keys, most_splits(q_rows)), kHalfTileKeys), kTileKeys);
+  // A row that needs no split is faster in the general kernel, which then needs no combine.
+  if (split_keys > int64_t{kMostTiles} * kTileKeys || split_keys >= keys) return {};
+  return LowLatencyPlan{q_rows, static_cast<int32_t>(split_keys), static_cast<int32_t>(ceil_div(keys, split_keys))};
 }
 
 }  // namespace
 
-size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device) {
-  const int sm_count = device_info(device).sm_count;
-  const auto plan = short_plan(problem, kernels, sm_count);
-  const size_t short_bytes = plan ? partial_q_rows(problem, *plan) * kPartialQRowBytes : 0;
-  // Which kernel runs also depends on the caches' addresses, and the size must not.
-  return std::max(short_bytes, make_schedule(problem, kernels.variants, sm_count).workspace.bytes);
+Status supports(const AttentionProblem& problem, const Arch& arch) {
+  if (arch.attention_kernels(problem.keys.cache.layout) != nullptr &&
+      (!problem.extra.given || arch.attention_kernels(problem.extra.cache.layout) != nullptr)) {
+    return {};
+  }
+  return {StatusCode::kUnsupported, "it has no attention kernel for the cache's format"};
 }
 
-Status run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch) {
+size_t workspace_size(const AttentionProblem& problem, const Arch& arch, int device) {
+  const int sm_count = device_info(device).sm_count;
+  const auto plan = choose_low_latency(problem, arch, sm_count);
+  // Which of the two runs also depends on the caches' addresses, and the size must not.
+  return std::max(plan ? workspace_size(problem, *plan) : 0, choose_schedule(problem, arch, sm_count).workspace.bytes);
+}
+
+Status run(const AttentionProblem& problem, const Arch& arch, const Launch& launch) {
   const int sm_count = device_info(launch.device).sm_count;
-  const auto plan = short_plan(problem, kernels, sm_count);
+  const auto plan = choose_low_latency(problem, arch, sm_count);
   if (plan && problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned()) {
-    const Params params = short_params(problem, launch, *plan);
-    SPARSEMLA_TRY(kernels.launch_short(launch, params, *plan));
-    return combine_partials(launch, params, plan->splits);
+    return run(problem, *plan, *arch.attention_kernels(problem.keys.cache.layout), launch);
   }
-  const Schedule schedule = make_schedule(problem, kernels.variants, sm_count);
-  for (int32_t first = 0; first < problem.rows; first += schedule.launch_rows) {
-    SPARSEMLA_TRY(run_rows(problem, launch, schedule, {first, std::min(first + schedule.launch_rows, problem.rows)}));
-  }
-  return {};
+  return run(problem, choose_schedule(problem, arch, sm_count), launch);
 }
 
 }  // namespace sparsemla::gpu::attention

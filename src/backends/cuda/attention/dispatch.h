@@ -2,24 +2,20 @@
 #pragma once
 
 #include "backends/cuda/arch/arch.h"
-#include "backends/cuda/attention/low_latency/plan.h"
-#include "backends/cuda/attention/variant.h"
+#include "backends/cuda/attention/kernels.h"
 
 namespace sparsemla::gpu::attention {
 
-struct Kernels {
-  FindVariants variants = nullptr;
-  Status (*launch_short)(const Launch&, const Params&, const sm90::low_latency::Plan&) = nullptr;  // Optional.
-};
-
-size_t workspace_size(const AttentionProblem& problem, const Kernels& kernels, int device);
-Status run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch);
+Status supports(const AttentionProblem& problem, const Arch& arch);
+size_t workspace_size(const AttentionProblem& problem, const Arch& arch, int device);
+Status run(const AttentionProblem& problem, const Arch& arch, const Launch& launch);
 
 template <const Arch& kArch>
 inline constexpr Kernel<AttentionProblem> kKernel{
+    .supports = [](const AttentionProblem& problem) { return supports(problem, kArch); },
     .workspace_size = [](const AttentionProblem& problem,
-                         int device) { return workspace_size(problem, kArch.attention, device); },
-    .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, kArch.attention, launch); },
+                         int device) { return workspace_size(problem, kArch, device); },
+    .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, kArch, launch); },
 };
 
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);

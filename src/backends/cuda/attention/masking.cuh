@@ -1,11 +1,11 @@
-// Biases and partial tiles, applied to base-2 logits in the registers that the MMA left them in.
+// Biases and masks, applied to base-2 logits in the MMA's accumulators.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/producer/key_lookup.cuh"
-#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/attention/tile.cuh"
 
 namespace sparsemla::gpu::attention {
 
@@ -15,8 +15,8 @@ struct LogitCoord {
   int q_row;
 };
 
-// Replaces each logit by `update(i, logit)`. Registers cannot be indexed at run time, so they rotate past one copy of
-// it.
+// Replaces each logit by `update(i, logit)`. Registers cannot be indexed at run time, so the logits rotate past one
+// copy of `update`.
 template <int kCount, class Update>
 __device__ __forceinline__ void update_each(float (&logits)[kCount], const Update& update) {
 #pragma unroll 1
@@ -34,12 +34,12 @@ __device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& 
   const masks::MaskView& mask = params.problem.mask;
   const Token first = token_of_row(params.problem, item.first_row, guess_request(params, item.first_row));
   update_each(logits, [&](int i, float logit) {
-    const LogitCoord place = coord_of(i);
-    const int member = params.heads.quotient(place.q_row);
-    if (member >= item.tokens || ((header.seen_by[place.key] >> member) & 1) == 0) return logit;
+    const LogitCoord coord = coord_of(i);
+    const int member = params.heads.quotient(coord.q_row);
+    if (member >= item.tokens || ((header.seen_by[coord.key] >> member) & 1) == 0) return logit;
     const Token query{first.request, first.index + member};
     const float bias =
-        mask.bias(mask.bias_place(query, header.indices[place.key]), params.heads.remainder(place.q_row));
+        mask.bias(mask.bias_place(query, header.indices[coord.key]), params.heads.remainder(coord.q_row));
     return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
   });
 }
@@ -53,9 +53,9 @@ __device__ __forceinline__ void apply_mask(float (&logits)[kCount], const Params
   const float hidden = (flags & Header::kOverruns) != 0 ? kNaN : -kInfinity;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const LogitCoord place = coord_of(i);
-    const int member = min(params.heads.quotient(place.q_row), kMaxGroupTokens);
-    if (((header.seen_by[place.key] >> member) & 1) == 0) logits[i] = hidden;
+    const LogitCoord coord = coord_of(i);
+    const int member = min(params.heads.quotient(coord.q_row), kMaxGroupTokens);
+    if (((header.seen_by[coord.key] >> member) & 1) == 0) logits[i] = hidden;
   }
 }
 

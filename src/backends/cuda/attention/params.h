@@ -12,16 +12,17 @@ namespace sparsemla::gpu::attention {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-// A head's softmax so far, in base 2: the probs sum to `row_sum * 2^row_max`.
+// One Q row's online softmax, in base 2: the exponentials of its logits sum to `row_sum * 2^row_max`. row_max is only
+// near the largest logit.
 struct alignas(16) SoftmaxState {
   float row_max = 0.0F;
   float row_sum = 0.0F;
   float max_logit = 0.0F;  // The largest logit, if it was asked for.
 };
 
-// A partial has a Q row for each head of each token of a group. One with no row_sum holds zeros.
+// The result of one KV split has a Q row for each head of each token of a group. If its row_sum is 0, it holds zeros.
 struct Partials {
-  float* values = nullptr;  // [partials, partial_q_rows, 512], normalised.
+  float* values = nullptr;  // [partials, partial_q_rows, value width], normalised.
   SoftmaxState* states = nullptr;
   int32_t partial_q_rows = 0;
 
@@ -30,7 +31,8 @@ struct Partials {
   }
 };
 
-// See carry.cuh. A CTA's first kAccThreads threads have its accumulators, and up to kOuterRowSums row sums each.
+// See two_level_acc.cuh. A CTA's first kAccThreads threads have its accumulators, and up to kOuterRowSums row sums
+// each.
 inline constexpr int kFlushKeys = 65536;
 inline constexpr int kAccThreads = 256;
 inline constexpr int kOuterRowSums = 4;
@@ -44,16 +46,16 @@ struct Params {
   int32_t outer_acc_floats = 0;  // For each CTA; none unless an item can have more than kFlushKeys keys.
   Divisor heads;
   Divisor group_ctas;
-  int32_t warm_up_ctas = 0;  // None, one or a pair. They come before the CTA groups.
+  int32_t warm_up_ctas = 0;  // None, one or a cluster of two. They come first in the grid.
   int32_t key_stages = 0;
-  uint32_t half_stages = 0;  // Twice as many, or one fewer than that.
+  uint32_t half_stages = 0;  // 2 * key_stages, or one fewer.
   bool paired = false;       // The two splits of a row are combined within a cluster.
   bool plainly_sparse = false;
   bool two_term_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
-  bool reads_keys_once = false;  // Then they are the first to leave L2.
+  bool reads_keys_once = false;  // Then they are loaded with L2's evict-first policy.
 
-  // For guesses that only speed loads up.
+  // For prefetches. A wrong guess costs only time.
   bool guesses_first_loads = false;
   float requests_per_row = 0.0F;
   int32_t usual_split_keys = 0;

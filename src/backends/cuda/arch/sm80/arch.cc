@@ -9,11 +9,10 @@ struct AttentionTraits;
 
 namespace {
 
-constexpr attention::Kernels kAttention{.variants = attention::find_variants<AttentionTraits>};
-
 constexpr Arch kArch{
     .has_clusters = false,
-    .attention = kAttention,
+    .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
+                                                 Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
     .index_scores = index_scores,
     .score_rows = score_rows,
     .sample = sample,

@@ -1,9 +1,9 @@
-// The attention kernel's instructions on any GPU from Ampere on.
+// Attention on any GPU from Ampere on. ../attention_traits.cuh says what each member is for.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cuda/attention/general/storage.cuh"
+#include "backends/cuda/attention/tile.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/mma.cuh"
@@ -13,8 +13,7 @@ namespace sparsemla::gpu::sm80 {
 struct AttentionTraits {
   static constexpr int kTileKeys = 32;
   static constexpr int kSharedBytes = 99 * 1024;
-  static constexpr int kUpconvertShift =
-      8;  // Upconverted values are 2^8 too small: the two formats' exponent biases differ.
+  static constexpr int kUpconvertShift = 8;  // The exponent biases of f16 and e4m3 differ by 8.
   static constexpr bool kTma = false;
   static constexpr bool kPdl = false;
   static constexpr bool kClusters = false;
@@ -24,11 +23,11 @@ struct AttentionTraits {
 
   static constexpr int most_q_rows(bool quantized) { return quantized ? 32 : 16; }
   __host__ __device__ static constexpr int ctas_per_sm(int q_rows) { return q_rows == 16 ? 2 : 1; }
-  static constexpr gpu::attention::MmaSchedule qk_schedule(int /*q_rows*/) { return {1, 1}; }
-  static constexpr gpu::attention::MmaSchedule pv_schedule(int /*q_rows*/) { return {1, 2}; }
+  static constexpr attention::MmaSchedule qk_schedule(int /*q_rows*/) { return {1, 1}; }
+  static constexpr attention::MmaSchedule pv_schedule(int /*q_rows*/) { return {1, 2}; }
   static constexpr float tile_microseconds(int q_rows) { return q_rows == 32 ? 1.3F : 1.4F; }
 
-  template <gpu::attention::Role kRole, class Config>
+  template <attention::Role kRole, class Config>
   __device__ __forceinline__ static void set_registers() {}
 
   __device__ __forceinline__ static void upconvert(uint32_t bytes, uint32_t& first, uint32_t& second) {
@@ -48,29 +47,28 @@ struct AttentionTraits {
   };
 
   template <int kQRows>
-  __device__ __forceinline__ static FragmentB<kQRows> operand_b(gpu::SharedAddress operands, int offset) {
-    const int q_row = gpu::lane_index() % 8;
-    const int piece = (offset % 128 / 16 + gpu::lane_index() / 8) ^ q_row;
-    const gpu::SharedAddress lane_row = operands + offset / 128 * 128 + q_row * 128 + piece * 16;
-    FragmentB<kQRows> columns;
+  __device__ __forceinline__ static FragmentB<kQRows> operand_b(SharedAddress operands, int offset) {
+    const int q_row = lane_index() % 8;
+    const int piece = (offset % 128 / 16 + lane_index() / 8) ^ q_row;
+    const SharedAddress lane_row = operands + offset / 128 * 128 + q_row * 128 + piece * 16;
+    FragmentB<kQRows> b;
 #pragma unroll
-    for (int block = 0; block < kQRows / 8; ++block)
-      ptx::ldmatrix_x4(columns.blocks[block], lane_row + block * 8 * 128);
-    return columns;
+    for (int block = 0; block < kQRows / 8; ++block) ptx::ldmatrix_x4(b.blocks[block], lane_row + block * 8 * 128);
+    return b;
   }
 
   __device__ __forceinline__ static void begin_batch() {}
   __device__ __forceinline__ static void commit_batch() {}
 
   template <DType kType, int kAccs>
-  __device__ __forceinline__ static void mma(float (&acc)[kAccs], const gpu::attention::FragmentA& rows,
-                                             const FragmentB<2 * kAccs>& columns, bool overwrite = false) {
+  __device__ __forceinline__ static void mma(float (&acc)[kAccs], const attention::FragmentA& a,
+                                             const FragmentB<2 * kAccs>& b, bool overwrite = false) {
 #pragma unroll
     for (float& sum : acc) sum = overwrite ? 0.0F : sum;
 #pragma unroll
     for (int block = 0; block < kAccs / 4; ++block) {
-      ptx::mma_m16n8k16<kType>(acc + 4 * block, rows.blocks[0], columns.blocks[block][0], columns.blocks[block][1]);
-      ptx::mma_m16n8k16<kType>(acc + 4 * block, rows.blocks[1], columns.blocks[block][2], columns.blocks[block][3]);
+      ptx::mma_m16n8k16<kType>(acc + 4 * block, a.blocks[0], b.blocks[block][0], b.blocks[block][1]);
+      ptx::mma_m16n8k16<kType>(acc + 4 * block, a.blocks[1], b.blocks[block][2], b.blocks[block][3]);
     }
   }
 
@@ -78,8 +76,8 @@ struct AttentionTraits {
   __device__ __forceinline__ static void wait_mmas(float (&/*acc*/)[kAccs]) {}
 
   template <int kQRows>
-  __device__ __forceinline__ static void store_q_row_set(gpu::attention::Operand<kQRows>& operand, int first_q_row,
-                                                         int lane, const uint32_t (&pairs)[2]) {
+  __device__ __forceinline__ static void store_q_row_set(attention::Operand<kQRows>& operand, int first_q_row, int lane,
+                                                         const uint32_t (&pairs)[2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       (&operand.piece(first_q_row + (lane / 4 & 6), 2 * i + lane / 4 % 2).x)[lane % 4] = ptx::movmatrix_trans(pairs[i]);
@@ -88,7 +86,7 @@ struct AttentionTraits {
   __device__ __forceinline__ static void publish_operands() {}
 
  private:
-  // The selector extends two bytes by their signs; the shift then Q rows their fields up with f16's.
+  // The selector sign-extends two bytes, and the shift aligns their fields with those of f16.
   template <int kSelector>
   __device__ __forceinline__ static uint32_t upconvert_pair(uint32_t bytes) {
     const uint32_t extended = ptx::prmt<kSelector>(bytes);

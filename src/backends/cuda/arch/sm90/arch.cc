@@ -1,7 +1,6 @@
 // Hopper: wgmma, TMA and clusters.
 #include "backends/cuda/arch/kernel_table.h"
-#include "backends/cuda/attention/low_latency/plan.h"
-#include "backends/cuda/attention/variants_sm90.h"
+#include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/index_scores/sm90/index_scores.h"
 #include "backends/cuda/sampling/sm90/sample.h"
 
@@ -11,11 +10,10 @@ struct AttentionTraits;
 
 namespace {
 
-constexpr attention::Kernels kAttention{.variants = attention_variants, .launch_short = low_latency::launch_splits};
-
 constexpr Arch kArch{
     .has_clusters = true,
-    .attention = kAttention,
+    .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
+                                                 Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
     .index_scores = index_scores,
     .score_rows = score_rows,
     .sample = sample,

@@ -1,10 +1,10 @@
-// The attention kernel's instructions on Hopper.
+// Attention on Hopper. ../attention_traits.cuh says what each member is for.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/producer/row_copies.cuh"
+#include "backends/cuda/attention/tile.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/mma.cuh"
@@ -16,8 +16,8 @@
 namespace sparsemla::gpu::sm90 {
 
 struct AttentionTraits {
-  using MmaSchedule = gpu::attention::MmaSchedule;
-  using Role = gpu::attention::Role;
+  using MmaSchedule = attention::MmaSchedule;
+  using Role = attention::Role;
 
   static constexpr int kTileKeys = 64;
   static constexpr int kSharedBytes = 227 * 1024;
@@ -27,18 +27,20 @@ struct AttentionTraits {
   static constexpr bool kClusters = true;
   static constexpr bool kWgmma = true;
   static constexpr int kSpareRegisters = 64;
-  static constexpr int kQRowsAtOnce = 2;  // Of the queries that a warp converts.
+  static constexpr int kQRowsAtOnce = 2;
 
   // Two tiles of 16-bit rows leave no room for 64 Q rows.
   static constexpr int most_q_rows(bool quantized) { return quantized ? 64 : 32; }
   __host__ __device__ static constexpr int ctas_per_sm(int /*q_rows*/) { return 1; }
-  // Each batch of MMAs costs a fence and a wait, and its rows' registers.
+  // A larger batch saves fences and waits, but holds more A operands in registers.
   static constexpr MmaSchedule qk_schedule(int q_rows) { return q_rows == 64 ? MmaSchedule{1, 2} : MmaSchedule{2, 8}; }
   static constexpr MmaSchedule pv_schedule(int q_rows) { return q_rows == 64 ? MmaSchedule{1, 2} : MmaSchedule{2, 4}; }
   static constexpr float tile_microseconds(int q_rows) { return q_rows == 64 ? 2.05F : q_rows == 32 ? 1.55F : 1.35F; }
 
-  // Every thread starts with 128. With 64 Q rows the QK consumers need 104 to upconvert a step during the MMAs of the
-  // last.
+  static constexpr float kWideTileMicroseconds = 1.7F;
+
+  // The launch gives each of the 512 threads 128 registers. With 64 Q rows, the QK consumer needs 104 to upconvert one
+  // step while the MMAs of the step before still run.
   template <Role kRole, class Config>
   __device__ __forceinline__ static void set_registers() {
     constexpr int kProducer = Config::kQRows < 64 ? 64 : 56;
@@ -52,20 +54,20 @@ struct AttentionTraits {
     }
   }
 
-  // For a whole warp. One lane starts all the copies, since copies from several compile to a loop that waits for each.
+  // For a whole warp. One lane issues all the TMA loads: from several lanes they compile to a loop that waits for each.
   template <class Row>
-  __device__ __forceinline__ static void copy_rows(gpu::SharedAddress to, const gpu::attention::WarpRows& rows,
-                                                   gpu::Mbarrier& full, bool read_once) {
+  __device__ __forceinline__ static void copy_rows(SharedAddress to, const attention::WarpRows& rows, Mbarrier& full,
+                                                   bool read_once) {
     constexpr int kAtOnce = 4;
-    constexpr int kRows = gpu::attention::kWarpKeys;
+    constexpr int kRows = attention::kWarpKeys;
     const uint64_t policy = ptx::l2_policy(!read_once);
-    const std::byte* own = rows.values(gpu::lane_index());
+    const std::byte* own = rows.values(lane_index());
     if (ptx::elect_one()) full.expect_tx(Row::kCopiedBytes * kRows);
 #pragma unroll
     for (int first = 0; first < kRows; first += kAtOnce) {
       const std::byte* from[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) from[i] = gpu::pointer_of_lane(own, first + i);
+      for (int i = 0; i < kAtOnce; ++i) from[i] = pointer_of_lane(own, first + i);
       if (ptx::elect_one()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
@@ -75,8 +77,8 @@ struct AttentionTraits {
   }
 
   // By any lanes, before they arrive on `full`.
-  __device__ __forceinline__ static void copy_bytes(gpu::SharedAddress to, const void* from, uint32_t bytes,
-                                                    gpu::Mbarrier& full) {
+  __device__ __forceinline__ static void copy_bytes(SharedAddress to, const void* from, uint32_t bytes,
+                                                    Mbarrier& full) {
     full.expect_tx(bytes);
     ptx::tma_load_1d(to, from, bytes, full, ptx::l2_policy(true));
   }
@@ -86,30 +88,30 @@ struct AttentionTraits {
     ptx::e4m3x4_to_f16x2(bytes, first, second);
   }
 
-  // Bytes 0 and 2, then bytes 1 and 3. It names a value made `earlier` only so as to run after it: ptxas would move the
-  // shuffle right behind the load of the bytes, and wait there.
+  // Bytes 0 and 2, then bytes 1 and 3. `earlier` is only a false dependency. Without it, ptxas 13.0 moves the permute
+  // right behind the load of the bytes, and stalls there.
   __device__ __forceinline__ static void upconvert_interleaved(uint32_t bytes, uint32_t earlier, uint32_t& first,
                                                                uint32_t& second) {
     upconvert(ptx::prmt<0x3120>(bytes, earlier), first, second);
   }
 
-  // The right side of an MMA: 32 values of each Q row, from `offset` bytes past `operands`.
+  // A B operand: 32 values of each Q row, from `offset` bytes past `operands`.
   template <int kQRows>
-  __device__ __forceinline__ static uint64_t operand_b(gpu::SharedAddress operands, int offset) {
+  __device__ __forceinline__ static uint64_t operand_b(SharedAddress operands, int offset) {
     return ptx::opaque_swizzled_descriptor(operands) + offset / 16;
   }
 
   __device__ __forceinline__ static void begin_batch() { ptx::wgmma_fence(); }
 
-  // Starts accumulators += rows x columns.
+  // Starts acc += A B.
   template <DType kType, int kAccs>
-  __device__ __forceinline__ static void mma(float (&acc)[kAccs], const gpu::attention::FragmentA& rows,
-                                             uint64_t columns, bool overwrite = false) {
-    ptx::wgmma_rs<kType>(acc, rows.blocks[0], columns, overwrite);
-    ptx::wgmma_rs<kType>(acc, rows.blocks[1], columns + 32 / 16, false);
+  __device__ __forceinline__ static void mma(float (&acc)[kAccs], const attention::FragmentA& a, uint64_t b,
+                                             bool overwrite = false) {
+    ptx::wgmma_rs<kType>(acc, a.blocks[0], b, overwrite);
+    ptx::wgmma_rs<kType>(acc, a.blocks[1], b + 32 / 16, false);
   }
 
-  // Waits for the batch before this one, so that the registers of its rows can be reused.
+  // Waits for the batch before this one, so that the registers of its A operands can be reused.
   __device__ __forceinline__ static void commit_batch() {
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
@@ -123,14 +125,12 @@ struct AttentionTraits {
 
   // Lane 4r + a holds keys r and r + 8 of every 16, for Q row `first_q_row` + 2a.
   template <int kQRows>
-  __device__ __forceinline__ static void store_q_row_set(gpu::attention::Operand<kQRows>& operand, int first_q_row,
-                                                         int lane, const uint32_t (&pairs)[4]) {
-    const gpu::SharedAddress row =
-        gpu::shared_address(&operand.piece(first_q_row + (lane & 6), lane / 8 * 2 + lane % 2));
+  __device__ __forceinline__ static void store_q_row_set(attention::Operand<kQRows>& operand, int first_q_row, int lane,
+                                                         const uint32_t (&pairs)[4]) {
+    const SharedAddress row = shared_address(&operand.piece(first_q_row + (lane & 6), lane / 8 * 2 + lane % 2));
     ptx::stmatrix_x4_trans(row, pairs);
   }
 
-  // Comes between writing an operand and the barrier that hands it over.
   __device__ __forceinline__ static void publish_operands() { ptx::fence_proxy_async(); }
 };
 

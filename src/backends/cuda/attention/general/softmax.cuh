@@ -1,19 +1,19 @@
-// The online softmax of one item, in base 2, for the Q rows of one adding warp.
+// The online softmax of one work item, in base 2, for the Q rows of one warp of a PV consumer.
 //
-// A prob is 2^(logit + key's exponent - row_max): the key's scale rides in its prob, so that f16 spends its
-// range on the keys that matter to the output. A Q row's row_max moves only when a prob would overflow, which
-// spares nearly every tile the maximum across lanes and the rescaling of the accumulators.
+// A prob is 2^(logit + key's exponent - row_max). It includes the key's scale, so that f16 spends its range on the keys
+// that matter to the output. row_max is raised only when a prob would overflow f16, as in FlashAttention-4's
+// conditional rescaling. That spares nearly every tile the maximum across lanes and the rescaling of the accumulators.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cuda/attention/carry.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
-#include "backends/cuda/attention/totals.cuh"
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/attention/two_level_acc.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/pairs.cuh"
 
-namespace sparsemla::gpu::attention {
+namespace sparsemla::gpu::attention::general {
 
 template <class Config>
 class Softmax {
@@ -23,7 +23,7 @@ class Softmax {
 
   static_assert(kSets <= kOuterRowSums);
 
-  // Keys with exponents of their own have row sums that already shrink as their values grow.
+  // Keys with their own exponents need no shift, since row_sum already shrinks as their values grow.
   static constexpr int kRowSumShift = Row::kGroupScales ? 0 : kProbShift;
   static constexpr int kPlainShift = Row::kPlainType == DType::kBFloat16 ? kRowSumShift : 0;
 
@@ -31,7 +31,7 @@ class Softmax {
   using TwoLevel = TwoLevelAcc<Config::kTileKeys>;
 
  public:
-  // What puts the value accumulators in the units of the row_sum that `finish` returns.
+  // What puts the accumulators in the units of the row_sum that `finish` returns.
   __device__ __forceinline__ static float acc_unit() { return power_of_two(kPlainShift - kRowSumShift); }
 
   __device__ __forceinline__ Softmax(Storage<Config>& shared, const ThreadCoord& coord)
@@ -43,7 +43,7 @@ class Softmax {
     if (owns_q_row()) shared_.max_logits[own_q_row()] = -kInfinity;
   }
 
-  // One lane looks after each Q row's result.
+  // One lane holds each Q row's final state.
   __device__ __forceinline__ bool owns_q_row() const { return has_q_rows() && coord_.row() < kSets; }
   __device__ __forceinline__ int own_q_row() const { return first_q_row(coord_.row()) + coord_.column(); }
 
@@ -72,7 +72,7 @@ class Softmax {
     const bool moved = raise_row_maxima(params, two_level, values, rescalings);
     const Probs probs = exponentiate(values, inverses);
 
-    // A warp takes its logits only after adding the tile before, so this also frees the probs.
+    // A warp takes its logits only after its PV MMAs of the tile before, so this wait also frees the buffer of probs.
     handover.taken.wait(handover_parity);
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
@@ -82,7 +82,7 @@ class Softmax {
       if (coord_.row() == 0) shared_.rescalings[first_q_row(set) + coord_.column()] = rescalings[set];
     }
     Config::Traits::publish_operands();
-    // No row_sum is negative. Asking makes ptxas sum them here, and not hold the probs during the MMAs.
+    // No row_sum is negative. The test makes ptxas 13.0 add them up here, instead of holding the probs during the MMAs.
     return moved | (states_[0].row_sum + states_[kSets - 1].row_sum < 0.0F);
   }
 
@@ -90,7 +90,7 @@ class Softmax {
     if (has_q_rows()) TwoLevel::template add_to<kSets>(params, 0, row_sums());
   }
 
-  // Returns the totals of `own_q_row`, where there is one.
+  // Returns the state of `own_q_row`, if the thread owns one.
   __device__ __forceinline__ SoftmaxState finish() const {
     SoftmaxState own;
 #pragma unroll
@@ -222,4 +222,4 @@ class Softmax {
   State states_[kSets];
 };
 
-}  // namespace sparsemla::gpu::attention
+}  // namespace sparsemla::gpu::attention::general

@@ -1,51 +1,18 @@
-// The shared memory of an attention CTA.
+// The general kernel's shared memory, and the software pipeline that both of its MMAs use.
 #pragma once
 
 #include <cstdint>
 
-#include "backends/cuda/attention/general/config.cuh"
-#include "backends/cuda/attention/seat.cuh"
-#include "backends/cuda/attention/variant.h"
+#include "backends/cuda/attention/epilogue.cuh"
+#include "backends/cuda/attention/kernels.h"
+#include "backends/cuda/attention/tile.cuh"
 #include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/ptx/barrier.cuh"
 
-namespace sparsemla::gpu::attention {
+namespace sparsemla::gpu::attention::general {
 
-// The right-hand side of an MMA: 64 16-bit values for each Q row, swizzled against bank conflicts.
-template <int kQRows>
-struct alignas(1024) Operand {
-  uint4 pieces[kQRows][8];
-
-  __device__ __forceinline__ uint4& piece(int q_row, int index) { return pieces[q_row][index ^ (q_row % 8)]; }
-};
-
-// What the producers tell the others about a tile of keys.
-template <int kTileKeys>
-struct TileHeader {
-  // Each producer writes a byte of its own, so a flag is one bit of every byte.
-  enum Flag : uint32_t {
-    kSomeKeySeen = 0x01010101,
-    kSomeKeyHidden = 2 * kSomeKeySeen,
-    kBiased = 4 * kSomeKeySeen,
-    kLastOfItem = 8 * kSomeKeySeen,
-    kWrittenByThreads = 16 * kSomeKeySeen,  // The tensor cores may read it only after a proxy fence.
-    kOverruns = 32 * kSomeKeySeen           // The item's only tile, whose logits become NaN.
-  };
-
-  alignas(4) uint8_t warp_flags[kTileKeys / kWarpKeys];
-  uint8_t seen_by[kTileKeys];
-  int32_t indices[kTileKeys];  // For biases.
-
-  __device__ __forceinline__ uint32_t flags() const {
-    uint32_t all = 0;
-    memcpy(&all, __builtin_assume_aligned(warp_flags, 4), sizeof(warp_flags));
-    return all;
-  }
-};
-
-// The QK consumers fill this once all PV consumers have arrived on `taken`. Each pair is for the keys of a lane's two
-// rows.
+// The QK consumer fills this once both PV consumers have arrived on `taken`. Each pair is for a lane's two keys.
 template <class Config>
 struct Handover {
   float2 logits[Config::kQRowSets][Config::kRoleWarps][kWarpSize];  // In base 2, each plus its key's exponent.
@@ -59,14 +26,8 @@ struct alignas(16) GroupScales {
   uint16_t halves[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
 };
 
-// Where a Q row's accumulators go, and what they are multiplied by on the way.
-struct alignas(16) OutputRow {
-  std::byte* channels;  // Null if nowhere.
-  float factor;
-};
-
-// A tile's place in the ring. Its barriers and header go by `stage`. Where the ring has an odd number of half stages,
-// its rows lie in two of those from `half` on.
+// A tile's position in the ring. `stage` indexes its barriers and its header. If the ring has an odd number of half
+// stages, its rows lie in the two halves from `half` on.
 struct TilePosition : PipelineState {
   uint32_t half = 0;
 
@@ -82,18 +43,18 @@ struct Storage {
   using Row = typename Config::Row;
   using QRows = Operand<Config::kQRows>;
 
-  // The PV consumers fill these from the ring and arrive on `queries_converted`, which the QK consumers await.
+  // The PV consumers fill these from the ring and arrive on `queries_converted`, which the QK consumer awaits.
   QRows queries[Row::kChunks];
 
   // The PV consumers alone write and read these.
   QRows probs[Config::kProbTypes];
   alignas(16) float rescalings[Config::kQRows];
   float max_logits[Config::kQRows];
-  WorkItem pv_items[2];  // In turn. Registers are short.
+  WorkItem pv_items[2];  // The current and the previous one, in turn. They are here to save registers.
   OutputRow output_rows[Config::kQRows];
 
-  // The producers fill a stage of `key_ring`. The QK consumers await it, add its scales and arrive on `scored`; the PV
-  // consumers await that, and free the stage.
+  // The producer fills a stage of `key_ring`. The QK consumer awaits it, adds the group scales and arrives on `scored`.
+  // The PV consumers await that, and free the stage.
   TileHeader<Config::kTileKeys> headers[kMaxKeyStages];
   GroupScales<Config> group_scales[kMaxKeyStages];
   Pipeline<kMaxKeyStages> key_ring;
@@ -101,15 +62,16 @@ struct Storage {
   Handover<Config> handover;
   uint32_t spare[kWarpSize];
 
-  alignas(16) float logit_factors[Config::kQRows];  // They belong to the queries.
+  alignas(16) float logit_factors[Config::kQRows];  // One for each Q row: the softmax scale, with the query's own
+                                                    // scaling undone.
   Mbarrier queries_converted;
 
-  // What the partner sends. Its accumulators land in the ring.
+  // What the cluster's other CTA sends. Its accumulators land in the ring.
   SoftmaxState peer_states[Config::Traits::kClusters ? Config::kQRows : 1];
   Mailbox state_mailbox;
   Mailbox acc_mailbox;
 
-  // Behind this struct come the second terms of split queries, if any, and then the key stages.
+  // Behind this struct come the second terms of two-term queries, if any, and then the ring of stages.
   static constexpr int kSecondTermBytes = Row::kPlainChunks * Config::kOperandBytes;
 
   __device__ __forceinline__ QRows* second_terms() { return reinterpret_cast<QRows*>(this + 1); }
@@ -145,11 +107,45 @@ struct Storage {
     state_mailbox.open();
     acc_mailbox.open();
     state_mailbox.expect(sizeof(peer_states));
-    acc_mailbox.expect(Config::kQRows * kMlaHead.value_width / kPvConsumers * sizeof(float));
+    acc_mailbox.expect(Config::kQRows * Config::Row::kValueWidth / kPvConsumers * sizeof(float));
   }
 };
 
 template <class Config>
 using PvBarrier = NamedBarrier<1, Config::kPvWarps * kWarpSize>;
 
-}  // namespace sparsemla::gpu::attention
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
+// A run of MMAs whose A operands pass through registers. A step is 32 deep in K.
+//
+// `read(step)` starts a step's loads. It runs some steps early, since shared memory is slow while the tensor cores read
+// it. `prepare(step, loaded)` makes the A operand, and `multiply(step, a)` starts the MMA. `meanwhile()` runs while the
+// first loads are in flight.
+template <class Config, int kSteps, MmaSchedule kSchedule, class Read, class Prepare, class Multiply,
+          class Meanwhile = Nothing>
+__device__ __forceinline__ void pipeline_mmas(const Read& read, const Prepare& prepare, const Multiply& multiply,
+                                              const Meanwhile& meanwhile = {}) {
+  constexpr int kBatch = kSchedule.batch;
+  constexpr int kAhead = kSchedule.ahead;
+  static_assert(kSteps % kBatch == 0 && kAhead >= kBatch);
+  decltype(read(0)) loaded[kSteps];
+#pragma unroll
+  for (int step = 0; step < min_of(kAhead, kSteps); ++step) loaded[step] = read(step);
+  meanwhile();
+#pragma unroll
+  for (int first = 0; first < kSteps; first += kBatch) {
+    FragmentA rows[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) rows[i] = prepare(first + i, loaded[first + i]);
+#pragma unroll
+    for (int step = first + kAhead; step < min_of(first + kAhead + kBatch, kSteps); ++step) loaded[step] = read(step);
+    Config::Traits::begin_batch();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) multiply(first + i, rows[i]);
+    Config::Traits::commit_batch();
+  }
+}
+
+}  // namespace sparsemla::gpu::attention::general

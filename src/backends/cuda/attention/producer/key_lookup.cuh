@@ -1,4 +1,4 @@
-// From a key's index to its place in the cache, without a branch, so that the loads start as early as they can.
+// From a place in a row's list to the key's address. No branch precedes a load, so that each starts as early as it can.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/ptx/memory.cuh"
+#include "backends/group_keys.h"
 
 namespace sparsemla::gpu::attention {
 
@@ -28,13 +29,79 @@ __device__ __forceinline__ bool names_a_key(const KeysView& keys, const Request&
   return (index >= 0) & (index < (keys.physical ? slots : logical_limit));
 }
 
-// The page is -1 unless `wanted`, which needs `names_a_key`. Otherwise it is as the table has it, and may not exist.
+// The page is -1 unless `wanted`, which requires `names_a_key`. Otherwise it is the table's entry, and may not exist.
 __device__ __forceinline__ Entry read_entry(const KeysView& keys, const Request& request, int32_t index, bool wanted) {
   const CacheView& cache = keys.cache;
   const int32_t safe_index = wanted ? index : 0;
   const int32_t column = cache.page_size.quotient(safe_index);
   const int32_t* page_id = cache.page_table + request.index * cache.table_stride + column;
   return {ptx::load_or(wanted & !keys.physical, page_id, wanted ? column : -1), cache.page_size.remainder(safe_index)};
+}
+
+// The keys of one row of a plainly sparse problem. It answers as GroupKeys does, in far fewer instructions.
+class RowLists {
+ public:
+  RowLists() = default;
+
+  // For a whole warp.
+  __device__ __forceinline__ RowLists(const Params& params, int32_t row) {
+    const AttentionProblem& problem = params.problem;
+    const int32_t main_length = ptx::load_or(problem.keys.lengths != nullptr, problem.keys.lengths + row, INT32_MAX);
+    const int32_t extra_length = ptx::load_or(problem.extra.lengths != nullptr, problem.extra.lengths + row, INT32_MAX);
+    token_ = token_of_row(problem, row, guess_request(params, row));
+    main_places_ = token_.is_padding() ? 0 : clamp_to(main_length, 0, problem.keys.columns);
+    extra_places_ = token_.is_padding() ? 0 : clamp_to(extra_length, 0, problem.extra.columns);
+  }
+
+  __device__ __forceinline__ Token token(int32_t /*member*/) const { return token_; }
+  __device__ __forceinline__ static uint32_t all_tokens() { return 1; }
+
+  __device__ __forceinline__ int32_t tiles(int32_t tile_keys) const {
+    return count_tiles({0, main_places_}, extra_places_, tile_keys);
+  }
+
+  __device__ __forceinline__ KeyTile tile(int32_t index, int32_t tile_keys) const {
+    return find_tile({0, main_places_}, extra_places_, index, tile_keys);
+  }
+
+  __device__ __forceinline__ uint32_t seen_by(const AttentionProblem& problem, int32_t index) const {
+    return problem.mask.shows_all() | (index < token_.visible());
+  }
+
+ private:
+  Token token_;
+  int32_t main_places_ = 0;
+  int32_t extra_places_ = 0;
+};
+
+// Four dependent loads lie between a work item and its first keys: its request, its length, its indices and their page
+// ids. Guessing that requests are alike, lists full and indices evenly spread lets a warp prefetch all of them at once.
+//
+// Returns one word that the lane expects the producer to read for an item of an even partition, or null. The first
+// lanes take single values, the next 32-byte sectors of the list, and the rest sectors of the page table.
+__device__ __forceinline__ const int32_t* guess_first_load(const Params& params, const WorkItem& item, int lane) {
+  constexpr int kSectorWords = 8;
+  constexpr int kFirstListLane = 5;
+  constexpr int kFirstTableLane = kFirstListLane + 16;
+  const AttentionProblem& problem = params.problem;
+  if (lane < 2) {
+    const int32_t* lengths = lane == 0 ? problem.keys.lengths : problem.extra.lengths;
+    return lengths != nullptr ? lengths + item.first_row : nullptr;
+  }
+  if (lane >= kFirstListLane && lane < kFirstTableLane) {
+    const int32_t place = item.share.begin * params.usual_split_keys + (lane - kFirstListLane) * kSectorWords;
+    const bool extra = place >= problem.keys.columns;
+    const KeysView& keys = extra ? problem.extra : problem.keys;
+    const int32_t column = extra ? place - problem.keys.columns : place;
+    return column < keys.columns ? keys.indices.row(item.first_row) + column : nullptr;
+  }
+  if (!problem.batch.given() || problem.batch.requests == 0) return nullptr;
+  const int32_t request = guess_request(params, item.first_row);
+  if (lane < kFirstListLane)
+    return lane == 2 ? problem.batch.cache_lengths + request : problem.batch.row_offsets + request + lane % 2;
+  const CacheView& cache = problem.keys.cache;
+  const int32_t column = item.share.begin * params.usual_split_pages + (lane - kFirstTableLane - 2) * kSectorWords;
+  return column >= 0 && column < cache.table_width ? cache.page_table + request * cache.table_stride + column : nullptr;
 }
 
 }  // namespace sparsemla::gpu::attention

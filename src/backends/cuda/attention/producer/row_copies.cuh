@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/attention/general/config.cuh"
+#include "backends/cuda/attention/tile.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "formats/cache_view.h"
@@ -20,8 +20,8 @@ struct RowAddress {
   const std::byte* scales;
 };
 
-// Lanes `first_lane` and on hold the rows' places. A row whose bit of `wanted` is clear is not read, but filled with
-// zeros.
+// The 16 lanes from `first_lane` on hold the rows' addresses. A row whose bit of `wanted` is clear is not read, but
+// filled with zeros.
 struct WarpRows {
   RowAddress own;
   int first_lane;
@@ -38,7 +38,7 @@ struct WarpRows {
 template <class Config>
 __device__ __forceinline__ void copy_aligned_rows(SharedAddress to, const WarpRows& rows, int lane) {
   constexpr int kBytes = Config::Row::kCopiedBytes;
-  // Where rows are whole cache Q rows, 8 lanes a row leave none idle. Otherwise fewer, longer runs split fewer sectors.
+  // Where rows are whole cache lines, 8 lanes a row leave none idle. Otherwise fewer, longer runs split fewer sectors.
   constexpr int kRowLanes = kBytes % 128 == 0 ? 8 : kWarpSize;
   const int lane_offset = lane % kRowLanes * 16;
 #pragma unroll 4

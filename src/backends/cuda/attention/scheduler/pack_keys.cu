@@ -1,5 +1,5 @@
+#include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/scheduler/block_scan.cuh"
-#include "backends/cuda/attention/steps.h"
 
 namespace sparsemla::gpu::attention {
 namespace {

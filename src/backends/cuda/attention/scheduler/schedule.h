@@ -1,14 +1,14 @@
-// How one attention call is run, decided on the host from its shapes alone.
+// How one attention call is run: its launches, their parameters and the workspace. dispatch.cc makes the choices.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/attention/variant.h"
+#include "backends/cuda/attention/kernels.h"
 
 namespace sparsemla::gpu::attention {
 
-// One launch of the attention kernel for each wave of rows.
+// One launch of an attention kernel for every `launch_rows` rows.
 struct Pass {
   Variant variant;
   bool two_term_queries = false;
@@ -19,7 +19,7 @@ struct Pass {
   int group_tokens = 1;
   int splits = 1;
   int least_split_tiles = 1;
-  int item_tiles = 0;            // What starting and finishing an item costs.
+  int item_tiles = 0;            // What starting and finishing a work item costs, in tiles.
   int32_t outer_acc_floats = 0;  // For each CTA.
   bool packs_keys = false;
   bool paired = false;
@@ -49,13 +49,24 @@ struct Schedule {
   int usual_splits = 1;
   int32_t row_partials = 0;
   int32_t packed_columns = 0;
-  int32_t launch_rows = 0;  // Rows go in waves where their scratch would pass the workspace's limit.
+  int32_t launch_rows = 0;  // Fewer than all if the workspace would pass its limit.
   WorkspaceMap workspace;
 };
 
-Schedule make_schedule(const AttentionProblem& problem, FindVariants find_variants, int sm_count);
+// Of one Q row of a partial.
+inline size_t partial_value_bytes(const AttentionProblem& problem) {
+  return problem.head_shape().value_width * sizeof(float);
+}
 
-// The split of `problem` that one pass computes.
+// What one pass computes of `problem`.
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass);
+
+// Fills in `launch_rows` and `workspace`.
+void size_workspace(const AttentionProblem& problem, Schedule& schedule);
+Status run(const AttentionProblem& problem, const Schedule& schedule, const Launch& launch);
+
+size_t workspace_size(const AttentionProblem& problem, const LowLatencyPlan& plan);
+Status run(const AttentionProblem& problem, const LowLatencyPlan& plan, const LayoutKernels& kernels,
+           const Launch& launch);
 
 }  // namespace sparsemla::gpu::attention

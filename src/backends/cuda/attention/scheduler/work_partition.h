@@ -1,9 +1,12 @@
-// Who attends to what. A *CTA group* is the thread CTAs that hold the heads of one group of tokens between them, and an
-// *item* is some of one group's key tiles. A group cut into several items leaves partial results in *partials*.
+// The tile scheduler of the attention kernels.
 //
-// An even partition cuts every row into the same number of splits and deals them to the CTA groups in turn. It needs no
-// look at the lengths, and suits lists of about one length. A balanced partition lays all groups' tiles end to end and
-// gives each CTA group an equal stretch, from a plan that is made on the device.
+// A token group is up to 8 tokens of one request that share their key tiles. A CTA group is the CTAs that hold a token
+// group's Q rows between them. A work item is one KV split of a token group. If a group has several splits, each leaves
+// a partial.
+//
+// An even partition cuts every row into the same number of splits, and gives them to the CTA groups round-robin. It
+// needs no look at the lengths, and suits lists of about one length. A balanced partition is stream-K: it lays all
+// tiles end to end, and gives each CTA group an equal stretch, from a plan that is made on the device.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +14,16 @@
 #include "backends/group_keys.h"
 #include "core/divisor.h"
 
-namespace sparsemla {
+namespace sparsemla::gpu::attention {
 
 inline constexpr int32_t kNoPartial = -1;
 
-// An even partition may have this CTA group too. It *rehearses* one tile of the first item, and its result is dropped.
+// An even partition may have this CTA group too. It runs one tile of the first item to warm up the instruction cache,
+// and stores nothing.
 inline constexpr int32_t kWarmUpGroup = -1;
 
 struct WorkItem {
-  int32_t number = 0;  // Its place in the partition's order; negative for a rehearsal.
+  int32_t number = 0;  // Its index in the partition's order, or negative for the warm-up.
   int32_t first_row = 0;
   int32_t tokens = 0;  // 0 once the CTA group has no more work.
   int32_t partial = kNoPartial;
@@ -29,25 +33,25 @@ struct WorkItem {
   SPARSEMLA_PORTABLE bool is_warm_up() const { return number < 0; }
 };
 
-// Where the partial results of one row lie. With no partials the row was written directly.
+// Where the partials of one row lie. With none, the row was written directly.
 struct RowPartials {
   int32_t row = 0;
   int32_t first = 0;
   int32_t count = 0;
-  int32_t member = 0;  // The row's place in its group.
+  int32_t member = 0;  // The row's index in its token group.
 };
 
 struct PlannedRow {
   int64_t start = 0;  // The cost of all earlier groups.
   int32_t tiles = 0;
-  int32_t tokens = 0;  // 0 unless the row leads a group.
+  int32_t tokens = 0;  // 0 unless the row is the first of a token group.
   int32_t member = 0;
   int16_t first_cta_group = 0;
   int16_t cta_groups = 0;
 };
 
 struct PlannedCtaGroup {
-  Range rows;         // The leaders of the groups that it takes split in lie here.
+  Range rows;         // The first rows of the token groups that it works on lie here.
   int64_t begin = 0;  // Its stretch of the total cost.
   int64_t end = 0;
 };
@@ -108,7 +112,7 @@ struct WorkPartition {
       const int32_t member = planned_rows[rows.begin + index].member;
       return planned_partials(rows.begin + index - member, member);
     }
-    // A CTA group starts at most one group that it does not finish: its last.
+    // A CTA group starts at most one token group that it does not finish: its last.
     const int32_t cta_group = index / group_tokens;
     const Range taken = planned_cta_groups[cta_group].rows;
     if (taken.empty() || planned_rows[taken.end - 1].first_cta_group != cta_group) return {};
@@ -131,8 +135,8 @@ struct WorkPartition {
     return max_of<int64_t>(ceil_div(total_cost, cta_groups), item_cost + 2);
   }
 
-  // A group goes to the CTA groups whose stretches hold its tiles, which follow its fixed cost. Without tiles it goes
-  // to the CTA group that holds the end of that cost.
+  // A token group goes to the CTA groups whose stretches hold its tiles, which follow its fixed cost. Without tiles, it
+  // goes to the CTA group that holds the end of that cost.
   SPARSEMLA_PORTABLE void place_row(PlannedRow& row, int64_t stretch) const {
     if (row.tokens == 0) return;
     const int64_t last = row.start + cost_of(row) - 1;
@@ -150,8 +154,8 @@ struct WorkPartition {
   }
 
  private:
-  // A group that CTA groups a to b share takes partials 2a + 1 to a + b + 1, so the next one, from CTA group b on,
-  // finds its own free.
+  // A token group that CTA groups a to b share takes partials 2a + 1 to a + b + 1. The next one starts at CTA group b
+  // or later, and so finds its own free.
   SPARSEMLA_PORTABLE static int32_t first_planned_partial(const PlannedRow& group) {
     return 2 * group.first_cta_group + 1;
   }
@@ -185,7 +189,7 @@ struct WorkPartition {
 
   SPARSEMLA_PORTABLE WorkItem planned_item(int32_t cta_group, int32_t row) const {
     const PlannedCtaGroup& share = planned_cta_groups[cta_group];
-    // Only disordered offsets make a walk from leader to leader land on another row.
+    // Stepping from one token group to the next lands inside a group only if the row offsets are out of order.
     while (row < share.rows.end && planned_rows[row].tokens == 0) ++row;
     if (row >= share.rows.end) return {};
     const PlannedRow& group = planned_rows[row];
@@ -198,4 +202,4 @@ struct WorkPartition {
   }
 };
 
-}  // namespace sparsemla
+}  // namespace sparsemla::gpu::attention

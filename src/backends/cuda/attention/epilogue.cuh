@@ -1,0 +1,96 @@
+// Stores a work item's result: to the output, or as a partial for the combine kernel.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/attention/tile.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+
+namespace sparsemla::gpu::attention {
+
+__device__ __forceinline__ float head_sink(const AttentionProblem& problem, int32_t head) {
+  return problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
+}
+
+// What a Q row's accumulators are multiplied by to give its output.
+__device__ __forceinline__ float output_factor(float sink, const SoftmaxState& state) {
+  return state.row_sum == 0.0F
+             ? 0.0F
+             : reciprocal_or_zero(state.row_sum + ptx::exp2_approx(fmaf(sink, kLog2E, -state.row_max)));
+}
+
+// A saturated logit stays so.
+__device__ __forceinline__ float to_base_e(float logit) { return fabsf(logit) == FLT_MAX ? logit : logit * kLn2; }
+
+__device__ __forceinline__ void store_lse(const AttentionProblem& problem, int32_t row, int32_t head,
+                                          const SoftmaxState& state) {
+  // The exponent of row_sum often cancels most of row_max, so it is added before the logarithm is rounded.
+  const int exponent = min(static_cast<int>(__float_as_uint(state.row_sum) >> 23) - 127, 126);
+  const float log_row_sum = log2f(state.row_sum * power_of_two(-exponent));
+  problem.lse.row(row)[head] = to_base_e(state.row_max + static_cast<float>(exponent) + log_row_sum);
+  if (problem.max_logits.data == nullptr) return;
+  problem.max_logits.row(row)[head] = isnan(state.row_sum) ? kNaN : to_base_e(state.max_logit);
+}
+
+__device__ __forceinline__ bool is_stored(const Params& params, const WorkItem& item, int32_t q_row) {
+  return q_row < item.tokens * params.problem.heads && !item.is_warm_up();
+}
+
+// Where a Q row of a work item goes: to its partial, in f32, or else to the output. Null if it is not stored.
+__device__ __forceinline__ std::byte* output_channels(const Params& params, const WorkItem& item, int32_t q_row) {
+  if (!is_stored(params, item, q_row)) return nullptr;
+  if (item.partial != kNoPartial) {
+    return reinterpret_cast<std::byte*>(params.partials.values +
+                                        params.partials.q_row(item.partial, q_row) * kMlaHead.value_width);
+  }
+  return reinterpret_cast<std::byte*>(
+      params.problem.out.row(item.first_row + params.heads.quotient(q_row), params.heads.remainder(q_row)));
+}
+
+// The sink of a split row is applied by the combine kernel.
+__device__ __forceinline__ float output_sink(const Params& params, const WorkItem& item, int32_t q_row) {
+  return item.partial != kNoPartial ? -kInfinity : head_sink(params.problem, params.heads.remainder(q_row));
+}
+
+__device__ __forceinline__ void store_softmax_state(const Params& params, const WorkItem& item, int32_t q_row,
+                                                    const SoftmaxState& state) {
+  if (!is_stored(params, item, q_row)) return;
+  if (item.partial != kNoPartial) {
+    params.partials.states[params.partials.q_row(item.partial, q_row)] = state;
+  } else {
+    store_lse(params.problem, item.first_row + params.heads.quotient(q_row), params.heads.remainder(q_row), state);
+  }
+}
+
+// Where a Q row's accumulators go, and what they are multiplied by on the way.
+struct alignas(16) OutputRow {
+  std::byte* channels;  // Null if the row is not stored.
+  float factor;
+};
+
+// In O^T a thread holds channels r and r + 8. This turns them into the adjacent pair that starts at `traded_channel`.
+__device__ __forceinline__ float2 trade_with_next_row(const ThreadCoord& coord, float upper, float lower) {
+  const bool odd = coord.row() % 2 != 0;
+  const float traded = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+  return odd ? float2{traded, lower} : float2{upper, traded};
+}
+
+__device__ __forceinline__ int traded_channel(const ThreadCoord& coord) { return coord.row() + coord.row() % 2 * 7; }
+
+// `offset` is a constant number of channels, which then costs no instruction.
+template <DType kType>
+__device__ __forceinline__ void store_pair(const OutputRow& q_row, int channel, int offset, float2 pair) {
+  constexpr int kBytes = kType == DType::kFloat32 ? 4 : 2;
+  std::byte* to = q_row.channels + channel * kBytes + offset * kBytes;
+  if (q_row.channels == nullptr) return;
+  __builtin_assume(__isGlobal(to));
+  if constexpr (kType == DType::kFloat32) {
+    *reinterpret_cast<float2*>(to) = pair;
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = ptx::pack_pair<kType>(pair.x, pair.y);
+  }
+}
+
+}  // namespace sparsemla::gpu::attention

@@ -1,8 +1,0 @@
-#include "backends/cuda/arch/sm90/attention_traits.cuh"
-#include "backends/cuda/attention/general/kernel.cuh"
-
-namespace sparsemla::gpu::attention {
-
-template Variants variants_in_shard<sm90::AttentionTraits, 0>(int);
-
-}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,248 @@
+// The low-latency attention kernel, for so few tokens that a CTA has at most four tiles. See docs/kernels/attention.md.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/attention/low_latency/mainloop.cuh"
+#include "backends/cuda/attention/low_latency/storage.cuh"
+#include "backends/cuda/attention/operand_scaling.cuh"
+#include "backends/cuda/attention/producer/key_lookup.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/ptx/tma.cuh"
+
+namespace sparsemla::gpu::attention::low_latency {
+
+// The addresses are valid even if the key is not seen.
+struct FoundKey {
+  bool seen;
+  bool overruns;  // Whether the key's request is longer than its page table.
+  const std::byte* values;
+  const std::byte* scales;
+};
+
+// The shortest way from a place in a row's lists to the key's address: one trip to memory for the request, the length
+// and the index, and one for the page id.
+class ListedKey {
+ public:
+  // Reads no memory. The places of the extra list follow all columns of the main one. A negative place has no key.
+  __device__ __forceinline__ ListedKey(const Params& params, int32_t row, int32_t place)
+      : problem_(params.problem),
+        row_(row),
+        guessed_request_(guess_request(params, row)),
+        extra_(place >= problem_.keys.columns),
+        keys_(extra_ ? problem_.extra : problem_.keys),
+        column_(extra_ ? place - problem_.keys.columns : place),
+        listed_((place >= 0) & (column_ < keys_.columns)),
+        index_(keys_.indices.row(row) + column_) {}
+
+  // ptxas 13.0 would start the wait before it computes the addresses, so the wait is made to depend on them. The
+  // condition always holds, since both are even.
+  __device__ __forceinline__ void pdl_wait_after_addresses() const {
+    if ((reinterpret_cast<uintptr_t>(index_) ^
+         reinterpret_cast<uintptr_t>(problem_.batch.row_offsets + guessed_request_)) != 1)
+      ptx::pdl_wait();
+  }
+
+  // For a whole warp.
+  __device__ __forceinline__ FoundKey find() const {
+    const int32_t index = ptx::load_or(listed_, index_, -1);
+    const int32_t length = ptx::load_or(keys_.lengths != nullptr, keys_.lengths + row_, INT32_MAX);
+    const Token token = token_of_row(problem_, row_, guessed_request_);
+    const bool masked = !extra_ & !problem_.mask.shows_all() & (index >= token.visible());
+    const bool wanted = !token.is_padding() & !masked & (column_ < length) & names_a_key(keys_, token.request, index);
+    const Entry unchecked = read_entry(keys_, token.request, index, wanted);
+    const bool seen = keys_.cache.has_page(unchecked.page);
+    const Entry entry{seen ? unchecked.page : 0, unchecked.row};
+    return {seen, problem_.keys.overruns(token), keys_.cache.row(entry), keys_.cache.row_scales(entry)};
+  }
+
+ private:
+  const AttentionProblem& problem_;
+  const int32_t row_;
+  const int32_t guessed_request_;
+  const bool extra_;
+  const KeysView& keys_;
+  const int32_t column_;
+  const bool listed_;
+  const int32_t* const index_;
+};
+
+// Brings what `find` is likely to read to L2, while earlier kernels still run. `helper` numbers the threads that do so
+// for one row, and each takes a sector of its page table.
+__device__ __forceinline__ void prefetch_request(const Params& params, int32_t row, int32_t helper) {
+  constexpr int kSectorWords = 8;
+  const BatchView& batch = params.problem.batch;
+  if (!batch.given() || batch.requests == 0) return;
+  const int32_t request = guess_request(params, row);
+  if (helper < 2) ptx::prefetch_l2((helper == 0 ? batch.row_offsets : batch.cache_lengths) + request);
+  const KeysView& keys = params.problem.keys;
+  if (!keys.physical && helper * kSectorWords < keys.cache.table_width) {
+    ptx::prefetch_l2(keys.cache.page_table + request * keys.cache.table_stride + helper * kSectorWords);
+  }
+}
+
+// Starts the loads of all keys of a split. A warp has 8 keys of every tile, so each lane has one key.
+template <class Shape>
+class Producer {
+  using Row = typename Shape::Row;
+  static_assert(kMostTiles * kProducerKeys == kWarpSize);
+
+ public:
+  __device__ __forceinline__ Producer(Storage<Shape>& shared, const ThreadCoord& coord, int32_t split_keys)
+      : shared_(shared),
+        coord_(coord),
+        split_keys_(split_keys),
+        own_tile_(coord.lane / kProducerKeys),
+        own_key_(own_tile_ * kTileKeys + coord.warp * kProducerKeys + coord.lane % kProducerKeys) {}
+
+  __device__ __forceinline__ void run(const Params& params) const {
+    const bool in_split = own_key_ < split_keys_;
+    const ListedKey listed(params, own_row(), in_split ? own_split() * split_keys_ + own_key_ : -1);
+    listed.pdl_wait_after_addresses();
+    const FoundKey key = listed.find();
+    const uint32_t seen = __ballot_sync(kAllLanes, key.seen);
+    // A TMA load from each lane starts sooner, but with separate scales it makes the kernel spill.
+    if constexpr (Row::kSeparateScaleBytes == 0) {
+      if (key.seen)
+        ptx::tma_load_1d(own_address(), key.values, Row::kCopiedBytes, shared_.full[own_tile_], ptx::l2_policy(false));
+    } else {
+      copy_rows(key, seen);
+    }
+    ptx::pdl_launch_dependents();
+
+    Mbarrier& full = shared_.full[own_tile_];
+    if (__builtin_expect(in_split & !key.seen, 0)) clear_row();
+    if constexpr (Row::kSeparateScaleBytes > 0) {
+      if (in_split) copy_scales(key);
+      full.track_cp_async();
+    }
+    if (coord_.lane % kProducerKeys == 0)
+      shared_.seen[own_tile_][coord_.warp] = static_cast<uint8_t>(seen >> coord_.lane);
+    if (own_key_ == 0) shared_.overruns = key.overruns;
+    full.arrive_expect_tx(key.seen ? Row::kCopiedBytes : 0);
+  }
+
+ private:
+  __device__ __forceinline__ SharedAddress own_address() const {
+    return shared_address(shared_.stage(0)) + own_key_ * Row::kStride;
+  }
+
+  // One lane starts them all.
+  __device__ __forceinline__ void copy_rows(const FoundKey& key, uint32_t seen) const {
+    const uint64_t policy = ptx::l2_policy(false);
+#pragma unroll 1
+    for (int tile = 0; seen != 0; ++tile, seen >>= kProducerKeys) {
+      const SharedAddress to = shared_address(shared_.stage(tile)) + coord_.warp * kProducerKeys * Row::kStride;
+      const std::byte* from[kProducerKeys];
+#pragma unroll
+      for (int i = 0; i < kProducerKeys; ++i) from[i] = pointer_of_lane(key.values, tile * kProducerKeys + i);
+      if (ptx::elect_one()) {
+#pragma unroll
+        for (int i = 0; i < kProducerKeys; ++i) {
+          if (((seen >> i) & 1) != 0)
+            ptx::tma_load_1d(to + i * Row::kStride, from[i], Row::kCopiedBytes, shared_.full[tile], policy);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void clear_row() const {
+    auto* pieces = reinterpret_cast<uint4*>(shared_.stage(0) + own_key_ * Row::kStride);
+#pragma unroll 1
+    for (int piece = 0; piece < Row::kCopiedBytes / 16; ++piece) pieces[piece] = {};
+  }
+
+  __device__ __forceinline__ void copy_scales(const FoundKey& key) const {
+#pragma unroll
+    for (int offset = 0; offset < Row::kSeparateScaleBytes; offset += 4)
+      ptx::cp_async<4>(own_address() + Row::kScaleOffset + offset, key.scales + offset, key.seen);
+  }
+
+  Storage<Shape>& shared_;
+  const ThreadCoord coord_;
+  const int32_t split_keys_;
+  const int own_tile_;
+  const int own_key_;  // Within the split.
+};
+
+// This leaves room on the SM for a CTA of the combine kernel to start early.
+constexpr int kRegisters = 96;
+
+template <class Shape>
+__device__ __forceinline__ void stage_queries(const Params& params, Storage<Shape>& shared, ThreadCoord coord) {
+  constexpr int kStagingWarps = kWarps - kProducerWarps;
+  constexpr int kWarpQRows = Shape::kQRows / kStagingWarps;
+  coord.warp -= kProducerWarps;
+  const AttentionProblem& problem = params.problem;
+  prefetch_request(params, own_row(), (own_split() * kStagingWarps + coord.warp) * kWarpSize + coord.lane);
+  const int32_t lane_head = coord.first_q_row + coord.warp * kWarpQRows + coord.lane / 8;
+  if (coord.lane / 8 < kWarpQRows && lane_head < problem.heads) {
+    ptx::prefetch_l2(problem.q_latent.row(own_row(), lane_head) + coord.lane % 8 * kChunkChannels);
+    if (Shape::kHasRope && coord.lane % 8 == 0) ptx::prefetch_l2(problem.q_rope.row(own_row(), lane_head));
+  }
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+  // One Q row at a time is enough: the keys take longer to come than two trips to memory.
+  convert_queries<Shape, kWarpQRows, 1>(params, shared, coord.warp * kWarpQRows, coord.lane, [&](int q_row) {
+    const int32_t head = coord.first_q_row + q_row;
+    if (head >= problem.heads) return QueryFragment<Shape>();
+    return QueryFragment<Shape>::read(problem.q_latent.row(own_row(), head), problem.q_rope.row(own_row(), head),
+                                      coord.lane);
+  });
+}
+
+template <class Shape>
+__device__ __forceinline__ void attend(const Params& params, Storage<Shape>& shared, const ThreadCoord& coord,
+                                       int32_t split_keys) {
+  Mainloop<Shape> steps(params, shared, coord);
+#pragma unroll 1
+  for (int tile = 0; tile * kTileKeys < split_keys; ++tile) {
+    shared.full[tile].wait(0);
+    steps.add_tile(shared.stage(tile), min(split_keys - tile * kTileKeys, kTileKeys), [&](float(&logits)[2]) {
+      const uint32_t seen = shared.seen[tile][2 * coord.lane / kProducerKeys] >> (2 * coord.lane % kProducerKeys);
+      if ((seen & 1) == 0) logits[0] = -kInfinity;
+      if ((seen & 2) == 0) logits[1] = -kInfinity;
+      if (shared.overruns) logits[0] = kNaN;
+    });
+  }
+  const int32_t partial = own_row() * params.partition.row_partials + own_split();
+  __builtin_assume(partial >= 0);
+  steps.store({.first_row = own_row(), .tokens = 1, .partial = partial});
+}
+
+template <class Shape>
+__global__ void __maxnreg__(kRegisters)
+    low_latency_attention_kernel(const __grid_constant__ Params params, int32_t split_keys) {
+  auto& shared = shared_storage<Storage<Shape>>();
+  // The shuffle tells the compiler that a warp stays together.
+  const ThreadCoord coord{.lane = lane_index(),
+                          .warp = __shfl_sync(kAllLanes, warp_index(), 0),
+                          .first_q_row = static_cast<int>(blockIdx.y) * Shape::kQRows};
+  __builtin_assume(coord.warp >= 0 && coord.warp < kWarps);
+  if (coord.warp < kMostTiles && coord.lane == 0) shared.full[coord.warp].init(kTileKeys);
+  __syncthreads();
+  if (coord.warp < kProducerWarps) {
+    Producer<Shape>(shared, coord, split_keys).run(params);
+  } else {
+    stage_queries(params, shared, coord);
+  }
+  __syncthreads();
+  attend(params, shared, coord, split_keys);
+}
+
+template <class Shape>
+Status launch_shape(const Launch& launch, const Params& params, const LowLatencyPlan& plan) {
+  const Grid grid{dim3(plan.splits, ceil_div(params.problem.heads, Shape::kQRows), params.problem.rows), kThreads,
+                  static_cast<int>(sizeof(Storage<Shape>)) + plan.split_keys * Shape::Row::kStride};
+  return launch_kernel<low_latency_attention_kernel<Shape>>(launch, grid, params, plan.split_keys);
+}
+
+template <class Traits, class Row>
+Status launch_low_latency(const Launch& launch, const Params& params, const LowLatencyPlan& plan) {
+  return plan.q_rows == kFewestQRows ? launch_shape<Config<Traits, Row, kFewestQRows>>(launch, params, plan)
+                                     : launch_shape<Config<Traits, Row, kMostQRows>>(launch, params, plan);
+}
+
+}  // namespace sparsemla::gpu::attention::low_latency

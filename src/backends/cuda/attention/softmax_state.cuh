@@ -1,0 +1,49 @@
+// The arithmetic of the online softmax that all attention kernels share. It works in base 2.
+#pragma once
+
+#include <cfloat>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/attention/params.h"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/runtime/launch.cuh"
+
+namespace sparsemla::gpu::attention {
+
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+// Finite, so that subtracting it from a hidden key's -inf gives no NaN.
+inline constexpr float kNoRowMax = -FLT_MAX;
+
+// row_max is raised only when a prob would pass 2 to this power, since f16 ends just below 2^16.
+inline constexpr float kMaxProbLog = 15.0F;
+
+// 2^24 such probs add up to less than 2^40. The probs of bf16 values, and the row sums of partials, are divided by
+// that, so that no sum of finite values overflows.
+inline constexpr int kProbShift = 40;
+
+// Rounding toward zero turns an overflow into the largest float, at no cost. Infinities and NaN stay.
+__device__ __forceinline__ float saturating_mul(float a, float b) { return __fmul_rz(a, b); }
+__device__ __forceinline__ float saturating_fma(float a, float b, float c) { return __fmaf_rz(a, b, c); }
+
+// The `top` logit usually gets the prob 2^3, which leaves room for larger ones to come. One far above the `typical`
+// logits gets up to 2^15, so that their probs stay above 2^-12, where f16 holds them. That matters for an attention
+// sink, which has nearly all of the probability but no value. Rounding up keeps the bound where logits are too large to
+// be exact.
+__device__ __forceinline__ float new_row_max(float top, float typical) {
+  // A whole exponent makes the largest prob exact.
+  const float top_prob_log = fminf(fmaxf(rintf(top - typical) - 12.0F, 3.0F), kMaxProbLog);
+  return __fadd_ru(top, -top_prob_log);
+}
+
+// Over a whole warp, and not for NaN. One instruction compares integers, where shuffles would take five trips.
+__device__ __forceinline__ float largest_in_warp(float value) {
+  const auto flip_negative = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+  return __int_as_float(flip_negative(__reduce_max_sync(kAllLanes, flip_negative(__float_as_int(value)))));
+}
+
+// An exact division would be a function call, across which the tensor cores' work cannot stay in flight.
+__device__ __forceinline__ float reciprocal_or_zero(float x) { return x == 0.0F ? 0.0F : __fdividef(1.0F, x); }
+
+}  // namespace sparsemla::gpu::attention

@@ -1,0 +1,398 @@
+// The QK-PV consumer: S = Q K^T and the softmax for each tile, then O += P V for the first half of the channels. It
+// hands P to the PV consumer for the other half.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/masking.cuh"
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/attention/wide/pv_consumer.cuh"
+#include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+#include "backends/cuda/ptx/pairs.cuh"
+#include "backends/cuda/ptx/tma.cuh"
+#include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/runtime/launch.cuh"
+
+namespace sparsemla::gpu::attention::wide {
+
+// The online softmax of one Q row, whose logits lie in the four lanes of a quad. `largest` is always the largest of
+// this thread's new logits.
+template <DType kProbType>
+class QuadSoftmax {
+  static constexpr float kShift = kProbType == DType::kBFloat16 ? kProbShift : 0;
+
+ public:
+  __device__ __forceinline__ bool has_room_for(float largest) const { return largest - state_.row_max <= kMaxProbLog; }
+
+  // The largest logit for which the scale and `offset` may be one FMA, or -inf. An FMA does not round the logit as
+  // row_max was rounded, and the difference grows with both.
+  __device__ __forceinline__ float fusing_limit(bool wanted) const {
+    const bool fuses = wanted & (fabsf(state_.row_max) < 0x1p16F);
+    return fuses ? state_.row_max + kMaxProbLog : -kInfinity;
+  }
+
+  __device__ __forceinline__ void track_max(float largest) { state_.max_logit = fmaxf(state_.max_logit, largest); }
+
+  // For a whole warp. Returns what the row_sum and the accumulators so far must be multiplied by.
+  __device__ __forceinline__ float raise_row_max() {
+    const float before = state_.row_max;
+    const float typical = -largest_in_quad(-state_.max_logit);
+    state_.row_max = fmaxf(before, new_row_max(largest_in_quad(state_.max_logit), typical));
+    return ptx::exp2_approx(before - state_.row_max);
+  }
+
+  // What turns a logit into its prob's exponent: added to it, or else applied with each step rounded.
+  __device__ __forceinline__ float offset() const { return -state_.row_max - kShift; }
+  __device__ __forceinline__ float exponent_of(float logit) const { return logit - state_.row_max - kShift; }
+
+  __device__ __forceinline__ float compute_probs(float exponent) {
+    const float prob = ptx::exp2_approx(exponent);
+    state_.row_sum += prob;
+    return prob;
+  }
+
+  __device__ __forceinline__ float& row_sum() { return state_.row_sum; }
+
+  __device__ __forceinline__ SoftmaxState finish() const {
+    float row_sum = state_.row_sum + __shfl_xor_sync(kAllLanes, state_.row_sum, 1);
+    row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
+    return {state_.row_max + kShift, row_sum, largest_in_quad(state_.max_logit)};
+  }
+
+ private:
+  __device__ __forceinline__ static float largest_in_quad(float value) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+    return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+  }
+
+  SoftmaxState state_{kNoRowMax, 0.0F, -kInfinity};
+};
+
+// With both operands in shared memory, wgmma takes all of its bandwidth. So the queries' first two chunks stay in
+// registers.
+template <class Config>
+struct HeldQueries {
+  static constexpr int kSteps = 8;
+  uint32_t steps[kSteps][4];
+
+  __device__ __forceinline__ HeldQueries(SharedAddress queries, const ThreadCoord& coord) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::ldmatrix_x4(steps[step], queries + Config::tile_offset(16 * coord.warp + coord.lane % 16,
+                                                                  32 * step + coord.lane / 16 * 16));
+    }
+  }
+};
+
+template <class Config>
+class QkPvConsumer {
+  using Header = TileHeader<Config::kTileKeys>;
+  using Barrier = NamedBarrier<1, kWarpgroupThreads>;
+  using Logits = float[Config::kTileKeys / 2];
+  using Output = PvMma<Config, 0>;
+  static constexpr DType kType = Config::Row::kPlainType;
+  using Softmax = QuadSoftmax<kType>;
+  static constexpr int kSteps = Config::kTileKeys / 16;
+  using Probs = uint32_t[kSteps][4];
+
+ public:
+  __device__ __forceinline__ QkPvConsumer(const Params& params, const KeyRuns& runs, Storage<Config>& shared,
+                                          const ThreadCoord& coord)
+      : params_(params), runs_(runs), shared_(shared), coord_(coord) {}
+
+  __device__ __forceinline__ void run() {
+    WorkItem item = params_.partition.first_item(coord_.cta_group);
+    if (item) copy_queries<Config>(params_, item, coord_, queries());
+    while (item) {
+      Output output;
+      Softmax softmax[2];
+      ptx::cp_async_wait<0>();
+      ptx::fence_proxy_async();
+      Barrier::sync();
+      attend(item, output, softmax);
+
+      coord_ = thread_coord<Config>(params_);
+      const WorkItem next = params_.partition.next_item(coord_.cta_group, item);
+      Barrier::sync();
+      if (next) copy_queries<Config>(params_, next, coord_, queries());
+      if (output.two_level.was_used()) {
+        output.add_outer_acc(params_);
+        output.two_level.template add_to<2>(params_, 0, row_sums(softmax));
+      }
+      const float2 factors = {finish_q_row(item, 0, softmax[0]), finish_q_row(item, 1, softmax[1])};
+      await_pv_consumer();
+      hand_over(kStoreResult, factors);
+      output.store(params_, item, coord_, factors);
+      item = next;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ SharedAddress queries() const { return shared_address(shared_.queries); }
+
+  __device__ __forceinline__ static int q_row(const ThreadCoord& coord, int side) {
+    return coord.first_q_row + 16 * coord.warp + 8 * side + coord.row();
+  }
+
+  __device__ __forceinline__ static auto row_sums(Softmax (&softmax)[2]) {
+    return [&softmax](int side) -> float& { return softmax[side].row_sum(); };
+  }
+
+  // Returns what the Q row's accumulators must be multiplied by. A quad's four lanes store the same state.
+  __device__ __forceinline__ float finish_q_row(const WorkItem& item, int side, Softmax& softmax) const {
+    const SoftmaxState state = softmax.finish();
+    store_softmax_state(params_, item, q_row(coord_, side), state);
+    return output_factor(output_sink(params_, item, q_row(coord_, side)), state);
+  }
+
+  __device__ __forceinline__ void attend(const WorkItem& item, Output& output, Softmax (&softmax)[2]) {
+    const HeldQueries<Config> held(queries(), coord_);
+    uint32_t flags = 0;
+    do {
+      flags = await_flags();
+      if ((flags & Header::kSomeKeySeen) != 0) flags = attend_to_seen_tiles(item, flags, held, output, softmax);
+      if ((flags & Header::kSomeKeySeen) == 0) skip_tile();
+    } while ((flags & Header::kLastOfItem) == 0);
+  }
+
+  // Goes on to the item's last tile, or up to one in which no key is seen, and returns that tile's flags.
+  __device__ __forceinline__ uint32_t attend_to_seen_tiles(const WorkItem& item, uint32_t flags,
+                                                           const HeldQueries<Config>& held, Output& output,
+                                                           Softmax (&softmax)[2]) {
+    for (bool follows_tile = false;; follows_tile = true) {
+      Logits logits;
+      score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
+      output.wait_mmas();
+      Probs probs;
+      const float2 factors = add_tile(probs, logits, item, flags, output, softmax);
+      position_.advance(kStages);
+      // Each exit waits for the MMAs itself. If the two paths meet first, ptxas 13.0 serialises all MMAs.
+      if ((flags & Header::kLastOfItem) != 0) {
+        hand_over(kAddTile, factors, probs);
+        output.wait_mmas();
+        free_last_front();
+        return flags;
+      }
+      // These reads would wait behind the stores of the probs.
+      flags = await_flags();
+      hand_over(kAddTileOnSignal, factors, probs);
+      owes_signal_ = true;
+      if ((flags & Header::kSomeKeySeen) == 0) break;
+    }
+    output.wait_mmas();
+    free_last_front();
+    return flags;
+  }
+
+  __device__ __forceinline__ uint32_t await_flags() const {
+    shared_.key_rings[kFront].consumer_wait(position_);
+    return __shfl_sync(kAllLanes, shared_.headers[position_.stage].flags(), 0);
+  }
+
+  __device__ __forceinline__ void skip_tile() {
+    shared_.key_rings[kMiddle].consumer_wait(position_);
+    shared_.key_rings[kBack].consumer_wait(position_);
+    signal_pv_start();
+    await_pv_consumer();
+    hand_over(kSkipTile, {});
+    position_.advance(kStages);
+    free_last_front();
+  }
+
+  // These MMAs queue behind the PV MMAs of the tile before. The PV consumer is then signalled to queue its own behind
+  // these, so that the tensor cores have work during the softmax.
+  __device__ __forceinline__ void score(Logits& logits, const HeldQueries<Config>& held, bool follows_tile,
+                                        bool fenced) {
+    constexpr int kBackEnd = 32;
+    constexpr int kSignalStep = 28;  // The last four steps take as long as the PV consumer needs to start.
+    start_slice(fenced);
+    multiply<0, 4>(logits, held);
+    ptx::wgmma_wait<1>();
+    if (follows_tile) free_last_front();
+    ptx::wgmma_fence();
+    multiply<4, 16>(logits, held);
+    multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
+    shared_.key_rings[kMiddle].consumer_wait(position_);
+    start_slice(fenced);
+    multiply<16, 24>(logits, held);
+    shared_.key_rings[kBack].consumer_wait(position_);
+    start_slice(fenced);
+    multiply<24, kSignalStep>(logits, held);
+    multiply<kSignalStep, kBackEnd>(logits, held);
+    ptx::wgmma_wait<1>();
+    signal_pv_start();
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(logits);
+  }
+
+  __device__ __forceinline__ void start_slice(bool fenced) const {
+    if (fenced) ptx::fence_proxy_async();
+    ptx::wgmma_fence();
+  }
+
+  // A step is 16 channels.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void multiply(Logits& logits, const HeldQueries<Config>& held) const {
+    const uint64_t q_rows = ptx::swizzled_descriptor(queries());
+    const uint64_t keys = ptx::swizzled_descriptor(shared_.key_stage(position_.stage));
+#pragma unroll
+    for (int step = kBegin; step < kEnd; ++step) {
+      const int offset = Config::tile_offset(0, 32 * step);
+      if (step < HeldQueries<Config>::kSteps) {
+        ptx::wgmma_rs<kType>(logits, held.steps[step], ptx::advance_descriptor(keys, offset), step == 0);
+      } else {
+        ptx::wgmma_ss<kType>(logits, ptx::advance_descriptor(q_rows, offset), ptx::advance_descriptor(keys, offset),
+                             step == 0);
+      }
+    }
+    if constexpr (kBegin < kEnd) ptx::wgmma_commit();
+  }
+
+  // Leaves the MMAs running. Returns what the accumulators so far were multiplied by.
+  __device__ __forceinline__ float2 add_tile(Probs& probs, Logits& logits, const WorkItem& item, uint32_t flags,
+                                             Output& output, Softmax (&softmax)[2]) {
+    // A prob's exponent is its entry of `logits` times `scale`, plus its Q row's offset.
+    float scale = params_.base_2_scale;
+    float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
+    float2 factors{1.0F, 1.0F};
+    // One comparison decides, since a chain of predicates would hold up the tensor cores.
+    const bool is_plain =
+        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.two_level.is_due();
+    const float tops[2] = {largest(logits, 0), largest(logits, 1)};
+    const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
+    if (__builtin_expect(__all_sync(kAllLanes, ptx::max_nan(excess(0), excess(1)) <= 0.0F), 1)) {
+      for (const int side : {0, 1}) softmax[side].track_max(tops[side] * scale);
+    } else {
+      scale_and_mask(logits, item, flags, softmax);
+      factors = find_exponents(logits, output, softmax);
+      scale = 1.0F;
+      offsets[0] = offsets[1] = 0.0F;
+    }
+    output.two_level.count_tile();
+
+    // Each step's MMA runs behind the next step's exponentials.
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        const float* pair = logits + 8 * step + 2 * block;
+        const auto compute_probs = [&](float logit) {
+          return softmax[block % 2].compute_probs(fmaf(logit, scale, offsets[block % 2]));
+        };
+        const float first = compute_probs(pair[0]);
+        probs[step][block] = ptx::pack_pair<kType>(first, compute_probs(pair[1]));
+      }
+      ptx::wgmma_fence();
+      output.add(probs[step], shared_.key_stage(position_.stage), step);
+      ptx::wgmma_commit();
+    }
+    await_pv_consumer();
+    return factors;
+  }
+
+  __device__ __forceinline__ void scale_and_mask(Logits& logits, const WorkItem& item, uint32_t flags,
+                                                 Softmax (&softmax)[2]) const {
+    const ThreadCoord coord = thread_coord<Config>(params_);
+    const auto coord_of = [&](int i) {
+      return LogitCoord{i / 4 * 8 + coord.column() + i % 2, q_row(coord, i / 2 % 2)};
+    };
+    float nan_unless_finite = 0.0F;
+#pragma unroll
+    for (float& sum : logits) {
+      nan_unless_finite = fmaf(sum, 0.0F, nan_unless_finite);
+      sum = saturating_mul(sum, params_.base_2_scale);
+    }
+    if (kType == DType::kBFloat16 && __builtin_expect(isnan(nan_unless_finite), 0)) {
+      update_each(logits, [&](int i, float logit) {
+        const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].row_sum() : softmax[1].row_sum());
+        return is_settled ? logit : huge_logit(coord_of(i).key, coord_of(i).q_row - coord.first_q_row);
+      });
+    }
+    apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, coord_of);
+  }
+
+  // For a dot product that overflowed f32. It is computed again with both sides scaled down, and saturated. An infinity
+  // or NaN in the inputs stays.
+  __device__ __forceinline__ float huge_logit(int key, int own_q_row) const {
+    constexpr float kDown = 0x1p-70F;
+    const std::byte* keys = reinterpret_cast<const std::byte*>(&shared_ + 1) + position_.stage * Config::kStageBytes;
+    const auto read = [](const std::byte* tile, int row, int byte) {
+      return __uint_as_float(*reinterpret_cast<const uint16_t*>(tile + Config::tile_offset(row, byte)) << 16) * kDown;
+    };
+    float sum = 0.0F;
+#pragma unroll 1
+    for (int byte = 0; byte < Config::Row::kCopiedBytes && !isnan(sum); byte += 2) {
+      sum = fmaf(read(shared_.queries, own_q_row, byte), read(keys, key, byte), sum);
+    }
+    return saturating_mul(saturating_mul(saturating_mul(sum, 1 / kDown), params_.base_2_scale), 1 / kDown);
+  }
+
+  // Turns base-2 logits into their probs' exponents. Returns what the accumulators so far were multiplied by.
+  __device__ __forceinline__ float2 find_exponents(Logits& logits, Output& output, Softmax (&softmax)[2]) const {
+    bool has_room = !output.two_level.is_due();
+    for (const int side : {0, 1}) {
+      const float top = fmaxf(largest(logits, side), -kInfinity);
+      softmax[side].track_max(top);
+      has_room &= softmax[side].has_room_for(top);
+    }
+    float2 factors{1.0F, 1.0F};
+    if (!__all_sync(kAllLanes, has_room)) {
+      factors = {softmax[0].raise_row_max(), softmax[1].raise_row_max()};
+      output.two_level.template precede_rescale<2>(params_, 0, row_sums(softmax),
+                                                   [&](int side) { return side == 0 ? factors.x : factors.y; });
+      softmax[0].row_sum() *= factors.x;
+      softmax[1].row_sum() *= factors.y;
+      output.rescale(params_, factors);
+    }
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 2; ++i) logits[i] = softmax[i / 2 % 2].exponent_of(logits[i]);
+    return factors;
+  }
+
+  // NaN if any is.
+  __device__ __forceinline__ static float largest(const Logits& logits, int side) {
+    float2 values{logits[2 * side], logits[2 * side + 1]};
+#pragma unroll
+    for (int i = 2 * side + 4; i < Config::kTileKeys / 2; i += 4)
+      values = {ptx::max_nan(values.x, logits[i]), ptx::max_nan(values.y, logits[i + 1])};
+    return ptx::max_nan(values.x, values.y);
+  }
+
+  // Only once the next tile has arrived whole. The PV consumer freed that stage, so it has taken the signal before.
+  __device__ __forceinline__ void signal_pv_start() {
+    if (owes_signal_) PvStart::arrive();
+    owes_signal_ = false;
+  }
+
+  __device__ __forceinline__ void await_pv_consumer() const {
+    shared_.handovers[coord_.warp].producer_acquire(handover_);
+  }
+
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors, const Probs& probs) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) shared_.probs[coord_.warp][i][coord_.lane] = bits_as<uint4>(probs[i]);
+    hand_over(step, factors);
+  }
+
+  __device__ __forceinline__ void hand_over(uint32_t step, float2 factors) {
+    if (coord_.column() == 0) shared_.factors[coord_.warp][coord_.row()] = factors;
+    if (coord_.lane == 0) shared_.steps[coord_.warp] = step;
+    shared_.handovers[coord_.warp].full[0].arrive();
+    handover_.advance(1);
+  }
+
+  __device__ __forceinline__ void free_last_front() { shared_.free_keys(kFront, position_.stage ^ 1, runs_, coord_); }
+
+  const Params& params_;
+  const KeyRuns& runs_;
+  Storage<Config>& shared_;
+  ThreadCoord coord_;
+  PipelineState position_;
+  PipelineState handover_;
+  bool owes_signal_ = false;
+};
+
+}  // namespace sparsemla::gpu::attention::wide
