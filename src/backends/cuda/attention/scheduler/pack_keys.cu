@@ -1,5 +1,5 @@
 #include "backends/cuda/attention/kernels.h"
-#include "backends/cuda/attention/scheduler/block_scan.cuh"
+#include "backends/cuda/primitives/scan.cuh"
 
 namespace sparsemla::gpu::attention {
 namespace {
@@ -9,6 +9,7 @@ constexpr int kThreadPlaces = 4;
 
 __global__ void __launch_bounds__(kThreads, 1)
     pack_kernel(const __grid_constant__ AttentionProblem problem, Range rows, PackedLists lists) {
+  __shared__ CtaScan<int32_t, kThreads> scan;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   const int32_t row = rows.begin + static_cast<int32_t>(blockIdx.x);
@@ -30,11 +31,14 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (!problem.keys.entry(token.request, index).valid() || group.seen_by(problem, index) == 0) index = -1;
       seen += index >= 0 ? 1 : 0;
     }
-    int32_t column = continue_block_scan(seen, length);
+    int32_t all_seen = 0;
+    int32_t column = length + scan.exclusive_sum(seen, all_seen);
+    length += all_seen;
 #pragma unroll
     for (const int32_t index : indices) {
       if (index >= 0) lists.indices.row(row)[column++] = index;
     }
+    __syncthreads();
   }
   if (threadIdx.x == 0) lists.lengths[row] = length;
 }

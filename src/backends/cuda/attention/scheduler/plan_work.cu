@@ -1,5 +1,5 @@
 #include "backends/cuda/attention/kernels.h"
-#include "backends/cuda/attention/scheduler/block_scan.cuh"
+#include "backends/cuda/primitives/scan.cuh"
 
 namespace sparsemla::gpu::attention {
 namespace {
@@ -8,6 +8,7 @@ constexpr int kMostThreads = 1024;
 constexpr int kLeastThreads = 160;  // One for each CTA group, on today's cards.
 
 __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constant__ Params params) {
+  __shared__ CtaScan<int64_t, kMostThreads> scan;
   const WorkPartition& partition = params.partition;
   const auto thread = static_cast<int32_t>(threadIdx.x);
   const auto threads = static_cast<int32_t>(blockDim.x);
@@ -18,7 +19,10 @@ __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constan
   for (int32_t first = partition.rows.begin; first < partition.rows.end; first += threads) {
     const int32_t row = first + thread;
     PlannedRow planned = row < partition.rows.end ? partition.measure(params.problem, row) : PlannedRow{};
-    planned.start = continue_block_scan(partition.cost_of(planned), total_cost);
+    if (first > partition.rows.begin) __syncthreads();
+    int64_t cost = 0;
+    planned.start = total_cost + scan.exclusive_sum(partition.cost_of(planned), cost, threads / kWarpSize);
+    total_cost += cost;
     if (row < partition.rows.end) partition.planned_rows[row] = planned;
   }
   const int64_t stretch = partition.stretch_for(total_cost);
