@@ -1,4 +1,4 @@
-# The C++ tests: one GoogleTest executable.
+# The C++ tests: GoogleTest executables.
 
 include(GoogleTest)
 include(${CMAKE_CURRENT_LIST_DIR}/Download.cmake)
@@ -21,3 +21,17 @@ if(TARGET sparsemla_cpu)
   target_link_libraries(sparsemla_tests PRIVATE hwy::hwy)  # To force each SIMD target.
 endif()
 gtest_discover_tests(sparsemla_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+# It replaces the library's calls of the CUDA runtime when it is linked, which only a static library allows.
+get_target_property(library_type sparsemla TYPE)
+if(SPARSEMLA_HAVE_CUDA AND library_type STREQUAL "STATIC_LIBRARY")
+  sparsemla_sources(sources tests/launch_plans)
+  add_executable(sparsemla_launch_plans ${sources})
+  sparsemla_configure(sparsemla_launch_plans)
+  target_compile_options(sparsemla_launch_plans PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  target_compile_definitions(sparsemla_launch_plans PRIVATE
+    SPARSEMLA_GOLDEN_FILE="${PROJECT_SOURCE_DIR}/tests/launch_plans/golden.txt")
+  target_link_options(sparsemla_launch_plans PRIVATE LINKER:--wrap=__cudaRegisterFunction)
+  target_link_libraries(sparsemla_launch_plans PRIVATE sparsemla CUDA::cudart_static GTest::gtest_main)
+  gtest_discover_tests(sparsemla_launch_plans DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endif()

@@ -1,0 +1,102 @@
+#include "sweep.h"
+
+#include <initializer_list>
+#include <utility>
+
+#include "calls.h"
+
+namespace sparsemla::test {
+namespace {
+
+using Axis = std::initializer_list<const char*>;
+
+const Axis kBatches = {"",         "requests=3", "requests=32",          "requests=66", "requests=256",
+                       "tokens=2", "tokens=300", "requests=16 tokens=4", "tokens=2048"};
+const Axis kRows = {"rows=1", "rows=8", "rows=16", "rows=30", "rows=64", "rows=132", "rows=256", "rows=1000"};
+const Axis kColumns = {"columns=4096", "columns=32000", "columns=129280", "columns=1048576", "columns=16777216"};
+const Axis kFloats = {"type=f32", "type=bf16", "type=fp16"};
+const Axis kAlignments = {"", "unaligned"};
+const Axis kCaches = {"cache=bf16/576",         "cache=bf16/512",      "cache=fp16/576",
+                      "cache=fp16/512",         "cache=fp8/576",       "cache=fp8/512",
+                      "cache=deepseek_v32/656", "cache=glm5_nope/528", "cache=deepseek_v4/584"};
+const Axis kIndexCaches = {"cache=index_fp8/132", "cache=index_fp8/68", "cache=index_fp8/36"};
+
+class Sweep {
+ public:
+  // Every combination of one entry from each axis.
+  void add(const std::string& start, std::initializer_list<Axis> axes) {
+    std::vector<std::string> lines{start};
+    for (const Axis& axis : axes) {
+      std::vector<std::string> longer;
+      for (const std::string& line : lines) {
+        for (const char* options : axis) longer.push_back(*options == '\0' ? line : line + " " + options);
+      }
+      lines = std::move(longer);
+    }
+    cases.insert(cases.end(), lines.begin(), lines.end());
+  }
+
+  std::vector<std::string> cases;
+};
+
+void add_attention(Sweep& sweep, const std::string& gpu) {
+  const std::string start = gpu + " attention";
+  const Axis heads = {"heads=1", "heads=16", "heads=24", "heads=64", "heads=128"};
+  sweep.add(start, {kCaches, kBatches, heads, {"k=128", "k=2048", "context=1024", "context=131072"}});
+  sweep.add(start, {kCaches, {"type=bf16", "type=fp16"}, heads, {"", "requests=64"}, {"", "k=2048"}, kAlignments});
+  sweep.add(start, {{"", "cache=bf16/576"},
+                    kBatches,
+                    {"heads=16", "heads=128"},
+                    {"k=2048", ""},
+                    {"splits=2", "splits=40", "batch_invariant", "batch_invariant tree", "batch_invariant splits=3",
+                     "tree", "window=128", "bias", "page=1"}});
+  sweep.add(start, {{"", "requests=64", "tokens=16384"},
+                    {"k=2048", "context=16777216"},
+                    {"", "splits=1024", "batch_invariant", "batch_invariant tree"}});
+  sweep.add(start + " cache=deepseek_v4/584", {{"extra=deepseek_v4/584", "extra=bf16/512"},
+                                               kBatches,
+                                               {"heads=16", "heads=64"},
+                                               {"k=128 extra_k=512", "k=128 extra_k=512 physical", "window=128"},
+                                               {"", "batch_invariant"}});
+  sweep.add(gpu + " merge_attention", {kFloats, kRows, {"heads=1", "heads=128"}});
+}
+
+void add_selection(Sweep& sweep, const std::string& gpu) {
+  const Axis contexts = {"context=2048", "", "context=32768", "context=131072", "context=1048576"};
+  sweep.add(gpu + " index_scores",
+            {kIndexCaches, kBatches, {"heads=4", "heads=16", "heads=32", "", "heads=128"}, {"", "page=16", "tree"}});
+  sweep.add(gpu + " select", {kBatches, contexts, {"k=16", "", "k=65536"}, {"", "heads=32 kpool=4", "tree"}});
+  sweep.add(gpu + " select context=16777216", {{"", "requests=32"}, {"", "k=1000000", "k=16777216"}});
+  sweep.add(gpu + " top_k", {{"type=f32", "type=bf16", "type=fp16", "type=int32", "type=int64"},
+                             kRows,
+                             kColumns,
+                             {"k=1", "k=50", "k=512", "", "by_index", "k=30000"}});
+  sweep.add(gpu + " top_k rows=70000", {kColumns, {"k=50", ""}});
+  sweep.add(gpu + " merge_top_k", {kRows, {"", "parts=8", "parts=64"}, {"k=1", "k=512", "", "k=8192", "k=65536"}});
+  sweep.add(gpu + " sample", {kFloats, kRows, kColumns, {"", "k=50", "top_p"}});
+}
+
+void add_caches(Sweep& sweep, const std::string& gpu) {
+  for (const Axis& caches : {kCaches, kIndexCaches}) {
+    sweep.add(gpu + " append", {caches, kFloats, {"", "requests=64", "tokens=16384"}, kAlignments});
+    sweep.add(gpu + " gather", {caches, {"", "rows=70000"}, kAlignments});
+  }
+  sweep.add(gpu + " append_pooled", {kIndexCaches, kFloats, kBatches, {"", "kpool=128", "unaligned"}});
+  sweep.add(gpu + " expand_pools", {kBatches, {"k=1", "", "k=65536"}, {"kpool=1", "kpool=3", ""}});
+  sweep.add(gpu + " quantize_index_queries", {kFloats, kRows, {"width=32", "width=64", ""}});
+}
+
+}  // namespace
+
+std::vector<std::string> sweep_cases() {
+  Sweep sweep;
+  for (const std::string gpu : {"h200", "green", "a100"}) {
+    if (!is_built(gpu)) continue;
+    add_attention(sweep, gpu);
+    add_selection(sweep, gpu);
+    add_caches(sweep, gpu);
+  }
+  return std::move(sweep.cases);
+}
+
+}  // namespace sparsemla::test
