@@ -5,7 +5,7 @@
 #include "backends/cuda/arch/arch.h"
 #include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/cache/kernels.h"
-#include "backends/cuda/top_k/selection.h"
+#include "backends/cuda/top_k/kernels.h"
 
 namespace sparsemla::gpu {
 

@@ -2,8 +2,8 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "backends/cuda/top_k/selection.h"
-#include "backends/cuda/top_k/selector.cuh"
+#include "backends/cuda/top_k/kernels.h"
+#include "backends/cuda/top_k/search.cuh"
 #include "backends/cuda/top_k/sort.cuh"
 
 namespace sparsemla::gpu::selection {

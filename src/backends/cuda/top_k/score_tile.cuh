@@ -6,8 +6,8 @@
 
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/registers.cuh"
-#include "backends/cuda/top_k/code_tile.cuh"
-#include "backends/cuda/top_k/tally.cuh"
+#include "backends/cuda/top_k/bin_tile.cuh"
+#include "backends/cuda/top_k/histogram.cuh"
 
 namespace sparsemla::gpu::selection {
 

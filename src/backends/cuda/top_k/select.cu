@@ -4,9 +4,9 @@
 
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/top_k/kernels.h"
 #include "backends/cuda/top_k/quick_search.cuh"
-#include "backends/cuda/top_k/selection.h"
-#include "backends/cuda/top_k/selector.cuh"
+#include "backends/cuda/top_k/search.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::selection {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "backends/cuda/runtime/device.h"
-#include "backends/cuda/top_k/selection.h"
-#include "backends/cuda/top_k/top_k_plan.h"
+#include "backends/cuda/top_k/kernels.h"
+#include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::selection {
 namespace {

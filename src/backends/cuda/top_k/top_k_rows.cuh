@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/primitives/order_keys.cuh"
-#include "backends/cuda/top_k/row_items.cuh"
+#include "backends/cuda/top_k/items.cuh"
 
 namespace sparsemla::gpu::selection {
 

@@ -1,6 +1,6 @@
 #include "backends/cuda/sampling/sm80/sample.h"
 
-#include "backends/cuda/sampling/run.cuh"
+#include "backends/cuda/sampling/kernel.cuh"
 
 namespace sparsemla::gpu::sm80 {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/sampling/run.cuh"
+#include "backends/cuda/sampling/kernel.cuh"
 
 namespace sparsemla::gpu::sm90 {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/top_k/coders.cuh"
+#include "backends/cuda/top_k/histogram.cuh"
 #include "backends/cuda/top_k/items.cuh"
 
 namespace sparsemla::gpu::selection {
