@@ -20,9 +20,9 @@ KernelTable make_kernel_table() {
 
       Kernel<IndexScoresProblem>{.run = kArch.index_scores},
 
-      selection::kSelect<kArch>,
-      selection::kTopK<kArch>,
-      selection::kMergeTopK<kArch>,
+      top_k::kSelect<kArch>,
+      top_k::kTopK<kArch>,
+      top_k::kMergeTopK<kArch>,
 
       Kernel<SampleProblem>{.run = kArch.sample},
 

@@ -26,23 +26,23 @@ template <class T>
 class FloatOrder {
  public:
   using Key = uint32_t;
-  static constexpr Key kLowestCompeting = kLowestFiniteKey;
+  static constexpr Key kLowestEligible = kLowestFiniteKey;
 
   __device__ explicit FloatOrder(bool largest) : sign_(largest ? 1.0F : -1.0F) {}
 
   __device__ Key key(T value) const { return float_key(static_cast<float>(value), sign_); }
   __device__ T worst() const { return static_cast<T>(-sign_ * kInfinity); }
-  __device__ bool beats(T a, T b) const { return rough(a) > rough(b); }
+  __device__ bool beats(T a, T b) const { return approx(a) > approx(b); }
 
   // A float that never falls as the key rises.
-  __device__ float rough(T value) const { return sign_ * static_cast<float>(value); }
+  __device__ float approx(T value) const { return sign_ * static_cast<float>(value); }
 
-  // NaN is passed over.
+  // Ignores NaN.
   template <int kCount>
   __device__ T best_of(const T (&values)[kCount]) const {
     float best = -kInfinity;
 #pragma unroll
-    for (const T value : values) best = fmaxf(best, rough(value));
+    for (const T value : values) best = fmaxf(best, approx(value));
     return static_cast<T>(sign_ * best);
   }
 
@@ -54,7 +54,7 @@ template <class T>
 class IntegerOrder {
  public:
   using Key = std::make_unsigned_t<T>;
-  static constexpr Key kLowestCompeting = 0;
+  static constexpr Key kLowestEligible = 0;
 
   __device__ explicit IntegerOrder(bool largest)
       : flip_(static_cast<Key>(largest ? std::numeric_limits<T>::min() : std::numeric_limits<T>::max())) {}
@@ -62,7 +62,7 @@ class IntegerOrder {
   __device__ Key key(T value) const { return static_cast<Key>(value) ^ flip_; }
   __device__ T worst() const { return static_cast<T>(flip_); }
   __device__ bool beats(T a, T b) const { return key(a) > key(b); }
-  __device__ float rough(T value) const { return static_cast<float>(static_cast<T>(key(value) ^ kSignBit)); }
+  __device__ float approx(T value) const { return static_cast<float>(static_cast<T>(key(value) ^ kSignBit)); }
 
   template <int kCount>
   __device__ T best_of(const T (&values)[kCount]) const {

@@ -1,4 +1,4 @@
-// Mass by bin, and two ways to cut a window into bins that follow the order.
+// Reductions over the threads that share a row, the histogram of mass, and two ways to divide a window into its bins.
 #pragma once
 
 #include <cstdint>
@@ -30,7 +30,7 @@ __device__ __forceinline__ uint4 reduce_warp(uint4 fields) {
           Operation::of_warp(fields.w)};
 }
 
-// Sixteen bits a field, so that a whole team's add up without carries.
+// Sixteen bits in each 32-bit field, so that the sum over a whole cluster cannot overflow one.
 __device__ __forceinline__ uint4 to_fields(Mass mass) {
   const auto field = [mass](int index) { return static_cast<uint32_t>(mass >> (16 * index)) & 0xFFFF; };
   return {field(0), field(1), field(2), field(3)};
@@ -42,11 +42,11 @@ __device__ __forceinline__ Mass from_fields(uint4 fields) {
 
 __device__ __forceinline__ Mass warp_sum(Mass mass) { return from_fields(reduce_warp<Sum>(to_fields(mass))); }
 
-// Shared memory for reductions whose result every thread gets. The team must pass a barrier between two of them.
+// Shared memory for reductions whose result every thread gets. The cluster must pass a barrier between two of them.
 class Reducer {
  public:
   template <class Operation>
-  __device__ uint4 reduce(const Cluster& team, uint4 fields) {
+  __device__ uint4 reduce(const Cluster& cluster, uint4 fields) {
     constexpr uint32_t kNeutral = Operation::kNeutral;
     const uint4 neutral = {kNeutral, kNeutral, kNeutral, kNeutral};
     const int lane = lane_index();
@@ -54,22 +54,22 @@ class Reducer {
     if (lane == 0) of_warps_[warp_index()] = fields;
     __syncthreads();
     fields = reduce_warp<Operation>(lane < kWarps ? of_warps_[lane] : neutral);
-    if (team.alone()) return fields;
-    if (threadIdx.x == 0) of_block_ = fields;
-    team.sync_shared();
-    return reduce_warp<Operation>(lane < team.size ? *team.shared_of(lane, &of_block_) : neutral);
+    if (cluster.alone()) return fields;
+    if (threadIdx.x == 0) of_cta_ = fields;
+    cluster.sync_shared();
+    return reduce_warp<Operation>(lane < cluster.size ? *cluster.shared_of(lane, &of_cta_) : neutral);
   }
 
   // Ends with that barrier.
-  __device__ Mass sum(const Cluster& team, Mass mass) {
-    const uint4 fields = reduce<Sum>(team, to_fields(mass));
-    team.sync_shared();
+  __device__ Mass sum(const Cluster& cluster, Mass mass) {
+    const uint4 fields = reduce<Sum>(cluster, to_fields(mass));
+    cluster.sync_shared();
     return from_fields(fields);
   }
 
  private:
   uint4 of_warps_[kWarps];
-  uint4 of_block_;
+  uint4 of_cta_;
 };
 
 inline constexpr int kBinBits = 10;
@@ -100,7 +100,8 @@ class ValueBins {
   __device__ float edge(int bin) const { return ((origin_ - kFirstBin) / kBinWidth - static_cast<float>(bin)) * step_; }
 
   __device__ Window window(int bin) const {
-    return {place_of(key_of(edge(bin)), 0), bin == tail_ ? UINT64_MAX : place_of(key_of(edge(bin + 1)), 0) - 1};
+    return {make_sort_key(key_of(edge(bin)), 0),
+            bin == tail_ ? UINT64_MAX : make_sort_key(key_of(edge(bin + 1)), 0) - 1};
   }
 
  private:
@@ -116,30 +117,31 @@ class ValueBins {
   int tail_;
 };
 
-// Equal steps of place: a digit of a radix search. Each narrows a window at least 512 times, whatever the values.
-class PlaceBins {
+// Bins of equal width in sort key: one digit of a radix select. Each narrows a window at least 512 times, whatever the
+// values.
+class RadixBins {
  public:
-  // A bin is an aligned run of at least 2^least_shift places.
-  __device__ PlaceBins(Window window, int least_shift) {
+  // A bin is an aligned run of at least 2^least_shift sort keys.
+  __device__ RadixBins(Window window, int least_shift) {
     shift_ = max(64 - __clzll(static_cast<int64_t>(window.last - window.first)) - kBinBits, least_shift);
     if ((window.last >> shift_) - (window.first >> shift_) >= kBins) ++shift_;
     origin_ = window.first >> shift_;
   }
 
-  __device__ int bin(Place place) const { return static_cast<int>((place >> shift_) - origin_); }
+  __device__ int bin(SortKey sort_key) const { return static_cast<int>((sort_key >> shift_) - origin_); }
   __device__ Window window(int bin) const { return {(origin_ + bin) << shift_, ((origin_ + bin + 1) << shift_) - 1}; }
 
  private:
   int shift_;
-  Place origin_;
+  SortKey origin_;
 };
 
-struct Pick {
+struct ThresholdBin {
   int bin;
   Mass before;  // The mass of the earlier bins.
 };
 
-// Each block of a team fills its own histogram. A search reads the sums of groups of bins from all of them, then the
+// Each CTA of a cluster fills its own histogram. A search reads the sums of groups of bins from all of them, then the
 // bins of one group.
 class Histogram {
  public:
@@ -155,7 +157,7 @@ class Histogram {
     }
   }
 
-  // Shared memory has no 64-bit addition, so the carry is a second one. In a peaked row it is rare.
+  // Shared memory has no native 64-bit atomic addition, so the carry takes a second one. In a peaked row that is rare.
   template <int kCount>
   __device__ void add(const int (&bins)[kCount], const Limbs (&masses)[kCount]) {
     uint32_t highs[kCount];
@@ -186,8 +188,8 @@ class Histogram {
 
   __device__ Mass own_mass(int bin) const { return Mass{high_[bin]} << 32 | low_[bin]; }
 
-  // Ends the filling.
-  __device__ void seal(const Cluster& team) {
+  // After the last `add`: sums the groups of bins over the cluster.
+  __device__ void finalize(const Cluster& cluster) {
     const int lane = lane_index();
     __syncthreads();
 #pragma unroll
@@ -196,26 +198,27 @@ class Histogram {
       const Mass mass = warp_sum(own_mass(group * kWarpSize + lane));
       if (lane == 0) own_groups_[group] = mass;
     }
-    team.sync_shared();
+    cluster.sync_shared();
     if (warp_index() == 0) {
-      through_group_[lane] = warp_prefix_sum(team_sum(team, [=](const Histogram& h) { return h.own_groups_[lane]; }));
+      through_group_[lane] =
+          warp_prefix_sum(cluster_sum(cluster, [=](const Histogram& h) { return h.own_groups_[lane]; }));
     }
     __syncthreads();
   }
 
   __device__ Mass total() const { return through_group_[kGroups - 1]; }
 
-  // The first bin at which the running sum reaches `target`, which is in [1, total]. A barrier must come between picks.
-  __device__ Pick pick(const Cluster& team, Mass target) {
+  // The first bin at which the running sum reaches `target`, which is in [1, total]. A barrier must separate two calls.
+  __device__ ThresholdBin find_threshold(const Cluster& cluster, Mass target) {
     if (warp_index() == 0) {
       const int group = __popc(__ballot_sync(kAllLanes, through_group_[lane_index()] < target));
       const int bin = group * kWarpSize + lane_index();
-      const Mass mass = team_sum(team, [=](const Histogram& h) { return h.own_mass(bin); });
+      const Mass mass = cluster_sum(cluster, [=](const Histogram& h) { return h.own_mass(bin); });
       const Mass through = (group > 0 ? through_group_[group - 1] : 0) + warp_prefix_sum(mass);
-      if (through - mass < target && target <= through) picked_ = {bin, through - mass};
+      if (through - mass < target && target <= through) threshold_ = {bin, through - mass};
     }
     __syncthreads();
-    return picked_;
+    return threshold_;
   }
 
  private:
@@ -223,15 +226,16 @@ class Histogram {
   static_assert(kGroups == kWarpSize && kGroups % kWarps == 0);
 
   template <class Read>
-  __device__ Mass team_sum(const Cluster& team, Read read) const {
-    if (team.alone()) return read(*this);
+  __device__ Mass cluster_sum(const Cluster& cluster, Read read) const {
+    if (cluster.alone()) return read(*this);
     constexpr int kInFlight = 8;
     Mass sum = 0;
 #pragma unroll 1
-    for (int first = 0; first < team.size; first += kInFlight) {
+    for (int first = 0; first < cluster.size; first += kInFlight) {
       Mass parts[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) parts[i] = first + i < team.size ? read(*team.shared_of(first + i, this)) : 0;
+      for (int i = 0; i < kInFlight; ++i)
+        parts[i] = first + i < cluster.size ? read(*cluster.shared_of(first + i, this)) : 0;
 #pragma unroll
       for (const Mass part : parts) sum += part;
     }
@@ -241,8 +245,8 @@ class Histogram {
   uint32_t low_[kBins + kSpareBins];
   uint32_t high_[kBins + kSpareBins];
   Mass own_groups_[kGroups];
-  Mass through_group_[kGroups];  // For the whole team.
-  Pick picked_;
+  Mass through_group_[kGroups];  // For the whole cluster.
+  ThresholdBin threshold_;
 };
 
 }  // namespace sparsemla::gpu::sampling

@@ -1,4 +1,4 @@
-// The sampling kernel: a team of blocks for each row. docs/kernels/sampling.md explains it.
+// The sampling kernel: a cluster of CTAs for each row. docs/kernels/sampling.md explains it.
 #pragma once
 
 #include <cstdint>
@@ -12,34 +12,36 @@ namespace sparsemla::gpu::sampling {
 
 __device__ __forceinline__ Window all_candidates() {
   const Storage& shared = storage();
-  const uint32_t end = (shared.part.last_tile_of_row + 1) * kTileSize;
-  return {place_of(key_of(shared.survey.best), 0), place_of(key_of(shared.survey.worst), end - 1)};
+  const uint32_t end = (shared.slice.last_tile_of_row + 1) * kTileSize;
+  return {make_sort_key(key_of(shared.stats.best), 0), make_sort_key(key_of(shared.stats.worst), end - 1)};
 }
 
 __device__ __forceinline__ Window above_min_p() {
-  const Survey& survey = storage().survey;
+  const RowStats& stats = storage().stats;
   const Filters& filters = storage().filters;
-  const float floor = fmaxf(__fmaf_ru(filters.temperature, filters.log_min_p, survey.best), survey.worst);
-  return all_candidates().up_to(place_of(key_of(floor), kLastPosition));
+  const float floor = fmaxf(__fmaf_ru(filters.temperature, filters.log_min_p, stats.best), stats.worst);
+  return all_candidates().up_to(make_sort_key(key_of(floor), kLastPosition));
 }
 
 // What top_k chooses from. Where min_p comes before top_p it may as well come before top_k.
-__device__ __forceinline__ Window contenders() {
+__device__ __forceinline__ Window top_k_candidates() {
   return storage().filters.rule == SampleRule::kMinPFirst ? above_min_p() : all_candidates();
 }
 
-__device__ __forceinline__ Weigher softmax() { return storage().filters.softmax.relative_to(storage().survey.best); }
+__device__ __forceinline__ MassFunction softmax() {
+  return storage().filters.softmax.relative_to(storage().stats.best);
+}
 
 // top_p * Z, given the mass of what top_k has kept.
 __device__ __forceinline__ Mass nucleus_mass(Mass kept) {
   const Filters& filters = storage().filters;
-  return share_of(filters.sums_whole_row() ? storage().row_mass : kept, filters.top_p);
+  return fraction_of(filters.sums_whole_row() ? storage().row_mass : kept, filters.top_p);
 }
 
-// The rest of the contract for a list that is short enough to sort. Only the first warp gets the result.
-__device__ __forceinline__ Place choose_from_few(int listed) {
+// Applies top-k, top-p, min-p and the draw to a list that is short enough to sort. Only the first warp gets the result.
+__device__ __forceinline__ SortKey choose_from_few(int listed) {
   const Filters& filters = storage().filters;
-  sort_places(storage().list, listed);
+  sort_short_list(storage().list, listed);
   if (filters.top_k == 1 || warp_index() != 0) return storage().sorted[0];
   const int count = min(listed, filters.top_k);
   const RunningSums sums(count, softmax());
@@ -49,15 +51,15 @@ __device__ __forceinline__ Place choose_from_few(int listed) {
     if (filters.rule != SampleRule::kMinPFirst) mass = sums.up_to(above_min_p().last, count);
     if (needed < mass) mass = needed + sums.find(needed).excess;
   }
-  return sums.find(share_of(mass, filters.draw)).place;
+  return sums.find(fraction_of(mass, filters.draw)).sort_key;
 }
 
-// Each stage looks for one place. The last three share one search.
+// Each stage looks for one sort key. The last three share one search.
 enum class Stage {
-  kTopK,   // The k-th contender.
-  kGuess,  // The token, if it is the same wherever the nucleus ends. It mostly is, which saves a pass.
-  kTopP,   // The end of the nucleus.
-  kDraw,   // The token.
+  kTopK,       // The k-th best candidate.
+  kSpeculate,  // The token, if it is the same wherever the nucleus ends. It mostly is, which saves a pass.
+  kTopP,       // The end of the nucleus.
+  kDraw,       // The token.
 };
 
 struct Step {
@@ -65,7 +67,9 @@ struct Step {
   Mass target;  // 0 until the stage's search has been started.
 };
 
-__device__ __forceinline__ Step draw_from(Mass mass) { return {Stage::kDraw, share_of(mass, storage().filters.draw)}; }
+__device__ __forceinline__ Step draw_from(Mass mass) {
+  return {Stage::kDraw, fraction_of(mass, storage().filters.draw)};
+}
 
 // Whether top_k makes it likely that the members of a stage's window fit in the list.
 __device__ __forceinline__ bool worth_gathering(Members members, Stage stage) {
@@ -74,14 +78,14 @@ __device__ __forceinline__ bool worth_gathering(Members members, Stage stage) {
   return stage == Stage::kTopK ? k <= segment_count() && !members.window.is_one_value() : k <= kListCapacity;
 }
 
-__device__ __forceinline__ Search search_by_count(Members contenders) {
+__device__ __forceinline__ Search search_by_count(Members top_k_candidates) {
   // In a shuffled row about ln(tiles) logits a tile are above the worst tile's best.
-  const bool near_top = storage().filters.top_k / 4 <= storage().part.last_tile_of_row;
-  return {contenders, Weigher::counting(), near_top ? storage().survey.worst_tile_best : -kInfinity};
+  const bool near_top = storage().filters.top_k / 4 <= storage().slice.last_tile_of_row;
+  return {top_k_candidates, MassFunction::counting(), near_top ? storage().stats.worst_tile_best : -kInfinity};
 }
 
 __device__ __forceinline__ Search search_by_mass(Members kept) {
-  return {kept, softmax(), storage().survey.best - storage().filters.search_depth};
+  return {kept, softmax(), storage().stats.best - storage().filters.search_depth};
 }
 
 template <class T>
@@ -92,16 +96,16 @@ __device__ __forceinline__ Step first_step_by_mass() {
   if (!shared.filters.has_top_p) return draw_from(mass);
   const Mass needed = nucleus_mass(mass);
   if (shared.filters.rule != SampleRule::kMinPFirst && above_min_p().last < members.window.last) {
-    mass = weigh_row<T>(above_min_p(), softmax());
+    mass = sum_row_mass<T>(above_min_p(), softmax());
   }
   if (needed >= mass) return draw_from(mass);
-  const bool guess = members.listed == 0 && !members.window.is_one_value();
-  return {guess ? Stage::kGuess : Stage::kTopP, needed};
+  const bool speculates = members.listed == 0 && !members.window.is_one_value();
+  return {speculates ? Stage::kSpeculate : Stage::kTopP, needed};
 }
 
 // The stages share one loop so that the code of a search is there only once.
 template <class T>
-__device__ __forceinline__ Place choose_from(Window window) {
+__device__ __forceinline__ SortKey choose_from(Window window) {
   const Filters& filters = storage().filters;
   const Members& searched = storage().search.members;
   Members kept = {window, 0};
@@ -117,81 +121,83 @@ __device__ __forceinline__ Place choose_from(Window window) {
       start_search<T>(counts ? search_by_count(kept) : search_by_mass(kept));
       step = counts ? Step{Stage::kTopK, min_of<Mass>(filters.top_k, total_count())} : first_step_by_mass<T>();
     }
-    const Found found = find<T>(step.stage == Stage::kGuess ? share_of(step.target, filters.draw) : step.target);
-    kept = {searched.window.up_to(found.place), searched.listed};
+    const Found found = find<T>(step.stage == Stage::kSpeculate ? fraction_of(step.target, filters.draw) : step.target);
+    kept = {searched.window.up_to(found.sort_key), searched.listed};
     switch (step.stage) {
       case Stage::kTopK:
-        if (filters.top_k == 1) return found.place;
+        if (filters.top_k == 1) return found.sort_key;
         step = {Stage::kTopP, 0};
         break;
-      case Stage::kGuess:
-        if (found.excess >= share_of(heaviest_at(step.target), filters.draw)) return found.place;
-        keep_guess(found, share_of(step.target, filters.draw));
+      case Stage::kSpeculate:
+        if (found.excess >= fraction_of(max_mass_at(step.target), filters.draw)) return found.sort_key;
+        keep_speculation(found, fraction_of(step.target, filters.draw));
         step.stage = Stage::kTopP;
         break;
       case Stage::kTopP: {
         step = draw_from(step.target + found.excess);
-        // The draw has moved by less than one weight, so it is usually at the guess or just after it.
-        const Guess& guess = storage().guess;
-        if (step.target <= guess.through) return guess.place;
-        if (guess.next != UINT64_MAX && step.target <= guess.through + mass_at(guess.next)) return guess.next;
+        // The draw has moved by less than one weight, so it is usually the speculative one or the next.
+        const SpeculativeDraw& speculation = storage().speculation;
+        if (step.target <= speculation.through) return speculation.sort_key;
+        if (speculation.next != UINT64_MAX && step.target <= speculation.through + mass_at(speculation.next))
+          return speculation.next;
         break;
       }
-      case Stage::kDraw: return found.place;
+      case Stage::kDraw: return found.sort_key;
     }
   }
 }
 
 // For a row with candidates.
 template <class T>
-__device__ __forceinline__ Place choose(const Segments& segments) {
+__device__ __forceinline__ SortKey choose(const Segments& segments) {
   Storage& shared = storage();
   const int32_t k = shared.filters.top_k;
-  const Place bound = k != 0 && k <= segment_count() ? segments.bound(k) : UINT64_MAX;
+  const SortKey bound = k != 0 && k <= segment_count() ? segments.bound(k) : UINT64_MAX;
   if (shared.filters.sums_whole_row()) {
-    const Mass mass = weigh_row<T>(all_candidates(), softmax());
+    const Mass mass = sum_row_mass<T>(all_candidates(), softmax());
     if (threadIdx.x == 0) shared.row_mass = mass;
   }
-  return choose_from<T>(contenders().up_to(bound));
+  return choose_from<T>(top_k_candidates().up_to(bound));
 }
 
 // `Target` only tells the back ends' kernels apart.
 template <class Target, class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    sample_kernel(const __grid_constant__ SampleProblem problem, const Split split) {
+    sample_kernel(const __grid_constant__ SampleProblem problem, const Partition partition) {
   Storage& shared = storage();
-  const Cluster team = Cluster::current();
-  const auto row = static_cast<int32_t>(blockIdx.x / team.size);
+  const Cluster cluster = Cluster::current();
+  const auto row = static_cast<int32_t>(blockIdx.x / cluster.size);
   const T* logits = reinterpret_cast<const T*>(problem.logits.row(row));
   if (threadIdx.x == 0) shared.row = row;
-  prepare_survey(part_of_row(logits, problem.vocabulary, split, team));
+  prepare_first_pass(slice_of_row(logits, problem.vocabulary, partition, cluster));
 
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (threadIdx.x == kThreads - 1) shared.filters = Filters::of(problem, row);  // The last warp has the fewest tiles.
-  copy_ragged_tiles(logits, problem.vocabulary);
-  survey_part<T>();
-  team.sync_shared();
-  const Segments segments(team);
+  copy_partial_tiles(logits, problem.vocabulary);
+  first_pass<T>();
+  cluster.sync_shared();
+  const Segments segments(cluster);
   if (warp_index() == 0) {
-    const Survey survey = join_surveys(team);
-    if (threadIdx.x == 0) shared.survey = survey;
+    const RowStats stats = reduce_stats(cluster);
+    if (threadIdx.x == 0) shared.stats = stats;
   }
   __syncthreads();
 
-  const bool valid = shared.survey.best != -kInfinity && !shared.filters.has_nan;
-  const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.part.first_position : 0;
-  if (!valid) team.sync_shared();  // No block may leave while another reads its survey. A gather ends with a barrier.
-  if (threadIdx.x == 0 && team.rank == 0) {
+  const bool valid = shared.stats.best != -kInfinity && !shared.filters.has_nan;
+  const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.slice.first_position : 0;
+  if (!valid)
+    cluster.sync_shared();  // No CTA may leave while another reads its RowStats. A gather ends with a barrier.
+  if (threadIdx.x == 0 && cluster.rank == 0) {
     problem.out_tokens[shared.row] = static_cast<int32_t>(token);
     problem.out_valid[shared.row] = valid ? 1 : 0;
   }
 }
 
-// What a back end chooses. The tokens do not depend on it.
+// The tokens do not depend on it.
 struct Plan {
-  int team_size = 1;
-  int shared_bytes = 0;  // The most that a block may take. What the storage leaves of it is for the stash.
+  int cluster_size = 1;
+  int shared_bytes = 0;  // The most that a CTA may take. What the storage leaves of it is for the tile cache.
 };
 
 inline int tile_bytes(const SampleProblem& problem) { return kTileSize * size_of(problem.logits.dtype); }
@@ -202,26 +208,26 @@ inline int32_t row_tiles(const SampleProblem& problem) {
   return static_cast<int32_t>(ceil_div(problem.vocabulary + most_lead, kTileSize));
 }
 
-inline Split split_rows(const SampleProblem& problem, const Plan& plan) {
+inline Partition partition_rows(const SampleProblem& problem, const Plan& plan) {
   const int32_t tiles = row_tiles(problem);
   int32_t shift = 0;
   while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
-  const int32_t segments_per_block = ceil_div(ceil_div(tiles, 1 << shift), plan.team_size);
+  const int32_t segments_per_cta = ceil_div(ceil_div(tiles, 1 << shift), plan.cluster_size);
   const int32_t room = max_of(plan.shared_bytes - static_cast<int>(sizeof(Storage)), 0) / tile_bytes(problem);
-  return {shift, segments_per_block, min_of(segments_per_block << shift, room)};
+  return {shift, segments_per_cta, min_of(segments_per_cta << shift, room)};
 }
 
 template <class Target>
 Status run(const SampleProblem& problem, const Launch& launch, const Plan& plan) {
-  const Split split = split_rows(problem, plan);
-  const Grid grid = {.blocks = dim3(problem.rows * plan.team_size),
+  const Partition partition = partition_rows(problem, plan);
+  const Grid grid = {.blocks = dim3(problem.rows * plan.cluster_size),
                      .threads = kThreads,
-                     .shared_bytes = static_cast<int>(sizeof(Storage)) + split.stashed_tiles * tile_bytes(problem),
-                     .cluster_size = plan.team_size};
+                     .shared_bytes = static_cast<int>(sizeof(Storage)) + partition.cached_tiles * tile_bytes(problem),
+                     .cluster_size = plan.cluster_size};
   switch (problem.logits.dtype) {
-    case DType::kBFloat16: return launch_kernel<sample_kernel<Target, __nv_bfloat16>>(launch, grid, problem, split);
-    case DType::kFloat16: return launch_kernel<sample_kernel<Target, __half>>(launch, grid, problem, split);
-    default: return launch_kernel<sample_kernel<Target, float>>(launch, grid, problem, split);
+    case DType::kBFloat16: return launch_kernel<sample_kernel<Target, __nv_bfloat16>>(launch, grid, problem, partition);
+    case DType::kFloat16: return launch_kernel<sample_kernel<Target, __half>>(launch, grid, problem, partition);
+    default: return launch_kernel<sample_kernel<Target, float>>(launch, grid, problem, partition);
   }
 }
 

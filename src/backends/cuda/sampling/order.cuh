@@ -1,4 +1,5 @@
-// The order in which the sampler walks a row, as one integer for each logit.
+// The sampler's integers: a sort key for each logit, which gives the order of the walk through a row, and its
+// unnormalised probability mass in fixed point.
 #pragma once
 
 #include <cfloat>
@@ -11,47 +12,50 @@
 
 namespace sparsemla::gpu::sampling {
 
-// The steps from +inf down to a value that is not NaN, plus a constant. Unlike top-k's keys these have no gap at -0,
-// so a range of keys is a range of floats and the passes over a row can compare floats.
+// The number of floats from +inf down to a value that is not NaN, plus a constant. Unlike top-k's keys these have no
+// gap at -0, so a range of keys is a range of floats and the passes over a row can compare floats.
 using Key = uint32_t;
 
 // Turns a float's bits into its key, and back.
-__device__ __forceinline__ uint32_t fold(uint32_t bits) { return bits >= 0x80000000 ? bits : 0x80000000 - bits; }
-__device__ __forceinline__ Key key_of(float value) { return fold(__float_as_uint(value)); }
-__device__ __forceinline__ float value_of(Key key) { return __uint_as_float(fold(key)); }
+__device__ __forceinline__ uint32_t flip_order(uint32_t bits) { return bits >= 0x80000000 ? bits : 0x80000000 - bits; }
+__device__ __forceinline__ Key key_of(float value) { return flip_order(__float_as_uint(value)); }
+__device__ __forceinline__ float value_of(Key key) { return __uint_as_float(flip_order(key)); }
 
-// A key above a position, which is a column plus the row's offset from 16-byte alignment. The lowest comes first.
-using Place = uint64_t;
+// A Key in the high word and a position in the low word. A position is a column plus the row's offset from 16-byte
+// alignment. The lowest sort key comes first.
+using SortKey = uint64_t;
 
 inline constexpr uint32_t kLastPosition = UINT32_MAX;
 
-__device__ __forceinline__ Place place_of(Key key, uint32_t position) { return Place{key} << 32 | position; }
-__device__ __forceinline__ Key key_at(Place place) { return static_cast<Key>(place >> 32); }
-__device__ __forceinline__ float value_at(Place place) { return value_of(key_at(place)); }
-__device__ __forceinline__ uint32_t position_at(Place place) { return static_cast<uint32_t>(place); }
+__device__ __forceinline__ SortKey make_sort_key(Key key, uint32_t position) { return SortKey{key} << 32 | position; }
+__device__ __forceinline__ Key key_at(SortKey sort_key) { return static_cast<Key>(sort_key >> 32); }
+__device__ __forceinline__ float value_at(SortKey sort_key) { return value_of(key_at(sort_key)); }
+__device__ __forceinline__ uint32_t position_at(SortKey sort_key) { return static_cast<uint32_t>(sort_key); }
 
-// A stretch of the order, both ends included. The logits within it are its members.
+// A closed interval of sort keys. The logits within it are its members.
 struct Window {
-  Place first;
-  Place last;
+  SortKey first;
+  SortKey last;
 
-  __device__ bool contains(Place place) const { return first <= place && place <= last; }
+  __device__ bool contains(SortKey sort_key) const { return first <= sort_key && sort_key <= last; }
   __device__ bool is_one_value() const { return key_at(first) == key_at(last); }
   __device__ Window intersect(Window other) const { return {max_of(first, other.first), min_of(last, other.last)}; }
-  __device__ Window up_to(Place place) const { return {first, min_of(last, place)}; }
+  __device__ Window up_to(SortKey sort_key) const { return {first, min_of(last, sort_key)}; }
 };
 
 // Bounds on the keys and positions of some logits. Upper bounds are kept inverted, so that every field is a minimum.
-struct Extent {
+struct KeyBounds {
   uint4 minima = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
 
-  __device__ void include(Place place) {
-    minima = {min(minima.x, key_at(place)), min(minima.y, position_at(place)), min(minima.z, ~key_at(place)),
-              min(minima.w, ~position_at(place))};
+  __device__ void include(SortKey sort_key) {
+    minima = {min(minima.x, key_at(sort_key)), min(minima.y, position_at(sort_key)), min(minima.z, ~key_at(sort_key)),
+              min(minima.w, ~position_at(sort_key))};
   }
-  __device__ Window window() const { return {place_of(minima.x, minima.y), place_of(~minima.z, ~minima.w)}; }
+  __device__ Window window() const { return {make_sort_key(minima.x, minima.y), make_sort_key(~minima.z, ~minima.w)}; }
 };
 
+// Integer sums are exact, so a token depends neither on the order of additions nor on how a row is divided among
+// threads.
 using Mass = uint64_t;
 
 // A mass of up to 2^40 in two parts, so that thousands add up in 32-bit registers.
@@ -72,22 +76,22 @@ struct Limbs {
 using Fraction = uint64_t;
 
 // Rounded up, so that a whole sum reaches the result exactly when it reaches the real product, and at least 1.
-__device__ __forceinline__ Mass share_of(Mass total, Fraction fraction) {
+__device__ __forceinline__ Mass fraction_of(Mass total, Fraction fraction) {
   return max_of<Mass>(__umul64hi(total, fraction) + (total * fraction != 0 ? 1 : 0), 1);
 }
 
-class Weigher {
+class MassFunction {
  public:
-  // Every logit weighs 1, so a search by mass is a search by count.
-  __device__ static Weigher counting() { return {0.0F, {}, FLT_TRUE_MIN}; }
+  // Every logit has mass 1, so a search by mass is a search by count.
+  __device__ static MassFunction counting() { return {0.0F, {}, FLT_TRUE_MIN}; }
 
-  // The best logit weighs 2^40, or less where the vocabulary's sum could pass 2^63.
-  __device__ static Weigher softmax(float temperature, int32_t vocabulary) {
+  // The best logit has mass 2^40, or less where the vocabulary's sum could pass 2^63.
+  __device__ static MassFunction softmax(float temperature, int32_t vocabulary) {
     const int unit_bits = min(2 * Limbs::kBits, 31 + __clz(vocabulary));
     return {0.0F, Tempering::of(temperature), power_of_two(unit_bits - 149)};
   }
 
-  __device__ Weigher relative_to(float best) const {
+  __device__ MassFunction relative_to(float best) const {
     const Tempering tempering = tempering_.given_best(best);
     return {best * tempering.gain, tempering, unit_};
   }
@@ -105,7 +109,8 @@ class Weigher {
   __device__ Mass mass(float value) const { return limbs(value).mass(); }
 
  private:
-  __device__ Weigher(float best, Tempering tempering, float unit) : best_(best), tempering_(tempering), unit_(unit) {}
+  __device__ MassFunction(float best, Tempering tempering, float unit)
+      : best_(best), tempering_(tempering), unit_(unit) {}
 
   float best_;  // Times the gain.
   Tempering tempering_;

@@ -1,5 +1,6 @@
-// Finds where in the order a running sum reaches a target, without sorting. Histograms narrow a window until its
-// members fit in the list. All threads of the team take part, and all get the same results.
+// Finds the sort key at which a running sum of mass reaches a target, without sorting the row. The cluster narrows a
+// window with histograms until its members fit in the list, and each CTA then finishes alone in its copy of the list.
+// All threads take part, and all get the same results.
 #pragma once
 
 #include <cstdint>
@@ -11,67 +12,67 @@
 namespace sparsemla::gpu::sampling {
 
 struct Found {
-  Place place;
+  SortKey sort_key;
   Mass excess;  // By how much the running sum passes the target there.
 };
 
 template <class Visit>
 __device__ __forceinline__ void scan_list(int listed, Window window, Visit visit) {
 #pragma unroll 1
-  for (int slot = threadIdx.x; slot < listed; slot += kThreads) {
-    const Place place = storage().list[slot];
-    if (window.contains(place)) visit(place);
+  for (int index = threadIdx.x; index < listed; index += kThreads) {
+    const SortKey sort_key = storage().list[index];
+    if (window.contains(sort_key)) visit(sort_key);
   }
 }
 
-__device__ __forceinline__ Mass weigh_list(int listed, Window window) {
+__device__ __forceinline__ Mass sum_list_mass(int listed, Window window) {
   Mass mass = 0;
-  scan_list(listed, window, [&](Place place) { mass += mass_at(place); });
+  scan_list(listed, window, [&](SortKey sort_key) { mass += mass_at(sort_key); });
   return storage().reducer.sum(Cluster{}, mass);
 }
 
 // Returns the number of members, which are on the shortlist if they fit.
 __device__ __forceinline__ int make_shortlist(int listed, Window window) {
   Storage& shared = storage();
-  scan_list(listed, window, [&](Place place) {
-    const uint32_t slot = atomicAdd(&shared.shortlisted, 1);
-    if (slot < kShortlistCapacity) shared.shortlist[slot] = place;
+  scan_list(listed, window, [&](SortKey sort_key) {
+    const uint32_t index = atomicAdd(&shared.shortlisted, 1);
+    if (index < kShortlistCapacity) shared.shortlist[index] = sort_key;
   });
   __syncthreads();
   return static_cast<int>(shared.shortlisted);
 }
 
 // Fills `sorted` by comparing all pairs, a few lanes to an entry. A barrier must come between two sorts.
-__device__ __forceinline__ void sort_places(const Place* places, int count) {
+__device__ __forceinline__ void sort_short_list(const SortKey* sort_keys, int count) {
   constexpr int kLanes = kThreads / kShortlistCapacity;
   const int entry = threadIdx.x / kLanes;
   if (warp_index() * (kWarpSize / kLanes) < count) {
-    const Place place = places[entry];
+    const SortKey sort_key = sort_keys[entry];
     int earlier = 0;
 #pragma unroll 1
     for (int first = threadIdx.x % kLanes; first < count; first += 8 * kLanes) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int slot = first + i * kLanes;
-        const Place other = places[slot];  // Not under the condition, so that the loads overlap.
-        earlier += other < place && slot < count ? 1 : 0;
+        const int index = first + i * kLanes;
+        const SortKey other = sort_keys[index];  // Not under the condition, so that the loads overlap.
+        earlier += other < sort_key && index < count ? 1 : 0;
       }
     }
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) earlier += __shfl_xor_sync(kAllLanes, earlier, distance);
-    if (threadIdx.x % kLanes == 0 && entry < count) storage().sorted[earlier] = place;
+    if (threadIdx.x % kLanes == 0 && entry < count) storage().sorted[earlier] = sort_key;
   }
   __syncthreads();
 }
 
-// The running sums of the first `count` sorted places, in the registers of a warp.
+// The running sums of the first `count` keys of `sorted`, in the registers of a warp.
 class RunningSums {
  public:
-  __device__ RunningSums(int count, Weigher weigher) {
+  __device__ RunningSums(int count, MassFunction mass_fn) {
     Mass sum = 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      const Mass mass = weigher.mass(value_at(storage().sorted[entry(i)]));
+      const Mass mass = mass_fn.mass(value_at(storage().sorted[entry(i)]));
       through_[i] = sum += entry(i) < count ? mass : 0;
     }
     const Mass before = warp_prefix_sum(sum) - sum;
@@ -88,9 +89,10 @@ class RunningSums {
 
   __device__ Mass total() const { return through(kShortlistCapacity - 1); }
 
-  // The mass up to a place that the first entry does not come after.
-  __device__ Mass up_to(Place place, int count) const {
-    return through(count_entries([&](int i) { return entry(i) < count && storage().sorted[entry(i)] <= place; }) - 1);
+  // The mass up to a sort key that the first entry does not come after.
+  __device__ Mass up_to(SortKey sort_key, int count) const {
+    return through(count_entries([&](int i) { return entry(i) < count && storage().sorted[entry(i)] <= sort_key; }) -
+                   1);
   }
 
   __device__ Found find(Mass target) const {
@@ -119,21 +121,21 @@ __device__ __forceinline__ Found find_in_list(int listed, Window window, Mass ta
   Storage& shared = storage();
   int count = listed;
   while (count > kShortlistCapacity) {
-    Extent extent;
-    scan_list(listed, window, [&](Place place) { extent.include(place); });
+    KeyBounds bounds;
+    scan_list(listed, window, [&](SortKey sort_key) { bounds.include(sort_key); });
     shared.inner.clear();
-    window = window.intersect(Extent{shared.reducer.reduce<Minimum>(Cluster{}, extent.minima)}.window());
+    window = window.intersect(KeyBounds{shared.reducer.reduce<Minimum>(Cluster{}, bounds.minima)}.window());
     if (threadIdx.x == 0) shared.shortlisted = 0;
-    const PlaceBins bins(window, 0);
-    scan_list(listed, window, [&](Place place) { shared.inner.add(bins.bin(place), mass_at(place)); });
-    shared.inner.seal(Cluster{});
-    const Pick pick = shared.inner.pick(Cluster{}, target);
-    window = window.intersect(bins.window(pick.bin));
-    target -= pick.before;
+    const RadixBins bins(window, 0);
+    scan_list(listed, window, [&](SortKey sort_key) { shared.inner.add(bins.bin(sort_key), mass_at(sort_key)); });
+    shared.inner.finalize(Cluster{});
+    const ThresholdBin threshold = shared.inner.find_threshold(Cluster{}, target);
+    window = window.intersect(bins.window(threshold.bin));
+    target -= threshold.before;
     count = make_shortlist(listed, window);
   }
-  sort_places(listed > kShortlistCapacity ? shared.shortlist : shared.list, count);
-  return RunningSums(count, shared.search.weigher).find(target);
+  sort_short_list(listed > kShortlistCapacity ? shared.shortlist : shared.list, count);
+  return RunningSums(count, shared.search.mass_fn).find(target);
 }
 
 __device__ __forceinline__ ValueBins root_value_bins() {
@@ -141,7 +143,7 @@ __device__ __forceinline__ ValueBins root_value_bins() {
   return {value_at(search.members.window.first), fmaxf(search.floor, value_at(search.members.window.last))};
 }
 
-// Unless the members are listed this takes a pass over the row. A search must be asked before the next is started.
+// Unless the members are listed, this takes a pass over the row. `find` must be called before the next search starts.
 template <class T>
 __device__ __forceinline__ void start_search(const Search& search) {
   __syncthreads();
@@ -149,7 +151,7 @@ __device__ __forceinline__ void start_search(const Search& search) {
   __syncthreads();
   if (search.members.listed != 0) return;
   if (search.members.window.is_one_value()) {
-    bin_row_by_place<T>(search.members.window, storage().root);
+    bin_row_by_radix<T>(search.members.window, storage().root);
   } else {
     bin_row_by_value<T>(search.members.window, root_value_bins());
   }
@@ -162,14 +164,14 @@ __device__ __forceinline__ Mass total_count() {
 
 __device__ __forceinline__ Mass total_mass() {
   const Members members = storage().search.members;
-  return members.listed != 0 ? weigh_list(members.listed, members.window) : storage().root.total();
+  return members.listed != 0 ? sum_list_mass(members.listed, members.window) : storage().root.total();
 }
 
 // No less than the mass of the member at which a search by value bins reaches `target`.
-__device__ __forceinline__ Mass heaviest_at(Mass target) {
-  const Pick pick = storage().root.pick(Cluster::current(), target);
+__device__ __forceinline__ Mass max_mass_at(Mass target) {
+  const ThresholdBin threshold = storage().root.find_threshold(Cluster::current(), target);
   Cluster::current().sync_shared();
-  const Mass mass = storage().search.weigher.mass(root_value_bins().edge(pick.bin));
+  const Mass mass = storage().search.mass_fn.mass(root_value_bins().edge(threshold.bin));
   return mass + (mass >> 16) + 1;  // The fast exponential is not quite monotonic.
 }
 
@@ -179,33 +181,34 @@ __device__ __forceinline__ Found find(Mass target) {
   Storage& shared = storage();
   Members members = shared.search.members;
   if (members.listed == 0) {
-    const Pick pick = shared.root.pick(Cluster::current(), target);
+    const ThresholdBin threshold = shared.root.find_threshold(Cluster::current(), target);
     const Window root = shared.search.members.window;
-    members.window = root.intersect(root.is_one_value() ? PlaceBins(root, kTileBits).window(pick.bin)
-                                                        : root_value_bins().window(pick.bin));
-    target -= pick.before;
+    members.window = root.intersect(root.is_one_value() ? RadixBins(root, kTileBits).window(threshold.bin)
+                                                        : root_value_bins().window(threshold.bin));
+    target -= threshold.before;
   }
   while (members.listed == 0) {
     members = gather_row<T>(members.window);
     if (members.listed != 0) break;
-    bin_row_by_place<T>(members.window, shared.inner);
-    const Pick pick = shared.inner.pick(Cluster::current(), target);
+    bin_row_by_radix<T>(members.window, shared.inner);
+    const ThresholdBin threshold = shared.inner.find_threshold(Cluster::current(), target);
     Cluster::current().sync_shared();  // The next gather overwrites that histogram.
-    members.window = members.window.intersect(PlaceBins(members.window, kTileBits).window(pick.bin));
-    target -= pick.before;
+    members.window = members.window.intersect(RadixBins(members.window, kTileBits).window(threshold.bin));
+    target -= threshold.before;
   }
   if (threadIdx.x == 0) shared.last_listed = members.listed;
   return find_in_list(members.listed, members.window, target);
 }
 
-// Keeps what the last `find` gave for `target`, with the next place in its list. A barrier must follow.
-__device__ __forceinline__ void keep_guess(const Found& found, Mass target) {
-  Guess& guess = storage().guess;
-  Place next = UINT64_MAX;
-  scan_list(storage().last_listed, {found.place + 1, UINT64_MAX}, [&](Place place) { next = min_of(next, place); });
+// Keeps what the last `find` gave for `target`, with the next sort key in its list. A barrier must follow.
+__device__ __forceinline__ void keep_speculation(const Found& found, Mass target) {
+  SpeculativeDraw& speculation = storage().speculation;
+  SortKey next = UINT64_MAX;
+  scan_list(storage().last_listed, {found.sort_key + 1, UINT64_MAX},
+            [&](SortKey sort_key) { next = min_of(next, sort_key); });
   next = warp_min(next);
-  if (lane_index() == 0 && next != UINT64_MAX) atomicMin(&guess.next, next);
-  if (threadIdx.x == 0) guess.place = found.place, guess.through = target + found.excess;
+  if (lane_index() == 0 && next != UINT64_MAX) atomicMin(&speculation.next, next);
+  if (threadIdx.x == 0) speculation.sort_key = found.sort_key, speculation.through = target + found.excess;
 }
 
 }  // namespace sparsemla::gpu::sampling

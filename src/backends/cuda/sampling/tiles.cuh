@@ -1,4 +1,4 @@
-// Reading a block's part of a row, tile by tile, from wherever each tile is kept.
+// Reads a CTA's slice of a row, tile by tile, from global memory or from its copy in shared memory.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/sampling/storage.cuh"
 
@@ -59,29 +58,29 @@ __device__ __forceinline__ uint32_t first_position(const T* row) {
 }
 
 template <class T>
-__device__ __forceinline__ RowPart part_of_row(const T* row, int32_t vocabulary, const Split& split,
-                                               const Cluster& team) {
-  const int32_t tiles_per_block = split.segments_per_block << split.segment_shift;
+__device__ __forceinline__ RowSlice slice_of_row(const T* row, int32_t vocabulary, const Partition& partition,
+                                                 const Cluster& cluster) {
+  const int32_t tiles_per_cta = partition.segments_per_cta << partition.segment_shift;
   const auto end = static_cast<int32_t>(first_position(row) + vocabulary);
   const int32_t last_tile = max(end - 1, 0) / kTileSize;
   return {.aligned_row = reinterpret_cast<const uint4*>(row - first_position(row)),
           .first_position = first_position(row),
-          .split = split,
-          .first_tile = team.rank * tiles_per_block,
-          .tiles = clamp_to(last_tile + 1 - team.rank * tiles_per_block, 0, tiles_per_block),
+          .partition = partition,
+          .first_tile = cluster.rank * tiles_per_cta,
+          .tiles = clamp_to(last_tile + 1 - cluster.rank * tiles_per_cta, 0, tiles_per_cta),
           .last_tile_of_row = last_tile,
-          .ragged_tiles = {first_position(row) != 0 ? 0 : -1, end != (last_tile + 1) * kTileSize ? last_tile : -1}};
+          .partial_tiles = {first_position(row) != 0 ? 0 : -1, end != (last_tile + 1) * kTileSize ? last_tile : -1}};
 }
 
 // The warps that own the tiles that reach outside the row copy them element by element.
 template <class T>
-__device__ __forceinline__ void copy_ragged_tiles(const T* row, int32_t vocabulary) {
-  const RowPart& part = storage().part;
+__device__ __forceinline__ void copy_partial_tiles(const T* row, int32_t vocabulary) {
+  const RowSlice& slice = storage().slice;
 #pragma unroll 1
   for (int edge = 0; edge < 2; ++edge) {
-    const int tile = part.ragged_tiles[edge];
-    const int local = tile - part.first_tile;
-    if (local < 0 || local >= part.tiles || local % kWarps != warp_index()) continue;
+    const int tile = slice.partial_tiles[edge];
+    const int local = tile - slice.first_tile;
+    if (local < 0 || local >= slice.tiles || local % kWarps != warp_index()) continue;
     T values[kLaneValues];
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
@@ -91,49 +90,50 @@ __device__ __forceinline__ void copy_ragged_tiles(const T* row, int32_t vocabula
     }
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
-      reinterpret_cast<T*>(storage().ragged_tiles[edge])[i * kWarpSize + lane_index()] = values[i];
+      reinterpret_cast<T*>(storage().partial_tiles[edge])[i * kWarpSize + lane_index()] = values[i];
     }
   }
   __syncwarp();
 }
 
-// `local` counts from the block's first tile.
+// `local` counts from the CTA's first tile.
 template <class T>
-__device__ __forceinline__ uint4* stashed_tile(int local) {
-  return stash() + local * PackedTile<T>::kTileVectors;
+__device__ __forceinline__ uint4* cached_tile(int local) {
+  return tile_cache() + local * PackedTile<T>::kTileVectors;
 }
 
 template <class T>
 __device__ __forceinline__ const uint4* original_tile(int local) {
   const Storage& shared = storage();
-  const int tile = shared.part.first_tile + local;
-  const uint4* address = shared.part.aligned_row + int64_t{tile} * PackedTile<T>::kTileVectors;
-  if (tile == shared.part.ragged_tiles[0]) address = shared.ragged_tiles[0];
-  if (tile == shared.part.ragged_tiles[1]) address = shared.ragged_tiles[1];
+  const int tile = shared.slice.first_tile + local;
+  const uint4* address = shared.slice.aligned_row + int64_t{tile} * PackedTile<T>::kTileVectors;
+  if (tile == shared.slice.partial_tiles[0]) address = shared.partial_tiles[0];
+  if (tile == shared.slice.partial_tiles[1]) address = shared.partial_tiles[1];
   return address;
 }
 
-// Each lane offers one tile. The whole warp calls visit(PackedTile, lane) for the lanes in `pending`, highest first.
-// There is at least one. A tile's registers are loaded again as soon as it is done, so the loads never run dry.
+// Each lane passes the address of one tile. The whole warp calls visit(PackedTile, lane) for the lanes in `pending`,
+// highest first, of which there is at least one. A tile's registers are reloaded as soon as it is done, so that
+// kInFlight loads stay in flight.
 template <class T, int kInFlight, class Visit>
-__device__ __forceinline__ void visit_tiles(uint32_t pending, const uint4* offered, Visit visit) {
+__device__ __forceinline__ void visit_tiles(uint32_t pending, const uint4* lane_tile, Visit visit) {
   const int last_lane = __ffs(static_cast<int>(pending)) - 1;
   int lanes[kInFlight];  // Once none is left they repeat the last: a spare load costs less than a branch.
   PackedTile<T> packed[kInFlight];
-  const auto fetch = [&](int slot) {
-    lanes[slot] = max(31 - __clz(pending), last_lane);
-    pending &= ~(1U << lanes[slot]);
-    packed[slot].load(pointer_of_lane(offered, lanes[slot]));
+  const auto fetch = [&](int stage) {
+    lanes[stage] = max(31 - __clz(pending), last_lane);
+    pending &= ~(1U << lanes[stage]);
+    packed[stage].load(pointer_of_lane(lane_tile, lanes[stage]));
   };
 #pragma unroll
-  for (int slot = 0; slot < kInFlight; ++slot) fetch(slot);
+  for (int stage = 0; stage < kInFlight; ++stage) fetch(stage);
 #pragma unroll 1
   for (;;) {
 #pragma unroll
-    for (int slot = 0; slot < kInFlight; ++slot) {
-      visit(packed[slot], lanes[slot]);
-      if (lanes[slot] == last_lane) return;
-      fetch(slot);
+    for (int stage = 0; stage < kInFlight; ++stage) {
+      visit(packed[stage], lanes[stage]);
+      if (lanes[stage] == last_lane) return;
+      fetch(stage);
     }
   }
 }
@@ -155,14 +155,14 @@ struct Tile {
   }
 
   template <class Visit>
-  __device__ void for_each_place(uint32_t bits, Visit visit) const {
+  __device__ void for_each_sort_key(uint32_t bits, Visit visit) const {
 #pragma unroll 1
     for (; bits != 0; bits &= bits - 1) {
       const int index = __ffs(static_cast<int>(bits)) - 1;
       float value = values[0];
 #pragma unroll
       for (int i = 1; i < kLaneValues; ++i) value = index == i ? values[i] : value;
-      visit(place_of(key_of(value), start + PackedTile<T>::lane_offset() + PackedTile<T>::offset(index)));
+      visit(make_sort_key(key_of(value), start + PackedTile<T>::lane_offset() + PackedTile<T>::offset(index)));
     }
   }
 
@@ -177,41 +177,42 @@ struct Tile {
 
 __device__ __forceinline__ bool may_hold_members(int local, uint32_t start, Window window) {
   const Storage& shared = storage();
-  if (local >= shared.part.tiles) return false;
+  if (local >= shared.slice.tiles) return false;
   const bool outside = start + kTileSize <= position_at(window.first) || start > position_at(window.last);
-  const Place best = place_of(shared.segment_keys[local >> shared.part.split.segment_shift], start);
+  const SortKey best = make_sort_key(shared.segment_keys[local >> shared.slice.partition.segment_shift], start);
   return best <= window.last && !(window.is_one_value() && outside);
 }
 
 // With few tiles to read there is no stream of loads to hide the latency, so all are asked for at once.
 template <class T>
-__device__ __forceinline__ void prefetch_if_few(uint32_t pending, const uint4* offered) {
+__device__ __forceinline__ void prefetch_if_few(uint32_t pending, const uint4* lane_tile) {
   constexpr int kFew = 12;
   constexpr int kLineVectors = 128 / sizeof(uint4);
-  if (__popc(pending) > kFew || (pending >> lane_index() & 1) == 0 || !__isGlobal(offered)) return;
+  if (__popc(pending) > kFew || (pending >> lane_index() & 1) == 0 || !__isGlobal(lane_tile)) return;
 #pragma unroll
-  for (int vector = 0; vector < PackedTile<T>::kTileVectors; vector += kLineVectors) ptx::prefetch_l2(offered + vector);
+  for (int vector = 0; vector < PackedTile<T>::kTileVectors; vector += kLineVectors)
+    ptx::prefetch_l2(lane_tile + vector);
 }
 
-// Calls visit(Tile) with whole warps, for each tile of the block that may hold members of the window. A window may end
+// Calls visit(Tile) with whole warps, for each tile of the CTA that may hold members of the window. A window may end
 // anywhere, but never begins between two equal values of one tile.
 // The scan goes backwards, since the first pass went forwards and left the end of the row in the L2 cache.
 template <class T, class Visit>
 __device__ __forceinline__ void scan_row(Window window, Visit visit) {
   const uint32_t last_position = position_at(window.last);
 #pragma unroll 1
-  for (int round = (storage().part.tiles - 1) / kThreads; round >= 0; --round) {
+  for (int round = (storage().slice.tiles - 1) / kThreads; round >= 0; --round) {
     const int local = round * kThreads + lane_index() * kWarps + warp_index();
-    const uint32_t start = (storage().part.first_tile + local) * kTileSize;
+    const uint32_t start = (storage().slice.first_tile + local) * kTileSize;
     const float floor = value_of(key_at(window.last) - (start > last_position ? 1 : 0));
     const float ceiling = value_of(key_at(window.first) + (start + kTileSize <= position_at(window.first) ? 1 : 0));
     const uint32_t pending = __ballot_sync(kAllLanes, may_hold_members(local, start, window));
     const uint32_t ending = __ballot_sync(kAllLanes, last_position - start < kTileSize - 1);
     if (pending == 0) continue;
-    const bool stashed = local < storage().part.split.stashed_tiles;
-    const uint4* offered = stashed ? stashed_tile<T>(local) : original_tile<T>(local);
-    if (!stashed) prefetch_if_few<T>(pending, offered);
-    visit_tiles<T, 2>(pending, offered, [&](const PackedTile<T>& packed, int lane) {
+    const bool cached = local < storage().slice.partition.cached_tiles;
+    const uint4* lane_tile = cached ? cached_tile<T>(local) : original_tile<T>(local);
+    if (!cached) prefetch_if_few<T>(pending, lane_tile);
+    visit_tiles<T, 2>(pending, lane_tile, [&](const PackedTile<T>& packed, int lane) {
       Tile<T> tile = {.values = {},
                       .start = start + (lane - lane_index()) * kWarps * kTileSize,
                       .floor = __shfl_sync(kAllLanes, floor, lane),

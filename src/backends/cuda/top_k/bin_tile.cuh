@@ -1,4 +1,4 @@
-// The codes of up to 32768 items in shared memory, a byte each. A larger share is coded again for each pass.
+// The bins of up to kTileItems items in shared memory, one byte each. A longer slice is binned again for each pass.
 #pragma once
 
 #include <cstddef>
@@ -7,17 +7,17 @@
 #include "backends/cuda/top_k/histogram.cuh"
 #include "backends/cuda/top_k/items.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 // One bit for each of a thread's 16, 32 or 64 consecutive items of the tile.
-struct Marks {
+struct ItemMask {
   int32_t offset = 0;  // Of the first, within the tile.
   uint32_t low = 0;
   uint32_t high = 0;
 
   __device__ int32_t count() const { return __popc(low) + __popc(high); }
 
-  // Writes `first` plus the offset of each marked item, ascending.
+  // Writes `first` plus the offset of each masked item, ascending.
   template <class T>
   __device__ void list(int32_t first, T* next) const {
 #pragma unroll
@@ -30,32 +30,32 @@ struct Marks {
   }
 };
 
-// Where a code lies. Sixteen move together, and every second or fourth such piece is spread over all banks.
+// Permutes 16-byte pieces, so that threads that read them at a stride of 32 or 64 bytes have no bank conflicts.
 __device__ __forceinline__ uint32_t swizzled(uint32_t offset) { return offset ^ (offset >> 3 & 0x70); }
 
-// Shifts in the top bit of each byte. The product gathers them.
+// Shifts the top bit of each of four bytes into `bits`. The multiplication makes them adjacent.
 __device__ __forceinline__ uint32_t push_top_bits(uint32_t bits, uint32_t bytes) {
   return __funnelshift_l((bytes & 0x80808080) * 0x00204081, bits, 4);
 }
 
 template <class Items>
-class CodeTile {
+class BinTile {
  public:
   using Element = typename Items::Element;
   using Key = typename Items::Key;
 
-  __device__ CodeTile(const Items& items, std::byte* shared)
-      : items_(items), codes_(reinterpret_cast<uint8_t*>(shared)) {}
+  __device__ BinTile(const Items& items, std::byte* shared)
+      : items_(items), bins_(reinterpret_cast<uint8_t*>(shared)) {}
 
   __device__ const Items& items() const { return items_; }
   __device__ int32_t end() const { return items_.present.end; }
   __device__ bool holds_all() const { return end() <= kTileItems; }
 
-  // Codes the tile that starts at item `first`, and shows each code to `visit`, with some extra zeros. All threads
-  // call `get_coder` once, while their first loads are under way.
-  template <class GetCoder, class Visit>
-  __device__ void encode(int32_t first, const GetCoder& get_coder, const Visit& visit) const {
-    // A few items at both ends fill no whole quad. They go one a thread.
+  // Bins the tile that starts at item `first`, and calls `visit(bin)` for each item, and for some absent ones with bin
+  // 0. All threads call `get_binner` once, while their first loads are in flight.
+  template <class GetBinner, class Visit>
+  __device__ void assign_bins(int32_t first, const GetBinner& get_binner, const Visit& visit) const {
+    // The few items at both ends that fill no whole quad are loaded singly, one to a thread.
     const Range present = present_from(first);
     const uint32_t begin = (present.begin + kQuadItems - 1) & -kQuadItems;
     const uint32_t end = max(present.end & -kQuadItems, begin);
@@ -71,34 +71,34 @@ class CodeTile {
     }
     Element element{};
     if (present.contains(odd)) element = items_.load(first + odd);
-    const LinearCoder coder = get_coder();
+    const LinearBinner binner = get_binner();
 
     constexpr uint32_t kBatchItems = kQuadsInFlight * kStepItems;
 #pragma unroll 1
     for (; offset + kBatchItems < end; offset += kBatchItems) {
 #pragma unroll
       for (int step = 0; step < kQuadsInFlight; ++step) {
-        encode_quad(quads[step], coder, &code(offset) + step * kStepItems, visit);
+        bin_quad(quads[step], binner, &bin(offset) + step * kStepItems, visit);
         quads[step] = load(offset + kBatchItems + step * kStepItems);
       }
     }
 #pragma unroll
     for (int step = 0; step < kQuadsInFlight && offset + step * kStepItems < end; ++step) {
-      encode_quad(quads[step], coder, &code(offset) + step * kStepItems, visit);
+      bin_quad(quads[step], binner, &bin(offset) + step * kStepItems, visit);
     }
     if (odd >= present.end) return;
-    const uint32_t value = odd >= present.begin ? coder.code(items_.rough(element)) : 0;
-    code(odd) = static_cast<uint8_t>(value);
+    const uint32_t value = odd >= present.begin ? binner.bin(items_.approx(element)) : 0;
+    bin(odd) = static_cast<uint8_t>(value);
     visit(value);
   }
 
-  // The slower way, for any coder and with few registers.
-  template <class CodeOf, class Visit>
-  __device__ void encode_singly(int32_t first, const CodeOf& code_of, const Visit& visit) const {
-    if (threadIdx.x < present_from(first).begin) code(threadIdx.x) = 0;
+  // The slower way, for any binner and with few registers.
+  template <class BinOf, class Visit>
+  __device__ void assign_bins_scalar(int32_t first, const BinOf& bin_of, const Visit& visit) const {
+    if (threadIdx.x < present_from(first).begin) bin(threadIdx.x) = 0;
     for_each(first, [&](int32_t offset, const Element& element, bool is_repeat) {
-      const uint32_t value = code_of(element);
-      code(offset) = static_cast<uint8_t>(value);
+      const uint32_t value = bin_of(element);
+      bin(offset) = static_cast<uint8_t>(value);
       visit(is_repeat ? 0 : value);
     });
   }
@@ -121,20 +121,20 @@ class CodeTile {
     }
   }
 
-  __device__ uint8_t& code(uint32_t offset) const { return codes_[swizzled(offset)]; }
+  __device__ uint8_t& bin(uint32_t offset) const { return bins_[swizzled(offset)]; }
 
-  __device__ Marks mark_above(int32_t first, uint32_t code) const {
-    return mark(first, [&](uint32_t codes) { return codes + (kCodes - 1 - code) * kEachByte; });
+  __device__ ItemMask mask_above(int32_t first, uint32_t bin) const {
+    return mask_where(first, [&](uint32_t bins) { return bins + (kBins - 1 - bin) * kEachByte; });
   }
 
-  __device__ Marks mark_equal(int32_t first, uint32_t code) const {
-    Marks marks = mark(first, [&](uint32_t codes) { return kCodes * kEachByte - (codes ^ code * kEachByte); });
-    if (threadIdx.x == 0) marks.low &= ~0U << present_from(first).begin;
-    return marks;
+  __device__ ItemMask mask_equal(int32_t first, uint32_t bin) const {
+    ItemMask mask = mask_where(first, [&](uint32_t bins) { return kBins * kEachByte - (bins ^ bin * kEachByte); });
+    if (threadIdx.x == 0) mask.low &= ~0U << present_from(first).begin;
+    return mask;
   }
 
-  // Once it is marked, the tile's memory stages the results.
-  __device__ uint16_t* staging() const { return reinterpret_cast<uint16_t*>(codes_); }
+  // Once the masks are taken, the tile's memory stages the results.
+  __device__ uint16_t* staging() const { return reinterpret_cast<uint16_t*>(bins_); }
 
  private:
   static constexpr uint32_t kEachByte = 0x01010101;
@@ -146,41 +146,40 @@ class CodeTile {
   }
 
   template <class Visit>
-  __device__ void encode_quad(const Quad<Element>& quad, LinearCoder coder, uint8_t* to, const Visit& visit) const {
-    uint32_t codes = 0;
+  __device__ void bin_quad(const Quad<Element>& quad, LinearBinner binner, uint8_t* to, const Visit& visit) const {
+    uint32_t bins = 0;
 #pragma unroll
     for (int index = 0; index < kQuadItems; ++index) {
-      const uint32_t value = coder.code(items_.rough(quad.values[index]));
-      codes += value << 8 * index;
+      const uint32_t value = binner.bin(items_.approx(quad.values[index]));
+      bins += value << 8 * index;
       visit(value);
     }
-    *reinterpret_cast<uint32_t*>(to) = codes;
+    *reinterpret_cast<uint32_t*>(to) = bins;
   }
 
-  // `test` takes four codes and answers in the top bit of each byte. Stale bytes past the end carry only upward.
+  // `test` takes four bins and answers in the top bit of each byte. Stale bytes past the end carry only upward.
   template <class Test>
-  __device__ Marks mark(int32_t first, const Test& test) const {
+  __device__ ItemMask mask_where(int32_t first, const Test& test) const {
     const int32_t items = present_from(first).end;
     const int32_t size = items > 32 * kThreads ? 64 : items > 16 * kThreads ? 32 : 16;
-    Marks marks{.offset = static_cast<int32_t>(threadIdx.x) * size};
-    const int32_t own = items - marks.offset;
-    if (own <= 0) return marks;
+    ItemMask mask{.offset = static_cast<int32_t>(threadIdx.x) * size};
+    const int32_t own = items - mask.offset;
+    if (own <= 0) return mask;
     const auto sixteen_from = [&](uint32_t offset) {
-      const uint4 codes = *reinterpret_cast<const uint4*>(&code(marks.offset + offset));
+      const uint4 bins = *reinterpret_cast<const uint4*>(&bin(mask.offset + offset));
       uint32_t bits = 0;
-      for (const uint32_t word : {codes.w, codes.z, codes.y, codes.x}) bits = push_top_bits(bits, test(word));
+      for (const uint32_t word : {bins.w, bins.z, bins.y, bins.x}) bits = push_top_bits(bits, test(word));
       return bits;
     };
-    marks.low = sixteen_from(0);
-    if (size > 16) marks.low |= sixteen_from(16) << 16;
-    if (size > 32) marks.high = sixteen_from(32) | sixteen_from(48) << 16;
+    mask.low = sixteen_from(0);
+    if (size > 16) mask.low |= sixteen_from(16) << 16;
+    if (size > 32) mask.high = sixteen_from(32) | sixteen_from(48) << 16;
     const uint64_t present = ~uint64_t{0} >> max(64 - own, 0);
-    return {marks.offset, marks.low & static_cast<uint32_t>(present),
-            marks.high & static_cast<uint32_t>(present >> 32)};
+    return {mask.offset, mask.low & static_cast<uint32_t>(present), mask.high & static_cast<uint32_t>(present >> 32)};
   }
 
   const Items& items_;
-  uint8_t* codes_;
+  uint8_t* bins_;
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

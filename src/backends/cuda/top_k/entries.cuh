@@ -1,5 +1,4 @@
-// Finds the entry of a given rank among a thousand in shared memory. Each round ranks 32 pivots by counting, and keeps
-// the entries between the two that enclose that rank.
+// Exact ranking of up to about a thousand entries in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -9,26 +8,26 @@
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/top_k/plan.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
-// A key above a 31-bit number that breaks ties, so that no two entries are equal. 0 stands for no entry. The top bit
-// stays clear, so the sign of a difference compares two entries.
+// A key in the high bits and a 31-bit index, inverted, in the low bits, so no two entries are equal and the lower index
+// wins a tie. 0 stands for no entry. The top bit stays clear, so the sign of a difference compares two entries.
 template <class Key>
 using EntryOf = std::conditional_t<sizeof(Key) == 4, uint64_t, __uint128_t>;
 
 template <class Key>
-__device__ __forceinline__ EntryOf<Key> make_entry(Key key, int32_t number) {
-  return EntryOf<Key>{key} << 31 | static_cast<uint32_t>(INT32_MAX - number);
+__device__ __forceinline__ EntryOf<Key> make_entry(Key key, int32_t index) {
+  return EntryOf<Key>{key} << 31 | static_cast<uint32_t>(INT32_MAX - index);
 }
 
 template <class Entry>
-__device__ __forceinline__ int32_t number_of(Entry entry) {
+__device__ __forceinline__ int32_t index_of(Entry entry) {
   return static_cast<int32_t>(~entry & INT32_MAX);
 }
 
-// The least entry that competes.
+// The smallest entry that may be selected.
 template <class Order>
-inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestCompeting} << 31 | 1;
+inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestEligible} << 31 | 1;
 
 // Four neighbouring threads share an entry.
 inline constexpr int kEntryThreads = 4;
@@ -59,8 +58,9 @@ template <class Entry, class Take>
 __device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
   constexpr uint32_t kWarpEntries = kWarpSize / kEntryThreads;
 #pragma unroll 1
-  for (uint32_t place = threadIdx.x / kEntryThreads; (place & -kWarpEntries) < count; place += kEntriesAtOnce) {
-    const Entry mine = entries[min(place, count - 1)];
+  for (uint32_t position = threadIdx.x / kEntryThreads; (position & -kWarpEntries) < count;
+       position += kEntriesAtOnce) {
+    const Entry mine = entries[min(position, count - 1)];
     int32_t larger = 0;
     // In batches, whose loads do not wait for each other.
     constexpr int kBatch = 8;
@@ -77,11 +77,12 @@ __device__ void rank_entries(const Entry* entries, uint32_t count, const Take& t
       count_if_larger(step < left ? next[step] : 0, mine, larger);
     }
     const int32_t rank = sum_over_entry_threads(larger);
-    if (threadIdx.x % kEntryThreads == 0 && place < count) take(rank, mine);
+    if (threadIdx.x % kEntryThreads == 0 && position < count) take(rank, mine);
   }
 }
 
-// It lives in shared memory.
+// Quickselect with 32 pivots a round: it ranks the pivots by counting, and keeps the entries between the two that
+// enclose the wanted rank. It lives in shared memory.
 template <class Entry>
 class Quickselect {
  public:
@@ -95,7 +96,7 @@ class Quickselect {
     if (threadIdx.x < kWarpSize) larger_[threadIdx.x] = 0;
   }
 
-  // For all threads of a block. Calls `take(entry)` in one thread for each of the `wanted` largest of `count` distinct
+  // For all threads of a CTA. Calls `take(entry)` in one thread for each of the `wanted` largest of `count` distinct
   // entries, unless it is below `lowest`, which is above 0. A barrier comes before those calls.
   template <class Take>
   __device__ void take_largest(uint32_t count, uint32_t wanted, Entry lowest, const Take& take) {
@@ -134,7 +135,8 @@ class Quickselect {
       const uint32_t pivot_rank = larger_[lane_index()] - earlier_rounds;
       earlier_rounds += pivot_rank;
 
-      // The nearest pivots on both sides, as their lane below one more than their rank.
+      // Finds the nearest pivot on each side. A label holds a pivot's rank plus one in its high bits and its lane in
+      // the low five.
       const uint32_t label = (pivot_rank + 1) * kWarpSize + lane_index();
       const uint32_t above = warp_max(pivot_rank <= rank ? label : 0);
       const uint32_t below = warp_min(pivot_rank > rank ? label : (count + 1) * kWarpSize);
@@ -152,7 +154,7 @@ class Quickselect {
     }
   }
 
-  // Among this warp's share of the entries.
+  // Among this warp's slice of the entries.
   __device__ uint32_t count_larger(Entry pivot, uint32_t count) const {
     constexpr uint32_t kAtOnce = 4;
     uint32_t larger = 0;
@@ -173,4 +175,4 @@ class Quickselect {
   uint32_t left_;
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

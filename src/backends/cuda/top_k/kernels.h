@@ -1,13 +1,12 @@
-// The selection operations of every GPU back end. They differ only in whether blocks may form clusters.
+// select, top_k and merge_top_k. GPU generations differ only in whether CTAs can form clusters.
 #pragma once
 
 #include <cstddef>
 
 #include "backends/backend.h"
-#include "backends/cuda/index_scores/score_rows.h"
-#include "backends/cuda/top_k/plan.h"
+#include "backends/cuda/arch/arch.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device);
 Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch);
@@ -31,4 +30,4 @@ template <const Arch& kArch>
 inline constexpr Kernel<MergeTopKProblem> kMergeTopK{
     .run = [](const MergeTopKProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

@@ -6,7 +6,7 @@
 #include "backends/cuda/top_k/search.cuh"
 #include "backends/cuda/top_k/sort.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 namespace {
 
 struct MergeParams {
@@ -20,11 +20,11 @@ struct alignas(8) Candidate {
   int32_t index;
 };
 
-// A thread block's share of a row's candidates, part after part.
+// A CTA's slice of a row's candidates, part after part.
 struct MergeItems {
   using Element = Candidate;
   using Key = uint64_t;
-  static constexpr Key kLowestCompeting = Key{kLowestFiniteKey - 1} << 32;  // NaN and -inf come last.
+  static constexpr Key kLowestEligible = Key{kLowestFiniteKey - 1} << 32;  // NaN and -inf come last.
 
   const MergeParams& params;
   int32_t row;
@@ -39,15 +39,15 @@ struct MergeItems {
 
   __device__ Candidate of_row(int32_t index) const {
     const int32_t part = params.part_size.quotient(index);
-    const int32_t place = index - part * params.part_size.value();
-    return {params.problem.scores.row(part, row)[place], params.problem.indices.row(part, row)[place]};
+    const int32_t position = index - part * params.part_size.value();
+    return {params.problem.scores.row(part, row)[position], params.problem.indices.row(part, row)[position]};
   }
 
   __device__ Quad<Candidate> load_quad(int32_t item) const {
     return {load(item), load(item + 1), load(item + 2), load(item + 3)};
   }
 
-  __device__ static float rough(const Candidate& candidate) {
+  __device__ static float approx(const Candidate& candidate) {
     return candidate.index < 0 ? -kInfinity : fmaxf(candidate.score, -FLT_MAX);
   }
 
@@ -63,11 +63,13 @@ class MergeOutput {
   __device__ MergeOutput(const SelectionView& out, int32_t row)
       : indices_(out.indices.row(row)), scores_(out.scores.data != nullptr ? out.scores.row(row) : nullptr) {}
 
-  __device__ Candidate load(uint32_t place) const { return {scores_ != nullptr ? scores_[place] : 0, indices_[place]}; }
+  __device__ Candidate load(uint32_t position) const {
+    return {scores_ != nullptr ? scores_[position] : 0, indices_[position]};
+  }
 
-  __device__ void store(uint32_t place, const Candidate& candidate) const {
-    indices_[place] = candidate.index;
-    if (scores_ != nullptr) scores_[place] = candidate.score;
+  __device__ void store(uint32_t position, const Candidate& candidate) const {
+    indices_[position] = candidate.index;
+    if (scores_ != nullptr) scores_[position] = candidate.score;
   }
 
   __device__ static Key key(const Candidate& candidate) { return ~static_cast<Key>(candidate.index); }
@@ -84,30 +86,30 @@ __global__ void __launch_bounds__(kThreads, 1) merge_top_k_kernel(const __grid_c
   const MergeTopKProblem& problem = params.problem;
   const int32_t row = Cluster::current().index();
   Selector<MergeItems::Key> selector(params.plan);
-  await_input();
+  pdl_wait_and_launch_dependents();
 
   const int32_t candidates = problem.parts * problem.candidates;
   const MergeOutput output(problem.out, row);
   const MergeSorter sorter(output, selector.sort_memory());
-  const auto share_of = [&](const Cluster& team) {
-    const Range share = share_of_items(candidates, team);
-    return MergeItems{params, row, share.begin, {0, share.size()}};
+  const auto slice_of = [&](const Cluster& cluster) {
+    const Range slice = slice_of_items(candidates, cluster);
+    return MergeItems{params, row, slice.begin, {0, slice.size()}};
   };
   const int32_t count =
-      selector.select(candidates, problem.k, share_of, [&](const MergeItems& items, const Kept& kept) {
+      selector.select(candidates, problem.k, slice_of, [&](const MergeItems& items, const Kept& kept) {
 #pragma unroll 1
         for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
-          sorter.add(selector.team(), kept.first + index, items.load(kept.item(index)));
+          sorter.add(selector.cluster(), kept.first + index, items.load(kept.item(index)));
         }
       });
-  if (selector.retired()) return;
+  if (selector.idle()) return;
 
-  sorter.finish(selector.team(), count, selector.spare_memory());
+  sorter.finish(selector.cluster(), count, selector.spare_memory());
   if (!selector.finishes_row()) return;
   if (threadIdx.x == 0) problem.out.lengths[row] = count;
 #pragma unroll 1
-  for (uint32_t place = count + threadIdx.x; place < problem.k; place += kThreads)
-    output.store(place, {-kInfinity, -1});
+  for (uint32_t position = count + threadIdx.x; position < problem.k; position += kThreads)
+    output.store(position, {-kInfinity, -1});
 }
 
 }  // namespace
@@ -121,4 +123,4 @@ Status run(const MergeTopKProblem& problem, const Arch& arch, const Launch& laun
   return launch_row_clusters<merge_top_k_kernel>(launch, grid, params);
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

@@ -4,9 +4,9 @@
 
 #include "backends/cuda/runtime/launcher.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
-int team_size_for(int32_t rows, const Arch& arch, int device) {
+int cluster_size_for(int32_t rows, const Arch& arch, int device) {
   if (!arch.has_clusters) return 1;
   const int sm_count = device_info(device).sm_count;
   int size = kMaxClusterSize;
@@ -15,15 +15,16 @@ int team_size_for(int32_t rows, const Arch& arch, int device) {
 }
 
 Plan plan_selection(const Workload& workload, const Arch& arch, int device) {
-  Plan plan{.team_size = workload.columns <= kMaxItemsAlone ? 1 : team_size_for(workload.rows, arch, device)};
-  while (plan.team_size > 1 && workload.columns <= plan.team_size * (kMaxItemsAlone / 4)) plan.team_size /= 2;
-  // Blocks that follow another kernel fill an SM two at a time, so whole rows would leave some idle.
+  Plan plan{.cluster_size = workload.columns <= kMaxSingleCtaItems ? 1 : cluster_size_for(workload.rows, arch, device)};
+  while (plan.cluster_size > 1 && workload.columns <= plan.cluster_size * (kMaxSingleCtaItems / 4))
+    plan.cluster_size /= 2;
+  // Under PDL, CTAs fill an SM two at a time, so one CTA for each row would leave SMs idle.
   const bool all_fit_in_pairs = arch.has_clusters && workload.rows <= device_info(device).sm_count;
-  if (plan.team_size == 1 && all_fit_in_pairs && workload.columns > 2 * kMaxItemsAlone) plan.team_size = 2;
-  plan.by_groups = workload.has_maxima && searches_by_groups(workload.columns, workload.k, plan.team_size);
+  if (plan.cluster_size == 1 && all_fit_in_pairs && workload.columns > 2 * kMaxSingleCtaItems) plan.cluster_size = 2;
+  plan.by_groups = workload.has_maxima && searches_by_groups(workload.columns, workload.k, plan.cluster_size);
 
-  // One block may have to list all groups, if the stream's context cannot run a cluster.
-  const int32_t listed = round_up(workload.k, kShareUnit / kGroupColumns);
+  // One CTA may have to list all groups, if the stream's context cannot run a cluster.
+  const int32_t listed = round_up(workload.k, kSliceUnit / kGroupColumns);
   const int32_t list_bytes = plan.by_groups ? listed * static_cast<int>(sizeof(int32_t)) : 0;
   const int32_t staged_bytes = round_up(std::min(workload.k, kTileItems), 8) * static_cast<int>(sizeof(uint16_t));
   plan.sort_offset = std::max(kListOffset + list_bytes, kTileOffset + staged_bytes);
@@ -31,4 +32,4 @@ Plan plan_selection(const Workload& workload, const Arch& arch, int device) {
   return plan;
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

@@ -1,4 +1,5 @@
-// How a selection kernel is launched. It depends on shapes alone; the kernel adapts to each row's real length.
+// Launch plans of top_k, merge_top_k and select. They depend on shapes alone; the kernels adapt to each row's real
+// length.
 #pragma once
 
 #include <cstdint>
@@ -6,26 +7,27 @@
 #include "backends/backend.h"
 #include "backends/cuda/arch/arch.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 inline constexpr int kThreads = 512;
 inline constexpr int kTileItems = 64 * kThreads;
 
-// A thread block's share of a row is a multiple of this many items.
-inline constexpr int kShareUnit = 256;
+// A CTA's slice of a row is a multiple of this many items.
+inline constexpr int kSliceUnit = 256;
 
-// Up to here one thread block is done sooner than a team that must exchange its counts.
-inline constexpr int kMaxItemsAlone = 8192;
+// Up to this many items, one CTA is faster than a cluster, which must exchange its histograms.
+inline constexpr int kMaxSingleCtaItems = 8192;
 
 // Long rows are searched by groups of columns first: the k best groups hold the k best columns.
 inline constexpr int kGroupColumns = kScoreBlock;
 inline constexpr int kMaxListedGroups = 4096;
 
-SPARSEMLA_PORTABLE bool searches_by_groups(int32_t columns, int32_t k, int team_size) {
-  return columns > team_size * kTileItems && k <= kMaxListedGroups && columns > k * kGroupColumns;
+SPARSEMLA_PORTABLE bool searches_by_groups(int32_t columns, int32_t k, int cluster_size) {
+  return columns > cluster_size * kTileItems && k <= kMaxListedGroups && columns > k * kGroupColumns;
 }
 
-// Shared memory holds the search's counts, a tile, a list of groups and the results to sort.
+// Dynamic shared memory holds, in this order: the search's storage, a tile of bins, a list of groups and the results to
+// sort.
 inline constexpr int kTileOffset = 23 << 10;
 inline constexpr int kListOffset = kTileOffset + kTileItems;
 inline constexpr int kSortBytes = 32 << 10;
@@ -44,14 +46,15 @@ struct Workload {
 };
 
 struct Plan {
-  int team_size = 1;
+  int cluster_size = 1;
   bool by_groups = false;
   int32_t sort_offset = 0;
   int32_t shared_bytes = 0;
 };
 
-// The largest team with no more thread blocks in all than SMs. Each has room for two, so all clusters fit.
-int team_size_for(int32_t rows, const Arch& arch, int device);
+// The largest cluster that needs no more CTAs in all than there are SMs. An SM has room for two CTAs, so all clusters
+// run at once.
+int cluster_size_for(int32_t rows, const Arch& arch, int device);
 
 Plan plan_selection(const Workload& workload, const Arch& arch, int device);
 
@@ -65,8 +68,8 @@ struct TopKPlan {
   Plan selection;
   int32_t chunk_rows = 0;     // The rows of one launch.
   int64_t maxima_stride = 0;  // The workspace holds a chunk's group maxima, in the input's type.
-  int sort_team_size = 0;     // 0 for no sort.
-  bool small_k = false;       // Then only the team's size counts.
+  int sort_cluster_size = 0;  // 0 for no sort.
+  bool small_k = false;       // Then only `selection.cluster_size` is used.
 };
 
 TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device);
@@ -75,4 +78,4 @@ TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device);
 Status run_top_k_floats(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch);
 Status run_top_k_integers(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch);
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

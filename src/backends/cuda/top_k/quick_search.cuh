@@ -1,6 +1,6 @@
-// The search for the usual row of scores: one whose codes fit its team, and that has few ties at its last wanted score.
-// A block runs each instruction about once, from a cold cache, so this is one short, straight path.
-// It gives up on any other row before it has written a result, and leaves that to the Selector.
+// select's fast path, for the usual row of scores: its bins fit the cluster's shared memory, and few scores tie with
+// the k-th best. In decoding a CTA runs each instruction about once, from a cold instruction cache, so this is short,
+// straight-line code. On any other row it gives up before it has written a result, and the Selector takes over.
 #pragma once
 
 #include <cstddef>
@@ -12,12 +12,14 @@
 #include "backends/cuda/top_k/score_tile.cuh"
 #include "backends/cuda/top_k/search.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
-// It lives in shared memory. A warp's even and odd lanes each have a leader.
-class Leaders {
+// Estimates the k-th best score from 32 sample maxima. Each is the maximum of up to 16 samples, a number chosen so that
+// about half of the maxima are among the k best. That is as accurate as several hundred samples, and leaves only 32
+// values to rank. Each warp has one maximum for its even lanes and one for its odd lanes. It lives in shared memory.
+class SampleMaxima {
  public:
-  // This thread's sample, or -1. It lies as if at random, so that the order of a row's values does not matter.
+  // The column that this thread samples, or -1. It is hashed, so that the order of a row's values does not matter.
   __device__ static int32_t sampled_column(Range columns, int32_t wanted) {
     const uint32_t mixed = (threadIdx.x + 1) * 0x9E3779B9;
     const uint32_t offset = __umulhi((mixed ^ mixed >> 15) * 0x85EBCA6B, columns.size());
@@ -26,17 +28,18 @@ class Leaders {
     return is_needed ? columns.begin + static_cast<int32_t>(offset) : -1;
   }
 
-  // For all threads, each with its sample or -inf. It calls `on_arrival` once the warp's samples are there. It fails
-  // where the leaders lie on a plateau, and then still gives a coder, and where too few compete.
+  // For all threads, each with its sample or -inf. Calls `on_arrival` once the warp's samples have arrived. Returns
+  // false if the maxima near the threshold are all equal, in which case `binner` is still usable, or if too few are
+  // eligible.
   template <class OnArrival>
-  __device__ bool guess(bool has_sample, float sample, int32_t columns, int32_t wanted, LinearCoder& coder,
+  __device__ bool guess(bool has_sample, float sample, int32_t columns, int32_t wanted, LinearBinner& binner,
                         const OnArrival& on_arrival) {
-    // One warp works this out while the samples are under way.
+    // One warp computes the window's ranks while the samples are in flight.
     if (warp_index() == 0) {
       const Window window = window_for(__popc(__ballot_sync(kAllLanes, has_sample)) / 2, columns, wanted);
       if (lane_index() == 0) window_ = window;
     }
-    // A leader's number replaces the last bits of its key, so that no two are equal.
+    // The index of a maximum replaces the low bits of its key, so that no two are equal.
     const uint32_t key = (float_key(sample) & kValueBits) | (2 * warp_index() + lane_index() % 2);
     const uint32_t even = warp_max(lane_index() % 2 == 0 ? key : 0);
     const uint32_t odd = warp_max(lane_index() % 2 == 1 ? key : 0);
@@ -50,69 +53,69 @@ class Leaders {
     const uint32_t above_even = __ballot_sync(kAllLanes, other > even);
     const uint32_t above_odd = __ballot_sync(kAllLanes, other > odd);
     if (lane_index() < 2) ranked_[__popc(lane_index() == 0 ? above_even : above_odd)] = value_of(own & kValueBits);
-    const uint32_t competing = __popc(__ballot_sync(kAllLanes, other >= kLowestFiniteKey));
+    const uint32_t eligible = __popc(__ballot_sync(kAllLanes, other >= kLowestFiniteKey));
     __syncthreads();
 
-    const float low = ranked_[min(competing - 1, window.low_rank)];
-    coder = LinearCoder::of_window(low, window.stretch * (ranked_[window.high_rank] - low), 0.05F);
+    const float low = ranked_[min(eligible - 1, window.low_rank)];
+    binner = LinearBinner::of_window(low, window.stretch * (ranked_[window.high_rank] - low), 0.05F);
     const float* middle = ranked_ + (window.low_rank + window.high_rank) / 2;
-    if (isnan(middle[2])) coder = {};
+    if (isnan(middle[2])) binner = {};
     return __all_sync(kAllLanes, middle[-2] > middle[2]);
   }
 
  private:
-  static constexpr int kLeaders = 2 * kThreads / kWarpSize;
-  static constexpr uint32_t kValueBits = ~uint32_t{kLeaders - 1};
-  static_assert(kLeaders == kWarpSize);
+  static constexpr int kMaxima = 2 * kThreads / kWarpSize;
+  static constexpr uint32_t kValueBits = ~uint32_t{kMaxima - 1};
+  static_assert(kMaxima == kWarpSize);
 
   struct alignas(16) Window {
-    uint32_t low_rank;  // In about one row in 10,000 is this leader wanted.
+    uint32_t low_rank;  // This maximum is among the k best in about one row in 10,000.
     uint32_t high_rank;
-    float stretch;  // The width over the distance between those two. The best leaders may be outliers.
+    float stretch;  // The width over the distance between those two. The best maxima may be outliers.
   };
 
   __device__ static Window window_for(int samples, int32_t columns, int32_t wanted) {
     const float kept = __fdividef(static_cast<float>(wanted), static_cast<float>(columns));
     const float unwanted = __powf(fmaxf(1 - kept, 0.25F), static_cast<float>(samples));
-    const float expected = kLeaders * (1 - unwanted);
+    const float expected = kMaxima * (1 - unwanted);
     const float variance = fmaxf(expected * unwanted, 1);
     return {
-        clamp_to<uint32_t>(static_cast<uint32_t>(expected + 3.6F * variance * rsqrtf(variance) + 1), 9, kLeaders - 1),
+        clamp_to<uint32_t>(static_cast<uint32_t>(expected + 3.6F * variance * rsqrtf(variance) + 1), 9, kMaxima - 1),
         max(static_cast<uint32_t>(0.4F * expected), 1U), 1.26F + __fdividef(6.3F, fmaxf(expected, 2.5F))};
   }
 
-  // What does not compete becomes NaN.
+  // The inverse of float_key. A key that is not eligible gives NaN.
   __device__ static float value_of(uint32_t key) {
     return __uint_as_float(key ^ (~(static_cast<int32_t>(key) >> 31) | INT32_MIN));
   }
 
   Window window_;
-  uint32_t keys_[kLeaders];
-  float ranked_[kLeaders];
+  uint32_t keys_[kMaxima];
+  float ranked_[kMaxima];
 };
 
-// It takes the place of the Selector's storage, and its list of groups that of the Selector's list.
+// It overlays the Selector's storage, and its list of groups overlays the Selector's.
 struct QuickStorage {
   static constexpr int kMaxGroups = kTileItems / kGroupColumns;
   static constexpr int kGroupBytes = kMaxGroups * sizeof(uint16_t);
   static constexpr int kLowerRanks = kWarpSize - 1;
 
-  Tally tally;
+  Histogram histogram;
   Mailbox mailbox;
-  Leaders leaders;
-  double entries[kMaxRanked];  // The team's items with the boundary's code.
-  uint64_t lifted[kThreads];   // A bit for each of those that a thread keeps.
-  int32_t kept[kWarpSize];     // By each warp; and at kLowerRanks, of their entries.
+  SampleMaxima sample_maxima;
+  double entries[kMaxRanked];   // The cluster's items in the threshold bin.
+  uint64_t promoted[kThreads];  // Each thread's mask of its selected items in that bin.
+  int32_t kept[kWarpSize];      // For each warp; at kLowerRanks, the entries that lower ranks keep.
   uint32_t sent;
 
-  // Both by one thread. A team barrier follows the first, and a barrier precedes the second.
+  // Both by one thread. A cluster barrier follows the first, and a barrier precedes the second.
   __device__ void open() {
-    tally.open();
+    histogram.open();
     mailbox.open();
   }
 
   __device__ void close() {
-    tally.close();
+    histogram.close();
     mailbox.close();
   }
 
@@ -123,7 +126,8 @@ struct QuickStorage {
 };
 static_assert(sizeof(QuickStorage) <= kTileOffset);
 
-// What a thread keeps. Its block has results `first` to `first + count` of the row, and `before` of them come first.
+// A thread's selected items. Its CTA has results `first` to `first + count` of the row, and the lower threads have
+// `before` of them.
 struct Choice {
   ItemBits items;
   int32_t before;
@@ -139,168 +143,172 @@ struct Choice {
   }
 };
 
-// All threads of a team construct one and call `select`, and all get the same answer.
+// All threads of a cluster construct one and call `select`, and all get the same answer.
 class QuickSearch {
  public:
-  // The team's storage is open.
-  __device__ QuickSearch(Cluster team, int32_t wanted, QuickStorage& shared)
-      : team_(team), wanted_(wanted), shared_(shared) {}
+  // The cluster's storage is open.
+  __device__ QuickSearch(Cluster cluster, int32_t wanted, QuickStorage& shared)
+      : cluster_(cluster), wanted_(wanted), shared_(shared) {}
 
-  // `maxima` is optional and holds the best score of each group. It awaits earlier kernels before it reads either.
-  // If it succeeds, it has found all that are wanted and has called `sink(span, Choice)`, after which the tile is free.
+  // `maxima` is optional and holds the best score of each group. The PDL wait comes before the first read. On success
+  // it has found all `wanted` results and has called `sink(span, Choice)`, after which the tile is free.
   template <bool kHasMaxima, class Sink>
   __device__ bool select(const Row<float>& row, const float* maxima, const Sink& sink) {
     clear_counts();
-    if (kHasMaxima && searches_by_groups(row.columns.size(), wanted_, team_.size)) {
+    if (kHasMaxima && searches_by_groups(row.columns.size(), wanted_, cluster_.size)) {
       return select_by_groups(row, maxima, sink);
     }
-    ScoreTile tile(share_of({row.data, row.columns}), shared_.tile());
-    Boundary boundary;
-    if (!guess(tile, row.columns, kMaxStaged) || !count(tile, boundary, 0)) return false;
-    sink(tile.span(), choose(tile, boundary, false));
+    ScoreTile tile(slice_of({row.data, row.columns}), shared_.tile());
+    Threshold threshold;
+    if (!guess(tile, row.columns, kMaxStaged) || !count(tile, threshold, 0)) return false;
+    sink(tile.span(), choose(tile, threshold, false));
     return true;
   }
 
-  // After a failure: a coder that suits the row, or else none.
-  __device__ LinearCoder guess_to_pass_on() const { return tallies_ == 0 ? coder_ : LinearCoder{}; }
+  // After a failure: a binner that suits the row, or else none.
+  __device__ LinearBinner guess_to_pass_on() const { return histograms_ == 0 ? binner_ : LinearBinner{}; }
 
  private:
   static constexpr int32_t kMaxStaged = kTileItems / sizeof(uint16_t);
-  static constexpr uint32_t kMaxTallies = 4;
-  static constexpr int kRankShift = 16;  // An entry's number is its rank above its item.
+  static constexpr uint32_t kMaxHistograms = 4;
+  static constexpr int kRankShift = 16;  // An entry's index is CTA rank << kRankShift | item.
 
-  // Each block goes on with the groups that it kept. Some more than are wanted cost less than ranking them.
+  // Each CTA continues with the groups that it kept. Keeping the whole threshold bin costs less than ranking it.
   template <class Sink>
   __device__ bool select_by_groups(const Row<float>& row, const float* maxima, const Sink& sink) {
     const Range groups = row.groups();
-    const ColumnSpan share = share_of({maxima, groups});
-    ScoreTile first_tile(MaximaSpan{share, {groups.begin - share.first, groups.end - share.first}}, shared_.tile());
+    const ColumnSpan slice = slice_of({maxima, groups});
+    ScoreTile first_tile(MaximaSpan{slice, {groups.begin - slice.first, groups.end - slice.first}}, shared_.tile());
     const int32_t room = wanted_ + 2 * kMaxRanked;
-    Boundary boundary;
-    if (!guess(first_tile, groups, QuickStorage::kMaxGroups) || !count(first_tile, boundary, room)) return false;
+    Threshold threshold;
+    if (!guess(first_tile, groups, QuickStorage::kMaxGroups) || !count(first_tile, threshold, room)) return false;
     const auto kept =
-        static_cast<uint32_t>(choose(first_tile, boundary, fits(boundary, room)).list_in(shared_.groups()).count);
+        static_cast<uint32_t>(choose(first_tile, threshold, fits(threshold, room)).list_in(shared_.groups()).count);
 
-    ScoreTile tile(ListedSpan{{row.data, share.first * kGroupColumns, kept * kGroupColumns}, shared_.groups()},
+    ScoreTile tile(ListedSpan{{row.data, slice.first * kGroupColumns, kept * kGroupColumns}, shared_.groups()},
                    shared_.tile());
-    // Where good scores lie close together, the columns' boundary is far above the groups', and needs a closer look.
+    // If the best scores lie in few groups, the columns' threshold lies far above that of the groups, and the bins
+    // must be refined around it.
     for (bool zoomed_in = false;;) {
       start_again(tile);
-      if (count(tile, boundary, 0)) break;
-      if (boundary.code == 0 || zoomed_in || tallies_ == kMaxTallies) return false;
-      zoomed_in = boundary.code < kTopCode;
-      coder_ = coder_.zoomed_to(boundary.code);
+      if (count(tile, threshold, 0)) break;
+      if (threshold.bin == 0 || zoomed_in || histograms_ == kMaxHistograms) return false;
+      zoomed_in = threshold.bin < kTopBin;
+      binner_ = binner_.zoomed_to(threshold.bin);
     }
-    sink(tile.span(), choose(tile, boundary, false));
+    sink(tile.span(), choose(tile, threshold, false));
     return true;
   }
 
-  __device__ ColumnSpan share_of(const Row<float>& row) const {
+  __device__ ColumnSpan slice_of(const Row<float>& row) const {
     const int32_t begin = row.columns.begin & -kGroupColumns;
-    const Range share = share_of_items(row.columns.end - begin, team_);
-    return {row.data, begin + share.begin, static_cast<uint32_t>((share.size() + kGroupColumns - 1) & -kGroupColumns)};
+    const Range slice = slice_of_items(row.columns.end - begin, cluster_);
+    return {row.data, begin + slice.begin, static_cast<uint32_t>((slice.size() + kGroupColumns - 1) & -kGroupColumns)};
   }
 
   // Also starts the tile's loads.
   template <class Tile>
   __device__ bool guess(Tile& tile, Range columns, int32_t most_wanted) {
-    const int32_t sampled = Leaders::sampled_column(columns, wanted_);
+    const int32_t sampled = SampleMaxima::sampled_column(columns, wanted_);
     const float* sample_at = pinned(tile.span().row + sampled);
     const bool suits = wanted_ > 0 && wanted_ <= most_wanted && wanted_ + wanted_ / 2 <= columns.size() &&
-                       columns.end - (columns.begin & -kGroupColumns) <= team_.size * kTileItems;
+                       columns.end - (columns.begin & -kGroupColumns) <= cluster_.size * kTileItems;
     if (!suits) return false;
-    await_input();
+    pdl_wait_and_launch_dependents();
     const float sample = sampled >= 0 ? *sample_at : -kInfinity;
-    // Samples would queue behind the tile's loads, which can as well travel while the leaders are ranked.
-    return shared_.leaders.guess(sampled >= 0, sample, columns.size(), wanted_, coder_, [&] { tile.start_loads(); });
+    // The tile's loads start only once the samples are in, which would otherwise queue behind them. They overlap the
+    // ranking of the maxima.
+    return shared_.sample_maxima.guess(sampled >= 0, sample, columns.size(), wanted_, binner_,
+                                       [&] { tile.start_loads(); });
   }
 
-  __device__ static bool fits(const Boundary& boundary, int32_t room) {
-    return room > 0 && boundary.above + boundary.inside <= room && boundary.most_from <= QuickStorage::kMaxGroups;
+  __device__ static bool fits(const Threshold& threshold, int32_t room) {
+    return room > 0 && threshold.above + threshold.inside <= room && threshold.most_from <= QuickStorage::kMaxGroups;
   }
 
-  // Finds a boundary whose items can be ranked, or else all fit the `room` for groups.
+  // Builds the histogram. Succeeds if the threshold bin is small enough to rank, or fits whole in the `room` for
+  // groups.
   template <class Tile>
-  __device__ bool count(Tile& tile, Boundary& boundary, int32_t room) {
-    tile.encode(coder_, shared_.tally);
-    boundary = shared_.tally.find_boundary(team_, tile.span().count, wanted_, tallies_++);
-    return __all_sync(kAllLanes, boundary.code > 0 && (boundary.inside <= kMaxRanked || fits(boundary, room)));
+  __device__ bool count(Tile& tile, Threshold& threshold, int32_t room) {
+    tile.assign_bins(binner_, shared_.histogram);
+    threshold = shared_.histogram.find_threshold(cluster_, tile.span().count, wanted_, histograms_++);
+    return __all_sync(kAllLanes, threshold.bin > 0 && (threshold.inside <= kMaxRanked || fits(threshold, room)));
   }
 
   template <class Tile>
   __device__ void start_again(Tile& tile) const {
     tile.start_loads();
     clear_counts();
-    team_.sync_shared();
+    cluster_.sync_shared();
   }
 
   __device__ void clear_counts() const {
-    shared_.tally.clear();
-    shared_.lifted[threadIdx.x] = 0;
+    shared_.histogram.clear();
+    shared_.promoted[threadIdx.x] = 0;
     if (threadIdx.x < kWarpSize) shared_.kept[threadIdx.x] = 0;
     if (threadIdx.x == 0) shared_.sent = 0;
   }
 
   template <class Tile>
-  __device__ Choice choose(const Tile& tile, const Boundary& boundary, bool keeps_boundary) {
+  __device__ Choice choose(const Tile& tile, const Threshold& threshold, bool keeps_whole_bin) {
     const int thread_bits = tile.thread_bits();
-    const auto split = tile.split_at(boundary.code);
-    uint64_t kept = keeps_boundary ? split.above | split.inside : split.above;
-    if (!keeps_boundary) {
+    const auto split = tile.split_at(threshold.bin);
+    uint64_t kept = keeps_whole_bin ? split.above | split.inside : split.above;
+    if (!keeps_whole_bin) {
       ItemBits{split.inside, thread_bits}.for_each(
-          [&](uint32_t item) { send_entry(tile.span(), item, boundary.inside_before); });
+          [&](uint32_t item) { send_entry(tile.span(), item, threshold.inside_before); });
     }
     const int32_t in_warp = warp_sum(__popcll(kept));
     if (lane_index() == 0) atomicAdd(&shared_.kept[warp_index()], in_warp);
-    if (!keeps_boundary) {
-      shared_.mailbox.await(team_, boundary.inside * sizeof(double), gathers_++);
-      lift_best_entries(boundary.inside, wanted_ - boundary.above, thread_bits);
+    if (!keeps_whole_bin) {
+      shared_.mailbox.await(cluster_, threshold.inside * sizeof(double), gathers_++);
+      promote_best_entries(threshold.inside, wanted_ - threshold.above, thread_bits);
     }
     __syncthreads();
 
-    kept |= shared_.lifted[threadIdx.x];
+    kept |= shared_.promoted[threadIdx.x];
     const int32_t of_warp = lane_index() < kThreads / kWarpSize ? shared_.kept[lane_index()] : 0;
     const int32_t own = __popcll(kept);
     return {.items = {kept, thread_bits},
             .before = warp_sum(lane_index() < warp_index() ? of_warp : 0) + warp_prefix_sum(own) - own,
-            .first = boundary.above_before + shared_.kept[QuickStorage::kLowerRanks],
+            .first = threshold.above_before + shared_.kept[QuickStorage::kLowerRanks],
             .count = warp_sum(of_warp)};
   }
 
   template <class Span>
-  __device__ void send_entry(const Span& span, uint32_t item, int32_t first_place) const {
+  __device__ void send_entry(const Span& span, uint32_t item, int32_t first_position) const {
     const uint32_t key = float_key(span.row[span.column(item)]);
-    const auto entry = bits_as<double>(make_entry(key, team_.rank << kRankShift | item));
-    double* place = shared_.entries + first_place + atomicInc(&shared_.sent, UINT32_MAX);
-    if (team_.alone()) {
-      *place = entry;
+    const auto entry = bits_as<double>(make_entry(key, cluster_.rank << kRankShift | item));
+    double* position = shared_.entries + first_position + atomicInc(&shared_.sent, UINT32_MAX);
+    if (cluster_.alone()) {
+      *position = entry;
       return;
     }
 #pragma unroll 1
-    for (int rank = 0; rank < team_.size; rank += 2) {
-      shared_.mailbox.send(team_, rank, place, entry);
-      shared_.mailbox.send(team_, rank + 1, place, entry);
+    for (int rank = 0; rank < cluster_.size; rank += 2) {
+      shared_.mailbox.send(cluster_, rank, position, entry);
+      shared_.mailbox.send(cluster_, rank + 1, position, entry);
     }
   }
 
-  __device__ void lift_best_entries(int32_t entries, int32_t missing, int thread_bits) const {
-    rank_entries(shared_.entries, entries, [&](int32_t place, double entry) {
-      const int32_t item = number_of(bits_as<uint64_t>(entry)) - (team_.rank << kRankShift);
-      if (place >= missing || item >= kTileItems) return;
+  __device__ void promote_best_entries(int32_t entries, int32_t missing, int thread_bits) const {
+    rank_entries(shared_.entries, entries, [&](int32_t position, double entry) {
+      const int32_t item = index_of(bits_as<uint64_t>(entry)) - (cluster_.rank << kRankShift);
+      if (position >= missing || item >= kTileItems) return;
       const uint32_t thread = static_cast<uint32_t>(item) >> thread_bits;
       atomicAdd(&shared_.kept[item < 0 ? QuickStorage::kLowerRanks : thread / kWarpSize], 1);
       if (item < 0) return;
       const uint32_t bit = item - (thread << thread_bits);
-      atomicOr(reinterpret_cast<uint32_t*>(shared_.lifted + thread) + bit / 32, 1U << bit % 32);
+      atomicOr(reinterpret_cast<uint32_t*>(shared_.promoted + thread) + bit / 32, 1U << bit % 32);
     });
   }
 
-  Cluster team_;
+  Cluster cluster_;
   int32_t wanted_;
   QuickStorage& shared_;
-  LinearCoder coder_{};
-  uint32_t tallies_ = 0;
+  LinearBinner binner_{};
+  uint32_t histograms_ = 0;
   uint32_t gathers_ = 0;
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

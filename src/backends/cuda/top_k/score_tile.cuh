@@ -1,4 +1,4 @@
-// A thread block's share of a row that the scoring kernel wrote, and its codes in shared memory.
+// For the quick search: a CTA's slice of a row that the scoring kernel wrote, and its bins in shared memory.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +9,9 @@
 #include "backends/cuda/top_k/bin_tile.cuh"
 #include "backends/cuda/top_k/histogram.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
-// The compiler would rather work an address out again at each use, and only then, than keep it in two registers.
+// Keeps an address in two registers. nvcc 13.0 would otherwise recompute it right before each use.
 template <class T>
 __device__ __forceinline__ T* pinned(T* global) {
   ptx::make_opaque(global);
@@ -24,7 +24,7 @@ __device__ __forceinline__ uint32_t own_item() { return threadIdx.x * kQuadItems
 
 // A span is at most kTileItems items of a row, in whole groups. A thread's quad that is `step` items after its first
 // lies at `first + own_offset() + offset_of(step)`. The scoring kernel writes scores in whole groups, with -inf for
-// what does not compete.
+// the columns that are not eligible.
 struct ColumnSpan {
   const float* row;
   int32_t first;
@@ -81,7 +81,7 @@ class ScoreTile {
   __device__ ScoreTile(const Span& span, std::byte* shared)
       : span_(span),
         own_(pinned(span.row + span.first + span.own_offset())),
-        codes_(reinterpret_cast<uint8_t*>(shared)) {}
+        bins_(reinterpret_cast<uint8_t*>(shared)) {}
 
   __device__ const Span& span() const { return span_; }
 
@@ -90,10 +90,10 @@ class ScoreTile {
     for (int step = 0; step < kQuadsInFlight; ++step) load(step * kStepItems, quads_[step]);
   }
 
-  // Follows start_loads. It codes and counts all items.
-  __device__ void encode(LinearCoder coder, Tally& tally) {
-    const Tally::Counter counter(tally);
-    uint8_t* to = codes_ + swizzled(own_item());
+  // Follows start_loads. Bins all items and adds them to the histogram.
+  __device__ void assign_bins(LinearBinner binner, Histogram& histogram) {
+    const Histogram::Counter counter(histogram);
+    uint8_t* to = bins_ + swizzled(own_item());
 #pragma unroll 1
     for (uint32_t batch = 0;; batch += kBatchItems) {
 #pragma unroll
@@ -102,18 +102,18 @@ class ScoreTile {
         if (offset + own_item() >= span_.count) return;
         float4& quad = quads_[step];
         span_.drop_unwritten(offset + own_item(), quad);
-        const uint32_t codes[] = {coder.biased_code(quad.x), coder.biased_code(quad.y), coder.biased_code(quad.z),
-                                  coder.biased_code(quad.w)};
+        const uint32_t bins[] = {binner.biased_bin(quad.x), binner.biased_bin(quad.y), binner.biased_bin(quad.z),
+                                 binner.biased_bin(quad.w)};
         load(offset + kBatchItems, quad);
 #pragma unroll
-        for (const uint32_t code : codes) counter.count(code);
+        for (const uint32_t bin : bins) counter.count(bin);
         *reinterpret_cast<uint32_t*>(to + offset) =
-            (codes[0] - LinearCoder::kBias) + (codes[1] << 8) + (codes[2] << 16) + (codes[3] << 24);
+            (bins[0] - LinearBinner::kBias) + (bins[1] << 8) + (bins[2] << 16) + (bins[3] << 24);
       }
     }
   }
 
-  // A thread marks 2 to the power of this many consecutive items.
+  // log2 of the number of consecutive items in a thread's mask.
   __device__ int thread_bits() const { return span_.count > 32 * kThreads ? 6 : span_.count > 16 * kThreads ? 5 : 4; }
 
   struct Split {
@@ -121,23 +121,23 @@ class ScoreTile {
     uint64_t inside = 0;
   };
 
-  // This thread's items with a higher code, and with this one.
-  __device__ Split split_at(uint32_t code) const {
+  // Masks of this thread's items above `bin` and in it.
+  __device__ Split split_at(uint32_t bin) const {
     constexpr uint32_t kEachByte = 0x01010101;
     const uint32_t first = threadIdx.x << thread_bits();
     Split split;
 #pragma unroll 1
     for (uint32_t end = min(first + (1 << thread_bits()), span_.count); end > first; end -= kGroupColumns) {
-      const uint4 codes = *reinterpret_cast<const uint4*>(codes_ + swizzled(end - kGroupColumns));
+      const uint4 bins = *reinterpret_cast<const uint4*>(bins_ + swizzled(end - kGroupColumns));
       const auto from = [&](uint32_t lowest) {
         uint32_t bits = 0;
-        for (const uint32_t word : {codes.w, codes.z, codes.y, codes.x}) {
-          bits = push_top_bits(bits, word + (kCodes - lowest) * kEachByte);
+        for (const uint32_t word : {bins.w, bins.z, bins.y, bins.x}) {
+          bits = push_top_bits(bits, word + (kBins - lowest) * kEachByte);
         }
         return bits;
       };
-      const uint32_t above = from(code + 1);
-      split = {split.above << kGroupColumns | above, split.inside << kGroupColumns | (from(code) ^ above)};
+      const uint32_t above = from(bin + 1);
+      split = {split.above << kGroupColumns | above, split.inside << kGroupColumns | (from(bin) ^ above)};
     }
     return split;
   }
@@ -156,8 +156,8 @@ class ScoreTile {
 
   Span span_;
   const float* own_;
-  uint8_t* codes_;
+  uint8_t* bins_;
   float4 quads_[kQuadsInFlight];
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

@@ -9,7 +9,7 @@
 #include "backends/cuda/top_k/search.cuh"
 #include "core/status_macros.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 namespace {
 
 constexpr int kLineFloats = 32;
@@ -17,7 +17,7 @@ constexpr int kLineFloats = 32;
 struct SelectParams {
   SelectProblem problem;
   ScoreTarget scored;
-  Divisor expansion;  // Indices a chosen column.
+  Divisor expansion;  // Output indices for each chosen column.
   Plan plan;
   bool columns_only = false;  // A row that has k results gets only their columns and its length.
   bool discards_scores = false;
@@ -43,9 +43,9 @@ class SelectionWriter {
       }
     } else {
 #pragma unroll 1
-      for (int32_t place = threadIdx.x; place < kept.count * width; place += kThreads) {
-        const int32_t index = expansion_.quotient(place);
-        indices[place] = output_index((items.column(kept.item(index)) - index) * width + place);
+      for (int32_t position = threadIdx.x; position < kept.count * width; position += kThreads) {
+        const int32_t index = expansion_.quotient(position);
+        indices[position] = output_index((items.column(kept.item(index)) - index) * width + position);
       }
     }
     if (problem_.out.scores.data == nullptr) return;
@@ -63,13 +63,13 @@ class SelectionWriter {
     int32_t* rest = problem_.out.indices.row(row_) + expanded;
     if (threadIdx.x == 0) problem_.out.lengths[row_] = expanded + tail;
 #pragma unroll 1
-    for (int32_t place = threadIdx.x; place < problem_.out.columns - expanded; place += kThreads) {
-      rest[place] = place < tail ? output_index(visible_ - tail + place) : -1;
+    for (int32_t position = threadIdx.x; position < problem_.out.columns - expanded; position += kThreads) {
+      rest[position] = position < tail ? output_index(visible_ - tail + position) : -1;
     }
     if (problem_.out.scores.data == nullptr) return;
 #pragma unroll 1
-    for (int32_t place = chosen + threadIdx.x; place < problem_.k; place += kThreads) {
-      problem_.out.scores.row(row_)[place] = -kInfinity;
+    for (int32_t position = chosen + threadIdx.x; position < problem_.k; position += kThreads) {
+      problem_.out.scores.row(row_)[position] = -kInfinity;
     }
   }
 
@@ -86,29 +86,29 @@ class SelectionWriter {
   int32_t visible_;
 };
 
-// A row of the chunk, as its team finds it.
+// A row of the chunk, as its cluster finds it.
 struct ScoredRow {
-  Cluster team;
+  Cluster cluster;
   int32_t index;  // In the batch.
   Token token;
   Row<float> scores;
   const float* maxima;
 
-  // The scoring kernel lets this one start only once all earlier work is done, so its inputs can be read already.
-  __device__ explicit ScoredRow(const SelectParams& params) : team(Cluster::current()) {
+  // The scoring kernel triggers its PDL dependents only after its own PDL wait, so the batch can be read before ours.
+  __device__ explicit ScoredRow(const SelectParams& params) : cluster(Cluster::current()) {
     const ScoringView& scoring = params.problem.scoring;
-    const int32_t in_chunk = team.index();
+    const int32_t in_chunk = cluster.index();
     index = params.scored.rows.begin + in_chunk;
     token = guess_token(scoring.batch, index, scoring.rows);
     scores = {params.scored.scores.row(in_chunk), scoring.candidates(token)};
     maxima = params.scored.maxima.row(in_chunk);
-    if (scores.columns.size() <= kMaxItemsAlone) team.size = 1;
+    if (scores.columns.size() <= kMaxSingleCtaItems) cluster.size = 1;
   }
 };
 
-// Up to so many results of a block are stored straight from the threads that found them. More are listed first, so
-// that the stores fill their sectors.
-constexpr int32_t kMostScattered = 1280;
+// Up to this many results of a CTA are stored directly by the threads that found them. More are staged in shared memory
+// first, so that the stores are coalesced.
+constexpr int32_t kMaxScattered = 1280;
 
 template <bool kHasMaxima>
 __device__ __forceinline__ bool select_quickly(const SelectParams& params, const ScoredRow& row, QuickSearch& search,
@@ -117,23 +117,23 @@ __device__ __forceinline__ bool select_quickly(const SelectParams& params, const
   const SelectionWriter writer(params, row.index, row.token);
   int32_t* indices = pinned(problem.out.indices.row(row.index));
   return search.select<kHasMaxima>(row.scores, row.maxima, [&](const auto& span, const Choice& choice) {
-    if (params.columns_only && choice.count <= kMostScattered) [[likely]] {
+    if (params.columns_only && choice.count <= kMaxScattered) [[likely]] {
       int32_t* next = indices + choice.first + choice.before;
       choice.items.for_each([&](uint32_t item) { *next++ = span.column(item); });
-      if (row.team.is_last() && threadIdx.x == kThreads - 1) problem.out.lengths[row.index] = problem.k;
+      if (row.cluster.is_last() && threadIdx.x == kThreads - 1) problem.out.lengths[row.index] = problem.k;
     } else {
       writer(span, row.scores.data, choice.list_in(reinterpret_cast<uint16_t*>(shared.tile())));
-      if (row.team.is_last()) writer.finish(problem.k);
+      if (row.cluster.is_last()) writer.finish(problem.k);
     }
   });
 }
 
-// Numbers columns as they stand.
+// For SelectionWriter: an item is its own column.
 struct Columns {
   __device__ static int32_t column(int32_t item) { return item; }
 };
 
-// By one block, for a row with fewer than k scores to rank by: writes it again with all of those, and with its first
+// By one CTA, for a row with fewer than k scores to rank by: writes it again with all of those, and with its first
 // `spare` candidates whose scores are NaN or -inf. Returns how many of these there are.
 __device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int32_t spare,
                                                 const Selector<uint32_t>& selector) {
@@ -163,8 +163,8 @@ __device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int3
     const bool kept = unranked ? has_room : is_ranked(first + threadIdx.x);
     added = min(added + count, spare);
     __syncthreads();
-    const int32_t place = selector.scan().before(kept, count);
-    if (kept) offsets[place] = threadIdx.x;
+    const int32_t position = selector.scan().before(kept, count);
+    if (kept) offsets[position] = threadIdx.x;
     __syncthreads();
     writer(Columns(), row.scores.data, Kept{written, count, first, offsets});
     written += count;
@@ -172,46 +172,46 @@ __device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int3
   return added;
 }
 
-// It finds the row afresh, which leaves the quick search all registers.
+// It looks the row up again, so that the quick search need not keep it in registers.
 template <bool kHasMaxima>
-__device__ __forceinline__ void select_any_row(const SelectParams& params, LinearCoder guess) {
+__device__ __forceinline__ void select_any_row(const SelectParams& params, LinearBinner guess) {
   const ScoredRow row(params);
   const SelectionWriter writer(params, row.index, row.token);
-  Selector<uint32_t> selector(params.plan, row.team);
+  Selector<uint32_t> selector(params.plan, row.cluster);
   const auto sink = [&](const RowItems<float>& items, const Kept& kept) { writer(items, row.scores.data, kept); };
   const float* maxima = kHasMaxima ? row.maxima : nullptr;
   const int32_t k = params.problem.k;
   int32_t chosen = selector.select(row.scores, maxima, Order<float>(true), k, sink, guess);
-  if (selector.retired()) return;
+  if (selector.idle()) return;
   if (selector.total() < min(k, row.scores.columns.size())) [[unlikely]] {
-    selector.team().sync();
+    selector.cluster().sync();
     if (selector.finishes_row()) chosen += add_unranked(params, k - chosen, selector);
   }
   if (selector.finishes_row()) writer.finish(chosen);
 }
 
-// On a longer share of a row, discarding would take more time than it saves.
-constexpr int32_t kMostDiscarded = 2 * kTileItems;
+// On a longer slice of a row, discarding would take more time than it saves.
+constexpr int32_t kMaxDiscarded = 2 * kTileItems;
 
-__device__ __forceinline__ void discard_lines([[maybe_unused]] const float* row, [[maybe_unused]] Range share) {
+__device__ __forceinline__ void discard_lines([[maybe_unused]] const float* row, [[maybe_unused]] Range slice) {
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 1
-  for (int32_t line = threadIdx.x; line < share.size() / kLineFloats; line += kThreads) {
-    ptx::discard_l2_line(row + share.begin + line * kLineFloats);
+  for (int32_t line = threadIdx.x; line < slice.size() / kLineFloats; line += kThreads) {
+    ptx::discard_l2_line(row + slice.begin + line * kLineFloats);
   }
 #endif
 }
 
-// Keeps L2 from writing dead scores back to memory while later kernels read. For a team that has ranked its boundary,
-// after which none of its blocks reads a score or a maximum.
+// Keeps L2 from writing dead scores back to memory while later kernels read. For a cluster that has ranked its
+// threshold bin, after which none of its CTAs reads a score or a maximum.
 template <bool kHasMaxima>
 __device__ __forceinline__ void discard_scores(const SelectParams& params, const ScoredRow& row) {
-  const Range share = share_of_items(row.scores.columns.end, row.team);
-  if (share.size() > kMostDiscarded) return;
-  discard_lines(row.scores.data, share);
+  const Range slice = slice_of_items(row.scores.columns.end, row.cluster);
+  if (slice.size() > kMaxDiscarded) return;
+  discard_lines(row.scores.data, slice);
   if (!kHasMaxima) return;
   discard_lines(params.scored.maxima.row(Cluster::current().index()),
-                share_of_items(row.scores.columns.end / kGroupColumns, row.team));
+                slice_of_items(row.scores.columns.end / kGroupColumns, row.cluster));
 }
 
 __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
@@ -226,10 +226,10 @@ __global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_
   Cluster::current().announce_start();
   const ScoredRow row(params);
   Cluster::current().await_start();
-  if (row.team.rank >= row.team.size) return;
+  if (row.cluster.rank >= row.cluster.size) return;
 
-  QuickSearch search(row.team, params.problem.k, shared);
-  // The vote tells the compiler that all threads agree.
+  QuickSearch search(row.cluster, params.problem.k, shared);
+  // The vote tells nvcc 13.0 that the branch is warp-uniform.
   if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, search, shared))) [[likely]] {
     if (params.discards_scores) discard_scores<kHasMaxima>(params, row);
     return;
@@ -251,13 +251,13 @@ struct Chunking {
   size_t bytes() const { return static_cast<size_t>(rows * (score_stride + maxima_stride)) * sizeof(float); }
 };
 
-// The scoring kernel takes up to this many rows a pass over the keys.
-constexpr int32_t kRowsAPass = 16;
+// The scoring kernel handles up to this many rows in one pass over the keys.
+constexpr int32_t kRowsPerPass = 16;
 
 // More than half of a Hopper SM's shared memory.
-constexpr int32_t kUnsharedBytes = 116 << 10;
+constexpr int32_t kOneCtaPerSmBytes = 116 << 10;
 
-// The quick search saves latency. Where blocks run in many waves, its failures on short rows cost more.
+// The quick search saves latency. Where CTAs run in many waves, its failures on short rows cost more.
 bool suits_quick_search(const SelectProblem& problem, int device) {
   return problem.scoring.rows <= 4 * device_info(device).sm_count &&
          problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
@@ -267,14 +267,16 @@ Plan fit_to_quick_search(Plan plan, const Workload& workload, const Arch& arch, 
   if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + QuickStorage::kGroupBytes);
   if (!arch.has_clusters) return plan;
 
-  // Blocks that follow another kernel fill an SM two at a time, unless only one fits. Clusters of more than
-  // two cannot then use all SMs.
+  // Under PDL, CTAs fill an SM two at a time, unless only one fits. With one CTA to an SM, clusters of more than two
+  // cannot use all SMs.
   const auto can_spread = [&] {
-    return workload.rows * plan.team_size <= device_info(device).sm_count / (plan.team_size > 2 ? 2 : 1);
+    return workload.rows * plan.cluster_size <= device_info(device).sm_count / (plan.cluster_size > 2 ? 2 : 1);
   };
-  while (plan.team_size > 1 && workload.columns <= plan.team_size / 2 * kMaxItemsAlone) plan.team_size /= 2;
-  if (!can_spread() && plan.team_size > 2 && workload.columns <= plan.team_size / 2 * kTileItems) plan.team_size /= 2;
-  if (can_spread()) plan.shared_bytes = kUnsharedBytes;
+  while (plan.cluster_size > 1 && workload.columns <= plan.cluster_size / 2 * kMaxSingleCtaItems)
+    plan.cluster_size /= 2;
+  if (!can_spread() && plan.cluster_size > 2 && workload.columns <= plan.cluster_size / 2 * kTileItems)
+    plan.cluster_size /= 2;
+  if (can_spread()) plan.shared_bytes = kOneCtaPerSmBytes;
   return plan;
 }
 
@@ -284,9 +286,9 @@ Chunking chunk(const SelectProblem& problem, const Arch& arch, int device, bool 
                     .maxima_stride = with_maxima ? round_up(ceil_div(capacity, kGroupColumns), kLineFloats) : 0,
                     .rows = 1};
   auto most_rows = static_cast<int32_t>(kWorkspaceLimit / chunking.bytes());
-  if (most_rows >= kRowsAPass && most_rows < problem.scoring.rows) {
-    const int32_t chunks = ceil_div(problem.scoring.rows, most_rows / kRowsAPass * kRowsAPass);
-    most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsAPass);
+  if (most_rows >= kRowsPerPass && most_rows < problem.scoring.rows) {
+    const int32_t chunks = ceil_div(problem.scoring.rows, most_rows / kRowsPerPass * kRowsPerPass);
+    most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsPerPass);
   }
   chunking.rows = std::min(problem.scoring.rows, most_rows);
   const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
@@ -309,7 +311,7 @@ Status launch_search(const Chunking& chunking, const SelectParams& params, const
 }
 
 // Fewer bytes of scores are written back in less time than discarding them takes.
-constexpr size_t kLeastDiscardedBytes = 8 << 20;
+constexpr size_t kMinDiscardedBytes = 8 << 20;
 
 Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreRows score_rows, const Launch& launch) {
   SelectParams params{
@@ -318,10 +320,10 @@ Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreR
   params.scored.scores = {workspace, chunking.score_stride};
   if (chunking.plan.by_groups) params.scored.maxima = {params.scored.scores.row(chunking.rows), chunking.maxima_stride};
   params.columns_only = !problem.expand && !problem.to_slots && problem.out.scores.data == nullptr;
-  params.discards_scores = problem.out.scores.data == nullptr && chunking.bytes() >= kLeastDiscardedBytes &&
+  params.discards_scores = problem.out.scores.data == nullptr && chunking.bytes() >= kMinDiscardedBytes &&
                            reinterpret_cast<uintptr_t>(workspace) % (kLineFloats * sizeof(float)) == 0;
   params.scored.holds_in_l2 = params.discards_scores && chunking.tries_quick_search &&
-                              chunking.score_stride <= chunking.plan.team_size * kMostDiscarded;
+                              chunking.score_stride <= chunking.plan.cluster_size * kMaxDiscarded;
 
   for (int32_t first = 0; first < problem.scoring.rows; first = params.scored.rows.end) {
     params.scored.rows = {first, first + std::min(chunking.rows, problem.scoring.rows - first)};
@@ -341,4 +343,4 @@ Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch)
   return run_chunks(problem, plan_chunks(problem, arch, launch.device), arch.score_rows, launch);
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

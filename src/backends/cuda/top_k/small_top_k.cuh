@@ -1,5 +1,5 @@
-// top_k for a small k, in one launch. A team reads the row once and sends the best key of each span of 64 columns to
-// its first block. That block picks the k best spans, reads them again and picks the k best columns.
+// top_k for a small k, in one launch. A cluster reads the row once and sends the best key of each span of 64 columns to
+// its first CTA. That CTA picks the k best spans, reads them again and picks the k best columns.
 #pragma once
 
 #include <cstdint>
@@ -10,21 +10,23 @@
 #include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/top_k/top_k_rows.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 using Entry = EntryOf<uint32_t>;
 
-// It lives in shared memory.
-class Shortlist {
+// The few best of many entries, sorted, by one CTA. The entries are split into 128 interleaved subsets. The k-th best
+// of the subsets' maxima is a threshold that at least k entries reach, and usually few more. Those are ranked by
+// counting. It lives in shared memory.
+class CtaTopK {
  public:
   // Of `entry_of(0)` to `entry_of(count - 1)`, writes the `wanted` largest that reach `lowest` to `best` and returns
   // how many there are. `entry_of` must give 0 from `count` on. Each thread keeps kHeld entries in registers.
-  // `lowest_is_bar` says that few are likely to reach `lowest`, which is then tried first.
+  // `lowest_is_tight` says that few are likely to reach `lowest`, which is then tried as the first threshold.
   template <int kHeld, class EntryAt>
-  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, bool lowest_is_bar, const EntryAt& entry_of,
+  __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, bool lowest_is_tight, const EntryAt& entry_of,
                           Entry* best) {
-    // Neighbours go to different hands, so that a sorted or clustered row sets a high bar too.
-    const auto first = static_cast<int32_t>(threadIdx.x % kEntryThreads * kHands + threadIdx.x / kEntryThreads);
+    // Neighbours go to different subsets, so that a sorted or clustered row gives a high threshold too.
+    const auto first = static_cast<int32_t>(threadIdx.x % kEntryThreads * kSubsets + threadIdx.x / kEntryThreads);
     Entry held[kHeld];
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) held[step] = entry_of(first + step * kThreads);
@@ -37,21 +39,21 @@ class Shortlist {
       }
     };
 
-    if (lowest_is_bar) start(lowest);
-    // If too many reach a bar, the k-th best of those that fitted is a higher one.
-    for (int attempt = lowest_is_bar ? 0 : 1;; ++attempt) {
+    if (lowest_is_tight) start(lowest);
+    // If too many reach a threshold, the k-th best of those that fitted in the list is a higher one.
+    for (int attempt = lowest_is_tight ? 0 : 1;; ++attempt) {
       if (attempt == 1) {
-        Entry leader = 0;
-        for_each_entry([&](Entry entry) { leader = max(leader, entry); });
-        list_leader(leader);
+        Entry maximum = 0;
+        for_each_entry([&](Entry entry) { maximum = max(maximum, entry); });
+        list_maximum(maximum);
         start(lowest);
       }
-      if (attempt > 0) raise_bar(attempt == 1 ? kHands : kMaxRanked, wanted);
-      const Entry bar = bar_;
+      if (attempt > 0) raise_threshold(attempt == 1 ? kSubsets : kMaxRanked, wanted);
+      const Entry threshold = threshold_;
       for_each_entry([&](Entry entry) {
-        if (entry < bar) return;
-        const uint32_t place = atomicAdd(&reached_, 1);
-        if (place < kMaxRanked) list_[place] = entry;
+        if (entry < threshold) return;
+        const uint32_t position = atomicAdd(&reached_, 1);
+        if (position < kMaxRanked) list_[position] = entry;
       });
       __syncthreads();
       if (reached_ <= kMaxRanked) break;
@@ -66,33 +68,33 @@ class Shortlist {
   }
 
  private:
-  static constexpr uint32_t kHands = kEntriesAtOnce;
-  static_assert(kMaxSmallK < kHands);
+  static constexpr uint32_t kSubsets = kEntriesAtOnce;
+  static_assert(kMaxSmallK < kSubsets);
 
-  __device__ void list_leader(Entry leader) {
-    leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 1));
-    leader = max(leader, __shfl_xor_sync(kAllLanes, leader, 2));
-    if (threadIdx.x % kEntryThreads == 0) list_[threadIdx.x / kEntryThreads] = leader;
+  __device__ void list_maximum(Entry maximum) {
+    maximum = max(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
+    maximum = max(maximum, __shfl_xor_sync(kAllLanes, maximum, 2));
+    if (threadIdx.x % kEntryThreads == 0) list_[threadIdx.x / kEntryThreads] = maximum;
   }
 
-  __device__ void start(Entry bar) {
+  __device__ void start(Entry threshold) {
     if (threadIdx.x == 0) {
-      bar_ = bar;
+      threshold_ = threshold;
       reached_ = 0;
     }
     __syncthreads();
   }
 
-  __device__ void raise_bar(uint32_t listed, int32_t wanted) {
+  __device__ void raise_threshold(uint32_t listed, int32_t wanted) {
     if (threadIdx.x == 0) reached_ = 0;
     rank_entries(list_, listed, [&](int32_t rank, Entry entry) {
-      if (rank == wanted - 1 && entry != 0 && entry > bar_) bar_ = entry;
+      if (rank == wanted - 1 && entry != 0 && entry > threshold_) threshold_ = entry;
     });
     __syncthreads();
   }
 
   Entry list_[kMaxRanked];
-  Entry bar_;
+  Entry threshold_;
   uint32_t reached_;
 };
 
@@ -102,7 +104,7 @@ inline constexpr int32_t kNoSpan = 2 * kMaxSpans;
 
 // The spans' keys follow it.
 struct SmallTopKStorage {
-  Shortlist shortlist;
+  CtaTopK cta_top_k;
   Entry spans[kEdgeSpans + kMaxSmallK];
   Entry results[kMaxSmallK];
 
@@ -130,18 +132,18 @@ __device__ __forceinline__ uint32_t max_of_own_column(uint32_t (&values)[kCount]
   return values[0];
 }
 
-// Warps of the whole team take turns at 4 KiB of the row.
+// Writes the best key of each span. The cluster's warps read 4 KiB of the row each, round-robin.
 template <class T>
-__device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, const Cluster& team, uint32_t* keys) {
+__device__ void reduce_spans(const T* data, uint32_t spans, Order<T> order, const Cluster& cluster, uint32_t* keys) {
   constexpr int kLoads = 8;
   constexpr uint32_t kSpanLanes = kSpanColumns / kLoadColumns<T>;
   constexpr uint32_t kLoadSpans = kWarpSize / kSpanLanes;
   constexpr uint32_t kTurnSpans = kLoads * kLoadSpans;
   const uint32_t span_lane = threadIdx.x % kSpanLanes;
   const auto* vectors = reinterpret_cast<const Vector<T, kLoadColumns<T>>*>(data) + span_lane;
-  const uint32_t stride = team.size * (kThreads / kWarpSize) * kTurnSpans;
+  const uint32_t stride = cluster.size * (kThreads / kWarpSize) * kTurnSpans;
 #pragma unroll 1
-  for (uint32_t turn = (warp_index() * team.size + team.rank) * kTurnSpans; turn < spans; turn += stride) {
+  for (uint32_t turn = (warp_index() * cluster.size + cluster.rank) * kTurnSpans; turn < spans; turn += stride) {
     const uint32_t first = turn + lane_index() / kSpanLanes;
     Vector<T, kLoadColumns<T>> loaded[kLoads];
 #pragma unroll
@@ -167,7 +169,7 @@ __device__ int32_t pick_spans(const Row<T>& row, Range whole, int32_t wanted, Sm
     const uint32_t key = shared.span_keys()[min(span, whole.size() - 1)];
     return span < whole.size() ? make_entry(key, whole.begin + span) : 0;
   };
-  return kEdgeSpans + shared.shortlist.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, false, entry_of,
+  return kEdgeSpans + shared.cta_top_k.pick<4>(whole.size(), wanted, kLowestEntry<Order<T>>, false, entry_of,
                                                shared.spans + kEdgeSpans);
 }
 
@@ -177,35 +179,36 @@ __device__ int32_t pick_columns(const Row<T>& row, Order<T> order, int32_t spans
                                 SmallTopKStorage& shared) {
   const int32_t count = spans > 0 ? spans * kSpanColumns : row.columns.size();
   const auto entry_of = [&](uint32_t item) {
-    const int32_t span = number_of(shared.spans[min(item / kSpanColumns, static_cast<uint32_t>(max(spans - 1, 0)))]);
+    const int32_t span = index_of(shared.spans[min(item / kSpanColumns, static_cast<uint32_t>(max(spans - 1, 0)))]);
     const auto column =
         static_cast<int32_t>(spans > 0 ? span * kSpanColumns + item % kSpanColumns : row.columns.begin + item);
     const bool present = item < count && row.columns.contains(column);
     const uint32_t key = order.key(row.data[present ? column : row.columns.begin]);
     return make_entry(key, column) & (present ? ~Entry{0} : 0);
   };
-  // Each of k listed spans has a column that is as good as the last span's key at that span's last column.
+  // Each of the k listed spans has a column at least as good as the worst span's key would be at that span's last
+  // column, which gives a tight threshold.
   Entry lowest = kLowestEntry<Order<T>>;
   if (spans == kEdgeSpans + wanted) {
     const Entry last = shared.spans[spans - 1];
-    lowest = make_entry(static_cast<uint32_t>(last >> 31), (number_of(last) + 1) * kSpanColumns - 1);
+    lowest = make_entry(static_cast<uint32_t>(last >> 31), (index_of(last) + 1) * kSpanColumns - 1);
   }
-  return shared.shortlist.pick<8>(count, wanted, lowest, spans > 0, entry_of, shared.results);
+  return shared.cta_top_k.pick<8>(count, wanted, lowest, spans > 0, entry_of, shared.results);
 }
 
 template <class T>
 __device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const ShiftedRow<T>& input, int32_t count,
                                   Entry* results) {
   const TopKOutput<T> output(problem, row);
-  const auto write = [&](int32_t place, Entry entry) {
-    output.store(place, {input.row.data[number_of(entry)], number_of(entry) - input.shift});
+  const auto write = [&](int32_t position, Entry entry) {
+    output.store(position, {input.row.data[index_of(entry)], index_of(entry) - input.shift});
   };
   output.pad(count, problem.k);
   if (problem.order == TopKOrder::kValue) {
     if (threadIdx.x < count) write(threadIdx.x, results[threadIdx.x]);
     return;
   }
-  if (threadIdx.x < count) results[threadIdx.x] = make_entry(0U, number_of(results[threadIdx.x]));
+  if (threadIdx.x < count) results[threadIdx.x] = make_entry(0U, index_of(results[threadIdx.x]));
   __syncthreads();
   rank_entries(results, count, write);
 }
@@ -213,9 +216,9 @@ __device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_constant__ TopKProblem problem) {
   auto& shared = pinned_shared_storage<SmallTopKStorage>();
-  const Cluster team = Cluster::current();
-  const int32_t row = team.index();
-  team.sync_shared();  // The first block has started, so the others may write to it.
+  const Cluster cluster = Cluster::current();
+  const int32_t row = cluster.index();
+  cluster.sync_shared();  // The first CTA has started, so the others may write to it.
   ptx::pdl_wait();
 
   const Order<T> order(problem.largest);
@@ -226,11 +229,11 @@ __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_c
   const bool by_spans = wanted > 0 && columns.size() > max(kMaxColumnsWithoutSpans, 2 * wanted * kSpanColumns);
   if (by_spans) {
     const T* data = input.row.data + whole.begin * kSpanColumns;
-    reduce_spans(data, whole.size(), order, team, team.shared_of(0, shared.span_keys()));
-    team.sync();
+    reduce_spans(data, whole.size(), order, cluster, cluster.shared_of(0, shared.span_keys()));
+    cluster.sync();
   }
-  ptx::pdl_launch_dependents();  // Not sooner: its blocks would crowd into the few SMs that have room.
-  if (team.rank != 0) return;
+  ptx::pdl_launch_dependents();  // Not sooner: its CTAs would crowd into the few SMs that have room.
+  if (cluster.rank != 0) return;
 
   const int32_t spans = by_spans ? pick_spans(input.row, whole, wanted, shared) : 0;
   const int32_t count = wanted > 0 ? pick_columns(input.row, order, spans, wanted, shared) : 0;
@@ -238,11 +241,11 @@ __global__ void __launch_bounds__(kThreads, 2) small_top_k_kernel(const __grid_c
 }
 
 template <class T>
-Status run_small_top_k(const TopKProblem& problem, int team_size, const Launch& launch) {
+Status run_small_top_k(const TopKProblem& problem, int cluster_size, const Launch& launch) {
   const int spans = problem.columns / kSpanColumns + 1;
-  const Grid grid{dim3(problem.rows * team_size), kThreads,
-                  static_cast<int>(sizeof(SmallTopKStorage) + spans * sizeof(uint32_t)), team_size};
+  const Grid grid{dim3(problem.rows * cluster_size), kThreads,
+                  static_cast<int>(sizeof(SmallTopKStorage) + spans * sizeof(uint32_t)), cluster_size};
   return launch_row_clusters<small_top_k_kernel<T>>(launch, grid, problem);
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

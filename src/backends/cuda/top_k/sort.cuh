@@ -1,5 +1,6 @@
-// Sorts a row's results. `Output` has load(i), store(i, result), key(result) and precedes(a, b). The largest key comes
-// first. Results with equal keys must be listed in the order of `precedes`.
+// Sorts a row's results: by buckets or by radix in shared memory, or with a bitonic network in global memory.
+// `Output` has load(i), store(i, result), key(result) and precedes(a, b). The largest key comes first. Results with
+// equal keys must be listed in the order of `precedes`.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 #include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/top_k/search.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 inline constexpr int kSortWarps = kThreads / kWarpSize;
 
@@ -23,21 +24,21 @@ __device__ __forceinline__ int bit_width(Key key) {
   return sizeof(Key) == 4 ? 32 - __clz(static_cast<int>(key)) : 64 - __clzll(static_cast<long long>(key));
 }
 
-// Numbers the keys from the best down, in as few bits as a subtraction and a shift can.
+// Maps a key to its distance from the best one, in as few bits as a subtraction and a shift can.
 template <class Key>
 struct KeyScale {
   Key best;
-  int unit_bits;  // The keys agree in this many low bits, as those of widened 16-bit floats do.
-  int bits;       // Of the largest depth.
+  int unit_bits;  // The keys agree in this many low bits, as those of upconverted 16-bit floats do.
+  int bits;       // Of the largest distance.
 
-  __device__ Key depth(Key key) const { return (best - key) >> unit_bits; }
+  __device__ Key distance(Key key) const { return (best - key) >> unit_bits; }
 };
 
-// It lives in shared memory.
+// Finds the KeyScale of a CTA's keys. It lives in shared memory.
 template <class Key>
-class KeySurvey {
+class KeyScaleReducer {
  public:
-  // For all threads of a block, each with some of the keys. `common` is one key that all of them pass.
+  // For all threads of a CTA, each with some of the keys. `common` is one key that all of them pass.
   template <int kCount>
   __device__ KeyScale<Key> scale_of(const Key (&keys)[kCount], Key common) {
     Key best = common;
@@ -69,7 +70,9 @@ class KeySurvey {
   Extent of_warps_[kSortWarps];
 };
 
-// It lives in shared memory.
+// The fast sort. A result's tag has its key's distance in the high bits and its position in the low bits, so no two
+// tags are equal and ties stay in order. The tags' top bits distribute the results into buckets, within which a few
+// comparisons rank them. It lives in shared memory.
 template <class Result, class Output>
 class BucketSort {
  public:
@@ -82,49 +85,49 @@ class BucketSort {
     for (int quad = 0; quad < kOwnQuads; ++quad) quads_[quad * kThreads + threadIdx.x] = {};
   }
 
-  // `keys[step]` belongs to `results[step * kThreads + threadIdx.x]`. Returns false, with nothing written, if the keys
-  // crowd into a bucket or are too far apart.
+  // `keys[step]` belongs to `results[step * kThreads + threadIdx.x]`. Returns false, with nothing written, if a bucket
+  // gets kBucketLimit results or the distances need more than 32 bits.
   __device__ bool run(const Result* results, uint32_t count, const Key (&keys)[kOwn], const KeyScale<Key>& scale,
-                      const Cluster& team, const Output& output) {
+                      const Cluster& cluster, const Output& output) {
     if (scale.bits > 32) return false;
-    const int place_bits = bit_width(count - 1);
-    const int bucket_shift = max(scale.bits + place_bits - kBucketBits, 0);
-    const auto tag_of = [&](Key key, uint32_t place) {
-      return uint64_t{static_cast<uint32_t>(scale.depth(key))} * (1U << place_bits) + place;
+    const int position_bits = bit_width(count - 1);
+    const int bucket_shift = max(scale.bits + position_bits - kBucketBits, 0);
+    const auto tag_of = [&](Key key, uint32_t position) {
+      return uint64_t{static_cast<uint32_t>(scale.distance(key))} * (1U << position_bits) + position;
     };
     const auto bucket_of = [&](uint64_t tag) { return __funnelshift_r(tag, tag >> 32, bucket_shift); };
-    const auto place_at = [&](uint32_t slot) { return low_tags_[slot] & ((1U << place_bits) - 1); };
-    const auto bucket_at = [&](uint32_t slot) {
-      return bucket_of(tag_of(output.key(results[place_at(slot)]), place_at(slot)));
+    const auto position_at = [&](uint32_t offset) { return low_tags_[offset] & ((1U << position_bits) - 1); };
+    const auto bucket_at = [&](uint32_t offset) {
+      return bucket_of(tag_of(output.key(results[position_at(offset)]), position_at(offset)));
     };
 
-    uint32_t seats[kOwn] = {};  // A result's turn in its bucket, above that bucket.
-    for_own_places(count, [&](int step, uint32_t place) {
-      const uint32_t bucket = bucket_of(tag_of(keys[step], place));
-      seats[step] = arrive(bucket) * kBuckets + bucket;
+    uint32_t packed_ranks[kOwn] = {};  // Arrival order in the bucket * kBuckets + bucket.
+    for_own_positions(count, [&](int step, uint32_t position) {
+      const uint32_t bucket = bucket_of(tag_of(keys[step], position));
+      packed_ranks[step] = arrive(bucket) * kBuckets + bucket;
     });
     __syncthreads();
     if (!find_starts()) return false;
-    for_own_places(count, [&](int step, uint32_t place) {
-      const uint32_t slot = start_of(seats[step] % kBuckets) + seats[step] / kBuckets;
-      low_tags_[slot] = static_cast<uint32_t>(tag_of(keys[step], place));
+    for_own_positions(count, [&](int step, uint32_t position) {
+      const uint32_t offset = start_of(packed_ranks[step] % kBuckets) + packed_ranks[step] / kBuckets;
+      low_tags_[offset] = static_cast<uint32_t>(tag_of(keys[step], position));
     });
     __syncthreads();
 
-    // Neighbouring threads now share buckets, so their loops are about as long and their stores are close. Blocks
+    // Neighbouring threads now share buckets, so their loops are about as long and their stores are close. CTAs
     // differ in their order within a bucket, so each takes whole buckets.
-    const int rank_bits = bit_width(static_cast<uint32_t>(team.size)) - 1;
-    const auto share_start = [&](uint32_t rank) {
-      const uint32_t slot = rank * count >> rank_bits;
-      return slot == 0 || slot == count ? slot : start_of(bucket_at(slot));
+    const int rank_bits = bit_width(static_cast<uint32_t>(cluster.size)) - 1;
+    const auto slice_start = [&](uint32_t rank) {
+      const uint32_t offset = rank * count >> rank_bits;
+      return offset == 0 || offset == count ? offset : start_of(bucket_at(offset));
     };
-    const uint32_t end = share_start(team.rank + 1);
+    const uint32_t end = slice_start(cluster.rank + 1);
 #pragma unroll 2
-    for (uint32_t slot = share_start(team.rank) + threadIdx.x; slot < end; slot += kThreads) {
-      const Result result = results[place_at(slot)];
-      const uint32_t bucket = bucket_at(slot);
+    for (uint32_t offset = slice_start(cluster.rank) + threadIdx.x; offset < end; offset += kThreads) {
+      const Result result = results[position_at(offset)];
+      const uint32_t bucket = bucket_at(offset);
       const uint32_t bucket_end = bucket + 1 < kBuckets ? start_of(bucket + 1) : count;
-      output.store(rank_in(start_of(bucket), bucket_end, low_tags_[slot]), result);
+      output.store(rank_in(start_of(bucket), bucket_end, low_tags_[offset]), result);
     }
     return true;
   }
@@ -135,14 +138,14 @@ class BucketSort {
   static constexpr int kOwnQuads = kBuckets * sizeof(uint16_t) / sizeof(uint4) / kThreads;
   static constexpr uint32_t kBothHalves = 0x10001;
 
-  // Ranking takes the square of a bucket's size. From this power of two on, a radix sort may be quicker.
-  static constexpr uint32_t kCrowd = 64;
+  // Ranking is quadratic in a bucket's size. From this power of two on, the radix sort may be faster.
+  static constexpr uint32_t kBucketLimit = 64;
 
   // The tags of one bucket differ by less than 2^31, so the sign of their low words' difference compares them.
   static_assert(kOwn * kThreads < kBuckets);
 
   template <class Visit>
-  __device__ static void for_own_places(uint32_t count, const Visit& visit) {
+  __device__ static void for_own_positions(uint32_t count, const Visit& visit) {
 #pragma unroll
     for (int step = 0; step < kOwn; ++step) {
       if (step * kThreads + threadIdx.x < count) visit(step, step * kThreads + threadIdx.x);
@@ -162,7 +165,7 @@ class BucketSort {
     return atomicAdd(&pairs_[swizzled(bucket / 2)], 1U << shift) >> shift & 0xFFFF;
   }
 
-  // Turns the buckets' sizes into their first slots. Returns whether all are below kCrowd.
+  // Turns the buckets' sizes into their first offsets. Returns whether all are below kBucketLimit.
   __device__ bool find_starts() {
     constexpr int kOwnPairs = kBuckets / 2 / kThreads;
     const uint32_t first = swizzled(threadIdx.x * kOwnPairs);
@@ -183,7 +186,7 @@ class BucketSort {
       pairs_[first ^ pair] = starts;
       start = (starts + sizes[pair]) >> 16;
     }
-    return __syncthreads_and((any & ~((kCrowd - 1) * kBothHalves)) == 0) != 0;
+    return __syncthreads_and((any & ~((kBucketLimit - 1) * kBothHalves)) == 0) != 0;
   }
 
   __device__ uint32_t rank_in(uint32_t begin, uint32_t end, uint32_t low_tag) const {
@@ -192,8 +195,8 @@ class BucketSort {
 #pragma unroll 1
     for (uint32_t first = begin; first < end; first += kAtOnce) {
 #pragma unroll
-      for (uint32_t slot = first; slot != first + kAtOnce; ++slot) {
-        rank += ((slot < end ? low_tags_[slot] : low_tag) - low_tag) >> 31;
+      for (uint32_t offset = first; offset != first + kAtOnce; ++offset) {
+        rank += ((offset < end ? low_tags_[offset] : low_tag) - low_tag) >> 31;
       }
     }
     return rank;
@@ -210,7 +213,8 @@ class BucketSort {
   };
 };
 
-// It lives in shared memory.
+// A stable LSD radix sort, whose time depends only on the number of results and the range of their keys. It lives in
+// shared memory.
 template <class Result, class Output>
 class RadixSort {
  public:
@@ -220,11 +224,12 @@ class RadixSort {
 #pragma unroll 1
     for (int shift = 0; shift < scale.bits; shift += kDigitBits) {
       sort_by(results, count, [&](const Result& result) {
-        return static_cast<uint32_t>(scale.depth(output.key(result)) >> shift) % kDigits;
+        return static_cast<uint32_t>(scale.distance(output.key(result)) >> shift) % kDigits;
       });
     }
 #pragma unroll 2
-    for (uint32_t place = threadIdx.x; place < count; place += kThreads) output.store(place, results[place]);
+    for (uint32_t position = threadIdx.x; position < count; position += kThreads)
+      output.store(position, results[position]);
   }
 
  private:
@@ -234,7 +239,7 @@ class RadixSort {
   static constexpr int kDigitThreads = kThreads / kDigits;
   static constexpr int kScannedWarps = kSortWarps / kDigitThreads;
 
-  // Each warp takes a run of the results. Places past the end get the last digit, so they stay past the end.
+  // Each warp takes a run of the results. Positions past the end get the last digit, so they stay past the end.
   template <class DigitOf>
   __device__ void sort_by(Result* results, uint32_t count, const DigitOf& digit_of) {
     const uint32_t steps = (count + kThreads - 1) / kThreads;
@@ -244,22 +249,22 @@ class RadixSort {
     for (uint32_t digit = 0; digit < kDigits; digit += kWarpSize) counts[digit + lane_index()] = 0;
 
     Result own[kOwn] = {};
-    uint32_t seats[kOwn] = {};  // A result's rank among the warp's with its digit, above that digit.
+    uint32_t packed_ranks[kOwn] = {};  // Rank among the warp's equal digits * kDigits + digit.
 #pragma unroll
     for (uint32_t step = 0; step < kOwn; ++step) {
       if (step >= steps) break;
       const bool present = static_cast<int32_t>(step * kWarpSize) < static_cast<int32_t>(count - first);
       own[step] = present ? (results + first)[step * kWarpSize] : Result{};
       const uint32_t digit = present ? digit_of(own[step]) : kDigits - 1;
-      seats[step] = count_in_lane_order(counts, digit) * kDigits + digit;
+      packed_ranks[step] = count_in_lane_order(counts, digit) * kDigits + digit;
     }
     __syncthreads();
     find_starts();
 #pragma unroll
     for (uint32_t step = 0; step < kOwn; ++step) {
       if (step >= steps) break;
-      const uint32_t place = counts[seats[step] % kDigits] + seats[step] / kDigits;
-      if (place < count) results[place] = own[step];
+      const uint32_t position = counts[packed_ranks[step] % kDigits] + packed_ranks[step] / kDigits;
+      if (position < count) results[position] = own[step];
     }
     __syncthreads();
   }
@@ -280,7 +285,7 @@ class RadixSort {
     return rank;
   }
 
-  // Turns the counts into first places: by digit, and within a digit by warp.
+  // Turns the counts into first positions: by digit, and within a digit by warp.
   __device__ void find_starts() {
     auto* rows = counts_ + threadIdx.x % kDigitThreads * kScannedWarps;
     const uint32_t digit = threadIdx.x / kDigitThreads;
@@ -307,8 +312,8 @@ class RadixSort {
 template <class Result, class Output>
 class SharedSort {
  public:
-  // For all threads of a team whose blocks all hold the same results.
-  __device__ void run(Result* results, uint32_t count, const Cluster& team, const Output& output) {
+  // For all threads of a cluster whose CTAs all hold the same results.
+  __device__ void run(Result* results, uint32_t count, const Cluster& cluster, const Output& output) {
     if (count == 0) return;
     Key keys[kOwnResults<Result>];
 #pragma unroll
@@ -316,8 +321,8 @@ class SharedSort {
       keys[step] = output.key(results[min(step * kThreads + threadIdx.x, count - 1)]);
     }
     buckets_.clear();
-    const KeyScale<Key> scale = survey_.scale_of(keys, output.key(results[0]));
-    if (buckets_.run(results, count, keys, scale, team, output) || team.rank != 0) return;
+    const KeyScale<Key> scale = reducer_.scale_of(keys, output.key(results[0]));
+    if (buckets_.run(results, count, keys, scale, cluster, output) || cluster.rank != 0) return;
     __syncthreads();
     radix_.run(results, count, scale, output);
   }
@@ -326,7 +331,7 @@ class SharedSort {
   using Key = typename Output::Key;
 
   union {
-    KeySurvey<Key> survey_;  // It ends before the counters, which are cleared meanwhile.
+    KeyScaleReducer<Key> reducer_;  // It does not overlap the buckets' counters, which are cleared meanwhile.
     BucketSort<Result, Output> buckets_;
     RadixSort<Result, Output> radix_;
   };
@@ -356,7 +361,7 @@ __device__ void sort_in_place(const Output& output, uint32_t count) {
   }
 }
 
-// Takes a team's results in any order and leaves them sorted in `output`.
+// Takes a cluster's results in any order and leaves them sorted in `output`.
 template <class Result, class Output>
 class Sorter {
  public:
@@ -364,15 +369,15 @@ class Sorter {
   __device__ Sorter(const Output& output, std::byte* shared)
       : output_(output), shared_(reinterpret_cast<Result*>(shared)) {}
 
-  __device__ void add(const Cluster& team, int32_t place, const Result& result) const {
-    if (shared_ == nullptr) return output_.store(place, result);
-    team.shared_of(team.size - 1, shared_)[place] = result;
+  __device__ void add(const Cluster& cluster, int32_t position, const Result& result) const {
+    if (shared_ == nullptr) return output_.store(position, result);
+    cluster.shared_of(cluster.size - 1, shared_)[position] = result;
   }
 
-  // For all threads of the team. Only the last rank needs the count. `spare` is kTileItems bytes of shared memory.
-  __device__ void finish(const Cluster& team, uint32_t count, std::byte* spare) const {
-    team.sync();
-    if (!team.is_last()) return;
+  // For all threads of the cluster. Only the last rank needs the count. `spare` is kTileItems bytes of shared memory.
+  __device__ void finish(const Cluster& cluster, uint32_t count, std::byte* spare) const {
+    cluster.sync();
+    if (!cluster.is_last()) return;
     if (shared_ == nullptr) return sort_in_place(output_, count);
     static_assert(sizeof(SharedSort<Result, Output>) <= kTileItems);
     reinterpret_cast<SharedSort<Result, Output>*>(spare)->run(shared_, count, Cluster{}, output_);
@@ -383,4 +388,4 @@ class Sorter {
   Result* shared_;
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

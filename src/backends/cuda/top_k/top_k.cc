@@ -4,45 +4,45 @@
 #include "backends/cuda/top_k/kernels.h"
 #include "backends/cuda/top_k/plan.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 namespace {
 
 constexpr int32_t kMaxGridRows = 65535;
 
-// A thread block reads this much in the time that a second launch would cost.
-constexpr int64_t kShortShareBytes = 512 << 10;
+// A CTA reads about this much in the time that a second launch would cost.
+constexpr int64_t kShortSliceBytes = 512 << 10;
 
-// The size of a team for the small-k kernel, or 0 if the general one is needed or faster.
-int small_k_team_size(const TopKProblem& problem, const Arch& arch, int device) {
+// The size of a cluster for the small-k kernel, or 0 if the general one is needed or faster.
+int small_k_cluster_size(const TopKProblem& problem, const Arch& arch, int device) {
   if (problem.k > kMaxSmallK || problem.x.dtype == DType::kInt64 || problem.columns > kMaxSpans * kSpanColumns)
     return 0;
   if (problem.columns <= kMaxColumnsWithoutSpans) return 1;
-  const int size = team_size_for(problem.rows, arch, device);
+  const int size = cluster_size_for(problem.rows, arch, device);
   const int sm_count = device_info(device).sm_count;
   const bool fills_device = problem.rows * size * 3 >= sm_count;
-  if (!fills_device && int64_t{problem.columns} * size_of(problem.x.dtype) > size * kShortShareBytes) return 0;
-  // Clusters of more than two pack badly, so on a nearly full device their blocks share SMs.
+  if (!fills_device && int64_t{problem.columns} * size_of(problem.x.dtype) > size * kShortSliceBytes) return 0;
+  // Clusters of more than two pack badly, so on a nearly full device their CTAs share SMs.
   return size > 2 && problem.rows * size * 3 > 2 * sm_count ? size / 2 : size;
 }
 
-// Every block of a team deals all results into buckets, so only the ranking gains from a second one.
-int sort_team_size(const TopKProblem& problem, const Arch& arch, int device) {
-  constexpr int32_t kMaxSortedAlone = 1024;
+// Every CTA of a cluster distributes all results into buckets, so a second CTA speeds up only the ranking.
+int sort_cluster_size(const TopKProblem& problem, const Arch& arch, int device) {
+  constexpr int32_t kMaxSingleCtaSort = 1024;
   if (problem.order != TopKOrder::kValue || problem.k <= 1) return 0;
-  return problem.k <= kMaxSortedAlone ? 1 : std::min(team_size_for(problem.rows, arch, device), 2);
+  return problem.k <= kMaxSingleCtaSort ? 1 : std::min(cluster_size_for(problem.rows, arch, device), 2);
 }
 
 }  // namespace
 
 TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device) {
-  if (const int team_size = small_k_team_size(problem, arch, device); team_size > 0) {
-    return {.selection = {.team_size = team_size}, .small_k = true};
+  if (const int cluster_size = small_k_cluster_size(problem, arch, device); cluster_size > 0) {
+    return {.selection = {.cluster_size = cluster_size}, .small_k = true};
   }
   const int element_bytes = size_of(problem.x.dtype);
   // A misaligned row touches one more group.
   const int64_t stride = round_up(ceil_div(problem.columns, kGroupColumns) + 1, 32);
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
-  const int sorters = sort_team_size(problem, arch, device);
+  const int sorters = sort_cluster_size(problem, arch, device);
   const Workload workload{problem.rows, problem.columns, problem.k, true};
   const Plan plan = plan_selection(workload, arch, device);
   if (!plan.by_groups) return {plan, problem.rows, 0, sorters};
@@ -60,4 +60,4 @@ Status run(const TopKProblem& problem, const Arch& arch, const Launch& launch) {
   return integers ? run_top_k_integers(problem, plan, launch) : run_top_k_floats(problem, plan, launch);
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

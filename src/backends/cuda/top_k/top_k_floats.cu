@@ -1,6 +1,6 @@
 #include "backends/cuda/top_k/top_k_kernels.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 Status run_top_k_floats(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch) {
   switch (problem.x.dtype) {
@@ -10,4 +10,4 @@ Status run_top_k_floats(const TopKProblem& problem, const TopKPlan& plan, const 
   }
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

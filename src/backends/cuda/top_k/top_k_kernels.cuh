@@ -1,4 +1,5 @@
-// top_k for one element type. Long rows are first reduced to the best value of each group, in one pass over memory.
+// top_k's kernels for one element type. In the order of their launches: the maxima of a long row's groups, the search,
+// and for order="value" the sort.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@
 #include "backends/cuda/top_k/top_k_rows.cuh"
 #include "core/status_macros.h"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 template <class T>
 struct TopKSortStorage {
@@ -32,13 +33,14 @@ __device__ uint32_t count_results(const TopKOutput<T>& output, uint32_t k) {
   return count;
 }
 
+// Sorts each row of the output, which the search has left in the order of columns.
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     sort_top_k_kernel(const __grid_constant__ TopKProblem problem) {
   constexpr int kOwn = kOwnResults<TopKResult<T>>;
   auto& shared = pinned_shared_storage<TopKSortStorage<T>>();
-  const Cluster team = Cluster::current();
-  const TopKOutput<T> output(problem, team.index());
+  const Cluster cluster = Cluster::current();
+  const TopKOutput<T> output(problem, cluster.index());
   const auto k = static_cast<uint32_t>(problem.k);
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -56,16 +58,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
     padded |= own[step].column < 0;
   }
   const uint32_t count = __syncthreads_or(padded) != 0 ? count_results(output, k) : k;
-  team.sync_shared();  // All have read the row before any writes to it.
-  shared.sort.run(shared.results, count, team, output);
+  cluster.sync_shared();  // All have read the row before any writes to it.
+  shared.sort.run(shared.results, count, cluster, output);
 }
 
 template <class T>
-Status sort_top_k(const TopKProblem& problem, int team_size, const Launch& launch) {
+Status sort_top_k(const TopKProblem& problem, int cluster_size, const Launch& launch) {
   const int result_bytes = shared_sort_bytes(problem.k, sizeof(TopKResult<T>));
-  if (result_bytes == 0) team_size = 1;
+  if (result_bytes == 0) cluster_size = 1;
   const int shared_bytes = static_cast<int>(offsetof(TopKSortStorage<T>, results)) + result_bytes;
-  const Grid grid{dim3(problem.rows * team_size), kThreads, shared_bytes, team_size};
+  const Grid grid{dim3(problem.rows * cluster_size), kThreads, shared_bytes, cluster_size};
   return launch_row_clusters<sort_top_k_kernel<T>>(launch, grid, problem);
 }
 
@@ -81,7 +83,7 @@ inline constexpr int kMaximaThreads = 256;
 inline constexpr int kMaximaLoads = 4;
 
 template <class T>
-inline constexpr int kMaximaBlockColumns = kLoadColumns<T>*(kMaximaThreads* kMaximaLoads);
+inline constexpr int kMaximaCtaColumns = kLoadColumns<T>*(kMaximaThreads* kMaximaLoads);
 
 // Elements `first` onward of `data`, with `filler` for those outside `present`.
 template <int kCount, class T>
@@ -102,11 +104,11 @@ __global__ void __launch_bounds__(kMaximaThreads) group_maxima_kernel(const __gr
   ptx::pdl_launch_dependents();
   const Order<T> order(params.problem.largest);
   const Row<T> row = ShiftedRow<T>(params.problem, params.first_row + blockIdx.y).row;
-  const auto block_first = static_cast<int32_t>(blockIdx.x * kMaximaBlockColumns<T>);
-  const Range block_columns{block_first, block_first + kMaximaBlockColumns<T>};
-  if (row.columns.intersect(block_columns).empty()) return;
+  const auto cta_first = static_cast<int32_t>(blockIdx.x * kMaximaCtaColumns<T>);
+  const Range cta_columns{cta_first, cta_first + kMaximaCtaColumns<T>};
+  if (row.columns.intersect(cta_columns).empty()) return;
 
-  const auto first_of = [&](int load) { return block_first + (load * kMaximaThreads + threadIdx.x) * kLoadColumns<T>; };
+  const auto first_of = [&](int load) { return cta_first + (load * kMaximaThreads + threadIdx.x) * kLoadColumns<T>; };
   Vector<T, kLoadColumns<T>> vectors[kMaximaLoads];
 #pragma unroll
   for (int load = 0; load < kMaximaLoads; ++load) {
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
   const TopKProblem& problem = params.problem;
   const int32_t row = params.first_row + Cluster::current().index();
   Selector<typename Order<T>::Key> selector(params.plan);
-  await_input();
+  pdl_wait_and_launch_dependents();
 
   const Order<T> order(problem.largest);
   const ShiftedRow<T> input(problem, row);
@@ -160,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) <= 4 ? 2 : 1)
 template <class T>
 Status run_top_k(const TopKProblem& problem, const TopKPlan& plan, const Launch& launch) {
   if constexpr (sizeof(T) <= 4) {
-    if (plan.small_k) return run_small_top_k<T>(problem, plan.selection.team_size, launch);
+    if (plan.small_k) return run_small_top_k<T>(problem, plan.selection.cluster_size, launch);
   }
   TopKParams<T> params{.problem = problem, .plan = plan.selection};
   if (plan.selection.by_groups) params.maxima = {reinterpret_cast<T*>(launch.workspace), plan.maxima_stride};
@@ -168,14 +170,14 @@ Status run_top_k(const TopKProblem& problem, const TopKPlan& plan, const Launch&
   while (params.first_row < problem.rows) {
     const int32_t rows = std::min(plan.chunk_rows, problem.rows - params.first_row);
     if (plan.selection.by_groups) {
-      const dim3 blocks(ceil_div(problem.columns + kGroupColumns - 1, kMaximaBlockColumns<T>), rows);
+      const dim3 blocks(ceil_div(problem.columns + kGroupColumns - 1, kMaximaCtaColumns<T>), rows);
       SPARSEMLA_TRY(launch_kernel<group_maxima_kernel<T>>(launch, {blocks, kMaximaThreads}, params));
     }
     const Grid grid = grid_for(plan.selection, rows);
     SPARSEMLA_TRY(launch_row_clusters<top_k_kernel<T>>(launch, grid, params));
     params.first_row += rows;
   }
-  return plan.sort_team_size > 0 ? sort_top_k<T>(problem, plan.sort_team_size, launch) : Status{};
+  return plan.sort_cluster_size > 0 ? sort_top_k<T>(problem, plan.sort_cluster_size, launch) : Status{};
 }
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

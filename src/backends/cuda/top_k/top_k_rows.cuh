@@ -7,7 +7,7 @@
 #include "backends/cuda/primitives/order_keys.cuh"
 #include "backends/cuda/top_k/items.cuh"
 
-namespace sparsemla::gpu::selection {
+namespace sparsemla::gpu::top_k {
 
 template <class T>
 inline constexpr int kLoadColumns = 16 / sizeof(T);
@@ -43,23 +43,24 @@ class TopKOutput {
         indices_(problem.out_indices.row(row)),
         wide_indices_(problem.out_indices.dtype == DType::kInt64) {}
 
-  __device__ TopKResult<T> load(uint32_t place) const {
-    return {values_[place], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * place : place]};
+  __device__ TopKResult<T> load(uint32_t position) const {
+    return {values_[position], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * position : position]};
   }
 
-  __device__ void store(uint32_t place, const TopKResult<T>& result) const {
-    values_[place] = result.value;
+  __device__ void store(uint32_t position, const TopKResult<T>& result) const {
+    values_[position] = result.value;
     if (wide_indices_) {
-      reinterpret_cast<int64_t*>(indices_)[place] = result.column;
+      reinterpret_cast<int64_t*>(indices_)[position] = result.column;
     } else {
-      reinterpret_cast<int32_t*>(indices_)[place] = result.column;
+      reinterpret_cast<int32_t*>(indices_)[position] = result.column;
     }
   }
 
-  // For all threads of a block.
+  // For all threads of a CTA.
   __device__ void pad(uint32_t count, uint32_t k) const {
 #pragma unroll 1
-    for (uint32_t place = count + threadIdx.x; place < k; place += blockDim.x) store(place, {order_.worst(), -1});
+    for (uint32_t position = count + threadIdx.x; position < k; position += blockDim.x)
+      store(position, {order_.worst(), -1});
   }
 
   __device__ Key key(const TopKResult<T>& result) const { return order_.key(result.value); }
@@ -75,4 +76,4 @@ class TopKOutput {
   bool wide_indices_;
 };
 
-}  // namespace sparsemla::gpu::selection
+}  // namespace sparsemla::gpu::top_k

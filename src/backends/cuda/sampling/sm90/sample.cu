@@ -9,27 +9,28 @@ namespace {
 
 struct Target;
 
-// A row that top_k does not cut short is read several times, so it gains more from a stash than it loses to a team.
+// A row that top_k does not cut short is read several times, so it gains more from a tile cache than it loses to a
+// cluster.
 bool reads_rows_again(const SampleProblem& problem) {
   const bool has_top_k = problem.top_k.values != nullptr || problem.top_k.value > 0;
   const bool greedy = problem.temperature.values == nullptr && problem.temperature.value <= 0.0F;
   return !has_top_k && !greedy && (problem.top_p.values != nullptr || problem.top_p.value < 1.0F);
 }
 
-// The largest team with which all rows run at once and every warp has about two tiles.
+// The largest cluster with which all rows run at once and every warp has about two tiles.
 sampling::Plan plan_for(const SampleProblem& problem, const Launch& launch) {
-  constexpr int kPairedBytes = 80 << 10;  // Two blocks fit on an SM, and leave it some L1 cache.
-  const gpu::DeviceInfo& info = gpu::device_info(launch.device);
-  const gpu::ClusterCounts& fitting = gpu::cluster_counts<sampling::sample_kernel<Target, float>>(launch);
+  constexpr int kPairedBytes = 80 << 10;  // Two CTAs fit on an SM, and leave it some L1 cache.
+  const DeviceInfo& info = device_info(launch.device);
+  const ClusterCounts& fitting = cluster_counts<sampling::sample_kernel<Target, float>>(launch);
   const int useful = std::max(sampling::row_tiles(problem) / (2 * sampling::kWarps - 1), 1);
-  int team_size = std::min({info.sm_count / problem.rows, useful, gpu::kMaxClusterSize});
-  while (team_size > 1 && fitting[team_size] < problem.rows) --team_size;
-  const bool long_rows = useful > gpu::kMaxClusterSize && problem.logits.dtype == DType::kFloat32;
-  if (team_size <= 1 && long_rows && problem.rows <= 4 * fitting[2] && reads_rows_again(problem)) {
-    return {.team_size = 2, .shared_bytes = kPairedBytes};
+  int cluster_size = std::min({info.sm_count / problem.rows, useful, kMaxClusterSize});
+  while (cluster_size > 1 && fitting[cluster_size] < problem.rows) --cluster_size;
+  const bool long_rows = useful > kMaxClusterSize && problem.logits.dtype == DType::kFloat32;
+  if (cluster_size <= 1 && long_rows && problem.rows <= 4 * fitting[2] && reads_rows_again(problem)) {
+    return {.cluster_size = 2, .shared_bytes = kPairedBytes};
   }
-  if (team_size == 0) return {};
-  return {.team_size = team_size, .shared_bytes = info.shared_bytes_per_cta};
+  if (cluster_size == 0) return {};
+  return {.cluster_size = cluster_size, .shared_bytes = info.shared_bytes_per_cta};
 }
 
 }  // namespace
