@@ -96,8 +96,7 @@ class SampleMaxima {
 
 // It overlays the Selector's storage, and its list of groups overlays the Selector's.
 struct QuickStorage {
-  static constexpr int kMaxGroups = kTileItems / kGroupColumns;
-  static constexpr int kGroupBytes = kMaxGroups * sizeof(uint16_t);
+  static constexpr int kMaxGroups = kQuickListBytes / sizeof(uint16_t);
   static constexpr int kLowerRanks = kWarpSize - 1;
 
   Histogram histogram;

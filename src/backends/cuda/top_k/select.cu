@@ -5,14 +5,13 @@
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/top_k/kernels.h"
+#include "backends/cuda/top_k/plan.h"
 #include "backends/cuda/top_k/quick_search.cuh"
 #include "backends/cuda/top_k/search.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::top_k {
 namespace {
-
-constexpr int kLineFloats = 32;
 
 struct SelectParams {
   SelectProblem problem;
@@ -240,69 +239,6 @@ __global__ void __launch_bounds__(kThreads, 2) quick_select_kernel(const __grid_
   select_any_row<kHasMaxima>(params, search.guess_to_pass_on());
 }
 
-// The workspace holds the scores of `rows` rows, then their maxima.
-struct Chunking {
-  int64_t score_stride = 0;
-  int64_t maxima_stride = 0;
-  int32_t rows = 0;
-  Plan plan;
-  bool tries_quick_search = false;
-
-  size_t bytes() const { return static_cast<size_t>(rows * (score_stride + maxima_stride)) * sizeof(float); }
-};
-
-// The scoring kernel handles up to this many rows in one pass over the keys.
-constexpr int32_t kRowsPerPass = 16;
-
-// More than half of a Hopper SM's shared memory.
-constexpr int32_t kOneCtaPerSmBytes = 116 << 10;
-
-// The quick search saves latency. Where CTAs run in many waves, its failures on short rows cost more.
-bool suits_quick_search(const SelectProblem& problem, int device) {
-  return problem.scoring.rows <= 4 * device_info(device).sm_count &&
-         problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
-}
-
-Plan fit_to_quick_search(Plan plan, const Workload& workload, const Arch& arch, int device) {
-  if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + QuickStorage::kGroupBytes);
-  if (!arch.has_clusters) return plan;
-
-  // Under PDL, CTAs fill an SM two at a time, unless only one fits. With one CTA to an SM, clusters of more than two
-  // cannot use all SMs.
-  const auto can_spread = [&] {
-    return workload.rows * plan.cluster_size <= device_info(device).sm_count / (plan.cluster_size > 2 ? 2 : 1);
-  };
-  while (plan.cluster_size > 1 && workload.columns <= plan.cluster_size / 2 * kMaxSingleCtaItems)
-    plan.cluster_size /= 2;
-  if (!can_spread() && plan.cluster_size > 2 && workload.columns <= plan.cluster_size / 2 * kTileItems)
-    plan.cluster_size /= 2;
-  if (can_spread()) plan.shared_bytes = kOneCtaPerSmBytes;
-  return plan;
-}
-
-Chunking chunk(const SelectProblem& problem, const Arch& arch, int device, bool with_maxima) {
-  const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
-  Chunking chunking{.score_stride = round_up(capacity, kLineFloats),
-                    .maxima_stride = with_maxima ? round_up(ceil_div(capacity, kGroupColumns), kLineFloats) : 0,
-                    .rows = 1};
-  auto most_rows = static_cast<int32_t>(kWorkspaceLimit / chunking.bytes());
-  if (most_rows >= kRowsPerPass && most_rows < problem.scoring.rows) {
-    const int32_t chunks = ceil_div(problem.scoring.rows, most_rows / kRowsPerPass * kRowsPerPass);
-    most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsPerPass);
-  }
-  chunking.rows = std::min(problem.scoring.rows, most_rows);
-  const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
-  chunking.plan = plan_selection(workload, arch, device);
-  chunking.tries_quick_search = suits_quick_search(problem, device);
-  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, arch, device);
-  return chunking;
-}
-
-Chunking plan_chunks(const SelectProblem& problem, const Arch& arch, int device) {
-  const Chunking chunking = chunk(problem, arch, device, true);
-  return chunking.plan.by_groups ? chunking : chunk(problem, arch, device, false);
-}
-
 Status launch_search(const Chunking& chunking, const SelectParams& params, const Launch& launch) {
   const Grid grid = grid_for(chunking.plan, params.scored.rows.size());
   if (!chunking.tries_quick_search) return launch_row_clusters<select_kernel>(launch, grid, params);
@@ -334,10 +270,6 @@ Status run_chunks(const SelectProblem& problem, const Chunking& chunking, ScoreR
 }
 
 }  // namespace
-
-size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device) {
-  return plan_chunks(problem, arch, device).bytes();
-}
 
 Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch) {
   return run_chunks(problem, plan_chunks(problem, arch, launch.device), arch.score_rows, launch);
