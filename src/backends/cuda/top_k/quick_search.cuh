@@ -265,6 +265,7 @@ class QuickSearch {
     }
     __syncthreads();
 
+    // A CtaScan would take one more barrier. Here the warps' sums were added up before the last one.
     kept |= shared_.promoted[threadIdx.x];
     const int32_t of_warp = lane_index() < kThreads / kWarpSize ? shared_.kept[lane_index()] : 0;
     const int32_t own = __popcll(kept);

@@ -236,27 +236,11 @@ struct Kept {
   __device__ int32_t item(int32_t index) const { return tile_first + offsets[index]; }
 };
 
-// It lives in shared memory. A barrier separates two scans.
-class BlockScan {
- public:
-  // Returns the sum over the lower threads of the CTA.
-  __device__ int32_t before(int32_t mine, int32_t& total) {
-    const int32_t through_mine = warp_prefix_sum(mine);
-    if (lane_index() == kWarpSize - 1) warp_sums_[warp_index()] = through_mine;
-    __syncthreads();
-    const int32_t sum = lane_index() < kThreads / kWarpSize ? warp_sums_[lane_index()] : 0;
-    total = warp_sum(sum);
-    return warp_sum(lane_index() < warp_index() ? sum : 0) + through_mine - mine;
-  }
-
- private:
-  int32_t warp_sums_[kThreads / kWarpSize];
-};
-
 // Adds the CTA's first `ties` tied items to `kept`, and returns how many ties are left for the next tile.
-__device__ __forceinline__ int32_t keep_ties(const ItemMask& tied, int32_t ties, BlockScan& scan, ItemMask& kept) {
+__device__ __forceinline__ int32_t keep_ties(const ItemMask& tied, int32_t ties, CtaScan<int32_t, kThreads>& scan,
+                                             ItemMask& kept) {
   int32_t total = 0;
-  const int32_t allowed = ties - scan.before(tied.count(), total);
+  const int32_t allowed = ties - scan.exclusive_sum(tied.count(), total);
   __syncthreads();
   uint64_t bits = allowed > 0 ? uint64_t{tied.high} << 32 | tied.low : 0;
   while (bits != 0 && __popcll(bits) > allowed) bits &= ~(uint64_t{1} << (63 - __clzll(static_cast<long long>(bits))));
@@ -268,15 +252,15 @@ __device__ __forceinline__ int32_t keep_ties(const ItemMask& tied, int32_t ties,
 // Stream compaction. All threads call `sink(Kept)` once for each tile. Returns how many items this CTA and those of
 // lower rank keep.
 template <class Items, class Sink>
-__device__ int32_t compact(const BinTile<Items>& tile, const Search<Items>& search, Cutoff cutoff, BlockScan& scan,
-                           const Sink& sink) {
+__device__ int32_t compact(const BinTile<Items>& tile, const Search<Items>& search, Cutoff cutoff,
+                           CtaScan<int32_t, kThreads>& scan, const Sink& sink) {
 #pragma unroll 1
   for (int32_t first = 0; first < tile.end(); first += kTileItems) {
     search.restore_bins(first, cutoff.bin);
     ItemMask kept = tile.mask_above(first, cutoff.bin);
     if (cutoff.ties > 0) cutoff.ties = keep_ties(tile.mask_equal(first, cutoff.bin), cutoff.ties, scan, kept);
     int32_t count = 0;
-    kept.list(0, tile.staging() + scan.before(kept.count(), count));
+    kept.list(0, tile.staging() + scan.exclusive_sum(kept.count(), count));
     __syncthreads();
     sink(Kept{cutoff.first, count, first, tile.staging()});
     cutoff.first += count;
@@ -313,7 +297,7 @@ class Selector {
   __device__ int32_t total() const { return total_; }
 
   // Free after `select` and a barrier.
-  __device__ BlockScan& scan() const { return shared_.scan; }
+  __device__ CtaScan<int32_t, kThreads>& scan() const { return shared_.scan; }
 
   // Null if the plan has none.
   __device__ std::byte* sort_memory() const {
@@ -369,7 +353,7 @@ class Selector {
  private:
   struct Storage {
     SearchStorage<Key> search;
-    BlockScan scan;
+    CtaScan<int32_t, kThreads> scan;
   };
   static_assert(sizeof(Storage) + 512 <= kTileOffset);
 

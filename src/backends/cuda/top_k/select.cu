@@ -158,11 +158,11 @@ __device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int3
   for (int32_t first = columns.begin; first < columns.end; first += kThreads) {
     const bool unranked = is_unranked(first + threadIdx.x);
     int32_t count = 0;
-    const bool has_room = added + selector.scan().before(unranked, count) < spare;
+    const bool has_room = added + selector.scan().exclusive_sum(unranked, count) < spare;
     const bool kept = unranked ? has_room : is_ranked(first + threadIdx.x);
     added = min(added + count, spare);
     __syncthreads();
-    const int32_t position = selector.scan().before(kept, count);
+    const int32_t position = selector.scan().exclusive_sum(kept, count);
     if (kept) offsets[position] = threadIdx.x;
     __syncthreads();
     writer(Columns(), row.scores.data, Kept{written, count, first, offsets});

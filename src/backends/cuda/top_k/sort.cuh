@@ -7,9 +7,9 @@
 #include <cstdint>
 
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/top_k/plan.h"
-#include "backends/cuda/top_k/search.cuh"
 
 namespace sparsemla::gpu::top_k {
 
@@ -179,7 +179,7 @@ class BucketSort {
       any |= sizes[pair];
     }
     int32_t total = 0;
-    auto start = static_cast<uint32_t>(scan_.before(static_cast<int32_t>(sums * kBothHalves >> 16), total));
+    auto start = static_cast<uint32_t>(scan_.exclusive_sum(static_cast<int32_t>(sums * kBothHalves >> 16), total));
 #pragma unroll
     for (int pair = 0; pair < kOwnPairs; ++pair) {
       const uint32_t starts = start * kBothHalves + (sizes[pair] << 16);
@@ -203,7 +203,7 @@ class BucketSort {
   }
 
   union {
-    BlockScan scan_;
+    CtaScan<int32_t, kThreads> scan_;
     uint32_t low_tags_[kOwn * kThreads];
   };
   union {  // 16 bits a bucket.
@@ -297,7 +297,7 @@ class RadixSort {
       sum += rows[row][digit];
     }
     int32_t total = 0;
-    const int32_t start = scan_.before(static_cast<int32_t>(sum), total);
+    const int32_t start = scan_.exclusive_sum(static_cast<int32_t>(sum), total);
 #pragma unroll
     for (int row = 0; row < kScannedWarps; ++row) rows[row][digit] = start + before[row];
     __syncthreads();
@@ -305,7 +305,7 @@ class RadixSort {
 
   // The padding puts the threads that scan one digit on different banks.
   uint32_t counts_[kSortWarps][kDigits + kWarpSize / kSortWarps];
-  BlockScan scan_;
+  CtaScan<int32_t, kThreads> scan_;
 };
 
 // Sorts results in shared memory, by buckets if it can. It lives in shared memory too.
