@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "backends/cuda/primitives/rank.cuh"
 #include "backends/cuda/primitives/warp.cuh"
-#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::top_k {
@@ -29,57 +29,9 @@ __device__ __forceinline__ int32_t index_of(Entry entry) {
 template <class Order>
 inline constexpr auto kLowestEntry = EntryOf<typename Order::Key>{Order::kLowestEligible} << 31 | 1;
 
-// Four neighbouring threads share an entry.
-inline constexpr int kEntryThreads = 4;
-inline constexpr int kEntriesAtOnce = kThreads / kEntryThreads;
+// The entries that a CTA ranks at once by comparing all pairs, and the most that it ranks that way.
+inline constexpr int kEntriesAtOnce = kThreads / kRankLanes;
 inline constexpr int kMaxRanked = 256;
-
-__device__ __forceinline__ int32_t sum_over_entry_threads(int32_t value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
-template <class Entry>
-__device__ __forceinline__ void count_if_larger(Entry other, Entry mine, int32_t& larger) {
-  larger += static_cast<int32_t>((mine - other) >> (8 * sizeof(Entry) - 1));
-}
-
-// The entries of float keys are never NaNs, so they may be held as doubles. Hopper compares those in one instruction.
-__device__ __forceinline__ void count_if_larger(double other, double mine, int32_t& larger) {
-#if __CUDA_ARCH__ == 900
-  ptx::increment_if_greater(other, mine, larger);
-#else
-  count_if_larger(bits_as<uint64_t>(other), bits_as<uint64_t>(mine), larger);
-#endif
-}
-
-// Calls `take(rank, entry)` for each entry in one thread. The largest has rank 0.
-template <class Entry, class Take>
-__device__ void rank_entries(const Entry* entries, uint32_t count, const Take& take) {
-  constexpr uint32_t kWarpEntries = kWarpSize / kEntryThreads;
-#pragma unroll 1
-  for (uint32_t position = threadIdx.x / kEntryThreads; (position & -kWarpEntries) < count;
-       position += kEntriesAtOnce) {
-    const Entry mine = entries[min(position, count - 1)];
-    int32_t larger = 0;
-    // In batches, whose loads do not wait for each other.
-    constexpr int kBatch = 8;
-    const Entry* next = entries + threadIdx.x % kEntryThreads;
-    int32_t left = count;
-#pragma unroll 1
-    for (; left >= kBatch * kEntryThreads; left -= kBatch * kEntryThreads, next += kBatch * kEntryThreads) {
-#pragma unroll
-      for (int step = 0; step < kBatch; ++step) count_if_larger(next[step * kEntryThreads], mine, larger);
-    }
-    left -= threadIdx.x % kEntryThreads;
-#pragma unroll
-    for (int step = 0; step < kBatch * kEntryThreads; step += kEntryThreads) {
-      count_if_larger(step < left ? next[step] : 0, mine, larger);
-    }
-    const int32_t rank = sum_over_entry_threads(larger);
-    if (threadIdx.x % kEntryThreads == 0 && position < count) take(rank, mine);
-  }
-}
 
 // Quickselect with 32 pivots a round: it ranks the pivots by counting, and keeps the entries between the two that
 // enclose the wanted rank. It lives in shared memory.

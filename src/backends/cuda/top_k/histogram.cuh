@@ -7,6 +7,7 @@
 
 #include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/primitives/order_keys.cuh"
+#include "backends/cuda/primitives/rank.cuh"
 #include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/registers.cuh"
@@ -76,16 +77,17 @@ class SampleEstimator {
 
   // Evenly spread, but at no fixed stride that a periodic row could share.
   __device__ static uint32_t fraction() {
-    const uint32_t index = threadIdx.x / kEntryThreads;
+    const uint32_t index = threadIdx.x / kRankLanes;
     return index * (UINT32_MAX / kSize + 1) + index * 0x9E3779B9 / kSize;
   }
 
   // For all threads, each with the item at its fraction(). `kept` is k divided by the number of items.
   __device__ LinearBinner binner_for(float approx, float kept) {
     const uint32_t key = float_key(approx);
-    const uint32_t distinct_key = (key / (2 * kSize) * kSize) | threadIdx.x / kEntryThreads;
-    keys_[threadIdx.x / kEntryThreads] = distinct_key;
-    const int32_t eligible = __syncthreads_count(key >= kLowestFiniteKey) / kEntryThreads;
+    // The top bit is clear, and the sample's index replaces the low bits.
+    const uint32_t distinct_key = (key / (2 * kSize) * kSize) | threadIdx.x / kRankLanes;
+    keys_[threadIdx.x / kRankLanes] = distinct_key;
+    const int32_t eligible = __syncthreads_count(key >= kLowestFiniteKey) / kRankLanes;
 
     // The number of samples among the k best is binomial. At 3.8 standard deviations above its mean, it exceeds
     // `low_rank` in fewer than one row in 10,000.
@@ -93,7 +95,7 @@ class SampleEstimator {
     const float variance = fmaxf(expected * (1 - kept), 1);
     const auto low_rank = static_cast<int32_t>(expected + 3.8F * variance * rsqrtf(variance) + 2);
     const float stretch = 2.3F + __fdividef(2, fmaxf(expected, 1.6F));
-    const int32_t rank = rank_of(distinct_key);
+    const int32_t rank = rank_among_128(keys_, distinct_key);
     if (rank == clamp_to(eligible - 1, 0, max(low_rank, 8))) low_ = approx;
     if (rank == min(static_cast<int32_t>(expected), eligible) / 2) middle_ = approx;
     __syncthreads();
@@ -104,18 +106,7 @@ class SampleEstimator {
   }
 
  private:
-  // These keys have 31 bits, so the sign of a difference compares them.
-  __device__ int32_t rank_of(uint32_t key) const {
-    const auto* quads = reinterpret_cast<const uint4*>(keys_) + threadIdx.x % kEntryThreads;
-    const auto exceeds = [&](uint32_t other) { return (key - other) >> 31; };
-    uint32_t larger = 0;
-#pragma unroll
-    for (int step = 0; step < kSize / 4; step += kEntryThreads) {
-      const uint4 other = quads[step];
-      larger += exceeds(other.x) + exceeds(other.y) + exceeds(other.z) + exceeds(other.w);
-    }
-    return sum_over_entry_threads(static_cast<int32_t>(larger));
-  }
+  static_assert(kSize == 128);
 
   alignas(16) uint32_t keys_[kSize];
   float low_;
@@ -169,16 +160,16 @@ class Histogram {
     if (warp_index() < cluster.size) send_counts(cluster, items);
     mailbox_.await(cluster, cluster.size * sizeof(counts_), round);
 
-    const uint32_t bin = threadIdx.x / kEntryThreads;
-    const auto* rows = at_least_ + threadIdx.x % kEntryThreads;
-    const int ranks_left = cluster.size - static_cast<int>(threadIdx.x % kEntryThreads);
+    const uint32_t bin = threadIdx.x / kRankLanes;
+    const auto* rows = at_least_ + threadIdx.x % kRankLanes;
+    const int ranks_left = cluster.size - static_cast<int>(threadIdx.x % kRankLanes);
     int32_t at_least = 0;
 #pragma unroll
-    for (int step = 0; step < kMaxClusterSize; step += kEntryThreads) {
+    for (int step = 0; step < kMaxClusterSize; step += kRankLanes) {
       if (step < ranks_left) at_least += rows[step][bin];
     }
-    const bool enough = sum_over_entry_threads(at_least) >= wanted;
-    return describe(cluster, static_cast<uint32_t>(__syncthreads_count(enough && bin > 0)) / kEntryThreads);
+    const bool enough = sum_over_rank_lanes(at_least) >= wanted;
+    return describe(cluster, static_cast<uint32_t>(__syncthreads_count(enough && bin > 0)) / kRankLanes);
   }
 
  private:

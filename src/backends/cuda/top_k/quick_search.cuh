@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/cuda/primitives/rank.cuh"
 #include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/top_k/histogram.cuh"
 #include "backends/cuda/top_k/items.cuh"
@@ -102,7 +103,7 @@ struct QuickStorage {
   Histogram histogram;
   Mailbox mailbox;
   SampleMaxima sample_maxima;
-  double entries[kMaxRanked];   // The cluster's items in the threshold bin.
+  double entries[kMaxRanked];   // The cluster's items in the threshold bin. No entry's bits are a NaN.
   uint64_t promoted[kThreads];  // Each thread's mask of its selected items in that bin.
   int32_t kept[kWarpSize];      // For each warp; at kLowerRanks, the entries that lower ranks keep.
   uint32_t sent;
@@ -292,7 +293,7 @@ class QuickSearch {
   }
 
   __device__ void promote_best_entries(int32_t entries, int32_t missing, int thread_bits) const {
-    rank_entries(shared_.entries, entries, [&](int32_t position, double entry) {
+    rank_entries<kThreads>(shared_.entries, entries, [&](int32_t position, double entry) {
       const int32_t item = index_of(bits_as<uint64_t>(entry)) - (cluster_.rank << kRankShift);
       if (position >= missing || item >= kTileItems) return;
       const uint32_t thread = static_cast<uint32_t>(item) >> thread_bits;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/primitives/cluster.cuh"
+#include "backends/cuda/primitives/rank.cuh"
 #include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/top_k/entries.cuh"
 #include "backends/cuda/top_k/plan.h"
@@ -26,7 +27,7 @@ class CtaTopK {
   __device__ int32_t pick(int32_t count, int32_t wanted, Entry lowest, bool lowest_is_tight, const EntryAt& entry_of,
                           Entry* best) {
     // Neighbours go to different subsets, so that a sorted or clustered row gives a high threshold too.
-    const auto first = static_cast<int32_t>(threadIdx.x % kEntryThreads * kSubsets + threadIdx.x / kEntryThreads);
+    const auto first = static_cast<int32_t>(threadIdx.x % kRankLanes * kSubsets + threadIdx.x / kRankLanes);
     Entry held[kHeld];
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) held[step] = entry_of(first + step * kThreads);
@@ -60,7 +61,7 @@ class CtaTopK {
       __syncthreads();
     }
     const uint32_t reached = reached_;
-    rank_entries(list_, reached, [&](int32_t rank, Entry entry) {
+    rank_entries<kThreads>(list_, reached, [&](int32_t rank, Entry entry) {
       if (rank < wanted) best[rank] = entry;
     });
     __syncthreads();
@@ -74,7 +75,7 @@ class CtaTopK {
   __device__ void list_maximum(Entry maximum) {
     maximum = max(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
     maximum = max(maximum, __shfl_xor_sync(kAllLanes, maximum, 2));
-    if (threadIdx.x % kEntryThreads == 0) list_[threadIdx.x / kEntryThreads] = maximum;
+    if (threadIdx.x % kRankLanes == 0) list_[threadIdx.x / kRankLanes] = maximum;
   }
 
   __device__ void start(Entry threshold) {
@@ -87,7 +88,7 @@ class CtaTopK {
 
   __device__ void raise_threshold(uint32_t listed, int32_t wanted) {
     if (threadIdx.x == 0) reached_ = 0;
-    rank_entries(list_, listed, [&](int32_t rank, Entry entry) {
+    rank_entries<kThreads>(list_, listed, [&](int32_t rank, Entry entry) {
       if (rank == wanted - 1 && entry != 0 && entry > threshold_) threshold_ = entry;
     });
     __syncthreads();
@@ -210,7 +211,7 @@ __device__ void write_small_top_k(const TopKProblem& problem, int32_t row, const
   }
   if (threadIdx.x < count) results[threadIdx.x] = make_entry(0U, index_of(results[threadIdx.x]));
   __syncthreads();
-  rank_entries(results, count, write);
+  rank_entries<kThreads>(results, count, write);
 }
 
 template <class T>
