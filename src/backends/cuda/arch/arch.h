@@ -18,7 +18,6 @@ struct Arch {
   const attention::LayoutKernels* (*attention_kernels)(const Layout&);  // Null for a layout that it has none for.
   Status (*index_scores)(const IndexScoresProblem&, const Launch&);
   ScoreRows score_rows;
-  Status (*sample)(const SampleProblem&, const Launch&);
 };
 
 }  // namespace sparsemla::gpu

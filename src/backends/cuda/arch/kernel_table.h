@@ -5,6 +5,7 @@
 #include "backends/cuda/arch/arch.h"
 #include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/top_k/kernels.h"
 
 namespace sparsemla::gpu {
@@ -24,7 +25,7 @@ KernelTable make_kernel_table() {
       top_k::kTopK<kArch>,
       top_k::kMergeTopK<kArch>,
 
-      Kernel<SampleProblem>{.run = kArch.sample},
+      sampling::kSample<kArch>,
 
       attention::kKernel<kArch>,
       Kernel<MergeAttentionProblem>{.run = attention::merge_attention},

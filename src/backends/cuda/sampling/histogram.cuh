@@ -8,11 +8,9 @@
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/sampling/order.cuh"
+#include "backends/cuda/sampling/plan.h"
 
 namespace sparsemla::gpu::sampling {
-
-inline constexpr int kThreads = 512;
-inline constexpr int kWarps = kThreads / kWarpSize;
 
 struct Minimum {
   static constexpr uint32_t kNeutral = UINT32_MAX;

@@ -7,6 +7,7 @@
 #include "backends/cuda/ptx/shared_memory.cuh"
 #include "backends/cuda/sampling/histogram.cuh"
 #include "backends/cuda/sampling/order.cuh"
+#include "backends/cuda/sampling/plan.h"
 #include "backends/problems/sample.h"
 
 namespace sparsemla::gpu::sampling {
@@ -50,19 +51,9 @@ struct Filters {
   }
 };
 
-// A tile is what a warp reads at once. A segment is a run of tiles whose best key is remembered.
-inline constexpr int kTileBits = 8;
-inline constexpr int kTileSize = 1 << kTileBits;
 inline constexpr int kListCapacity = 1024;
-inline constexpr int kMaxSegments = kListCapacity;
 inline constexpr int kShortlistCapacity = 128;
-
-// The same for all rows of a call. Each CTA takes a run of whole segments.
-struct Partition {
-  int32_t segment_shift;  // log2 of a segment's tiles.
-  int32_t segments_per_cta;
-  int32_t cached_tiles;  // How many of its tiles a CTA copies to shared memory. It reads the rest again.
-};
+static_assert(kMaxSegments <= kListCapacity);
 
 // One CTA's slice of its row.
 struct RowSlice {

@@ -1,7 +1,6 @@
 // Ampere and every later GPU: mma.sync and cp.async.
 #include "backends/cuda/arch/kernel_table.h"
 #include "backends/cuda/index_scores/sm80/index_scores.h"
-#include "backends/cuda/sampling/sm80/sample.h"
 
 namespace sparsemla::gpu::sm80 {
 
@@ -15,7 +14,6 @@ constexpr Arch kArch{
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
     .index_scores = index_scores,
     .score_rows = score_rows,
-    .sample = sample,
 };
 
 }  // namespace

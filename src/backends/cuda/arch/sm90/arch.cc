@@ -2,7 +2,6 @@
 #include "backends/cuda/arch/kernel_table.h"
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/index_scores/sm90/index_scores.h"
-#include "backends/cuda/sampling/sm90/sample.h"
 
 namespace sparsemla::gpu::sm90 {
 
@@ -16,7 +15,6 @@ constexpr Arch kArch{
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
     .index_scores = index_scores,
     .score_rows = score_rows,
-    .sample = sample,
 };
 
 }  // namespace

@@ -1,14 +1,15 @@
 // The sampling kernel: a cluster of CTAs for each row. docs/kernels/sampling.md explains it.
-#pragma once
-
 #include <cstdint>
 
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/sampling/passes.cuh"
+#include "backends/cuda/sampling/plan.h"
 #include "backends/cuda/sampling/search.cuh"
 #include "backends/problems/sample.h"
 
 namespace sparsemla::gpu::sampling {
+namespace {
 
 __device__ __forceinline__ Window all_candidates() {
   const Storage& shared = storage();
@@ -160,8 +161,7 @@ __device__ __forceinline__ SortKey choose(const Segments& segments) {
   return choose_from<T>(top_k_candidates().up_to(bound));
 }
 
-// `Target` only tells the back ends' kernels apart.
-template <class Target, class T>
+template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     sample_kernel(const __grid_constant__ SampleProblem problem, const Partition partition) {
   Storage& shared = storage();
@@ -194,40 +194,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// The tokens do not depend on it.
-struct Plan {
-  int cluster_size = 1;
-  int shared_bytes = 0;  // The most that a CTA may take. What the storage leaves of it is for the tile cache.
-};
+}  // namespace
 
-inline int tile_bytes(const SampleProblem& problem) { return kTileSize * size_of(problem.logits.dtype); }
-
-// Enough for a row of any alignment.
-inline int32_t row_tiles(const SampleProblem& problem) {
-  const int64_t most_lead = sizeof(uint4) / size_of(problem.logits.dtype) - 1;
-  return static_cast<int32_t>(ceil_div(problem.vocabulary + most_lead, kTileSize));
-}
-
-inline Partition partition_rows(const SampleProblem& problem, const Plan& plan) {
-  const int32_t tiles = row_tiles(problem);
-  int32_t shift = 0;
-  while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
-  const int32_t segments_per_cta = ceil_div(ceil_div(tiles, 1 << shift), plan.cluster_size);
-  const int32_t room = max_of(plan.shared_bytes - static_cast<int>(sizeof(Storage)), 0) / tile_bytes(problem);
-  return {shift, segments_per_cta, min_of(segments_per_cta << shift, room)};
-}
-
-template <class Target>
-Status run(const SampleProblem& problem, const Launch& launch, const Plan& plan) {
-  const Partition partition = partition_rows(problem, plan);
-  const Grid grid = {.blocks = dim3(problem.rows * plan.cluster_size),
-                     .threads = kThreads,
-                     .shared_bytes = static_cast<int>(sizeof(Storage)) + partition.cached_tiles * tile_bytes(problem),
-                     .cluster_size = plan.cluster_size};
+Status run(const SampleProblem& problem, const Arch& arch, const Launch& launch) {
+  KernelResources kernel{.storage_bytes = sizeof(Storage)};
+  if (arch.has_clusters) kernel.clusters = cluster_counts<sample_kernel<float>>(launch);
+  const auto [grid, partition] = plan_sample(problem, arch, launch.device, kernel);
   switch (problem.logits.dtype) {
-    case DType::kBFloat16: return launch_kernel<sample_kernel<Target, __nv_bfloat16>>(launch, grid, problem, partition);
-    case DType::kFloat16: return launch_kernel<sample_kernel<Target, __half>>(launch, grid, problem, partition);
-    default: return launch_kernel<sample_kernel<Target, float>>(launch, grid, problem, partition);
+    case DType::kBFloat16: return launch_kernel<sample_kernel<__nv_bfloat16>>(launch, grid, problem, partition);
+    case DType::kFloat16: return launch_kernel<sample_kernel<__half>>(launch, grid, problem, partition);
+    default: return launch_kernel<sample_kernel<float>>(launch, grid, problem, partition);
   }
 }
 

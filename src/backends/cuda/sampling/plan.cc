@@ -1,0 +1,68 @@
+#include "backends/cuda/sampling/plan.h"
+
+#include <algorithm>
+
+#include "backends/cuda/runtime/device.h"
+
+namespace sparsemla::gpu::sampling {
+namespace {
+
+// What every GPU from sm_80 on gives a CTA.
+constexpr int kPortableBytes = 99 << 10;
+
+// Two such CTAs fit on a Hopper SM, and leave it some L1 cache.
+constexpr int kPairedBytes = 80 << 10;
+
+struct ClusterShape {
+  int size = 1;
+  int shared_bytes = 0;  // The most that a CTA may take. What the storage leaves of it is for the tile cache.
+};
+
+// Enough for a row of any alignment.
+int32_t row_tiles(const SampleProblem& problem) {
+  const int64_t most_lead = 16 / size_of(problem.logits.dtype) - 1;
+  return static_cast<int32_t>(ceil_div(problem.vocabulary + most_lead, kTileSize));
+}
+
+// A row that top_k does not cut short is read several times, so it gains more from a tile cache than it loses to a
+// cluster.
+bool reads_rows_again(const SampleProblem& problem) {
+  const bool has_top_k = problem.top_k.values != nullptr || problem.top_k.value > 0;
+  const bool greedy = problem.temperature.values == nullptr && problem.temperature.value <= 0.0F;
+  return !has_top_k && !greedy && (problem.top_p.values != nullptr || problem.top_p.value < 1.0F);
+}
+
+// The largest cluster with which all rows run at once and every warp has about two tiles. A tile cache pays only while
+// each CTA has an SM to itself, or for long rows that are read again.
+ClusterShape choose_cluster(const SampleProblem& problem, const Arch& arch, int device, const ClusterCounts& fitting) {
+  const DeviceInfo& info = device_info(device);
+  const int useful = std::max(row_tiles(problem) / (2 * kWarps - 1), 1);
+  int size = std::min({info.sm_count / problem.rows, useful, kMaxClusterSize});
+  while (size > 1 && fitting[size] < problem.rows) --size;
+  const bool long_rows = useful > kMaxClusterSize && problem.logits.dtype == DType::kFloat32;
+  if (size <= 1 && long_rows && problem.rows <= 4 * fitting[2] && reads_rows_again(problem)) {
+    return {.size = 2, .shared_bytes = kPairedBytes};
+  }
+  if (size == 0) return {};
+  return {.size = size, .shared_bytes = arch.has_clusters ? info.shared_bytes_per_cta : kPortableBytes};
+}
+
+}  // namespace
+
+Plan plan_sample(const SampleProblem& problem, const Arch& arch, int device, const KernelResources& kernel) {
+  const ClusterShape cluster = choose_cluster(problem, arch, device, kernel.clusters);
+  const int32_t tiles = row_tiles(problem);
+  int32_t shift = 0;
+  while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
+  const int32_t segments_per_cta = ceil_div(ceil_div(tiles, 1 << shift), cluster.size);
+  const int tile_bytes = kTileSize * size_of(problem.logits.dtype);
+  const int32_t room = std::max(cluster.shared_bytes - kernel.storage_bytes, 0) / tile_bytes;
+  const int32_t cached_tiles = std::min(segments_per_cta << shift, room);
+  return {.grid = {.blocks = dim3(problem.rows * cluster.size),
+                   .threads = kThreads,
+                   .shared_bytes = kernel.storage_bytes + cached_tiles * tile_bytes,
+                   .cluster_size = cluster.size},
+          .partition = {shift, segments_per_cta, cached_tiles}};
+}
+
+}  // namespace sparsemla::gpu::sampling

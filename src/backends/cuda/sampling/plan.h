@@ -1,0 +1,40 @@
+// The sampling kernel's launch plan. The tokens do not depend on it.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/backend.h"
+#include "backends/cuda/arch/arch.h"
+#include "backends/cuda/runtime/launcher.h"
+
+namespace sparsemla::gpu::sampling {
+
+inline constexpr int kThreads = 512;
+inline constexpr int kWarps = kThreads / 32;
+
+// A tile is what a warp reads at once. A segment is a run of tiles whose best key is remembered.
+inline constexpr int kTileBits = 8;
+inline constexpr int kTileSize = 1 << kTileBits;
+inline constexpr int kMaxSegments = 1024;
+
+// The same for all rows of a call. Each CTA takes a run of whole segments.
+struct Partition {
+  int32_t segment_shift;  // log2 of a segment's tiles.
+  int32_t segments_per_cta;
+  int32_t cached_tiles;  // How many of its tiles a CTA copies to shared memory. It reads the rest again.
+};
+
+// What the plan needs to know of the compiled kernel.
+struct KernelResources {
+  int storage_bytes = 0;     // The shared memory before the tile cache.
+  ClusterCounts clusters{};  // All 0 for a generation without clusters.
+};
+
+struct Plan {
+  Grid grid;
+  Partition partition{};
+};
+
+Plan plan_sample(const SampleProblem& problem, const Arch& arch, int device, const KernelResources& kernel);
+
+}  // namespace sparsemla::gpu::sampling

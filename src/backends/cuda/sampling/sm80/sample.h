@@ -1,9 +1,0 @@
-#pragma once
-
-#include "backends/backend.h"
-
-namespace sparsemla::gpu::sm80 {
-
-Status sample(const SampleProblem& problem, const Launch& launch);
-
-}  // namespace sparsemla::gpu::sm80
