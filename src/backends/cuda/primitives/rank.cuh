@@ -46,6 +46,15 @@ struct LargestFirst {
   }
 };
 
+// For entries that use all 64 bits.
+struct SmallestFirst {
+  static constexpr uint64_t kLast = UINT64_MAX;
+
+  __device__ __forceinline__ static void count(uint64_t other, uint64_t own, int32_t& rank) {
+    rank += other < own ? 1 : 0;
+  }
+};
+
 namespace rank_detail {
 
 template <class Order, class Other, class Entry>

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/primitives/rank.cuh"
 #include "backends/cuda/primitives/scan.cuh"
 #include "backends/cuda/sampling/passes.cuh"
 #include "backends/cuda/sampling/storage.cuh"
@@ -42,26 +43,10 @@ __device__ __forceinline__ int make_shortlist(int listed, Window window) {
   return static_cast<int>(shared.shortlisted);
 }
 
-// Fills `sorted` by comparing all pairs, a few lanes to an entry. A barrier must come between two sorts.
+// Fills `sorted`. A barrier must come between two sorts.
 __device__ __forceinline__ void sort_short_list(const SortKey* sort_keys, int count) {
-  constexpr int kLanes = kThreads / kShortlistCapacity;
-  const int entry = threadIdx.x / kLanes;
-  if (warp_index() * (kWarpSize / kLanes) < count) {
-    const SortKey sort_key = sort_keys[entry];
-    int earlier = 0;
-#pragma unroll 1
-    for (int first = threadIdx.x % kLanes; first < count; first += 8 * kLanes) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int index = first + i * kLanes;
-        const SortKey other = sort_keys[index];  // Not under the condition, so that the loads overlap.
-        earlier += other < sort_key && index < count ? 1 : 0;
-      }
-    }
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) earlier += __shfl_xor_sync(kAllLanes, earlier, distance);
-    if (threadIdx.x % kLanes == 0 && entry < count) storage().sorted[earlier] = sort_key;
-  }
+  const auto store = [](int32_t rank, SortKey sort_key) { storage().sorted[rank] = sort_key; };
+  rank_entries<kThreads, SmallestFirst>(sort_keys, count, store);
   __syncthreads();
 }
 
