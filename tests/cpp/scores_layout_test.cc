@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "backends/cuda/index_scores/rows.h"
 #include "backends/cuda/index_scores/sm90/columns.h"
+#include "backends/cuda/index_scores/swizzle.h"
 
 namespace sparsemla {
 namespace {

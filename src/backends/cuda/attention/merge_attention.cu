@@ -1,13 +1,11 @@
 // Each head of each token is one row of threads, which take 16 bytes of every part each.
 #include "backends/cuda/attention/dispatch.h"
-#include "backends/cuda/cache/chunks.cuh"
-#include "backends/cuda/cache/row_threads.cuh"
+#include "backends/cuda/primitives/chunks.cuh"
+#include "backends/cuda/primitives/row_threads.cuh"
 #include "core/divisor.h"
 
 namespace sparsemla::gpu::attention {
 namespace {
-
-using namespace rowwise;
 
 template <DType kType>
 inline constexpr int kChannels = 16 / size_of(kType);

@@ -1,7 +1,7 @@
 // A block's planner finds out where its rows go, while the workers load and convert them.
+#include "backends/cuda/cache/addressing.cuh"
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/owners.h"
-#include "backends/cuda/cache/planned_rows.cuh"
 #include "backends/cuda/cache/row_writers.cuh"
 
 namespace sparsemla::gpu::rowwise {

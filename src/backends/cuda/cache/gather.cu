@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "backends/cuda/cache/chunks.cuh"
 #include "backends/cuda/cache/kernels.h"
-#include "backends/cuda/cache/row_threads.cuh"
+#include "backends/cuda/primitives/chunks.cuh"
+#include "backends/cuda/primitives/row_threads.cuh"
 
 namespace sparsemla::gpu::rowwise {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/cache/chunks.cuh"
+#include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/pairs.cuh"

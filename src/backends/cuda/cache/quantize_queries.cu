@@ -1,7 +1,7 @@
 // Each head of each token is one row of threads and one scale group.
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/quantize.cuh"
-#include "backends/cuda/cache/row_threads.cuh"
+#include "backends/cuda/primitives/row_threads.cuh"
 #include "core/divisor.h"
 
 namespace sparsemla::gpu::rowwise {

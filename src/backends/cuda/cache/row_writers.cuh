@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/cache/destination.cuh"
+#include "backends/cuda/cache/addressing.cuh"
 #include "backends/cuda/cache/quantize.cuh"
 #include "formats/formats.h"
 
@@ -17,6 +17,35 @@ struct WriteRules {
   ScaleRule scale_rule;
   bool hadamard;
   float hadamard_factor;
+};
+
+// Where in a row a chunk lies that is kRuns runs of kRun channels. Neighbouring lanes take neighbouring runs.
+template <int kRun, int kRuns, bool kAligned>
+struct Runs {
+  static constexpr int kCount = kRuns;
+  static constexpr int kChannels = kRun * kRuns;
+
+  uint32_t first;
+  uint32_t step;
+
+  template <DType kType>
+  __device__ __forceinline__ StoredChunk<kType, kChannels> load(const void* row) const {
+    StoredChunk<kType, kChannels> stored;
+#pragma unroll
+    for (int number = 0; number < kRuns; ++number) {
+      const auto run = StoredChunk<kType, kRun>::template load<kAligned>(row, first + number * step);
+      memcpy(stored.words + number * run.kWords, run.words, sizeof(run.words));
+    }
+    return stored;
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void store(void* row, const StoredChunk<kType, kChannels>& stored) const {
+#pragma unroll
+    for (int number = 0; number < kRuns; ++number) {
+      stored.template run<kRun>(number).template store<kAligned>(row, first + number * step);
+    }
+  }
 };
 
 // Two runs halve the work that a thread does once, but two of f32 would take too many registers.

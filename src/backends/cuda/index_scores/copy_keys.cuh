@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cuda/index_scores/rows.h"
+#include "backends/cuda/index_scores/swizzle.h"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/runtime/launch.cuh"

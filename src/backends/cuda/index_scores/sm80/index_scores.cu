@@ -1,14 +1,147 @@
 // Index scores on any GPU from sm_80 up. docs/kernels/index_scores.md explains the design.
-#include "backends/cuda/index_scores/sm80/index_scores.h"
+#include <cstdint>
 
 #include "backends/cuda/index_scores/copy_keys.cuh"
-#include "backends/cuda/index_scores/sm80/warp_keys.cuh"
+#include "backends/cuda/index_scores/find_share.cuh"
+#include "backends/cuda/index_scores/job.h"
+#include "backends/cuda/index_scores/output.cuh"
+#include "backends/cuda/index_scores/schedule.h"
+#include "backends/cuda/index_scores/sm80/index_scores.h"
+#include "backends/cuda/index_scores/swizzle.h"
+#include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
+#include "backends/cuda/ptx/math.cuh"
+#include "backends/cuda/ptx/mma.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::sm80 {
 namespace scores {
 namespace {
+
+// A dot product may take its channels in any order. Lane c of a quad takes bytes [32 c, 32 c + 32) of a key or a head,
+// and K step s of the MMA takes word s of those, so a fragment is two plain 16-byte loads.
+constexpr int kQuadLanes = 4;
+constexpr int kSteps = gpu::kScoreRowBytes / 16;
+constexpr int kLanePieces = gpu::kScorePieces / kQuadLanes;
+
+// Moving an e4m3 value's bits into an fp16 divides it by 2^8. This undoes it for both operands.
+constexpr float kProductScale = 65536.0F;
+
+// Sixteen channels: bytes 0 and 2 of word i in pairs[2 i], bytes 1 and 3 in pairs[2 i + 1].
+struct WidePiece {
+  uint32_t pairs[8];
+};
+
+// If any channel is NaN then so is the first, which makes the dot product NaN as well.
+__device__ __forceinline__ WidePiece widen(const uint4& piece) {
+  constexpr uint32_t kSignAndMagnitude = 0xBF80BF80;
+  const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+  WidePiece wide;
+  uint32_t carries = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t even = ptx::prmt<0xA280>(words[i]);
+    const uint32_t odd = ptx::prmt<0xB391>(words[i]);
+    wide.pairs[2 * i] = (even << 7) & kSignAndMagnitude;
+    wide.pairs[2 * i + 1] = (odd << 7) & kSignAndMagnitude;
+    carries |= (words[i] & 0x7F7F7F7F) + 0x01010101;
+  }
+  if ((carries & 0x80808080) != 0) wide.pairs[0] = 0x7FFF;
+  return wide;
+}
+
+constexpr int kWarps = 12;
+constexpr int kThreads = kWarps * gpu::kWarpSize;
+constexpr int kWarpKeys = gpu::kWarpSize;  // What a warp scores at a time.
+constexpr int kOctetHeads = 8;             // The columns of one mma.sync.
+constexpr int kMaxOctets = 24;
+
+struct Params {
+  gpu::ScoreJob job;
+  gpu::ScoreSchedule schedule;
+  Divisor row_octets;
+};
+
+// The whole block fills these at the start of each item.
+struct Queries {
+  uint4 fragments[kMaxOctets][kSteps / 2][gpu::kWarpSize];  // Two steps in each.
+  alignas(8) float weights[kMaxOctets * kOctetHeads];
+  Range candidates[kMaxOctets];
+};
+
+// A warp's own. It holds the next keys while the present ones are in registers.
+struct KeyBuffer {
+  alignas(128) uint8_t rows[kWarpKeys * gpu::kScoreRowBytes];
+  float scales[kWarpKeys];
+};
+
+struct Storage {
+  Queries queries;
+  KeyBuffer keys[kWarps];
+  gpu::BlockPlan<kThreads> plan;
+};
+static_assert(sizeof(Storage) <= 99 * 1024, "the most that a block gets on the smallest GPUs");
+
+// A warp's 32 keys in registers, widened once for all the rows that score them. Lane l has parts of the keys
+// l / 4 + 8 i, for i from 0 to 3.
+class WarpKeys {
+ public:
+  // The key whose sum a lane gets.
+  __device__ __forceinline__ static int own_key() {
+    return gpu::lane_index() / kQuadLanes + gpu::lane_index() % kQuadLanes * 8;
+  }
+
+  __device__ __forceinline__ explicit WarpKeys(const KeyBuffer& buffer) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int piece = 0; piece < kLanePieces; ++piece) {
+        const int offset = gpu::swizzled_offset(gpu::lane_index() / kQuadLanes + 8 * i,
+                                                gpu::lane_index() % kQuadLanes * kLanePieces + piece);
+        const WidePiece wide = widen(*reinterpret_cast<const uint4*>(buffer.rows + offset));
+#pragma unroll
+        for (int pair = 0; pair < 8; ++pair)
+          fragments_[i / 2][4 * piece + pair / 2][pair % 2 * 2 + i % 2] = wide.pairs[pair];
+      }
+    }
+  }
+
+  // The weighted sum over the heads in `octets`, for own_key.
+  __device__ __forceinline__ float sum_heads(const Queries& queries, Range octets) const {
+    float sums[4] = {};
+#pragma unroll 1
+    for (int octet = octets.begin; octet < octets.end; ++octet) {
+      float dots[4][2] = {};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        const uint4 heads = queries.fragments[octet][step / 2][gpu::lane_index()];
+        multiply(dots, step, heads.x, heads.y);
+        multiply(dots, step + 1, heads.z, heads.w);
+      }
+      const float2 weights =
+          reinterpret_cast<const float2*>(queries.weights + octet * kOctetHeads)[gpu::lane_index() % kQuadLanes];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[i] = fmaf(weights.y, gpu::twice_relu(dots[i][1]), fmaf(weights.x, gpu::twice_relu(dots[i][0]), sums[i]));
+      }
+    }
+    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * (kProductScale / 2);
+  }
+
+ private:
+  __device__ __forceinline__ void multiply(float (&dots)[4][2], int step, uint32_t even, uint32_t odd) const {
+    ptx::mma_m16n8k16<DType::kFloat16>(&dots[0][0], fragments_[0][step], even, odd);
+    ptx::mma_m16n8k16<DType::kFloat16>(&dots[2][0], fragments_[1][step], even, odd);
+  }
+
+  // Of two lanes `distance` apart, the lower gets the sum of their `first` and the upper that of their `second`.
+  __device__ __forceinline__ static float trade(float first, float second, int distance) {
+    const bool upper = (gpu::lane_index() & distance) != 0;
+    return (upper ? second : first) + __shfl_xor_sync(gpu::kAllLanes, upper ? first : second, distance);
+  }
+
+  uint32_t fragments_[2][kSteps][4];
+};
 
 // Heads and channels that are not there become zeros.
 __device__ __forceinline__ void load_queries(const Params& params, const gpu::ScoreItem& item, Queries& queries) {

@@ -1,4 +1,4 @@
-// The kernel's shapes, parameters and shared memory.
+// The kernel's configurations, parameters and shared memory, and how its warp roles hand work to each other.
 #pragma once
 
 #include <cuda.h>
@@ -7,12 +7,12 @@
 
 #include "backends/cuda/index_scores/find_share.cuh"
 #include "backends/cuda/index_scores/job.h"
-#include "backends/cuda/index_scores/rows.h"
 #include "backends/cuda/index_scores/schedule.h"
-#include "backends/cuda/index_scores/sm90/gate.cuh"
+#include "backends/cuda/index_scores/swizzle.h"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 
 namespace sparsemla::gpu::sm90::scores {
 
@@ -82,6 +82,56 @@ class ItemQueue {
   static constexpr int kDepth = 8;
   alignas(16) gpu::ScoreItem items_[kDepth];
   gpu::Pipeline<kDepth> barriers_;
+};
+
+// The planner's word on whether the plan fits the batch as earlier kernels left it.
+class Verdict {
+ public:
+  __device__ __forceinline__ void init() { given_.init(1); }
+
+  // By one thread.
+  __device__ __forceinline__ void give(bool holds) {
+    holds_ = holds;
+    given_.arrive();
+  }
+
+  __device__ __forceinline__ bool await() const {
+    given_.wait(0);
+    return holds_;
+  }
+
+ private:
+  gpu::Mbarrier given_;
+  bool holds_;
+};
+
+// Lets one warp work on the plan's first item as far as it can before the verdict.
+class Gate {
+ public:
+  __device__ __forceinline__ explicit Gate(const Verdict& verdict) : verdict_(verdict) {}
+
+  // Comes before an item's first read of global memory.
+  __device__ __forceinline__ void await_inputs() const {
+    if (passed_) return;
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
+  }
+
+  // Comes before an item's first lasting effect. If it is false, the item is dropped.
+  __device__ __forceinline__ bool admits_item() {
+    if (passed_) return true;
+    passed_ = true;
+    return verdict_.await();
+  }
+
+  __device__ __forceinline__ void pass_without_item() {
+    await_inputs();
+    admits_item();
+  }
+
+ private:
+  const Verdict& verdict_;
+  bool passed_ = false;
 };
 
 // What comes with a tile's keys.

@@ -10,7 +10,7 @@
 #include "core/numbers.h"
 #include "core/views.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu {
 
 template <int kChannels>
 struct Chunk {
@@ -136,35 +136,6 @@ __device__ __forceinline__ void store_as(void* row, int32_t channel, const Chunk
   StoredChunk<kType, kChannels>::pack(chunk).store(row, channel);
 }
 
-// Where in a row a chunk lies that is kRuns runs of kRun channels. Neighbouring lanes take neighbouring runs.
-template <int kRun, int kRuns, bool kAligned>
-struct Runs {
-  static constexpr int kCount = kRuns;
-  static constexpr int kChannels = kRun * kRuns;
-
-  uint32_t first;
-  uint32_t step;
-
-  template <DType kType>
-  __device__ __forceinline__ StoredChunk<kType, kChannels> load(const void* row) const {
-    StoredChunk<kType, kChannels> stored;
-#pragma unroll
-    for (int number = 0; number < kRuns; ++number) {
-      const auto run = StoredChunk<kType, kRun>::template load<kAligned>(row, first + number * step);
-      memcpy(stored.words + number * run.kWords, run.words, sizeof(run.words));
-    }
-    return stored;
-  }
-
-  template <DType kType>
-  __device__ __forceinline__ void store(void* row, const StoredChunk<kType, kChannels>& stored) const {
-#pragma unroll
-    for (int number = 0; number < kRuns; ++number) {
-      stored.template run<kRun>(number).template store<kAligned>(row, first + number * step);
-    }
-  }
-};
-
 // Whether every row may be moved 16 bytes at a time.
 inline bool rows_aligned(const AnyRows& rows) {
   return (reinterpret_cast<uintptr_t>(rows.data) | rows.strides[0] | rows.strides[1] | rows.strides[2]) % 16 == 0;
@@ -178,4 +149,4 @@ Status with_float_type(DType dtype, const Use& use) {
   return use(std::integral_constant<DType, DType::kFloat32>{});
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu

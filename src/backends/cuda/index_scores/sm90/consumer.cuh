@@ -4,9 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backends/cuda/index_scores/sm90/head_sums.cuh"
-#include "backends/cuda/index_scores/sm90/pair_writer.cuh"
-#include "backends/cuda/index_scores/sm90/single_writer.cuh"
+#include "backends/cuda/index_scores/sm90/epilogue.cuh"
 #include "backends/cuda/index_scores/sm90/storage.cuh"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/ptx/barrier.cuh"

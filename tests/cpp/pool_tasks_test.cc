@@ -1,4 +1,4 @@
-#include "backends/cuda/cache/pool_shares.h"
+#include "backends/cuda/cache/pool_tasks.h"
 
 #include <gtest/gtest.h>
 

@@ -6,7 +6,7 @@
 #include "backends/cuda/runtime/launch.cuh"
 #include "core/portable.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu {
 
 // Gives each row the same number of neighbouring threads, a power of two. The last block may have rows past the end.
 class RowThreads {
@@ -29,4 +29,4 @@ class RowThreads {
   int shift_;
 };
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu
