@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 namespace {
 
 using Tokens = std::vector<std::pair<int32_t, int32_t>>;  // Requests and positions.
@@ -22,23 +22,23 @@ Tokens new_tokens(const AppendPooledProblem& problem) {
   return tokens;
 }
 
-// It goes past the last share, as the last block of a grid does.
-Tokens new_tokens_of_shares(const AppendPooledProblem& problem) {
-  const PoolShares shares(problem);
+// It goes past the last task, as the last CTA of a grid does.
+Tokens new_tokens_of_tasks(const AppendPooledProblem& problem) {
+  const PoolTasks tasks(problem);
   Tokens tokens;
-  for (int32_t index = 0; index < shares.count() + 32; ++index) {
-    const PoolShare share = shares.at(problem, index);
-    EXPECT_EQ(share.first, share.pool * problem.kpool);
-    EXPECT_LE(share.members, index < shares.count() ? problem.kpool : 0);
-    for (int32_t position = std::max(share.first, share.request.fresh.begin); position < share.first + share.members;
+  for (int32_t index = 0; index < tasks.count() + 32; ++index) {
+    const PoolTask task = tasks.at(problem, index);
+    EXPECT_EQ(task.first, task.pool * problem.kpool);
+    EXPECT_LE(task.members, index < tasks.count() ? problem.kpool : 0);
+    for (int32_t position = std::max(task.first, task.request.fresh.begin); position < task.first + task.members;
          ++position) {
-      tokens.emplace_back(share.request.request.index, position);
+      tokens.emplace_back(task.request.request.index, position);
     }
   }
   return tokens;
 }
 
-TEST(PoolShares, CoverEachNewTokenOnce) {
+TEST(PoolTasks, CoverEachNewTokenOnce) {
   std::mt19937 random(1);
   const auto below = [&](uint32_t limit) { return static_cast<int32_t>(random() % limit); };
   for (int trial = 0; trial < 3000; ++trial) {
@@ -55,9 +55,9 @@ TEST(PoolShares, CoverEachNewTokenOnce) {
     problem.kpool = 1 + below(9);
     problem.tail_slot_count = requests;
     problem.batch = {offsets.data(), lengths.data(), nullptr, requests, below(2) == 0};
-    ASSERT_EQ(new_tokens_of_shares(problem), new_tokens(problem)) << "trial " << trial;
+    ASSERT_EQ(new_tokens_of_tasks(problem), new_tokens(problem)) << "trial " << trial;
   }
 }
 
 }  // namespace
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

@@ -5,10 +5,8 @@
 #include "backends/cuda/index_scores/sm90/columns.h"
 #include "backends/cuda/index_scores/swizzle.h"
 
-namespace sparsemla {
+namespace sparsemla::gpu::index_scores::sm90 {
 namespace {
-
-using gpu::sm90::scores::Columns;
 
 // The column of wgmma's result that accumulator register `index` of a lane holds, as the PTX manual draws it.
 int accumulator_column(int quad_lane, int index) { return index / 4 * 8 + quad_lane * 2 + index % 2; }
@@ -26,15 +24,15 @@ TYPED_TEST(ScoreColumns, EachLaneFindsTheHeadsThatItSums) {
   using Layout = TypeParam;
   constexpr int kLaneHeads = Layout::kLaneQuarters * Layout::kQuarterHeads;
   std::set<int> columns;
-  for (int lane = 0; lane < gpu::sm90::scores::kQuadLanes; ++lane) {
-    for (int slot = 0; slot < Layout::kSlots; ++slot) {
-      const int token = Layout::first_token(lane) + slot / kLaneHeads;
-      const int head = lane % Layout::kTokenLanes * kLaneHeads + slot % kLaneHeads;
-      const int column = gpu::sm90::scores::column_of(token * Layout::kHeads + head, Layout::kCount);
+  for (int lane = 0; lane < kQuadLanes; ++lane) {
+    for (int lane_column = 0; lane_column < Layout::kLaneColumns; ++lane_column) {
+      const int token = Layout::first_token(lane) + lane_column / kLaneHeads;
+      const int head = lane % Layout::kTokenLanes * kLaneHeads + lane_column % kLaneHeads;
+      const int column = column_of(token * Layout::kHeads + head, Layout::kCount);
       columns.insert(column);
       for (int key = 0; key < 2; ++key) {
-        EXPECT_EQ(accumulator_column(lane, gpu::sm90::scores::register_of(slot, key)), column);
-        EXPECT_EQ(accumulator_row(gpu::sm90::scores::register_of(slot, key)), key);
+        EXPECT_EQ(accumulator_column(lane, register_of(lane_column, key)), column);
+        EXPECT_EQ(accumulator_row(register_of(lane_column, key)), key);
       }
     }
   }
@@ -42,11 +40,11 @@ TYPED_TEST(ScoreColumns, EachLaneFindsTheHeadsThatItSums) {
 }
 
 TEST(ScoreRows, SwizzleFoldsAddressBitsSevenToNineIntoFourToSix) {
-  for (int plain = 0; plain < 64 * gpu::kScoreRowBytes; plain += gpu::kPieceBytes) {
-    const int piece = plain % gpu::kScoreRowBytes / gpu::kPieceBytes;
-    EXPECT_EQ(gpu::swizzled_offset(plain / gpu::kScoreRowBytes, piece), plain ^ ((plain >> 3) & 0x70));
+  for (int plain = 0; plain < 64 * kScoreRowBytes; plain += kPieceBytes) {
+    const int piece = plain % kScoreRowBytes / kPieceBytes;
+    EXPECT_EQ(swizzled_offset(plain / kScoreRowBytes, piece), plain ^ ((plain >> 3) & 0x70));
   }
 }
 
 }  // namespace
-}  // namespace sparsemla
+}  // namespace sparsemla::gpu::index_scores::sm90

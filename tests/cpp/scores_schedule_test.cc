@@ -8,10 +8,10 @@
 
 #include "backends/cuda/index_scores/schedule.h"
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::index_scores {
 namespace {
 
-constexpr int kBlocks = 132;
+constexpr int kCtas = 132;
 constexpr ScoreCosts kCosts{.row = 64, .load = 200};
 
 struct Case {
@@ -42,44 +42,43 @@ struct Case {
   }
 };
 
-std::vector<std::vector<ScoreItem>> items_by_block(const ScoringView& scoring, const ScoreSchedule& schedule,
-                                                   int blocks) {
+std::vector<std::vector<ScoreItem>> items_by_cta(const ScoringView& scoring, const ScoreSchedule& schedule, int ctas) {
   const auto cost_of = [&](int32_t index) { return schedule.cost(scoring, scoring.batch.request(index)); };
   int64_t total = 0;
   for (int32_t index = 0; index < scoring.batch.requests; ++index) total += cost_of(index);
-  std::vector<std::vector<ScoreItem>> items(blocks);
-  for (int block = 0; block < blocks; ++block) {
-    ScoreShare share = schedule.share_of_block(total, block, blocks);
-    // Blocks that take the short way to their first item must agree with neighbours that do not.
-    if (block % 2 == 1 && share.begin < total) {
+  std::vector<std::vector<ScoreItem>> items(ctas);
+  for (int cta = 0; cta < ctas; ++cta) {
+    ScoreShare share = schedule.share_of_cta(total, cta, ctas);
+    // CTAs that take the short way to their first item must agree with neighbours that do not.
+    if (cta % 2 == 1 && share.begin < total) {
       int64_t whole = cost_of(0);
       for (; whole <= share.begin; whole = cost_of(share.first_request)) {
         share = {share.first_request + 1, share.begin - whole, share.end - whole};
       }
       const ScoreItem first =
           schedule.take_first_item(scoring, scoring.batch.request(share.first_request), whole, share);
-      if (!first.tiles.empty()) items[block].push_back(first);
+      if (!first.tiles.empty()) items[cta].push_back(first);
     }
     schedule.for_each_item(scoring, share, [&](const ScoreItem& item) {
-      items[block].push_back(item);
+      items[cta].push_back(item);
       return true;
     });
   }
   return items;
 }
 
-// The tiles of the busiest block over those of the average one.
+// The tiles of the busiest CTA over those of the average one.
 double imbalance(const Case& batch) {
   const ScoringView scoring = batch.view();
   int64_t most = 0;
   int64_t total = 0;
-  for (const auto& items : items_by_block(scoring, ScoreSchedule({0, scoring.rows}, 8, kCosts), kBlocks)) {
+  for (const auto& items : items_by_cta(scoring, ScoreSchedule({0, scoring.rows}, 8, kCosts), kCtas)) {
     int64_t tiles = 0;
     for (const ScoreItem& item : items) tiles += item.tiles.size();
     most = std::max(most, tiles);
     total += tiles;
   }
-  return static_cast<double>(most) * kBlocks / static_cast<double>(total);
+  return static_cast<double>(most) * kCtas / static_cast<double>(total);
 }
 
 int32_t between(std::mt19937& random, int32_t low, int32_t high) {
@@ -121,10 +120,10 @@ TEST(ScoreSchedule, CoversEveryCandidateOnce) {
     const int32_t group_rows = between(random, 1, 32);
     std::map<int32_t, std::vector<Range>> tiles_by_row;
     ScoreCosts costs = kCosts;
-    costs.change = between(random, 0, 1000);
-    costs.lead = between(random, 0, 1 << between(random, 0, 20));
+    costs.query_switch = between(random, 0, 1000);
+    costs.head_start = between(random, 0, 1 << between(random, 0, 20));
     const ScoreSchedule schedule(rows, group_rows, costs);
-    for (const auto& items : items_by_block(scoring, schedule, between(random, 1, 300))) {
+    for (const auto& items : items_by_cta(scoring, schedule, between(random, 1, 300))) {
       for (const ScoreItem& item : items) {
         ASSERT_TRUE(rows.covers(item.rows));
         ASSERT_LE(item.rows.size(), group_rows);
@@ -151,7 +150,7 @@ TEST(ScoreSchedule, StaysInsideTheTensorsOnWrongValues) {
                      .ends = {},
                      .capacity = 640,
                      .lengths_include_new = trial % 2 == 0};
-    for (const auto& items : items_by_block(batch.view(), ScoreSchedule({0, 20}, 8, kCosts), 7)) {
+    for (const auto& items : items_by_cta(batch.view(), ScoreSchedule({0, 20}, 8, kCosts), 7)) {
       for (const ScoreItem& item : items) {
         ++items_seen;
         ASSERT_TRUE((Range{0, 20}.covers(item.rows)));
@@ -169,12 +168,12 @@ TEST(ScoreSchedule, SpreadsOneLongRequestAmongShortOnes) {
   EXPECT_LT(imbalance(batch), 1.03);
 }
 
-TEST(ScoreSchedule, GivesTheLastBlockTheLeadLessThanTheFirst) {
+TEST(ScoreSchedule, GivesTheLastCtaTheHeadStartLessThanTheFirst) {
   Case batch;
   batch.add(1, 1000000);
   ScoreCosts costs = kCosts;
-  costs.lead = 20 * costs.load;
-  const auto items = items_by_block(batch.view(), ScoreSchedule({0, 1}, 8, costs), kBlocks);
+  costs.head_start = 20 * costs.load;
+  const auto items = items_by_cta(batch.view(), ScoreSchedule({0, 1}, 8, costs), kCtas);
   EXPECT_NEAR(items.front().at(0).tiles.size() - items.back().at(0).tiles.size(), 20, 2);
 }
 
@@ -185,4 +184,4 @@ TEST(ScoreSchedule, SpreadsTheTriangleOfAFirstChunk) {
 }
 
 }  // namespace
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::index_scores

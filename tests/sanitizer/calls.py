@@ -83,7 +83,7 @@ def _sampling(rng):
     yield Call("sample", logits=np.full((1, 100), np.nan, np.float32), seed=1)
 
 
-def _rowwise(rng):
+def _cache(rng):
     for dtype in FLOAT_TYPES.values():
         for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576", "index_128"):
             yield append_call(rng, layout=layout, dtype=dtype)
@@ -106,7 +106,7 @@ FAMILIES = {
     "selection": _selection,
     "many-rows": _many_rows,
     "sampling": _sampling,
-    "rowwise": _rowwise,
+    "cache": _cache,
     "examples": _examples,
     "hostile": _examples,  # Corrupted before they run.
 }

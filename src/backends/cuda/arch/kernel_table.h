@@ -13,11 +13,11 @@ namespace sparsemla::gpu {
 template <const Arch& kArch>
 KernelTable make_kernel_table() {
   return KernelTable{
-      Kernel<AppendProblem>{.run = rowwise::append},
-      Kernel<GatherProblem>{.run = rowwise::gather},
-      Kernel<QuantizeQueriesProblem>{.run = rowwise::quantize_queries},
-      Kernel<AppendPooledProblem>{.run = rowwise::append_pooled},
-      Kernel<ExpandPoolsProblem>{.run = rowwise::expand_pools},
+      Kernel<AppendProblem>{.run = cache::append},
+      Kernel<GatherProblem>{.run = cache::gather},
+      Kernel<QuantizeQueriesProblem>{.run = cache::quantize_queries},
+      Kernel<AppendPooledProblem>{.run = cache::append_pooled},
+      Kernel<ExpandPoolsProblem>{.run = cache::expand_pools},
 
       Kernel<IndexScoresProblem>{.run = kArch.index_scores},
 

@@ -1,4 +1,5 @@
-// Each head of each token is one row of threads, which take 16 bytes of every part each.
+// Merges attention results by their log-sum-exps. Each head of each token is one row of RowThreads, and each thread
+// takes 16 bytes of every part.
 #include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/row_threads.cuh"
@@ -13,16 +14,16 @@ inline constexpr int kChannels = 16 / size_of(kType);
 // The weighted mean of the parts so far. Unlike a sum, it stays within the range of their values.
 template <int kCount>
 struct Merged {
-  float largest = -kInfinity;
+  float max_lse = -kInfinity;
   float total = 0.0F;  // Relative to the largest lse, so between 1 and the number of parts.
   Chunk<kCount> mean{};
 
   __device__ __forceinline__ void add(float lse, const Chunk<kCount>& part) {
     if (fabsf(lse) == kInfinity) return;  // An empty part, which FlashMLA marks with +inf.
-    const float next_largest = fmaxf(largest, lse);
-    const float earlier = total * expf(largest - next_largest);
-    const float weight = expf(lse - next_largest);
-    largest = next_largest;
+    const float next_max = fmaxf(max_lse, lse);
+    const float earlier = total * expf(max_lse - next_max);
+    const float weight = expf(lse - next_max);
+    max_lse = next_max;
     total = earlier + weight;
     const float reciprocal = __fdividef(1.0F, total);
 #pragma unroll
@@ -56,22 +57,22 @@ __device__ __forceinline__ auto merge_parts(const MergeAttentionProblem& problem
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+__global__ void __launch_bounds__(RowThreads::kCtaThreads)
     merge_attention_kernel(const __grid_constant__ MergeAttentionProblem problem, RowThreads threads, Divisor heads) {
   const int32_t row = heads.quotient(threads.row());
   const int32_t head = heads.remainder(threads.row());
-  const int32_t channel = threads.member() * kChannels<kType>;
+  const int32_t channel = threads.thread_in_row() * kChannels<kType>;
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (row >= problem.rows) return;
 
   const float sink = problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
   auto merged = merge_parts<kType>(problem, row, head, channel);
-  const float factor = merged.total == 0.0F ? 0.0F : merged.total / (merged.total + expf(sink - merged.largest));
+  const float factor = merged.total == 0.0F ? 0.0F : merged.total / (merged.total + expf(sink - merged.max_lse));
 #pragma unroll
   for (float& value : merged.mean.values) value *= factor;
   store_as<kType>(problem.out.row(row, head), channel, merged.mean);
-  if (channel == 0) problem.lse.row(row)[head] = merged.largest + logf(merged.total);
+  if (channel == 0) problem.lse.row(row)[head] = merged.max_lse + logf(merged.total);
 }
 
 }  // namespace

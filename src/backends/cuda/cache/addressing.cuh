@@ -9,7 +9,7 @@
 #include "core/portable.h"
 #include "formats/cache_view.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
 struct alignas(16) Destination {
   std::byte* row;  // Null if there is no entry.
@@ -20,13 +20,15 @@ struct alignas(16) Destination {
   }
 };
 
-// The compiler cannot tell where a pointer that has been through shared memory points, and would store more slowly.
+// nvcc 13.0 loses the address space of a pointer that has been through shared memory, and would use generic loads and
+// stores.
 __device__ __forceinline__ std::byte* in_global(std::byte* pointer) {
   __builtin_assume(__isGlobal(pointer));
   return pointer;
 }
 
-// CacheView's look-ups in steps: the address is worked out early, and the load has time to arrive.
+// CacheView's page look-up in three steps. The constructor computes an address and may run before pdl_wait, `load`
+// issues the load, and only `destination` waits for it.
 class EntryLookup {
  public:
   EntryLookup() = default;  // Of no entry.
@@ -54,35 +56,36 @@ class EntryLookup {
   int32_t page_or_slot_ = -1;
 };
 
-// A block of one planner warp, with a lane for each of the block's rows, and workers, of which each row has the same
-// number, a power of two. The last block may have rows past the end.
-class PlannedRows {
+// A CTA of one address warp and up to four warps of workers. The address warp has a lane for each of the CTA's rows,
+// which finds the row's Destination. The workers load, convert and store; each row has the same number of them, a power
+// of two. The last CTA may have rows past the end.
+class CtaRows {
  public:
-  static constexpr int kMostRows = kWarpSize;
-  static constexpr int kMostWorkers = 128;
-  static constexpr int kMostThreads = kWarpSize + kMostWorkers;
+  static constexpr int kMaxCtaRows = kWarpSize;
+  static constexpr int kMaxWorkers = 128;
+  static constexpr int kMaxThreads = kWarpSize + kMaxWorkers;
 
-  explicit PlannedRows(int row_workers)
+  explicit CtaRows(int row_workers)
       : shift_(std::countr_zero(static_cast<unsigned>(row_workers))),
-        block_rows_(min_of(kMostWorkers / row_workers, kMostRows)) {}
+        cta_rows_(min_of(kMaxWorkers / row_workers, kMaxCtaRows)) {}
 
   Grid grid(int32_t rows) const {
-    return {.blocks = dim3(ceil_div(rows, block_rows_)), .threads = kWarpSize + (block_rows_ << shift_)};
+    return {.blocks = dim3(ceil_div(rows, cta_rows_)), .threads = kWarpSize + (cta_rows_ << shift_)};
   }
 
-  __device__ __forceinline__ static bool is_planner() { return threadIdx.x < kWarpSize; }
-  __device__ __forceinline__ uint32_t block_rows() const { return block_rows_; }
-  __device__ __forceinline__ int32_t row_at(uint32_t place) const {
-    return static_cast<int32_t>(blockIdx.x * block_rows_ + place);
+  __device__ __forceinline__ static bool is_address_warp() { return threadIdx.x < kWarpSize; }
+  __device__ __forceinline__ uint32_t cta_rows() const { return cta_rows_; }
+  __device__ __forceinline__ int32_t row_at(uint32_t local_row) const {
+    return static_cast<int32_t>(blockIdx.x * cta_rows_ + local_row);
   }
 
-  // Of a worker: its row's place in the block, and its own among the row's workers.
-  __device__ __forceinline__ uint32_t place() const { return (threadIdx.x - kWarpSize) >> shift_; }
-  __device__ __forceinline__ uint32_t member() const { return threadIdx.x & ((1U << shift_) - 1); }
+  // For a worker: the index of its row in the CTA, and its own among the row's workers.
+  __device__ __forceinline__ uint32_t local_row() const { return (threadIdx.x - kWarpSize) >> shift_; }
+  __device__ __forceinline__ uint32_t thread_in_row() const { return threadIdx.x & ((1U << shift_) - 1); }
 
  private:
   int shift_;
-  int block_rows_;
+  int cta_rows_;
 };
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

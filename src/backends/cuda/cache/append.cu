@@ -1,15 +1,15 @@
-// A block's planner finds out where its rows go, while the workers load and convert them.
+// A CTA's address warp finds out where its rows go, while the workers load and convert them.
 #include "backends/cuda/cache/addressing.cuh"
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/owners.h"
 #include "backends/cuda/cache/row_writers.cuh"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 namespace {
 
 struct Params {
   AppendProblem problem;
-  PlannedRows rows;
+  CtaRows rows;
   float requests_per_row;
   float hadamard_factor;
 };
@@ -20,53 +20,53 @@ __device__ __forceinline__ EntryLookup lookup_of(const AppendProblem& problem, c
   return {problem.cache, token.request.index, token.position()};
 }
 
-// It plans while earlier kernels still run, and once more if they have changed the row's request.
+// Finds the row's request before pdl_wait, and once more if the previous kernel has changed that request.
 __device__ __forceinline__ Destination find_destination(const Params& params, int32_t row) {
   const AppendProblem& problem = params.problem;
   const BatchView& batch = problem.batch;
   const auto guess = static_cast<int32_t>((static_cast<float>(row) + 0.5F) * params.requests_per_row);
 #pragma unroll 1
-  for (bool settled = batch.requests == 0;; settled = true) {
+  for (bool is_final = batch.requests == 0;; is_final = true) {
     Owner owner;
     if (batch.requests > 0) owner = find_owner(batch, row, guess, [](int32_t, int32_t first_row) { return first_row; });
     EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.words.request(batch), row), row);
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
     lookup.load();
-    if (settled || owner.still_holds(batch)) return lookup.destination(problem.cache);
+    if (is_final || owner.is_unchanged(batch)) return lookup.destination(problem.cache);
   }
 }
 
 template <class Writer>
-__global__ void __launch_bounds__(PlannedRows::kMostThreads, /*minBlocksPerMultiprocessor=*/7)
+__global__ void __launch_bounds__(CtaRows::kMaxThreads, /*minBlocksPerMultiprocessor=*/7)
     append_kernel(const __grid_constant__ Params params) {
-  __shared__ Destination destinations[PlannedRows::kMostRows];
+  __shared__ Destination destinations[CtaRows::kMaxCtaRows];
   const AppendProblem& problem = params.problem;
-  const PlannedRows& rows = params.rows;
+  const CtaRows& rows = params.rows;
   const WriteRules rules{problem.cache, problem.scale_rule, problem.hadamard, params.hadamard_factor};
   Writer writer;
-  if (rows.is_planner()) {
+  if (rows.is_address_warp()) {
     // Spare lanes and workers repeat the last row, so that they need no path of their own.
-    const int32_t row = rows.row_at(min(threadIdx.x, rows.block_rows() - 1));
+    const int32_t row = rows.row_at(min(threadIdx.x, rows.cta_rows() - 1));
     const Destination found = find_destination(params, min(row, problem.rows - 1));
     destinations[threadIdx.x] = row < problem.rows ? found : Destination{};
   } else {
     const std::byte* source =
-        problem.values.row(static_cast<uint32_t>(min(rows.row_at(rows.place()), problem.rows - 1)));
+        problem.values.row(static_cast<uint32_t>(min(rows.row_at(rows.local_row()), problem.rows - 1)));
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
-    writer = Writer(rules, source, rows.member());
+    writer = Writer(rules, source, rows.thread_in_row());
   }
   __syncthreads();
-  if (rows.is_planner()) return;
-  const Destination destination = destinations[rows.place()];
+  if (rows.is_address_warp()) return;
+  const Destination destination = destinations[rows.local_row()];
   if (destination.row != nullptr) writer.store(rules, destination);
 }
 
 template <class Writer>
 Status launch_writer(const AppendProblem& problem, const Launch& launch) {
   const Layout& layout = problem.cache.layout;
-  const Params params{problem, PlannedRows(Writer::workers(layout)),
+  const Params params{problem, CtaRows(Writer::workers(layout)),
                       static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows),
                       hadamard_factor(layout.width())};
   return launch_kernel<append_kernel<Writer>>(launch, params.rows.grid(problem.rows), params);
@@ -75,7 +75,7 @@ Status launch_writer(const AppendProblem& problem, const Launch& launch) {
 template <DType kType, bool kAligned>
 Status launch_append(const AppendProblem& problem, const Launch& launch) {
   const Layout& layout = problem.cache.layout;
-  if (layout.width() <= kWidestGroup)
+  if (layout.width() <= kMaxGroupChannels)
     return launch_writer<KeyWriter<kType, WideRuns<kType, kAligned>>>(problem, launch);
   const bool grouped = layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
   if (grouped) return launch_writer<GroupWriter<kType, kAligned>>(problem, launch);
@@ -91,4 +91,4 @@ Status append(const AppendProblem& problem, const Launch& launch) {
   });
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

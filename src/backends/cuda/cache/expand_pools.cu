@@ -1,11 +1,12 @@
-// A block for each row. It lines up a tile of pools in shared memory, then writes their positions side by side.
+// One CTA for each row. It compacts a tile of pools in shared memory, then writes their positions with coalesced
+// stores.
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "core/divisor.h"
 #include "core/pools.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 namespace {
 
 constexpr int kThreads = 256;
@@ -16,19 +17,19 @@ struct Tile {
   int32_t kept_by_warp[kWarps];
 };
 
-// Each thread brings one pool. Those that are `kept` close ranks in the tile; returns how many they are.
-__device__ __forceinline__ int32_t line_up(Tile& tile, Range positions, bool kept) {
-  const uint32_t keepers = __ballot_sync(kAllLanes, kept);
-  if (lane_index() == 0) tile.kept_by_warp[warp_index()] = __popc(keepers);
+// Each thread has one pool. Writes those that are `kept` to the front of the tile, in order, and returns their count.
+__device__ __forceinline__ int32_t compact(Tile& tile, Range positions, bool kept) {
+  const uint32_t kept_lanes = __ballot_sync(kAllLanes, kept);
+  if (lane_index() == 0) tile.kept_by_warp[warp_index()] = __popc(kept_lanes);
   __syncthreads();  // It also ends the reading of the tile before.
-  int32_t place = __popc(keepers & ((1U << lane_index()) - 1));
+  int32_t rank = __popc(kept_lanes & ((1U << lane_index()) - 1));
   int32_t count = 0;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp == warp_index()) place += count;
+    if (warp == warp_index()) rank += count;
     count += tile.kept_by_warp[warp];
   }
-  if (kept) tile.first_positions[place] = positions.empty() ? -1 : positions.begin;
+  if (kept) tile.first_positions[rank] = positions.empty() ? -1 : positions.begin;
   __syncthreads();
   return count;
 }
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int32_t first = 0; first < pools; first += kThreads) {
     const bool present = first + thread < pools;
     const Range positions = pool_positions(present ? problem.pool_ids.row(row)[first + thread] : -1, kpool.value());
-    const int32_t columns = line_up(tile, positions, problem.packed ? !positions.empty() : present) * kpool.value();
+    const int32_t columns = compact(tile, positions, problem.packed ? !positions.empty() : present) * kpool.value();
     for (int32_t column = thread; column < columns; column += kThreads) {
       const int32_t position = tile.first_positions[kpool.quotient(column)];
       out[written + column] = position < 0 ? -1 : position + kpool.remainder(column);
@@ -68,4 +69,4 @@ Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch) {
                                             Divisor(problem.kpool));
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

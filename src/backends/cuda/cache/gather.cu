@@ -1,10 +1,11 @@
+// Reads cache entries back as f32. Up to a warp works on each row.
 #include <algorithm>
 
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/row_threads.cuh"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 namespace {
 
 // A thread stores 16 bytes of f32 at a time, next to its neighbour's.
@@ -27,7 +28,7 @@ __device__ __forceinline__ Chunk<kChannels> load_from_cache(const CacheView& cac
   return chunk;
 }
 
-__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+__global__ void __launch_bounds__(RowThreads::kCtaThreads)
     gather_kernel(const __grid_constant__ GatherProblem problem, RowThreads threads) {
   const int32_t row = threads.row();
   ptx::pdl_wait();
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(RowThreads::kBlockThreads)
 
   const Entry entry = problem.cache.slot_entry(problem.slots[row]);
   const int32_t width = problem.cache.layout.width();
-  for (int32_t channel = threads.member() * kChannels; channel < width; channel += threads.count() * kChannels) {
+  for (int32_t channel = threads.thread_in_row() * kChannels; channel < width; channel += threads.count() * kChannels) {
     const Chunk<kChannels> chunk = entry.valid() ? load_from_cache(problem.cache, entry, channel) : Chunk<kChannels>{};
     store_as<DType::kFloat32>(problem.out.row(row), channel, chunk);
   }
@@ -49,4 +50,4 @@ Status gather(const GatherProblem& problem, const Launch& launch) {
   return launch_kernel<gather_kernel>(launch, threads.grid(problem.rows), problem, threads);
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

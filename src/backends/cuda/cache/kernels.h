@@ -1,9 +1,10 @@
-// The operations that only move and convert rows. Memory bounds them, so one set of kernels serves every GPU.
+// The operations that move and convert rows of caches and queries. They are memory-bound, so one set of kernels serves
+// every GPU.
 #pragma once
 
 #include "backends/backend.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
 Status append(const AppendProblem& problem, const Launch& launch);
 Status gather(const GatherProblem& problem, const Launch& launch);
@@ -11,4 +12,4 @@ Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& lau
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

@@ -1,5 +1,5 @@
-// Finds the request that owns a row or a share, in a way that a kernel can do before the batch is final and confirm
-// afterwards with one more read.
+// Finds the request that owns a row or a task. A kernel can do that before pdl_wait, while the batch may still change,
+// and confirm the result afterwards with one more read.
 #pragma once
 
 #include <cstdint>
@@ -7,9 +7,9 @@
 #include "core/batch_view.h"
 #include "core/portable.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
-// A request's values as memory holds them. They may be anything.
+// A request's values as memory holds them, unchecked.
 struct RequestWords {
   int32_t index = 0;
   int32_t first_row = -1;
@@ -27,10 +27,10 @@ struct RequestWords {
 
 struct Owner {
   RequestWords words;
-  bool proven = false;  // Whether its own words show that no other request is the owner.
+  bool proven = false;  // Whether these values alone show that the request is the owner.
 
-  // It has no branch, or the compiler would put off the loads.
-  SPARSEMLA_PORTABLE bool still_holds(const BatchView& batch) const {
+  // It has no branch, or nvcc 13.0 would delay the loads until the branch is decided.
+  SPARSEMLA_PORTABLE bool is_unchanged(const BatchView& batch) const {
     const RequestWords now = RequestWords::read(batch, words.index);
     const int32_t changes =
         (now.first_row ^ words.first_row) | (now.end_row ^ words.end_row) | (now.length ^ words.length);
@@ -38,8 +38,9 @@ struct Owner {
   }
 };
 
-// A request owns the items from `first_item(request, first_row)` up to the next one's, and the last request all
-// that follow. If `guess` is right, memory is awaited only once. The batch must have a request.
+// A request owns the items from `first_item(request, first_row)` up to the next request's first, and the last request
+// owns all that follow. If `guess` is right this takes one round trip to memory, and otherwise a binary search. The
+// batch must have a request.
 template <class FirstItem>
 SPARSEMLA_PORTABLE Owner find_owner(const BatchView& batch, int32_t item, int32_t guess, const FirstItem& first_item) {
   const auto consider = [&](int32_t request) {
@@ -56,4 +57,4 @@ SPARSEMLA_PORTABLE Owner find_owner(const BatchView& batch, int32_t item, int32_
   return consider(low);
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

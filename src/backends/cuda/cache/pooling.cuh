@@ -1,4 +1,4 @@
-// What append_pooled's kernels share: where a pool's members are read and saved, and their softmax-weighted mean.
+// What append_pooled's kernels task: where a pool's members are read and saved, and their softmax-weighted mean.
 //
 // Only a request's first pool reads the tail. The ring entries that it reads are rewritten by its own threads, after
 // they have read them, and every other entry by the token that belongs there. So no two threads race for any byte.
@@ -14,34 +14,34 @@
 #include "backends/cuda/cache/row_writers.cuh"
 #include "backends/cuda/ptx/math.cuh"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
 struct alignas(16) TokenRows {
   std::byte* key;
   std::byte* gate;
 };
 
-struct ShareRows {
+struct TaskRows {
   const AppendPooledProblem& problem;
   const Divisor& ring;
-  PoolShare share;
+  PoolTask task;
 
-  __device__ __forceinline__ bool complete() const { return share.members == problem.kpool; }
-  __device__ __forceinline__ bool is_new(int32_t position) const { return position >= share.request.fresh.begin; }
+  __device__ __forceinline__ bool complete() const { return task.members == problem.kpool; }
+  __device__ __forceinline__ bool is_new(int32_t position) const { return position >= task.request.fresh.begin; }
 
   // Past the last member, it is repeated.
   __device__ __forceinline__ int32_t position_of(int32_t member) const {
-    return share.first + min(member, share.members - 1);
+    return task.first + min(member, task.members - 1);
   }
 
   __device__ __forceinline__ TokenRows in_tail(int32_t position) const {
-    const auto slot = static_cast<uint32_t>(share.request.tail_slot);
+    const auto slot = static_cast<uint32_t>(task.request.tail_slot);
     std::byte* key = problem.tail.row(slot, kKeyPlane, static_cast<uint32_t>(ring.remainder(position)));
     return {key, key + problem.tail.strides[1]};
   }
 
   __device__ __forceinline__ TokenRows in_arguments(int32_t position) const {
-    const Request& request = share.request.request;
+    const Request& request = task.request.request;
     const auto row = static_cast<uint32_t>(request.first_row + (position - request.cached));
     return {problem.keys.row(row), problem.gates.row(row)};
   }
@@ -51,34 +51,34 @@ struct ShareRows {
   }
 
   __device__ __forceinline__ EntryLookup lookup() const {
-    return complete() ? EntryLookup(problem.cache, share.request.request.index, share.pool) : EntryLookup();
+    return complete() ? EntryLookup(problem.cache, task.request.request.index, task.pool) : EntryLookup();
   }
 
-  __device__ __forceinline__ int32_t oldest_kept() const { return share.request.fresh.end - problem.ring; }
-  __device__ __forceinline__ bool reaches_tail() const { return share.first + share.members > oldest_kept(); }
+  __device__ __forceinline__ int32_t oldest_kept() const { return task.request.fresh.end - problem.ring; }
+  __device__ __forceinline__ bool reaches_tail() const { return task.first + task.members > oldest_kept(); }
 
   // Whether a member is the last token for its ring entry, and the request's first pool does not read that entry.
-  __device__ __forceinline__ bool is_remembered(int32_t member, int32_t kpool) const {
-    if (member >= share.members) return false;
-    const int32_t position = share.first + member;
-    const int32_t carried = share.request.fresh.begin % kpool;
-    return position >= oldest_kept() && ring.remainder(position - (share.request.fresh.begin - carried)) >= carried;
+  __device__ __forceinline__ bool is_saved_to_tail(int32_t member, int32_t kpool) const {
+    if (member >= task.members) return false;
+    const int32_t position = task.first + member;
+    const int32_t carried = task.request.fresh.begin % kpool;
+    return position >= oldest_kept() && ring.remainder(position - (task.request.fresh.begin - carried)) >= carried;
   }
 
   // How many of the members that it reads from the tail give way to new tokens. Only a first pool has any.
   __device__ __forceinline__ int32_t replaced() const {
-    return max(min(share.request.fresh.begin, oldest_kept()), share.first) - share.first;
+    return max(min(task.request.fresh.begin, oldest_kept()), task.first) - task.first;
   }
 
   // The position of the token that takes such a member's ring entry.
   __device__ __forceinline__ int32_t replacement(int32_t member) const {
-    const int32_t old = share.first + member;
-    return old + ring.quotient(share.request.fresh.end - 1 - old) * problem.ring;
+    const int32_t old = task.first + member;
+    return old + ring.quotient(task.request.fresh.end - 1 - old) * problem.ring;
   }
 };
 
-// The members of a pool whose loads are in flight together.
-constexpr int kRound = 4;
+// A pool's members are loaded in rounds of this many, whose loads are in flight together.
+constexpr int kRoundMembers = 4;
 constexpr int kLoadBytes = 16;
 
 template <DType kType>
@@ -94,18 +94,18 @@ __device__ __forceinline__ float softmax_weight(float exponent) {
 class RunningMean {
  public:
   template <bool kFirst>
-  __device__ __forceinline__ void add(const float (&logits)[kRound], const float (&values)[kRound]) {
-    const float before = largest_;
+  __device__ __forceinline__ void add(const float (&logits)[kRoundMembers], const float (&values)[kRoundMembers]) {
+    const float before = max_logit_;
 #pragma unroll
-    for (const float logit : logits) largest_ = fmaxf(largest_, logit);
+    for (const float logit : logits) max_logit_ = fmaxf(max_logit_, logit);
     if constexpr (!kFirst) {
-      const float shrink = softmax_weight(before - largest_);
-      total_ = __fmul_rn(total_, shrink);
-      sum_ = __fmul_rn(sum_, shrink);
+      const float rescale = softmax_weight(before - max_logit_);
+      total_ = __fmul_rn(total_, rescale);
+      sum_ = __fmul_rn(sum_, rescale);
     }
 #pragma unroll
-    for (int member = 0; member < kRound; ++member) {
-      const float weight = softmax_weight(logits[member] - largest_);
+    for (int member = 0; member < kRoundMembers; ++member) {
+      const float weight = softmax_weight(logits[member] - max_logit_);
       total_ = kFirst && member == 0 ? weight : __fadd_rn(total_, weight);
       sum_ = __fmaf_rn(weight, values[member], sum_);
     }
@@ -116,7 +116,7 @@ class RunningMean {
   }
 
  private:
-  float largest_ = -FLT_MAX;  // Finite, so that logits of -inf weigh nothing even when they come first.
+  float max_logit_ = -FLT_MAX;  // Finite, so that logits of -inf weigh nothing even when they come first.
   float total_ = 0.0F;
   float sum_ = 0.0F;
 };
@@ -148,12 +148,12 @@ class PoolMeans {
 
   // Adds the first `count` members. `biases_of` gives a member's chunk of `ape`.
   template <bool kFirst, class BiasesOf>
-  __device__ __forceinline__ void add(const Member<kType, kAligned> (&members)[kRound], int32_t count,
+  __device__ __forceinline__ void add(const Member<kType, kAligned> (&members)[kRoundMembers], int32_t count,
                                       const BiasesOf& biases_of) {
-    float logits[kChannels][kRound];
-    float keys[kChannels][kRound];
+    float logits[kChannels][kRoundMembers];
+    float keys[kChannels][kRoundMembers];
 #pragma unroll
-    for (int next = 0; next < kRound; ++next) {
+    for (int next = 0; next < kRoundMembers; ++next) {
       const bool exists = next < count;
       const Chunk<kChannels> bias = biases_of(exists ? next : 0).unpack();
       const Chunk<kChannels> key = members[next].key.unpack();
@@ -169,15 +169,15 @@ class PoolMeans {
   }
 
   // All 32 lanes must call it.
-  __device__ __forceinline__ Writer finish(const WriteRules& rules, uint32_t member) const {
+  __device__ __forceinline__ Writer finish(const WriteRules& rules, uint32_t thread_in_row) const {
     Chunk<kChannels> pooled;
 #pragma unroll
     for (int index = 0; index < kChannels; ++index) pooled.values[index] = means_[index].mean();
-    return {rules, StoredChunk<kType, kChannels>::pack(pooled), member};
+    return {rules, StoredChunk<kType, kChannels>::pack(pooled), thread_in_row};
   }
 
  private:
   RunningMean means_[kChannels];
 };
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

@@ -11,24 +11,24 @@
 #include "formats/hadamard.h"
 #include "formats/scale_rule.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
 // With this many channels a thread stores 16 bytes of e4m3.
 inline constexpr int kWideChunk = 16;
-inline constexpr int kWidestGroup = 128;
-inline constexpr int kNarrowestGroup = 32;
+inline constexpr int kMaxGroupChannels = 128;
+inline constexpr int kMinGroupChannels = 32;
 
 __device__ __forceinline__ float reciprocal_of_pow2(float power) {
   return __uint_as_float((254U << 23) - __float_as_uint(power));
 }
 
-// The largest among the lanes whose chunks make up a group.
+// The maximum over the lanes whose chunks make up a scale group.
 template <int kChannels>
-__device__ __forceinline__ float largest_of_group(float own, int32_t group_channels) {
+__device__ __forceinline__ float group_max(float own, int32_t group_channels) {
 #pragma unroll
-  for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
+  for (int distance = 1; distance * kChannels < kMaxGroupChannels; distance *= 2) {
     const float other = __shfl_xor_sync(kAllLanes, own, distance);
-    if (distance * kChannels < kNarrowestGroup || distance * kChannels < group_channels) own = fmaxf(own, other);
+    if (distance * kChannels < kMinGroupChannels || distance * kChannels < group_channels) own = fmaxf(own, other);
   }
   return own;
 }
@@ -56,8 +56,8 @@ __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChu
   Chunk<kChannels> chunk = stored.unpack();
   butterflies_within<1, kChannels / kRuns>(chunk);
 #pragma unroll
-  for (int distance = 1; distance * kChannels < kWidestGroup; distance *= 2) {
-    if (distance * kChannels >= kNarrowestGroup && distance * kChannels >= width) break;
+  for (int distance = 1; distance * kChannels < kMaxGroupChannels; distance *= 2) {
+    if (distance * kChannels >= kMinGroupChannels && distance * kChannels >= width) break;
     const float sign = (lane_index() & distance) != 0 ? -1.0F : 1.0F;
 #pragma unroll
     for (float& value : chunk.values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
@@ -67,7 +67,7 @@ __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChu
     float amax = 0.0F;
 #pragma unroll
     for (const float value : chunk.values) amax = fmaxf(amax, fabsf(value));
-    headroom = fp16_headroom(largest_of_group<kChannels>(amax, width) * factor);
+    headroom = fp16_headroom(group_max<kChannels>(amax, width) * factor);
     factor *= reciprocal_of_pow2(headroom);
   }
 #pragma unroll
@@ -75,9 +75,9 @@ __device__ __forceinline__ StoredChunk<kType, kChannels> rotated(const StoredChu
   return StoredChunk<kType, kChannels>::pack(chunk);
 }
 
-// The larger magnitude of each value of two words. It passes over NaN.
+// The element-wise larger magnitude of two words, with any sign. It ignores NaN.
 template <DType kType>
-__device__ __forceinline__ uint32_t larger_magnitudes(uint32_t first, uint32_t second) {
+__device__ __forceinline__ uint32_t max_abs_of_two(uint32_t first, uint32_t second) {
   if constexpr (kType == DType::kFloat32) {
     return __float_as_uint(fmaxf(fabsf(__uint_as_float(first)), fabsf(__uint_as_float(second))));
   } else {
@@ -86,19 +86,19 @@ __device__ __forceinline__ uint32_t larger_magnitudes(uint32_t first, uint32_t s
 }
 
 template <DType kType, int kWords>
-__device__ __forceinline__ uint32_t largest_magnitudes(const uint32_t* words) {
+__device__ __forceinline__ uint32_t max_abs_of_words(const uint32_t* words) {
   if constexpr (kWords == 1) {
     return words[0];
   } else {
-    return larger_magnitudes<kType>(largest_magnitudes<kType, kWords / 2>(words),
-                                    largest_magnitudes<kType, kWords / 2>(words + kWords / 2));
+    return max_abs_of_two<kType>(max_abs_of_words<kType, kWords / 2>(words),
+                                 max_abs_of_words<kType, kWords / 2>(words + kWords / 2));
   }
 }
 
 // NaN only if all values are.
 template <DType kType, int kChannels>
-__device__ __forceinline__ float largest_magnitude(const StoredChunk<kType, kChannels>& stored) {
-  const uint32_t word = largest_magnitudes<kType, StoredChunk<kType, kChannels>::kWords>(stored.words);
+__device__ __forceinline__ float max_abs(const StoredChunk<kType, kChannels>& stored) {
+  const uint32_t word = max_abs_of_words<kType, StoredChunk<kType, kChannels>::kWords>(stored.words);
   if constexpr (kType == DType::kFloat32) {
     return __uint_as_float(word);
   } else {
@@ -110,9 +110,10 @@ template <int kChannels>
 using E4m3Chunk = StoredChunk<DType::kFloat8E4M3, kChannels>;
 
 // With magnitudes below this, and scales above its reciprocal, no step of a Divider leaves the range of a float.
-inline constexpr float kModerate = 0x1p60F;
+inline constexpr float kFastDivisionLimit = 0x1p60F;
 
-// Rounds as an IEEE division does, by correcting a product once by its remainder.
+// Gives the result of an IEEE division from a reciprocal that a whole group tasks: it corrects the product once by its
+// remainder.
 struct Divider {
   float divisor;
   float reciprocal;
@@ -162,7 +163,7 @@ __device__ __noinline__ E4m3Chunk<kChannels> divided_slowly(StoredChunk<kType, k
 // For a scale that does not follow from the values. Unlike the others, this function needs no other lane.
 template <DType kType, int kChannels>
 __device__ __forceinline__ E4m3Chunk<kChannels> quantized_by(const StoredChunk<kType, kChannels>& stored, float scale) {
-  if (fmaxf(largest_magnitude(stored), scale) >= kModerate || scale <= 1.0F / kModerate) {
+  if (fmaxf(max_abs(stored), scale) >= kFastDivisionLimit || scale <= 1.0F / kFastDivisionLimit) {
     return divided_slowly(stored, scale);
   }
   return divided(stored, Divider::by(scale));
@@ -181,16 +182,16 @@ __device__ __noinline__ Quantized<kChannels> quantized_slowly(StoredChunk<kType,
   float amax = 0.0F;
 #pragma unroll
   for (const float value : chunk.values) amax = fmaxf(amax, finite_magnitude(value));
-  const float scale = group_scale_for(largest_of_group<kChannels>(amax, group_channels), rule);
+  const float scale = group_scale_for(group_max<kChannels>(amax, group_channels), rule);
   return {divided_slowly(stored, scale), scale};
 }
 
 template <DType kType, int kChannels>
 __device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kType, kChannels>& stored,
                                                           int32_t group_channels, ScaleRule rule) {
-  const float largest = largest_magnitude(stored);
-  if (__any_sync(kAllLanes, largest >= kModerate)) return quantized_slowly(stored, group_channels, rule);
-  const float amax = fmaxf(largest_of_group<kChannels>(largest, group_channels), E4m3Codec::kLeastAmax);
+  const float largest = max_abs(stored);
+  if (__any_sync(kAllLanes, largest >= kFastDivisionLimit)) return quantized_slowly(stored, group_channels, rule);
+  const float amax = fmaxf(group_max<kChannels>(largest, group_channels), E4m3Codec::kLeastAmax);
   const float exact_scale = Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
   if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
   const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);
@@ -198,4 +199,4 @@ __device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kTyp
   return {divided(stored, [&](float value) { return value * reciprocal; }), scale};
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

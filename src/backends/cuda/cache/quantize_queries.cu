@@ -1,18 +1,18 @@
-// Each head of each token is one row of threads and one scale group.
+// Each head of each token is one scale group, and one row of RowThreads.
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/quantize.cuh"
 #include "backends/cuda/primitives/row_threads.cuh"
 #include "core/divisor.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 namespace {
 
 template <DType kType>
-__global__ void __launch_bounds__(RowThreads::kBlockThreads)
+__global__ void __launch_bounds__(RowThreads::kCtaThreads)
     quantize_queries_kernel(const __grid_constant__ QuantizeQueriesProblem problem, RowThreads threads, Divisor heads) {
   const int32_t row = heads.quotient(threads.row());
   const int32_t head = heads.remainder(threads.row());
-  const int32_t channel = threads.member() * kWideChunk;
+  const int32_t channel = threads.thread_in_row() * kWideChunk;
   const bool live = row < problem.rows;
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -38,4 +38,4 @@ Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& lau
   });
 }
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

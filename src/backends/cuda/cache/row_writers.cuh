@@ -10,7 +10,7 @@
 #include "backends/cuda/cache/quantize.cuh"
 #include "formats/formats.h"
 
-namespace sparsemla::gpu::rowwise {
+namespace sparsemla::gpu::cache {
 
 struct WriteRules {
   const CacheView& cache;
@@ -19,7 +19,8 @@ struct WriteRules {
   float hadamard_factor;
 };
 
-// Where in a row a chunk lies that is kRuns runs of kRun channels. Neighbouring lanes take neighbouring runs.
+// The position in a row of a chunk that is made of kRuns runs of kRun consecutive channels, `step` apart. Neighbouring
+// lanes take neighbouring runs, so that their accesses coalesce.
 template <int kRun, int kRuns, bool kAligned>
 struct Runs {
   static constexpr int kCount = kRuns;
@@ -48,7 +49,7 @@ struct Runs {
   }
 };
 
-// Two runs halve the work that a thread does once, but two of f32 would take too many registers.
+// Two runs a thread halve the cost of its set-up for each byte, but two runs of f32 would take too many registers.
 template <DType kType, bool kAligned>
 using WideRuns = Runs<kWideChunk, kAligned && size_of(kType) == 2 ? 2 : 1, kAligned>;
 
@@ -56,8 +57,8 @@ using WideRuns = Runs<kWideChunk, kAligned && size_of(kType) == 2 ? 2 : 1, kAlig
 constexpr bool is_writable(const Layout& layout, CacheRole role) {
   const auto& [quantized, plain, scales, value_width] = layout;
   const int group = scales.group_channels;
-  const bool even_groups = std::has_single_bit(static_cast<unsigned>(group)) && group >= kNarrowestGroup &&
-                           group <= kWidestGroup && quantized.channels % group == 0;
+  const bool even_groups = std::has_single_bit(static_cast<unsigned>(group)) && group >= kMinGroupChannels &&
+                           group <= kMaxGroupChannels && quantized.channels % group == 0;
   if (quantized.offset != 0 || plain.offset % 16 != 0) return false;
   if (role == CacheRole::kIndexer) return even_groups && group == layout.width() && scales.type == ScaleType::kFloat32;
   if (layout.width() != kMlaHead.value_width && layout.width() != kMlaHead.key_width) return false;
@@ -76,14 +77,14 @@ static_assert([] {
   return true;
 }());
 
-// A thread's kRun of the channels that follow the value, if it has any.
+// A thread's kRun channels of the rotary part, which follows the value. A thread past the row's end has none.
 template <DType kType, int kRun, bool kAligned>
 class RopeRun {
  public:
   RopeRun() = default;
 
-  __device__ __forceinline__ RopeRun(const Layout& layout, const std::byte* source, uint32_t member)
-      : run_{kMlaHead.value_width + member * kRun}, exists_(run_.first < layout.width()), values_{} {
+  __device__ __forceinline__ RopeRun(const Layout& layout, const std::byte* source, uint32_t thread_in_row)
+      : run_{kMlaHead.value_width + thread_in_row * kRun}, exists_(run_.first < layout.width()), values_{} {
     if (exists_) values_ = run_.template load<kType>(source);
   }
 
@@ -119,10 +120,10 @@ class UniformWriter {
 
   UniformWriter() = default;
 
-  __device__ __forceinline__ UniformWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
-      : runs_{member * kRun, kMlaHead.value_width / 2},
+  __device__ __forceinline__ UniformWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
+      : runs_{thread_in_row * kRun, kMlaHead.value_width / 2},
         values_(runs_.template load<kType>(source)),
-        rope_(rules.cache.layout, source, member) {}
+        rope_(rules.cache.layout, source, thread_in_row) {}
 
   __device__ __forceinline__ void store(const WriteRules& rules, Destination to) const {
     const CacheView& cache = rules.cache;
@@ -157,13 +158,13 @@ class GroupWriter {
 
   GroupWriter() = default;
 
-  __device__ __forceinline__ GroupWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
+  __device__ __forceinline__ GroupWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
       : source_(source) {
     const uint32_t group_channels = rules.cache.layout.scales.group_channels;
-    const uint32_t in_group = member * kChannels & (group_channels - 1);
-    runs_ = {member * kChannels - in_group + in_group / kRuns, group_channels / kRuns};
+    const uint32_t in_group = thread_in_row * kChannels & (group_channels - 1);
+    runs_ = {thread_in_row * kChannels - in_group + in_group / kRuns, group_channels / kRuns};
     const auto values = runs_.template load<kType>(source);
-    rope_ = {rules.cache.layout, source, member};
+    rope_ = {rules.cache.layout, source, thread_in_row};
     group_ = quantized(values, group_channels, rules.scale_rule);
   }
 
@@ -198,7 +199,8 @@ class GroupWriter {
   Quantized<kChannels> group_;
 };
 
-// For an index key, which is one group. A run from each half of it keeps the last butterflies out of the shuffles.
+// For an index key, which is one scale group. With a run from each half of the key, the last stage of the Hadamard
+// transform stays within a thread and needs no shuffle.
 template <DType kType, class KeyRuns>
 class KeyWriter {
  public:
@@ -206,12 +208,12 @@ class KeyWriter {
 
   KeyWriter() = default;
 
-  __device__ __forceinline__ KeyWriter(const WriteRules& rules, const std::byte* source, uint32_t member)
-      : KeyWriter(rules, runs_of(rules, member).template load<kType>(source), member) {}
+  __device__ __forceinline__ KeyWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
+      : KeyWriter(rules, runs_of(rules, thread_in_row).template load<kType>(source), thread_in_row) {}
 
   __device__ __forceinline__ KeyWriter(const WriteRules& rules, StoredChunk<kType, KeyRuns::kChannels> values,
-                                       uint32_t member)
-      : runs_(runs_of(rules, member)) {
+                                       uint32_t thread_in_row)
+      : runs_(runs_of(rules, thread_in_row)) {
     const int32_t width = rules.cache.layout.quantized.channels;
     float headroom = 1.0F;
     if (rules.hadamard) values = rotated<KeyRuns::kCount>(values, width, rules.hadamard_factor, headroom);
@@ -227,13 +229,13 @@ class KeyWriter {
  private:
   static constexpr int kChannels = KeyRuns::kChannels;
 
-  __device__ __forceinline__ static KeyRuns runs_of(const WriteRules& rules, uint32_t member) {
+  __device__ __forceinline__ static KeyRuns runs_of(const WriteRules& rules, uint32_t thread_in_row) {
     const uint32_t width = rules.cache.layout.quantized.channels;
-    return {member * (kChannels / KeyRuns::kCount), width / KeyRuns::kCount};
+    return {thread_in_row * (kChannels / KeyRuns::kCount), width / KeyRuns::kCount};
   }
 
   KeyRuns runs_;
   Quantized<kChannels> key_;
 };
 
-}  // namespace sparsemla::gpu::rowwise
+}  // namespace sparsemla::gpu::cache

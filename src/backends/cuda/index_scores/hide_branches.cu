@@ -1,7 +1,8 @@
-// Under a tree, takes the other branches' drafts out of rows that were scored as causal. A block has one row.
+// The score kernels treat a draft tree as a causal sequence. This kernel then sets the scores of the other branches'
+// drafts to -inf, and recomputes the maxima of the blocks that hold them. One CTA works on each row.
 #include "backends/cuda/index_scores/output.cuh"
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::index_scores {
 namespace {
 
 constexpr int kThreads = 128;
@@ -17,10 +18,10 @@ __global__ void __launch_bounds__(kThreads) hide_branches_kernel(const __grid_co
   const int32_t first_branch = clamp_to(scoring.tree.first_branch(token.row(), token.position()), 0, columns.end);
   for (int32_t first = max(first_branch, columns.begin) & -kScoreBlock; first < columns.end; first += kThreads) {
     const int32_t column = first + threadIdx.x;
-    const bool shown = columns.contains(column) && scoring.on_own_branch(token, column);
-    if (columns.contains(column) && !shown) scores[column] = -kInfinity;
+    const bool visible = columns.contains(column) && scoring.on_own_branch(token, column);
+    if (columns.contains(column) && !visible) scores[column] = -kInfinity;
     if (job.target.maxima.data == nullptr) continue;
-    const float largest = largest_of_lanes<1, kScoreBlock>(shown ? scores[column] : -kInfinity);
+    const float largest = max_over_lanes<1, kScoreBlock>(visible ? scores[column] : -kInfinity);
     if (column % kScoreBlock == 0 && column < columns.end)
       job.target.maxima.row(blockIdx.x)[column / kScoreBlock] = largest;
   }
@@ -33,4 +34,4 @@ Status hide_other_branches(const ScoreJob& job, const Launch& launch) {
   return launch_kernel<hide_branches_kernel>(launch, {dim3(job.target.rows.size()), kThreads}, job);
 }
 
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::index_scores

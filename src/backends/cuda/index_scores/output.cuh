@@ -7,14 +7,15 @@
 #include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::index_scores {
 
-// 2 max(0, x), exactly. Unlike a maximum, an addition runs at the full rate and keeps a NaN.
+// 2 max(0, x), exactly. Unlike FMNMX, FADD runs at the full rate and keeps a NaN.
 __device__ __forceinline__ float twice_relu(float x) { return x + fabsf(x); }
 
-// The largest value that is not NaN, or -inf, among the lanes kFrom apart in each group of kTo.
+// The maximum over the lanes that are a multiple of kFrom apart, within each group of kTo lanes. It ignores NaN, and is
+// -inf if all are NaN.
 template <int kFrom, int kTo>
-__device__ __forceinline__ float largest_of_lanes(float value) {
+__device__ __forceinline__ float max_over_lanes(float value) {
   value = fmaxf(value, -kInfinity);
 #pragma unroll
   for (int distance = kFrom; distance < kTo; distance *= 2) {
@@ -31,8 +32,9 @@ __device__ __forceinline__ void write_padding(float* row, Range columns) {
   }
 }
 
-// Writes -inf to every column that is no candidate. `warps` warps of each block take part; this is number `warp`.
-// Where a tile reaches past a row's candidates, the block that scores it writes the same value.
+// Writes -inf to every column that is no candidate. `warps` warps of each CTA take part, and the caller is number
+// `warp`. Where a tile reaches past a row's candidates, the CTA that scores it writes the same value, so the race is
+// harmless.
 __device__ __forceinline__ void fill_rest(const ScoreJob& job, int warp, int warps) {
   const int32_t all_warps = warps * static_cast<int>(gridDim.x);
   const int32_t rows = job.scoring.rows;
@@ -49,4 +51,4 @@ __device__ __forceinline__ void fill_rest(const ScoreJob& job, int warp, int war
   }
 }
 
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::index_scores

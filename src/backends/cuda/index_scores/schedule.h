@@ -1,7 +1,7 @@
-// How scoring is divided among a fixed number of thread blocks, by the lengths that are on the device.
+// How scoring is divided among a persistent grid of CTAs, by the request lengths in device memory.
 //
-// Each request gets an estimated cost. The costs are laid end to end and each block takes an equal stretch. The
-// estimate only steers the balance: whatever it says, every candidate of every row falls in exactly one item.
+// Each request gets an estimated cost. The costs are laid end to end, and each CTA takes an equal interval, its share.
+// The estimate only steers the balance: whatever it says, every candidate of every row falls in exactly one work item.
 #pragma once
 
 #include <cmath>
@@ -15,13 +15,13 @@
 #include "backends/cuda/ptx/math.cuh"
 #endif
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::index_scores {
 
 // Tile `t` of a request is its keys [64 t, 64 t + 64).
 inline constexpr int kScoreTile = 64;
 
 // For a value of at least 1. On the device its last bit may be wrong.
-SPARSEMLA_PORTABLE float rough_reciprocal(float value) {
+SPARSEMLA_PORTABLE float approx_reciprocal(float value) {
 #ifdef __CUDA_ARCH__
   return ptx::rcp_approx(value);
 #else
@@ -29,14 +29,14 @@ SPARSEMLA_PORTABLE float rough_reciprocal(float value) {
 #endif
 }
 
-// Rows of one request that are scored together, in one pass over some tiles. Neither range is empty.
+// A work item: rows of one request that are scored together, in one pass over some tiles. Neither range is empty.
 struct ScoreItem {
   Request request;
   Range rows;
   Range tiles;
 };
 
-// One block's stretch of the cost, counted from where the cost of request `first_request` begins.
+// One CTA's interval of the cost, counted from where the cost of request `first_request` begins.
 struct ScoreShare {
   int32_t first_request = 0;
   int64_t begin = 0;
@@ -45,10 +45,10 @@ struct ScoreShare {
 
 // Estimates, in any one unit.
 struct ScoreCosts {
-  int32_t row = 1;     // Of scoring a tile for one row.
-  int32_t load = 1;    // The least that a tile costs.
-  int32_t change = 0;  // For the block in which a request begins, of turning to it from the one before.
-  int32_t lead = 0;    // What the first block gets done before the last one starts.
+  int32_t row = 1;           // Scoring one tile for one row.
+  int32_t load = 1;          // Loading one tile, which is the least that a tile costs.
+  int32_t query_switch = 0;  // Loading new queries, for the CTA in whose share a request begins.
+  int32_t head_start = 0;    // What the first CTA gets done before the last one starts.
 };
 
 class ScoreSchedule {
@@ -59,20 +59,20 @@ class ScoreSchedule {
   ScoreSchedule(Range rows, int32_t group_rows, ScoreCosts costs)
       : rows_(rows), group_rows_(group_rows), costs_(costs) {}
 
-  // The stretch of a block, counted from the first request. Blocks start in order and most are on time, so a stretch is
-  // shorter than the first by the lead times the square of its place in the grid.
-  SPARSEMLA_PORTABLE ScoreShare share_of_block(int64_t total_cost, int block, int blocks) const {
-    const float per_block = rough_reciprocal(static_cast<float>(blocks));
-    const float mean = static_cast<float>(total_cost) * per_block;
-    const float surplus = fminf(static_cast<float>(costs_.lead), 0.5F * mean) * (1.0F / 3);  // Of the first block.
-    // Neighbours must round alike, so the compiler gets no sum that it could fuse.
+  // A CTA's share, counted from the first request. CTAs start in order, and only the last ones are much delayed. So the
+  // share of the CTA at fraction x of the grid is shorter than the first one's by head_start * x^2.
+  SPARSEMLA_PORTABLE ScoreShare share_of_cta(int64_t total_cost, int cta, int ctas) const {
+    const float per_cta = approx_reciprocal(static_cast<float>(ctas));
+    const float mean = static_cast<float>(total_cost) * per_cta;
+    const float surplus = fminf(static_cast<float>(costs_.head_start), 0.5F * mean) * (1.0F / 3);  // Of the first CTA.
+    // Neighbouring CTAs must compute the same boundary, so this leaves the compiler no sum to contract into an FMA.
     const auto start_of = [&](int index) {
-      const float place = static_cast<float>(index) * per_block;
-      const float ahead = surplus * static_cast<float>(index) * fmaf(-place, place, 1);
+      const float x = static_cast<float>(index) * per_cta;
+      const float ahead = surplus * static_cast<float>(index) * fmaf(-x, x, 1);
       return (static_cast<int64_t>(mean) + 1) * index + static_cast<int32_t>(ahead);
     };
-    // The last block makes up for the rounding.
-    return {0, start_of(block), block + 1 == blocks ? total_cost : min_of(start_of(block + 1), total_cost)};
+    // The last CTA makes up for the rounding.
+    return {0, start_of(cta), cta + 1 == ctas ? total_cost : min_of(start_of(cta + 1), total_cost)};
   }
 
   SPARSEMLA_PORTABLE int64_t cost(const ScoringView& scoring, const Request& request) const {
@@ -82,10 +82,10 @@ class ScoreSchedule {
                                     static_cast<uint32_t>(candidates(scoring, request, rows.end - 1).size());
     const uint32_t tiles = first_and_last / (2 * kScoreTile) + kStartUpTiles;
     const int32_t tile_cost = max_of(min_of(rows.size(), group_rows_.value()) * costs_.row, costs_.load);
-    return int64_t{tiles} * tile_cost * groups_in(rows) + costs_.change;
+    return int64_t{tiles} * tile_cost * groups_in(rows) + costs_.query_switch;
   }
 
-  // Goes on while `visit` returns true.
+  // Visits the items of a share, for as long as `visit` returns true.
   template <class Visit>
   SPARSEMLA_PORTABLE void for_each_item(const ScoringView& scoring, ScoreShare share, Visit visit) const {
     for (int32_t index = share.first_request; share.end > max_of(share.begin, int64_t{0}); ++index) {
@@ -98,8 +98,8 @@ class ScoreSchedule {
     }
   }
 
-  // A short way to the first item of a share that starts in a request with one group of rows, whose cost is `whole`.
-  // It leaves the rest in `share`. For other requests it changes nothing, and the item has no tiles.
+  // A fast path to the first item of a share that starts in `request`, whose cost is `whole`. It leaves the rest in
+  // `share`. If the request has more than one group of rows, it changes nothing and the item has no tiles.
   SPARSEMLA_PORTABLE ScoreItem take_first_item(const ScoringView& scoring, const Request& request, int64_t whole,
                                                ScoreShare& share) const {
     if (rereads_keys(request)) return {};
@@ -115,7 +115,8 @@ class ScoreSchedule {
     return rows_of(request).size() > group_rows_.value();
   }
 
-  // For a row that the request has. That spares a late block's plan the branches of ScoringView::candidates.
+  // ScoringView::candidates for a row that is known to be the request's. It has fewer branches, which counts in a CTA
+  // that starts late and must plan before it can load.
   SPARSEMLA_PORTABLE static Range candidates(const ScoringView& scoring, const Request& request, int32_t row) {
     const Token token{request, row - request.first_row};
     const int32_t seen = token.position() < 0 ? 0 : scoring.causal ? token.visible() : request.length();
@@ -123,17 +124,18 @@ class ScoreSchedule {
   }
 
  private:
-  static constexpr int kStartUpTiles = 2;  // What loading an item's queries is worth.
+  static constexpr int kStartUpTiles = 2;  // The cost of loading an item's queries, in tiles.
   static constexpr int kFractionBits = 24;
   static constexpr int32_t kWhole = 1 << kFractionBits;
 
-  // A fraction never falls as its position grows, so neighbouring blocks agree on the cut between them. The margin
-  // outweighs the rounding, so the request's end gives the whole.
+  // The part of a request that a share covers, as fixed-point fractions of kWhole. The mapping is monotonic, so
+  // neighbouring CTAs agree on the cut between them. The margin exceeds the rounding error, so the request's end maps
+  // to exactly kWhole.
   SPARSEMLA_PORTABLE Range part_of(const ScoreShare& share, int64_t whole) const {
     constexpr float kWholeWithMargin = kWhole * (1 + 0x1p-20F);
-    const float scale = kWholeWithMargin * rough_reciprocal(static_cast<float>(whole - costs_.change));
+    const float scale = kWholeWithMargin * approx_reciprocal(static_cast<float>(whole - costs_.query_switch));
     const auto fraction = [&](int64_t position) {
-      return static_cast<int32_t>(fminf(fmaxf(static_cast<float>(position - costs_.change) * scale, 0), kWhole));
+      return static_cast<int32_t>(fminf(fmaxf(static_cast<float>(position - costs_.query_switch) * scale, 0), kWhole));
     };
     return {fraction(share.begin), fraction(share.end)};
   }
@@ -158,8 +160,9 @@ class ScoreSchedule {
     return keys.empty() ? Range{} : Range{keys.begin / kScoreTile, (keys.end - 1) / kScoreTile + 1};
   }
 
-  // Causal groups of rows get longer at a steady rate, so pairs taken from both ends all cost the same.
-  // A block that has part of a pair takes that part of both its groups.
+  // Under a causal mask each group of rows has more keys than the one before, by a constant step. So the groups are
+  // paired, first with last and so on inward, and all pairs cost the same. A CTA that has a fraction of a pair takes
+  // that fraction of the tiles of both groups.
   template <class Visit>
   SPARSEMLA_PORTABLE bool visit_part(const ScoringView& scoring, const Request& request, Range part,
                                      Visit& visit) const {
@@ -167,15 +170,15 @@ class ScoreSchedule {
     const int32_t groups = groups_in(all_rows);
     const int64_t from = int64_t{part.begin} * groups;
     const int64_t to = int64_t{part.end} * groups;
-    for (auto place = static_cast<int32_t>(from >> kFractionBits) & ~1; place < groups; ++place) {
-      const int64_t pair_begin = int64_t{place & ~1} << kFractionBits;
+    for (auto order = static_cast<int32_t>(from >> kFractionBits) & ~1; order < groups; ++order) {
+      const int64_t pair_begin = int64_t{order & ~1} << kFractionBits;
       if (pair_begin >= to) break;
-      const int32_t group = place % 2 == 0 ? place / 2 : groups - 1 - place / 2;
+      const int32_t group = order % 2 == 0 ? order / 2 : groups - 1 - order / 2;
       const int32_t first_row = all_rows.begin + group * group_rows_.value();
       const Range rows{first_row, first_row + min_of(group_rows_.value(), all_rows.end - first_row)};
       const Range tiles = tiles_of(scoring, request, rows);
       const auto cut = [&](int64_t position) {
-        const int64_t in_pair = (position - pair_begin) >> ((place | 1) < groups ? 1 : 0);
+        const int64_t in_pair = (position - pair_begin) >> ((order | 1) < groups ? 1 : 0);
         return tile_at(tiles, static_cast<int32_t>(clamp_to<int64_t>(in_pair, 0, kWhole)));
       };
       const ScoreItem item{request, rows, {cut(from), cut(to)}};
@@ -189,4 +192,4 @@ class ScoreSchedule {
   ScoreCosts costs_;
 };
 
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::index_scores

@@ -10,8 +10,9 @@ namespace sparsemla::gpu {
 // Block `b` of a row is its columns [16 b, 16 b + 16).
 inline constexpr int kScoreBlock = 16;
 
-// Each block that holds a candidate of its row is written whole, with -inf for holes and for the columns that are no
-// candidates. Other blocks are left alone or set to -inf. A score has the bits that index_scores gives it.
+// Each block of columns that holds a candidate of its row is written whole, with -inf for missing pages and for the
+// columns that are no candidates. Other blocks are left alone or set to -inf. A score has the bits that index_scores
+// gives it.
 struct ScoreTarget {
   Range rows;                // Not empty. Row `rows.begin` of the batch goes to row 0 of both matrices.
   Matrix<float> scores;      // A row has room for the capacity, rounded up to whole blocks.
@@ -19,15 +20,7 @@ struct ScoreTarget {
   bool holds_in_l2 = false;  // A hint for a target with maxima: the next kernel will discard both matrices from L2.
 };
 
-// The kernel waits for earlier kernels before it writes memory, and lets the next one start early.
+// The kernel uses PDL: it waits for the previous kernel before it writes memory, and lets the next one start early.
 using ScoreRows = Status (*)(const ScoringView&, const ScoreTarget&, const Launch&);
 
 }  // namespace sparsemla::gpu
-
-namespace sparsemla::gpu::sm80 {
-Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
-}
-
-namespace sparsemla::gpu::sm90 {
-Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch);
-}

@@ -3,7 +3,7 @@
 
 #include "core/portable.h"
 
-namespace sparsemla::gpu {
+namespace sparsemla::gpu::index_scores {
 
 inline constexpr int kScoreRowBytes = 128;
 inline constexpr int kPieceBytes = 16;
@@ -14,4 +14,4 @@ SPARSEMLA_PORTABLE constexpr int swizzled_offset(int row, int piece) {
   return row * kScoreRowBytes + (piece ^ (row & 7)) * kPieceBytes;
 }
 
-}  // namespace sparsemla::gpu
+}  // namespace sparsemla::gpu::index_scores

@@ -1,3 +1,4 @@
+// Finds the request that a row belongs to, with few dependent loads.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +9,8 @@
 
 namespace sparsemla::gpu {
 
-// BatchView::token for a whole warp that asks about one row. Its binary search waits for memory once a level;
-// this waits once for up to 32 requests, and once more for each further factor of 32.
+// BatchView::token for a whole warp that asks about one row. A binary search waits for memory once for each level. This
+// 32-ary search waits once for up to 32 requests, and once more for each further factor of 32.
 __device__ __forceinline__ Token find_token(const BatchView& batch, int32_t row) {
   if (batch.requests == 0) return {};
   const int lane = static_cast<int>(threadIdx.x) % kWarpSize;

@@ -1,6 +1,6 @@
 // Ampere and every later GPU: mma.sync and cp.async.
 #include "backends/cuda/arch/kernel_table.h"
-#include "backends/cuda/index_scores/sm80/index_scores.h"
+#include "backends/cuda/index_scores/job.h"
 
 namespace sparsemla::gpu::sm80 {
 
@@ -12,8 +12,8 @@ constexpr Arch kArch{
     .has_clusters = false,
     .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
-    .index_scores = index_scores,
-    .score_rows = score_rows,
+    .index_scores = index_scores::sm80::run,
+    .score_rows = index_scores::sm80::score_rows,
 };
 
 }  // namespace

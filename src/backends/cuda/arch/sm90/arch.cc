@@ -1,7 +1,7 @@
 // Hopper: wgmma, TMA and clusters.
 #include "backends/cuda/arch/kernel_table.h"
 #include "backends/cuda/attention/kernels.h"
-#include "backends/cuda/index_scores/sm90/index_scores.h"
+#include "backends/cuda/index_scores/job.h"
 
 namespace sparsemla::gpu::sm90 {
 
@@ -13,8 +13,8 @@ constexpr Arch kArch{
     .has_clusters = true,
     .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
-    .index_scores = index_scores,
-    .score_rows = score_rows,
+    .index_scores = index_scores::sm90::run,
+    .score_rows = index_scores::sm90::score_rows,
 };
 
 }  // namespace

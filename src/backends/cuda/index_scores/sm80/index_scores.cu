@@ -6,7 +6,6 @@
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/schedule.h"
-#include "backends/cuda/index_scores/sm80/index_scores.h"
 #include "backends/cuda/index_scores/swizzle.h"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
@@ -14,211 +13,210 @@
 #include "backends/cuda/ptx/mma.cuh"
 #include "core/status_macros.h"
 
-namespace sparsemla::gpu::sm80 {
-namespace scores {
+namespace sparsemla::gpu::index_scores::sm80 {
 namespace {
 
-// A dot product may take its channels in any order. Lane c of a quad takes bytes [32 c, 32 c + 32) of a key or a head,
+// A dot MMA may take its channels in any order. Lane c of a quad takes bytes [32 c, 32 c + 32) of a key or a head,
 // and K step s of the MMA takes word s of those, so a fragment is two plain 16-byte loads.
 constexpr int kQuadLanes = 4;
-constexpr int kSteps = gpu::kScoreRowBytes / 16;
-constexpr int kLanePieces = gpu::kScorePieces / kQuadLanes;
+constexpr int kSteps = kScoreRowBytes / 16;
+constexpr int kLanePieces = kScorePieces / kQuadLanes;
 
 // Moving an e4m3 value's bits into an fp16 divides it by 2^8. This undoes it for both operands.
-constexpr float kProductScale = 65536.0F;
+constexpr float kUpconvertScale = 65536.0F;
 
-// Sixteen channels: bytes 0 and 2 of word i in pairs[2 i], bytes 1 and 3 in pairs[2 i + 1].
-struct WidePiece {
+// Sixteen channels as fp16: bytes 0 and 2 of word i are in pairs[2 i], bytes 1 and 3 in pairs[2 i + 1].
+struct Fp16Piece {
   uint32_t pairs[8];
 };
 
-// If any channel is NaN then so is the first, which makes the dot product NaN as well.
-__device__ __forceinline__ WidePiece widen(const uint4& piece) {
+// Converts e4m3 with integer instructions, since sm_80 has no conversion for it. If any channel is NaN then the first
+// becomes NaN, which makes the dot MMA NaN as well.
+__device__ __forceinline__ Fp16Piece upconvert(const uint4& piece) {
   constexpr uint32_t kSignAndMagnitude = 0xBF80BF80;
   const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
-  WidePiece wide;
+  Fp16Piece halves;
   uint32_t carries = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const uint32_t even = ptx::prmt<0xA280>(words[i]);
     const uint32_t odd = ptx::prmt<0xB391>(words[i]);
-    wide.pairs[2 * i] = (even << 7) & kSignAndMagnitude;
-    wide.pairs[2 * i + 1] = (odd << 7) & kSignAndMagnitude;
+    halves.pairs[2 * i] = (even << 7) & kSignAndMagnitude;
+    halves.pairs[2 * i + 1] = (odd << 7) & kSignAndMagnitude;
     carries |= (words[i] & 0x7F7F7F7F) + 0x01010101;
   }
-  if ((carries & 0x80808080) != 0) wide.pairs[0] = 0x7FFF;
-  return wide;
+  if ((carries & 0x80808080) != 0) halves.pairs[0] = 0x7FFF;
+  return halves;
 }
 
 constexpr int kWarps = 12;
-constexpr int kThreads = kWarps * gpu::kWarpSize;
-constexpr int kWarpKeys = gpu::kWarpSize;  // What a warp scores at a time.
-constexpr int kOctetHeads = 8;             // The columns of one mma.sync.
-constexpr int kMaxOctets = 24;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kWarpKeys = kWarpSize;  // The keys that a warp scores at a time.
+constexpr int kGroupHeads = 8;        // A head group is the N of one m16n8k16 MMA.
+constexpr int kMaxHeadGroups = 24;    // As many as fit in 99 KiB beside the key buffers, at 2 KiB each.
 
 struct Params {
-  gpu::ScoreJob job;
-  gpu::ScoreSchedule schedule;
-  Divisor row_octets;
+  ScoreJob job;
+  ScoreSchedule schedule;
+  Divisor row_head_groups;
 };
 
-// The whole block fills these at the start of each item.
+// The B operands of an item. The whole CTA fills them when the item starts.
 struct Queries {
-  uint4 fragments[kMaxOctets][kSteps / 2][gpu::kWarpSize];  // Two steps in each.
-  alignas(8) float weights[kMaxOctets * kOctetHeads];
-  Range candidates[kMaxOctets];
+  uint4 fragments[kMaxHeadGroups][kSteps / 2][kWarpSize];  // Two K steps in each.
+  alignas(8) float weights[kMaxHeadGroups * kGroupHeads];
+  Range candidates[kMaxHeadGroups];
 };
 
-// A warp's own. It holds the next keys while the present ones are in registers.
+// Each warp has one. The next keys arrive in it while the present ones are in registers.
 struct KeyBuffer {
-  alignas(128) uint8_t rows[kWarpKeys * gpu::kScoreRowBytes];
+  alignas(128) uint8_t rows[kWarpKeys * kScoreRowBytes];
   float scales[kWarpKeys];
 };
 
 struct Storage {
   Queries queries;
   KeyBuffer keys[kWarps];
-  gpu::BlockPlan<kThreads> plan;
+  CtaPlan<kThreads> plan;
 };
-static_assert(sizeof(Storage) <= 99 * 1024, "the most that a block gets on the smallest GPUs");
+static_assert(sizeof(Storage) <= 99 * 1024, "the most that a CTA gets on the smallest GPUs");
 
-// A warp's 32 keys in registers, widened once for all the rows that score them. Lane l has parts of the keys
-// l / 4 + 8 i, for i from 0 to 3.
+// A warp's 32 keys as A fragments, upconverted once for all the rows of an item. Lane l has parts of the keys l / 4 + 8
+// i, for i from 0 to 3.
 class WarpKeys {
  public:
   // The key whose sum a lane gets.
-  __device__ __forceinline__ static int own_key() {
-    return gpu::lane_index() / kQuadLanes + gpu::lane_index() % kQuadLanes * 8;
-  }
+  __device__ __forceinline__ static int own_key() { return lane_index() / kQuadLanes + lane_index() % kQuadLanes * 8; }
 
   __device__ __forceinline__ explicit WarpKeys(const KeyBuffer& buffer) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int piece = 0; piece < kLanePieces; ++piece) {
-        const int offset = gpu::swizzled_offset(gpu::lane_index() / kQuadLanes + 8 * i,
-                                                gpu::lane_index() % kQuadLanes * kLanePieces + piece);
-        const WidePiece wide = widen(*reinterpret_cast<const uint4*>(buffer.rows + offset));
+        const int offset =
+            swizzled_offset(lane_index() / kQuadLanes + 8 * i, lane_index() % kQuadLanes * kLanePieces + piece);
+        const Fp16Piece halves = upconvert(*reinterpret_cast<const uint4*>(buffer.rows + offset));
 #pragma unroll
         for (int pair = 0; pair < 8; ++pair)
-          fragments_[i / 2][4 * piece + pair / 2][pair % 2 * 2 + i % 2] = wide.pairs[pair];
+          fragments_[i / 2][4 * piece + pair / 2][pair % 2 * 2 + i % 2] = halves.pairs[pair];
       }
     }
   }
 
-  // The weighted sum over the heads in `octets`, for own_key.
-  __device__ __forceinline__ float sum_heads(const Queries& queries, Range octets) const {
+  // The weighted sum over the heads in `head_groups`, for own_key.
+  __device__ __forceinline__ float sum_heads(const Queries& queries, Range head_groups) const {
     float sums[4] = {};
 #pragma unroll 1
-    for (int octet = octets.begin; octet < octets.end; ++octet) {
-      float dots[4][2] = {};
+    for (int head_group = head_groups.begin; head_group < head_groups.end; ++head_group) {
+      float acc[4][2] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
-        const uint4 heads = queries.fragments[octet][step / 2][gpu::lane_index()];
-        multiply(dots, step, heads.x, heads.y);
-        multiply(dots, step + 1, heads.z, heads.w);
+        const uint4 heads = queries.fragments[head_group][step / 2][lane_index()];
+        multiply(acc, step, heads.x, heads.y);
+        multiply(acc, step + 1, heads.z, heads.w);
       }
       const float2 weights =
-          reinterpret_cast<const float2*>(queries.weights + octet * kOctetHeads)[gpu::lane_index() % kQuadLanes];
+          reinterpret_cast<const float2*>(queries.weights + head_group * kGroupHeads)[lane_index() % kQuadLanes];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        sums[i] = fmaf(weights.y, gpu::twice_relu(dots[i][1]), fmaf(weights.x, gpu::twice_relu(dots[i][0]), sums[i]));
+        sums[i] = fmaf(weights.y, twice_relu(acc[i][1]), fmaf(weights.x, twice_relu(acc[i][0]), sums[i]));
       }
     }
-    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * (kProductScale / 2);
+    return reduce_scatter(reduce_scatter(sums[0], sums[1], 1), reduce_scatter(sums[2], sums[3], 1), 2) *
+           (kUpconvertScale / 2);
   }
 
  private:
-  __device__ __forceinline__ void multiply(float (&dots)[4][2], int step, uint32_t even, uint32_t odd) const {
-    ptx::mma_m16n8k16<DType::kFloat16>(&dots[0][0], fragments_[0][step], even, odd);
-    ptx::mma_m16n8k16<DType::kFloat16>(&dots[2][0], fragments_[1][step], even, odd);
+  __device__ __forceinline__ void multiply(float (&acc)[4][2], int step, uint32_t even, uint32_t odd) const {
+    ptx::mma_m16n8k16<DType::kFloat16>(&acc[0][0], fragments_[0][step], even, odd);
+    ptx::mma_m16n8k16<DType::kFloat16>(&acc[2][0], fragments_[1][step], even, odd);
   }
 
   // Of two lanes `distance` apart, the lower gets the sum of their `first` and the upper that of their `second`.
-  __device__ __forceinline__ static float trade(float first, float second, int distance) {
-    const bool upper = (gpu::lane_index() & distance) != 0;
-    return (upper ? second : first) + __shfl_xor_sync(gpu::kAllLanes, upper ? first : second, distance);
+  __device__ __forceinline__ static float reduce_scatter(float first, float second, int distance) {
+    const bool upper = (lane_index() & distance) != 0;
+    return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
   }
 
   uint32_t fragments_[2][kSteps][4];
 };
 
 // Heads and channels that are not there become zeros.
-__device__ __forceinline__ void load_queries(const Params& params, const gpu::ScoreItem& item, Queries& queries) {
+__device__ __forceinline__ void load_queries(const Params& params, const ScoreItem& item, Queries& queries) {
   const ScoringView& scoring = params.job.scoring;
-  const int lane = gpu::lane_index();
-  const float poison = scoring.overruns(item.request) ? kNaN : 1.0F;
+  const int lane = lane_index();
+  const float nan_or_one = scoring.overruns(item.request) ? kNaN : 1.0F;
 #pragma unroll 1
-  for (int octet = gpu::warp_index(); octet < item.rows.size() * params.row_octets.value(); octet += kWarps) {
-    const int32_t row = item.rows.begin + params.row_octets.quotient(octet);
-    const int head = params.row_octets.remainder(octet) * kOctetHeads + lane / kQuadLanes;
+  for (int head_group = warp_index(); head_group < item.rows.size() * params.row_head_groups.value();
+       head_group += kWarps) {
+    const int32_t row = item.rows.begin + params.row_head_groups.quotient(head_group);
+    const int head = params.row_head_groups.remainder(head_group) * kGroupHeads + lane / kQuadLanes;
     const int first_piece = lane % kQuadLanes * kLanePieces;
-    const bool wanted = head < scoring.heads && first_piece * gpu::kPieceBytes < scoring.cache.layout.width();
+    const bool wanted = head < scoring.heads && first_piece * kPieceBytes < scoring.cache.layout.width();
     const auto* pieces = reinterpret_cast<const uint4*>(scoring.q.row(row, head)) + first_piece;
     const uint4 loaded[kLanePieces] = {wanted ? pieces[0] : uint4{}, wanted ? pieces[1] : uint4{}};
-    const float weight = head < scoring.heads ? scoring.weights.row(row)[head] * poison : 0.0F;
+    const float weight = head < scoring.heads ? scoring.weights.row(row)[head] * nan_or_one : 0.0F;
 #pragma unroll
     for (int piece = 0; piece < kLanePieces; ++piece) {
-      const auto [pairs] = widen(loaded[piece]);
-      queries.fragments[octet][2 * piece][lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-      queries.fragments[octet][2 * piece + 1][lane] = {pairs[4], pairs[5], pairs[6], pairs[7]};
+      const auto [pairs] = upconvert(loaded[piece]);
+      queries.fragments[head_group][2 * piece][lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      queries.fragments[head_group][2 * piece + 1][lane] = {pairs[4], pairs[5], pairs[6], pairs[7]};
     }
-    if (lane % kQuadLanes == 0) queries.weights[octet * kOctetHeads + lane / kQuadLanes] = weight;
+    if (lane % kQuadLanes == 0) queries.weights[head_group * kGroupHeads + lane / kQuadLanes] = weight;
   }
   if (const int token = static_cast<int>(threadIdx.x); token < item.rows.size()) {
-    queries.candidates[token] = gpu::ScoreSchedule::candidates(scoring, item.request, item.rows.begin + token);
+    queries.candidates[token] = ScoreSchedule::candidates(scoring, item.request, item.rows.begin + token);
   }
 }
 
 // Each lane has a column of its own, laid out as WarpKeys::own_key says.
-__device__ __forceinline__ void write_score(const gpu::ScoreJob& job, int32_t row, uint32_t column, float score) {
+__device__ __forceinline__ void write_score(const ScoreJob& job, int32_t row, uint32_t column, float score) {
   row -= job.target.rows.begin;
   if (column < job.columns) job.target.scores.row(row)[column] = score;
   if (job.target.maxima.data == nullptr) return;
-  const float largest = gpu::largest_of_lanes<kQuadLanes, gpu::kWarpSize>(gpu::largest_of_lanes<1, 2>(score));
-  if (column % gpu::kScoreBlock == 0 && column < job.columns) {
-    job.target.maxima.row(row)[column / gpu::kScoreBlock] = largest;
+  const float largest = max_over_lanes<kQuadLanes, kWarpSize>(max_over_lanes<1, 2>(score));
+  if (column % kScoreBlock == 0 && column < job.columns) {
+    job.target.maxima.row(row)[column / kScoreBlock] = largest;
   }
 }
 
-// The warps take runs of 32 keys by turns and never wait for each other between them. A run's pages are looked up two
-// turns ahead and its keys are copied one turn ahead.
-__device__ __forceinline__ void score_item(const Params& params, const gpu::ScoreItem& item, Storage& shared) {
-  constexpr uint32_t kTurnKeys = kWarps * kWarpKeys;
+// The warps take runs of 32 keys round-robin, with no barrier between runs. Each warp pipelines its own loads: it looks
+// up pages two iterations ahead, and copies keys one iteration ahead.
+__device__ __forceinline__ void score_item(const Params& params, const ScoreItem& item, Storage& shared) {
+  constexpr uint32_t kCtaKeys = kWarps * kWarpKeys;
   const CacheView& cache = params.job.scoring.cache;
-  KeyBuffer& buffer = shared.keys[gpu::warp_index()];
-  const uint32_t end = static_cast<uint32_t>(item.tiles.end) * gpu::kScoreTile;
+  KeyBuffer& buffer = shared.keys[warp_index()];
+  const uint32_t end = static_cast<uint32_t>(item.tiles.end) * kScoreTile;
   const auto look_up = [&](uint32_t run) {
-    return run < end ? cache.logical_entry(item.request.index, static_cast<int32_t>(run) + gpu::lane_index()) : Entry{};
+    return run < end ? cache.logical_entry(item.request.index, static_cast<int32_t>(run) + lane_index()) : Entry{};
   };
   const auto start_copy = [&](Entry entry) {
-    const uint32_t present =
-        gpu::copy_keys(cache, entry, gpu::shared_address(buffer.rows), gpu::shared_address(buffer.scales));
+    const uint32_t present = copy_keys(cache, entry, shared_address(buffer.rows), shared_address(buffer.scales));
     ptx::cp_async_commit();
     return (present >> WarpKeys::own_key() & 1) != 0;
   };
 
-  uint32_t run = item.tiles.begin * gpu::kScoreTile + gpu::warp_index() * kWarpKeys;
+  uint32_t run = item.tiles.begin * kScoreTile + warp_index() * kWarpKeys;
   bool next_present = run < end && start_copy(look_up(run));
-  Entry later = look_up(run + kTurnKeys);
+  Entry later = look_up(run + kCtaKeys);
   __syncthreads();
   load_queries(params, item, shared.queries);
   __syncthreads();
 #pragma unroll 1
-  for (; run < end; run += kTurnKeys) {
+  for (; run < end; run += kCtaKeys) {
     ptx::cp_async_wait<0>();
     __syncwarp();
     const WarpKeys keys(buffer);
     const float scale = buffer.scales[WarpKeys::own_key()];
     const bool present = next_present;
     __syncwarp();
-    if (run + kTurnKeys < end) next_present = start_copy(later);
-    later = look_up(run + 2 * kTurnKeys);
+    if (run + kCtaKeys < end) next_present = start_copy(later);
+    later = look_up(run + 2 * kCtaKeys);
     const uint32_t column = run + WarpKeys::own_key();
 #pragma unroll 1
     for (int token = 0; token < item.rows.size(); ++token) {
-      const int octets = params.row_octets.value();
-      const float score = keys.sum_heads(shared.queries, {token * octets, (token + 1) * octets}) * scale;
+      const int head_groups = params.row_head_groups.value();
+      const float score = keys.sum_heads(shared.queries, {token * head_groups, (token + 1) * head_groups}) * scale;
       const bool wanted = present && shared.queries.candidates[token].contains(static_cast<int32_t>(column));
       write_score(params.job, item.rows.begin + token, column, wanted ? score : -kInfinity);
     }
@@ -226,35 +224,36 @@ __device__ __forceinline__ void score_item(const Params& params, const gpu::Scor
 }
 
 __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constant__ Params params) {
-  auto& shared = gpu::shared_storage<Storage>();
+  auto& shared = shared_storage<Storage>();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  gpu::find_share(params.job.scoring, params.schedule, shared.plan);
-  params.schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const gpu::ScoreItem& item) {
+  find_share(params.job.scoring, params.schedule, shared.plan);
+  params.schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const ScoreItem& item) {
     score_item(params, item, shared);
     return true;
   });
-  if (params.job.fills_rest) gpu::fill_rest(params.job, gpu::warp_index(), kWarps);
+  if (params.job.fills_rest) fill_rest(params.job, warp_index(), kWarps);
 }
 
-Status run(const gpu::ScoreJob& job, const Launch& launch) {
-  constexpr int kLoadCost = 8;  // Loading a tile takes about as long as multiplying it by this many octets.
-  const int octets = ceil_div(job.scoring.heads, kOctetHeads);
-  const Params params{job, {job.target.rows, kMaxOctets / octets, {.row = octets, .load = kLoadCost}}, Divisor(octets)};
-  const gpu::Grid grid{dim3(gpu::device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
-  SPARSEMLA_TRY(gpu::launch_kernel<score_kernel>(launch, grid, params));
-  return gpu::hide_other_branches(job, launch);
+Status run_job(const ScoreJob& job, const Launch& launch) {
+  constexpr int kLoadCost = 8;  // An estimate: loading a tile takes as long as its MMAs for this many head groups.
+  const int head_groups = ceil_div(job.scoring.heads, kGroupHeads);
+  const Params params{job,
+                      {job.target.rows, kMaxHeadGroups / head_groups, {.row = head_groups, .load = kLoadCost}},
+                      Divisor(head_groups)};
+  const Grid grid{dim3(device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
+  SPARSEMLA_TRY(launch_kernel<score_kernel>(launch, grid, params));
+  return hide_other_branches(job, launch);
 }
 
 }  // namespace
-}  // namespace scores
 
-Status index_scores(const IndexScoresProblem& problem, const Launch& launch) {
-  return scores::run(gpu::ScoreJob::whole_matrix(problem), launch);
+Status run(const IndexScoresProblem& problem, const Launch& launch) {
+  return run_job(ScoreJob::whole_matrix(problem), launch);
 }
 
-Status score_rows(const ScoringView& scoring, const gpu::ScoreTarget& target, const Launch& launch) {
-  return scores::run(gpu::ScoreJob::candidates_only(scoring, target), launch);
+Status score_rows(const ScoringView& scoring, const ScoreTarget& target, const Launch& launch) {
+  return run_job(ScoreJob::candidates_only(scoring, target), launch);
 }
 
-}  // namespace sparsemla::gpu::sm80
+}  // namespace sparsemla::gpu::index_scores::sm80

@@ -1,4 +1,4 @@
-// The warpgroups that multiply key tiles by queries.
+// The consumer warpgroups, which multiply key tiles by queries and run the epilogue.
 #pragma once
 
 #include <cstdint>
@@ -14,26 +14,28 @@
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 
-namespace sparsemla::gpu::sm90::scores {
+namespace sparsemla::gpu::index_scores::sm90 {
 
 template <class Columns>
-using ScoreWriter = std::conditional_t<Columns::kTokenLanes == 1, PairWriter<Columns>, SingleWriter<Columns>>;
+using Epilogue =
+    std::conditional_t<Columns::kTokenLanes == 1, WholeTokenEpilogue<Columns>, SplitTokenEpilogue<Columns>>;
 
 __device__ __forceinline__ uint64_t opaque_descriptor(const void* tile) {
-  const uint64_t descriptor = ptx::swizzled_descriptor(gpu::shared_address(tile));
+  const uint64_t descriptor = ptx::swizzled_descriptor(shared_address(tile));
   return (descriptor & 0xFFFFFFFF00000000) | opaque_uniform(static_cast<uint32_t>(descriptor));
 }
 
-// The one turn on the tensor cores goes round the scorers, so that some sum heads while one multiplies.
-template <int kScorers>
-class Turns {
+// Makes the consumers issue their MMAs in round-robin order, so that some run the epilogue while one uses the tensor
+// cores. It is FlashAttention-3's ping-pong schedule, for two or three warpgroups.
+template <int kConsumers>
+class MmaOrderBarrier {
  public:
-  __device__ __forceinline__ explicit Turns(int scorer)
-      : own_(kFirstBarrier + scorer), next_(kFirstBarrier + (scorer + 1) % kScorers) {}
+  __device__ __forceinline__ explicit MmaOrderBarrier(int consumer)
+      : own_(kFirstBarrier + consumer), next_(kFirstBarrier + (consumer + 1) % kConsumers) {}
 
-  __device__ __forceinline__ void await() const { ptx::bar_sync<2 * kWarpgroupThreads>(own_); }
+  __device__ __forceinline__ void wait() const { ptx::bar_sync<2 * kWarpgroupThreads>(own_); }
 
-  __device__ __forceinline__ void pass() const { ptx::bar_arrive<2 * kWarpgroupThreads>(next_); }
+  __device__ __forceinline__ void arrive() const { ptx::bar_arrive<2 * kWarpgroupThreads>(next_); }
 
  private:
   static constexpr int kFirstBarrier = 2;
@@ -41,38 +43,38 @@ class Turns {
   int next_;
 };
 
-// If an item's rows fit one product, the scorers take its tiles by turns. If not, each has rows of its own and takes
-// every tile.
-template <class Shape, int kHeads>
-class Scorer {
+// If an item's rows fit one MMA, the consumers take its tiles round-robin. If not, each consumer has rows of its own
+// and takes every tile.
+template <class Config, int kHeads>
+class Consumer {
  public:
-  __device__ __forceinline__ Scorer(const Params& params, Storage<Shape>& shared, int index)
-      : params_(params), ring_(shared.ring), queries_(shared.queries), turns_(index), index_(index) {}
+  __device__ __forceinline__ Consumer(const Params& params, Storage<Config>& shared, int index)
+      : params_(params), stages_(shared.stages), queries_(shared.queries), mma_order_(index), index_(index) {}
 
-  __device__ __forceinline__ void score(const gpu::ScoreItem& item, Gate& gate) {
-    score_in_narrowest_product<max_of(kHeads, kMinColumns)>(item, gate);
+  __device__ __forceinline__ void score(const ScoreItem& item, Speculation& speculation) {
+    score_with_narrowest_mma<max_of(kHeads, kMinColumns)>(item, speculation);
   }
 
  private:
-  static constexpr int kMinColumns = 64;  // Narrower products take as long, since the keys must be read.
-  static constexpr int kScorers = Shape::kScorers;
-  using Ring = KeyRing<Shape::kStages>;
-  using AllScorers = gpu::NamedBarrier<1, Shape::kScorerThreads>;
+  static constexpr int kMinColumns = 64;  // A narrower MMA takes as long, since it must still read the keys.
+  static constexpr int kConsumers = Config::kConsumers;
+  using Stages = KeyStages<Config::kStages>;
+  using ConsumerBarrier = NamedBarrier<1, Config::kConsumerThreads>;
 
-  __device__ __forceinline__ void free_stage(gpu::PipelineState at, bool arrives) {
+  __device__ __forceinline__ void release_stage(PipelineState at, bool arrives) {
     __syncwarp();
-    if (arrives) ring_.barriers.empty[at.stage].arrive();
+    if (arrives) stages_.barriers.empty[at.stage].arrive();
   }
 
   template <int kColumns>
-  __device__ __forceinline__ void score_in_narrowest_product(const gpu::ScoreItem& item, Gate& gate) {
-    if constexpr (kColumns < Shape::kColumns) {
-      if (item.rows.size() * kHeads > kColumns) return score_in_narrowest_product<2 * kColumns>(item, gate);
+  __device__ __forceinline__ void score_with_narrowest_mma(const ScoreItem& item, Speculation& speculation) {
+    if constexpr (kColumns < Config::kColumns) {
+      if (item.rows.size() * kHeads > kColumns) return score_with_narrowest_mma<2 * kColumns>(item, speculation);
     }
-    score_tiles<Columns<kHeads, kColumns>>(item, gate);
+    score_tiles<Columns<kHeads, kColumns>>(item, speculation);
   }
 
-  // While the kernel before still runs. Each warpgroup takes one of the first rows.
+  // It may run before pdl_wait. Each warpgroup prefetches one of the first rows.
   __device__ __forceinline__ void prefetch_queries(Range rows) const {
     const ScoringView& scoring = params_.job.scoring;
     const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
@@ -84,105 +86,108 @@ class Scorer {
 
   // Heads and tokens that are not there become zeros.
   template <class Columns>
-  __device__ __forceinline__ void load_queries(const gpu::ScoreItem& item, int products, const Gate& gate) {
+  __device__ __forceinline__ void load_queries(const ScoreItem& item, int mmas, const Speculation& speculation) {
     const Range rows = item.rows;
     const ScoringView& scoring = params_.job.scoring;
     const int thread = static_cast<int>(threadIdx.x);
-    const int piece = thread % gpu::kScorePieces;
-    const bool in_width = piece * gpu::kPieceBytes < scoring.cache.layout.width();
+    const int piece = thread % kScorePieces;
+    const bool in_width = piece * kPieceBytes < scoring.cache.layout.width();
     prefetch_queries(rows);
-    gate.await_inputs();
-    AllScorers::sync();
+    speculation.wait_for_inputs();
+    ConsumerBarrier::sync();
 #pragma unroll 2
-    for (unsigned place = thread / gpu::kScorePieces; place < products * Columns::kCount;
-         place += Shape::kScorerThreads / gpu::kScorePieces) {
-      const int32_t row = rows.begin + place / kHeads;
-      const int head = place % kHeads;
+    for (unsigned flat_head = thread / kScorePieces; flat_head < mmas * Columns::kCount;
+         flat_head += Config::kConsumerThreads / kScorePieces) {
+      const int32_t row = rows.begin + flat_head / kHeads;
+      const int head = flat_head % kHeads;
       const bool wanted = row < rows.end && head < scoring.heads;
-      const int column = place - place % Columns::kCount + column_of(place % Columns::kCount, Columns::kCount);
-      ptx::cp_async<gpu::kPieceBytes>(gpu::shared_address(queries_.heads + gpu::swizzled_offset(column, piece)),
-                                      scoring.q.row(row, head) + piece * gpu::kPieceBytes, wanted && in_width);
+      const int column =
+          flat_head - flat_head % Columns::kCount + column_of(flat_head % Columns::kCount, Columns::kCount);
+      ptx::cp_async<kPieceBytes>(shared_address(queries_.heads + swizzled_offset(column, piece)),
+                                 scoring.q.row(row, head) + piece * kPieceBytes, wanted && in_width);
       if (piece == 0) {
-        ptx::cp_async<sizeof(float)>(gpu::shared_address(queries_.weights + place), scoring.weights.row(row) + head,
+        ptx::cp_async<sizeof(float)>(shared_address(queries_.weights + flat_head), scoring.weights.row(row) + head,
                                      wanted);
       }
     }
     ptx::cp_async_commit();
     if (thread < rows.size()) {
-      queries_.candidates[thread] = gpu::ScoreSchedule::candidates(scoring, item.request, rows.begin + thread);
+      queries_.candidates[thread] = ScoreSchedule::candidates(scoring, item.request, rows.begin + thread);
     }
     ptx::cp_async_wait<0>();
     ptx::fence_proxy_async();
-    AllScorers::sync();
+    ConsumerBarrier::sync();
   }
 
-  template <int kSums>
-  __device__ __forceinline__ void start_product(float (&dots)[kSums], uint32_t stage, uint64_t queries) {
-    const uint64_t keys = ptx::advance_descriptor(first_keys_, stage * sizeof(ring_.keys[0]));
-    ptx::pin_registers(dots);
+  template <int kAccRegisters>
+  __device__ __forceinline__ void issue_mma(float (&acc)[kAccRegisters], uint32_t stage, uint64_t queries) {
+    const uint64_t keys = ptx::advance_descriptor(first_keys_, stage * sizeof(stages_.keys[0]));
+    ptx::pin_registers(acc);
     ptx::wgmma_fence();
-    ptx::wgmma_e4m3<false>(dots, keys, queries);
+    ptx::wgmma_e4m3<false>(acc, keys, queries);
 #pragma unroll
-    for (int channel = ptx::kWgmmaE4m3K; channel < gpu::kScoreRowBytes; channel += ptx::kWgmmaE4m3K) {
-      ptx::wgmma_e4m3<true>(dots, ptx::advance_descriptor(keys, channel), ptx::advance_descriptor(queries, channel));
+    for (int channel = ptx::kWgmmaE4m3K; channel < kScoreRowBytes; channel += ptx::kWgmmaE4m3K) {
+      ptx::wgmma_e4m3<true>(acc, ptx::advance_descriptor(keys, channel), ptx::advance_descriptor(queries, channel));
     }
     ptx::wgmma_commit();
   }
 
   template <class Columns>
-  __device__ __forceinline__ void score_tiles(const gpu::ScoreItem& item, Gate& gate) {
-    const bool own_rows = Columns::kCount == Shape::kColumns && item.rows.size() > Columns::kTokens;
-    load_queries<Columns>(item, own_rows ? kScorers : 1, gate);
-    if (!gate.admits_item()) return;
+  __device__ __forceinline__ void score_tiles(const ScoreItem& item, Speculation& speculation) {
+    const bool own_rows = Columns::kCount == Config::kColumns && item.rows.size() > Columns::kTokens;
+    load_queries<Columns>(item, own_rows ? kConsumers : 1, speculation);
+    if (!speculation.confirm_item()) return;
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
-    const uint64_t queries = opaque_descriptor(queries_.heads + first_column * gpu::kScoreRowBytes);
+    const uint64_t queries = opaque_descriptor(queries_.heads + first_column * kScoreRowBytes);
     const int first_token = first_column / kHeads;
     HeadSums<Columns> heads(queries_.weights + first_column, params_.job.scoring.overruns(item.request));
-    const ScoreWriter<Columns> writer(params_.job, {item.rows.begin + first_token, item.rows.end},
-                                      queries_.candidates + first_token);
-    stream_tiles(item.tiles, own_rows, queries, heads, writer);
+    const Epilogue<Columns> epilogue(params_.job, {item.rows.begin + first_token, item.rows.end},
+                                     queries_.candidates + first_token);
+    mainloop(item.tiles, own_rows, queries, heads, epilogue);
   }
 
-  // A tile's scores are written while the next one is being multiplied.
+  // A tile's scores are stored while the next tile's MMA runs.
   template <class Columns>
-  __device__ __forceinline__ void stream_tiles(Range tiles, bool own_rows, uint64_t queries, HeadSums<Columns>& heads,
-                                               const ScoreWriter<Columns>& writer) {
-    float dots[2 * Columns::kSlots];
-    typename ScoreWriter<Columns>::Keys keys;
-    // The last scorer hands the first its turn, and whoever would be next at the end takes it out of play.
-    if (index_ == kScorers - 1) turns_.pass();
-    const auto step = static_cast<int>(opaque_uniform(own_rows ? 1 : kScorers));
-    // A stage expects an arrival for every scorer warp, so a warp that has it alone also arrives for the others.
-    const bool arrives = opaque(gpu::lane_index() < step ? 1 : 0) != 0;
+  __device__ __forceinline__ void mainloop(Range tiles, bool own_rows, uint64_t queries, HeadSums<Columns>& heads,
+                                           const Epilogue<Columns>& epilogue) {
+    float acc[2 * Columns::kLaneColumns];
+    typename Epilogue<Columns>::Keys keys;
+    // The last consumer lets the first one start. After the loop, the consumer that would be next takes the one arrival
+    // that is left over, so that the barriers are clear for the next item.
+    if (index_ == kConsumers - 1) mma_order_.arrive();
+    const auto step = static_cast<int>(opaque_uniform(own_rows ? 1 : kConsumers));
+    // A stage expects one arrival for every consumer warp. Where only one warpgroup reads it, its warps also arrive for
+    // those of the others.
+    const bool arrives = opaque(lane_index() < step ? 1 : 0) != 0;
     const int skipped = own_rows ? 0 : index_;
-    gpu::PipelineState at = Ring::position(tiles_done_ + skipped);
-    tiles_done_ = (tiles_done_ + tiles.size()) % (2 * Shape::kStages);
+    PipelineState at = Stages::position(tiles_done_ + skipped);
+    tiles_done_ = (tiles_done_ + tiles.size()) % (2 * Config::kStages);
 #pragma unroll 1
     for (int32_t tile = tiles.begin + skipped; tile < tiles.end; tile += step) {
-      ring_.barriers.consumer_wait(at);
-      if (!params_.mapped) ptx::fence_proxy_async();
-      turns_.await();
-      start_product(dots, at.stage, queries);
-      turns_.pass();
-      writer.write(heads.sums(), keys);
-      keys = writer.read_keys(ring_.notes[at.stage], tile);
+      stages_.barriers.consumer_wait(at);
+      if (!params_.uses_tma) ptx::fence_proxy_async();
+      mma_order_.wait();
+      issue_mma(acc, at.stage, queries);
+      mma_order_.arrive();
+      epilogue.write(heads.sums(), keys);
+      keys = epilogue.read_keys(stages_.meta[at.stage], tile);
       ptx::wgmma_wait<0>();
-      ptx::pin_registers(dots);
-      free_stage(at, arrives);
-      heads.reduce(dots);
-      Ring::advance(at, step);
+      ptx::pin_registers(acc);
+      release_stage(at, arrives);
+      heads.reduce(acc);
+      Stages::advance(at, step);
     }
-    writer.write(heads.sums(), keys);
-    if ((own_rows ? 0 : tiles.size() % kScorers) == index_) turns_.await();
+    epilogue.write(heads.sums(), keys);
+    if ((own_rows ? 0 : tiles.size() % kConsumers) == index_) mma_order_.wait();
   }
 
   const Params& params_;
-  Ring& ring_;
-  QueryTiles<kScorers * Shape::kColumns>& queries_;
-  uint64_t first_keys_ = opaque_descriptor(ring_.keys[0]);
-  Turns<kScorers> turns_;
+  Stages& stages_;
+  QueryTiles<kConsumers * Config::kColumns>& queries_;
+  uint64_t first_keys_ = opaque_descriptor(stages_.keys[0]);
+  MmaOrderBarrier<kConsumers> mma_order_;
   int index_;
-  uint32_t tiles_done_ = 0;  // Modulo two laps of the ring.
+  uint32_t tiles_done_ = 0;  // Modulo two passes over the stages, which gives the stage and the phase.
 };
 
-}  // namespace sparsemla::gpu::sm90::scores
+}  // namespace sparsemla::gpu::index_scores::sm90

@@ -9,9 +9,8 @@
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/ptx/registers.cuh"
-#include "backends/cuda/ptx/tma.cuh"
 
-namespace sparsemla::gpu::sm90::scores {
+namespace sparsemla::gpu::index_scores::sm90 {
 
 // A value for each of a lane's tokens and each of its two keys.
 template <class Columns>
@@ -19,25 +18,27 @@ struct LaneValues {
   float of[Columns::kLaneTokens][2] = {};
 };
 
+// The weighted sum over heads of one lane's accumulators.
 template <class Columns>
 class HeadSums {
  public:
-  // `weights` are those of the product's tokens, in shared memory. With `poisoned` every sum is NaN.
-  __device__ __forceinline__ HeadSums(const float* weights, bool poisoned) {
-    const float half = poisoned ? kNaN : 0.5F;
-    const float* own = weights + threadIdx.x % kQuadLanes * Columns::kSlots;
+  // `weights` are those of the MMA's tokens, in shared memory. They are halved to make up for twice_relu. With
+  // `all_nan` every sum is NaN.
+  __device__ __forceinline__ HeadSums(const float* weights, bool all_nan) {
+    const float half = all_nan ? kNaN : 0.5F;
+    const float* own = weights + threadIdx.x % kQuadLanes * Columns::kLaneColumns;
 #pragma unroll
-    for (int slot = 0; slot < Columns::kSlots; slot += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(own + slot);
-      half_weights_[slot] = four.x * half;
-      half_weights_[slot + 1] = four.y * half;
-      half_weights_[slot + 2] = four.z * half;
-      half_weights_[slot + 3] = four.w * half;
+    for (int lane_column = 0; lane_column < Columns::kLaneColumns; lane_column += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(own + lane_column);
+      half_weights_[lane_column] = four.x * half;
+      half_weights_[lane_column + 1] = four.y * half;
+      half_weights_[lane_column + 2] = four.z * half;
+      half_weights_[lane_column + 3] = four.w * half;
     }
   }
 
-  // The part that needs the accumulators, and so holds up the next product.
-  __device__ __forceinline__ void reduce(const float (&dots)[2 * Columns::kSlots]) {
+  // The part of the epilogue that reads the accumulators, and so delays this warpgroup's next MMA.
+  __device__ __forceinline__ void reduce(const float (&acc)[2 * Columns::kLaneColumns]) {
     constexpr int kQuarters = Columns::kLaneQuarters;
 #pragma unroll
     for (int token = 0; token < Columns::kLaneTokens; ++token) {
@@ -46,11 +47,11 @@ class HeadSums {
       for (int head = 0; head < Columns::kQuarterHeads; ++head) {
 #pragma unroll
         for (int quarter = 0; quarter < kQuarters; ++quarter) {
-          const int slot = (token * kQuarters + quarter) * Columns::kQuarterHeads + head;
+          const int lane_column = (token * kQuarters + quarter) * Columns::kQuarterHeads + head;
 #pragma unroll
           for (int key = 0; key < 2; ++key) {
             float& sum = quarters[key][quarter];
-            sum = fmaf(half_weights_[slot], gpu::twice_relu(dots[register_of(slot, key)]), sum);
+            sum = fmaf(half_weights_[lane_column], twice_relu(acc[register_of(lane_column, key)]), sum);
           }
         }
       }
@@ -72,88 +73,91 @@ class HeadSums {
     }
   }
 
-  float half_weights_[Columns::kSlots];
+  float half_weights_[Columns::kLaneColumns];
   LaneValues<Columns> sums_;
 };
 
-// A warp has one block of a tile's keys, and a quad two of those, this far apart.
+// In the accumulator a warp has 16 of a tile's keys, which is one score block. A quad has two of those, this far apart.
 inline constexpr int kKeyDistance = 8;
 
-__device__ __forceinline__ uint32_t own_block() { return threadIdx.x % kWarpgroupThreads / gpu::kWarpSize; }
+__device__ __forceinline__ uint32_t own_block() { return threadIdx.x % kWarpgroupThreads / kWarpSize; }
 
 __device__ __forceinline__ uint32_t first_key_of_quad() {
-  return own_block() * gpu::kScoreBlock + gpu::lane_index() / kQuadLanes;
+  return own_block() * kScoreBlock + lane_index() / kQuadLanes;
 }
 
-// What a lane keeps of a tile once its stage is freed. The default lies past every row's end.
+// What a lane keeps of a tile once its stage is released. The default lies past every row's end, so that the first
+// iteration of the mainloop stores nothing.
 template <int kKeys>
 struct LaneKeys {
   uint32_t column = 1U << 31;  // Of the first key.
   uint32_t present = 0;        // A bit for each key of the block.
   float scales[kKeys] = {};
 
-  __device__ __forceinline__ static LaneKeys read(const TileNote& note, int32_t tile, uint32_t block, uint32_t first) {
-    LaneKeys keys{tile * gpu::kScoreTile + first, reinterpret_cast<const uint16_t*>(&note.present)[block]};
+  __device__ __forceinline__ static LaneKeys read(const TileMeta& meta, int32_t tile, uint32_t block, uint32_t first) {
+    LaneKeys keys{tile * kScoreTile + first, reinterpret_cast<const uint16_t*>(&meta.present)[block]};
 #pragma unroll
-    for (int key = 0; key < kKeys; ++key) keys.scales[key] = note.scales[first + key * kKeyDistance];
+    for (int key = 0; key < kKeys; ++key) keys.scales[key] = meta.scales[first + key * kKeyDistance];
     return keys;
   }
 };
 
-// The compiler would rather work a value out again at every tile than keep it in a register. It cannot repeat a
-// shuffle, which takes the whole warp.
+// nvcc 13.0 would rather recompute such a value for every tile than keep it in a register. It cannot recompute the
+// result of a shuffle, so a shuffle from the lane itself pins the value.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
-  return __shfl_sync(gpu::kAllLanes, value, static_cast<int>(threadIdx.x));
+  return __shfl_sync(kAllLanes, value, static_cast<int>(threadIdx.x));
 }
 
 // The same for a value that all lanes share, which stays in a uniform register.
-__device__ __forceinline__ uint32_t opaque_uniform(uint32_t value) { return __reduce_max_sync(gpu::kAllLanes, value); }
+__device__ __forceinline__ uint32_t opaque_uniform(uint32_t value) { return __reduce_max_sync(kAllLanes, value); }
 
 __device__ __forceinline__ float* opaque(float* pointer) {
   ptx::make_opaque(pointer);
   return pointer;
 }
 
+// For MMAs in which two or four lanes share a token, as in decoding. They exchange partial sums so that each lane
+// finishes a single score.
 template <class Columns>
-class SingleWriter {
+class SplitTokenEpilogue {
  public:
   using Keys = LaneKeys<1>;
 
-  // `rows` begin with the product's tokens, whose `candidates` are in shared memory.
-  __device__ __forceinline__ SingleWriter(const gpu::ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
-    const int token = Columns::first_token(gpu::lane_index() % kQuadLanes);
-    const int token_lane = gpu::lane_index() % Columns::kTokenLanes;
+  // `rows` begin with the MMA's tokens, whose `candidates` are in shared memory.
+  __device__ __forceinline__ SplitTokenEpilogue(const ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
+    const int token = Columns::first_token(lane_index() % kQuadLanes);
+    const int token_lane = lane_index() % Columns::kTokenLanes;
     const int32_t row = rows.begin + token - job.target.rows.begin;
     scores_ = opaque(job.target.scores.row(row));
     maxima_ = opaque(job.target.maxima.row(row));
     candidates_ = candidates[token];
     takes_second_ = opaque(token_lane % 2) != 0;
     key_ = opaque(first_key_of_quad() + token_lane % 2 * kKeyDistance);
-    key_bit_ = opaque(1U << key_ % gpu::kScoreBlock);
+    key_bit_ = opaque(1U << key_ % kScoreBlock);
     score_columns_ = opaque(token_lane < 2 && token < rows.size() ? job.columns : 0);
-    maximum_columns_ = opaque(key_ % gpu::kScoreBlock == 0 ? score_columns_ : 0);
+    maximum_columns_ = opaque(key_ % kScoreBlock == 0 ? score_columns_ : 0);
   }
 
-  __device__ __forceinline__ Keys read_keys(const TileNote& note, int32_t tile) const {
-    return Keys::read(note, tile, block_, key_);
+  __device__ __forceinline__ Keys read_keys(const TileMeta& meta, int32_t tile) const {
+    return Keys::read(meta, tile, block_, key_);
   }
 
   __device__ __forceinline__ void write(const LaneValues<Columns>& sums, const Keys& keys) const {
     const auto [first, second] = sums.of[0];
-    float total = (takes_second_ ? second : first) + __shfl_xor_sync(gpu::kAllLanes, takes_second_ ? first : second, 1);
-    if constexpr (Columns::kTokenLanes == 4) total += __shfl_xor_sync(gpu::kAllLanes, total, 2);
+    float total = (takes_second_ ? second : first) + __shfl_xor_sync(kAllLanes, takes_second_ ? first : second, 1);
+    if constexpr (Columns::kTokenLanes == 4) total += __shfl_xor_sync(kAllLanes, total, 2);
     const bool wanted = (keys.present & key_bit_) != 0 && candidates_.contains(static_cast<int32_t>(keys.column));
     const float score = wanted ? total * keys.scales[0] : -kInfinity;
     const bool stores = keys.column < score_columns_;
     if (job_.target.maxima.data == nullptr) return ptx::store_if(stores, scores_ + keys.column, score);
     store_by_policy_if(stores, scores_ + keys.column, score);
-    const float of_pair = fmaxf(score, __shfl_xor_sync(gpu::kAllLanes, score, 1));
-    store_by_policy_if(keys.column < maximum_columns_, maxima_ + keys.column / gpu::kScoreBlock,
-                       gpu::largest_of_lanes<kQuadLanes, gpu::kWarpSize>(of_pair));
+    const float of_pair = fmaxf(score, __shfl_xor_sync(kAllLanes, score, 1));
+    store_by_policy_if(keys.column < maximum_columns_, maxima_ + keys.column / kScoreBlock,
+                       max_over_lanes<kQuadLanes, kWarpSize>(of_pair));
   }
 
  private:
-  __device__ __forceinline__ static uint64_t policy_for(const gpu::ScoreTarget& target) {
+  __device__ __forceinline__ static uint64_t policy_for(const ScoreTarget& target) {
     const uint64_t held = ptx::l2_evict_last();
     return target.holds_in_l2 ? held : ptx::l2_policy(true);
   }
@@ -162,39 +166,40 @@ class SingleWriter {
     ptx::store_if(condition, to, value, policy_for(job_.target));
   }
 
-  const gpu::ScoreJob& job_;
-  float* scores_;  // The rows of the lane's token.
+  const ScoreJob& job_;
+  float* scores_;  // The output rows of the lane's token.
   float* maxima_;
   Range candidates_;
   bool takes_second_;  // Of its quad's keys.
   uint32_t block_ = opaque_uniform(own_block());
   uint32_t key_;
   uint32_t key_bit_;
-  uint32_t score_columns_;  // How many of each this lane may store: all or none.
+  uint32_t score_columns_;  // How many columns of each matrix this lane may store: all or none.
   uint32_t maximum_columns_;
 };
 
+// For MMAs in which each lane has all heads of its tokens. It finishes their scores for both its keys.
 template <class Columns>
-class PairWriter {
+class WholeTokenEpilogue {
  public:
   using Keys = LaneKeys<2>;
 
-  // `rows` begin with the product's tokens, whose `candidates` are in shared memory.
-  __device__ __forceinline__ PairWriter(const gpu::ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
-    const int first_token = Columns::first_token(gpu::lane_index() % kQuadLanes);
+  // `rows` begin with the MMA's tokens, whose `candidates` are in shared memory.
+  __device__ __forceinline__ WholeTokenEpilogue(const ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
+    const int first_token = Columns::first_token(lane_index() % kQuadLanes);
     live_tokens_ = rows.size() - first_token;
     candidates_ = candidates + first_token;
     const int32_t row = rows.begin + first_token - job.target.rows.begin;
     scores_ = opaque(job.target.scores.row(row));
     maxima_ = opaque(job.target.maxima.row(row + maximum_token()));
     const Range own =
-        gpu::lane_index() < min(rows.size(), Columns::kTokens) ? candidates[gpu::lane_index()] : Range{0, INT32_MAX};
-    common_.begin = __reduce_max_sync(gpu::kAllLanes, own.begin);
-    common_.end = __reduce_min_sync(gpu::kAllLanes, own.end) - kKeyDistance;
+        lane_index() < min(rows.size(), Columns::kTokens) ? candidates[lane_index()] : Range{0, INT32_MAX};
+    common_.begin = __reduce_max_sync(kAllLanes, own.begin);
+    common_.end = __reduce_min_sync(kAllLanes, own.end) - kKeyDistance;
   }
 
-  __device__ __forceinline__ Keys read_keys(const TileNote& note, int32_t tile) const {
-    return Keys::read(note, tile, own_block(), first_key_of_quad());
+  __device__ __forceinline__ Keys read_keys(const TileMeta& meta, int32_t tile) const {
+    return Keys::read(meta, tile, own_block(), first_key_of_quad());
   }
 
   __device__ __forceinline__ void write(LaneValues<Columns> values, const Keys& keys) const {
@@ -204,7 +209,7 @@ class PairWriter {
       pair[1] *= keys.scales[1];
     }
     const bool all_wanted = keys.present == 0xFFFF && common_.contains(static_cast<int32_t>(keys.column));
-    if (!__all_sync(gpu::kAllLanes, all_wanted)) pad_unwanted(values, keys);
+    if (!__all_sync(kAllLanes, all_wanted)) pad_unwanted(values, keys);
     float* out = scores_ + keys.column;
 #pragma unroll
     for (int token = 0; token < kTokens; ++token, out += job_.target.scores.stride) {
@@ -219,7 +224,7 @@ class PairWriter {
   static constexpr int kTokens = Columns::kLaneTokens;
 
   // The token whose block maximum ends up in this lane.
-  __device__ __forceinline__ static int maximum_token() { return gpu::lane_index() / kQuadLanes % kTokens; }
+  __device__ __forceinline__ static int maximum_token() { return lane_index() / kQuadLanes % kTokens; }
 
   __device__ __forceinline__ void pad_unwanted(LaneValues<Columns>& values, const Keys& keys) const {
 #pragma unroll
@@ -228,14 +233,15 @@ class PairWriter {
 #pragma unroll
       for (int key = 0; key < 2; ++key) {
         const uint32_t column = keys.column + key * kKeyDistance;
-        const bool present = (keys.present >> (column % gpu::kScoreBlock) & 1) != 0;
+        const bool present = (keys.present >> (column % kScoreBlock) & 1) != 0;
         const bool inside = column - candidates.begin < static_cast<uint32_t>(candidates.end - candidates.begin);
         values.of[token][key] = present && inside ? values.of[token][key] : -kInfinity;
       }
     }
   }
 
-  // While a lane has several tokens, each shuffle trades half of them, so that all share one ladder of shuffles.
+  // A transposing reduction: at each step a lane gives away half of its tokens and reduces the other half. That takes
+  // fewer shuffles than a reduction for each token.
   __device__ __forceinline__ void write_maxima(const LaneValues<Columns>& values, uint32_t column) const {
     float largest[kTokens];
 #pragma unroll
@@ -247,20 +253,20 @@ class PairWriter {
       for (int token = 0; token < kTokens; token += 2 * step) {
         const float kept = upper ? largest[token + step] : largest[token];
         const float given = upper ? largest[token] : largest[token + step];
-        largest[token] = fmaxf(kept, __shfl_xor_sync(gpu::kAllLanes, given, step * kQuadLanes));
+        largest[token] = fmaxf(kept, __shfl_xor_sync(kAllLanes, given, step * kQuadLanes));
       }
     }
-    const float maximum = gpu::largest_of_lanes<kTokens * kQuadLanes, gpu::kWarpSize>(largest[0]);
-    const bool stores = gpu::lane_index() / kQuadLanes < min(live_tokens_, kTokens);
-    ptx::store_if(stores && column < job_.columns, maxima_ + column / gpu::kScoreBlock, maximum);
+    const float maximum = max_over_lanes<kTokens * kQuadLanes, kWarpSize>(largest[0]);
+    const bool stores = lane_index() / kQuadLanes < min(live_tokens_, kTokens);
+    ptx::store_if(stores && column < job_.columns, maxima_ + column / kScoreBlock, maximum);
   }
 
-  const gpu::ScoreJob& job_;
+  const ScoreJob& job_;
   const Range* candidates_;
   float* scores_;        // The row of the lane's first token.
   float* maxima_;        // The row of its maximum_token.
   int32_t live_tokens_;  // How many of its tokens this lane stores, if positive.
-  Range common_;         // Where a lane's first key may be if both are candidates of all the product's tokens.
+  Range common_;         // If a lane's first key is in here, both its keys are candidates of all the MMA's tokens.
 };
 
-}  // namespace sparsemla::gpu::sm90::scores
+}  // namespace sparsemla::gpu::index_scores::sm90

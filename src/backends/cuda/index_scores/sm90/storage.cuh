@@ -14,50 +14,52 @@
 #include "backends/cuda/ptx/wgmma.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
-namespace sparsemla::gpu::sm90::scores {
+namespace sparsemla::gpu::index_scores::sm90 {
 
-inline constexpr int kWarpgroupWarps = kWarpgroupThreads / gpu::kWarpSize;
-inline constexpr int kLoaderWarps = kWarpgroupWarps - 1;
+inline constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpSize;
+inline constexpr int kProducerWarps = kWarpgroupWarps - 1;
 inline constexpr int kMinHeads = 16;
 
-// A block has some warpgroups that score, and one more in which three warps load keys and one plans.
-template <int kScorerGroups, int kProductColumns, int kRingStages, int kRegisters>
-struct Shape {
-  static constexpr int kScorers = kScorerGroups;
-  static constexpr int kColumns = kProductColumns;  // Of the widest product.
-  static constexpr int kStages = kRingStages;
-  static constexpr int kScorerRegisters = kRegisters;
-  static constexpr int kLoaderRegisters = 56;
-  static constexpr int kScorerWarps = kScorers * kWarpgroupWarps;
-  static constexpr int kScorerThreads = kScorers * kWarpgroupThreads;
-  static constexpr int kThreads = kScorerThreads + kWarpgroupThreads;
+// A CTA has consumer warpgroups, and one more warpgroup with three producer warps and a scheduler warp. The registers
+// that setmaxnreg gives all warpgroups must add up to at most 65536 / 128 = 512 a thread.
+template <int kConsumerWarpgroups, int kMmaColumns, int kPipelineStages, int kRegisters>
+struct Config {
+  static constexpr int kConsumers = kConsumerWarpgroups;
+  static constexpr int kColumns = kMmaColumns;  // Of the widest MMA.
+  static constexpr int kStages = kPipelineStages;
+  static constexpr int kConsumerRegisters = kRegisters;
+  static constexpr int kProducerRegisters = 56;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
+  static constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
-  // A barrier tells only its last two phases apart, so warps that take stages by turns must keep to the same ones.
-  static_assert(kStages % kScorers == 0 && kStages % kLoaderWarps == 0);
+  // An mbarrier tells only its last two phases apart, so warps that take stages round-robin must get the same stages on
+  // every pass.
+  static_assert(kStages % kConsumers == 0 && kStages % kProducerWarps == 0);
 };
 
-// For decode, where a tile is little work and a third scorer hides its latency.
-using Narrow = Shape<3, 128, 9, 152>;
-// For drafts and prefill, where wide products spread each tile's overhead over more rows.
-using Wide = Shape<2, 256, 12, 224>;
+// For decode, where a tile is little work and a third consumer hides its latency. 3 * 152 + 56 = 512 registers.
+using NarrowConfig = Config<3, 128, 9, 152>;
+// For drafts and prefill, where wide MMAs spread each tile's overhead over more rows. 2 * 224 + 56 = 504 registers.
+using WideConfig = Config<2, 256, 12, 224>;
 
 struct Params {
   CUtensorMap key_map;
-  bool mapped = false;         // Whether TMA loads the keys.
-  int32_t table_prefetch = 0;  // How many of the page table's ids the first blocks bring into L2.
-  gpu::ScoreJob job;
-  gpu::ScoreSchedule schedule;
+  bool uses_tma = false;       // Whether TMA loads the keys.
+  int32_t table_prefetch = 0;  // How many of the page table's ids the first CTAs prefetch into L2.
+  ScoreJob job;
+  ScoreSchedule schedule;
 };
 
-// The planner posts the items after the plan's first, then one without tiles. Every loader and scorer warp reads them
-// all.
+// The scheduler warp pushes the items that follow the plan's first, then one without tiles to mark the end. Every
+// producer and consumer warp reads them all.
 class ItemQueue {
  public:
   __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
 
   // By one warp.
-  __device__ __forceinline__ void post(gpu::PipelineState& at, const gpu::ScoreItem& item) {
-    if (gpu::lane_index() == 0) {
+  __device__ __forceinline__ void push(PipelineState& at, const ScoreItem& item) {
+    if (lane_index() == 0) {
       barriers_.producer_acquire(at);
       items_[at.stage] = item;
       barriers_.full[at.stage].arrive();
@@ -68,8 +70,8 @@ class ItemQueue {
 
   // Visits `item` first, unless it has no tiles.
   template <class Visit>
-  __device__ __forceinline__ void for_each(gpu::ScoreItem item, Visit visit) {
-    for (gpu::PipelineState at;; at.advance(kDepth)) {
+  __device__ __forceinline__ void for_each(ScoreItem item, Visit visit) {
+    for (PipelineState at;; at.advance(kDepth)) {
       if (!item.tiles.empty()) visit(item);
       barriers_.consumer_wait(at);
       item = items_[at.stage];
@@ -80,106 +82,108 @@ class ItemQueue {
 
  private:
   static constexpr int kDepth = 8;
-  alignas(16) gpu::ScoreItem items_[kDepth];
-  gpu::Pipeline<kDepth> barriers_;
+  alignas(16) ScoreItem items_[kDepth];
+  Pipeline<kDepth> barriers_;
 };
 
-// The planner's word on whether the plan fits the batch as earlier kernels left it.
-class Verdict {
+// Tells the other warps whether the plan, which was made before pdl_wait, still fits the batch (see scheduler.cuh).
+class PlanCheck {
  public:
-  __device__ __forceinline__ void init() { given_.init(1); }
+  __device__ __forceinline__ void init() { published_.init(1); }
 
   // By one thread.
-  __device__ __forceinline__ void give(bool holds) {
-    holds_ = holds;
-    given_.arrive();
+  __device__ __forceinline__ void publish(bool valid) {
+    valid_ = valid;
+    published_.arrive();
   }
 
-  __device__ __forceinline__ bool await() const {
-    given_.wait(0);
-    return holds_;
+  __device__ __forceinline__ bool wait() const {
+    published_.wait(0);
+    return valid_;
   }
 
  private:
-  gpu::Mbarrier given_;
-  bool holds_;
+  Mbarrier published_;
+  bool valid_;
 };
 
-// Lets one warp work on the plan's first item as far as it can before the verdict.
-class Gate {
+// One warp's speculative start on the plan's first item. It may load, but must leave no trace until the PlanCheck is
+// known. From the second item on, these calls do nothing.
+class Speculation {
  public:
-  __device__ __forceinline__ explicit Gate(const Verdict& verdict) : verdict_(verdict) {}
+  __device__ __forceinline__ explicit Speculation(const PlanCheck& plan_check) : check_(plan_check) {}
 
-  // Comes before an item's first read of global memory.
-  __device__ __forceinline__ void await_inputs() const {
-    if (passed_) return;
+  // Call it before an item's first read of global memory.
+  __device__ __forceinline__ void wait_for_inputs() const {
+    if (ended_) return;
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
   }
 
-  // Comes before an item's first lasting effect. If it is false, the item is dropped.
-  __device__ __forceinline__ bool admits_item() {
-    if (passed_) return true;
-    passed_ = true;
-    return verdict_.await();
+  // Call it before an item's first store or pipeline operation. If it returns false, drop the item.
+  __device__ __forceinline__ bool confirm_item() {
+    if (ended_) return true;
+    ended_ = true;
+    return check_.wait();
   }
 
-  __device__ __forceinline__ void pass_without_item() {
-    await_inputs();
-    admits_item();
+  __device__ __forceinline__ void end_without_item() {
+    wait_for_inputs();
+    confirm_item();
   }
 
  private:
-  const Verdict& verdict_;
-  bool passed_ = false;
+  const PlanCheck& check_;
+  bool ended_ = false;
 };
 
-// What comes with a tile's keys.
-struct alignas(16) TileNote {
-  float scales[gpu::kScoreTile];
-  uint64_t present;  // A bit for each key that is not in a hole.
+// What a stage holds besides a tile's keys.
+struct alignas(16) TileMeta {
+  float scales[kScoreTile];
+  uint64_t present;  // A bit for each key whose page exists.
 };
 
-// The loaders fill a stage for each tile, in order. The scorers that multiply a tile await its stage and free it.
+// The producers fill one stage for each tile, in order. The consumers that multiply a tile wait for its stage and
+// release it.
 template <int kStages>
-struct KeyRing {
-  __device__ __forceinline__ static gpu::PipelineState position(uint32_t tiles) {
+struct KeyStages {
+  __device__ __forceinline__ static PipelineState position(uint32_t tiles) {
     return {tiles % kStages, tiles / kStages % 2};
   }
 
-  __device__ __forceinline__ static void advance(gpu::PipelineState& at, uint32_t tiles) {
+  __device__ __forceinline__ static void advance(PipelineState& at, uint32_t tiles) {
     at.stage += tiles;
     if (at.stage >= kStages) at = {at.stage - kStages, at.phase ^ 1};
   }
 
-  alignas(1024) uint8_t keys[kStages][gpu::kScoreTile * gpu::kScoreRowBytes];
-  TileNote notes[kStages];
-  gpu::Pipeline<kStages> barriers;
+  alignas(1024) uint8_t keys[kStages][kScoreTile * kScoreRowBytes];
+  TileMeta meta[kStages];
+  Pipeline<kStages> barriers;
 };
 
-// The scorers load these for themselves at the start of each item.
+// The B operands and weights of an item. The consumers load them when the item starts.
 template <int kColumns>
 struct QueryTiles {
-  alignas(1024) uint8_t heads[kColumns * gpu::kScoreRowBytes];
+  alignas(1024) uint8_t heads[kColumns * kScoreRowBytes];
   alignas(16) float weights[kColumns];
   Range candidates[kColumns / kMinHeads];
 };
 
-// What a plan was made from.
+// The values of a request that the plan was made from.
 struct RequestCopy {
   int32_t first_row;
   int32_t end_row;
   int32_t length;
 };
 
-template <class Shape>
+template <class Config>
 struct Storage {
-  QueryTiles<Shape::kScorers * Shape::kColumns> queries;
-  KeyRing<Shape::kStages> ring;
+  QueryTiles<Config::kConsumers * Config::kColumns> queries;
+  KeyStages<Config::kStages> stages;
   ItemQueue items;
-  gpu::BlockPlan<Shape::kScorerThreads> plan;
-  RequestCopy requests[Shape::kScorerThreads];
-  Verdict verdict;
+  CtaPlan<Config::kConsumerThreads> plan;
+  RequestCopy requests[Config::kConsumerThreads];
+  PlanCheck plan_check;
 };
 
-}  // namespace sparsemla::gpu::sm90::scores
+}  // namespace sparsemla::gpu::index_scores::sm90
