@@ -43,4 +43,12 @@ __device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high = 0) {
   return bytes;
 }
 
+// Two permutations of one word.
+template <int kFirstSelector, int kSecondSelector>
+__device__ __forceinline__ void prmt_twice(uint32_t word, uint32_t& first, uint32_t& second) {
+  asm("prmt.b32 %0, %2, 0, %3; prmt.b32 %1, %2, 0, %4;"
+      : "=&r"(first), "=r"(second)
+      : "r"(word), "n"(kFirstSelector), "n"(kSecondSelector));
+}
+
 }  // namespace sparsemla::gpu::ptx

@@ -53,6 +53,17 @@ __device__ __forceinline__ void store_if(bool wanted, float* to, float value, ui
                : "memory");
 }
 
+// The same with a policy that is chosen by a branch. If that branch comes before the use of `wanted`, nvcc 13.0 repeats
+// the comparison behind `wanted` for this store instead of sharing it with others.
+template <class MakePolicy>
+__device__ __forceinline__ void store_with_policy_if(bool wanted, float* to, float value,
+                                                     const MakePolicy& make_policy) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.L2::cache_hint.f32 [%1], %2, %3; }"
+               :
+               : "r"(uint32_t{wanted}), "l"(to), "f"(value), "l"(make_policy())
+               : "memory");
+}
+
 // An atomic addition that nothing waits for.
 __device__ __forceinline__ void red_add(float4* to, float4 value) {
 #if __CUDA_ARCH__ >= 900

@@ -39,8 +39,9 @@ __device__ __forceinline__ Fp16Piece upconvert(const uint4& piece) {
   uint32_t carries = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint32_t even = ptx::prmt<0xA280>(words[i]);
-    const uint32_t odd = ptx::prmt<0xB391>(words[i]);
+    uint32_t even = 0;
+    uint32_t odd = 0;
+    ptx::prmt_twice<0xA280, 0xB391>(words[i], even, odd);  // Each byte, sign-extended to 16 bits.
     halves.pairs[2 * i] = (even << 7) & kSignAndMagnitude;
     halves.pairs[2 * i + 1] = (odd << 7) & kSignAndMagnitude;
     carries |= (words[i] & 0x7F7F7F7F) + 0x01010101;

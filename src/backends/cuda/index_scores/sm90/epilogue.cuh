@@ -163,7 +163,7 @@ class SplitTokenEpilogue {
   }
 
   __device__ __forceinline__ void store_by_policy_if(bool condition, float* to, float value) const {
-    ptx::store_if(condition, to, value, policy_for(job_.target));
+    ptx::store_with_policy_if(condition, to, value, [&] { return policy_for(job_.target); });
   }
 
   const ScoreJob& job_;
