@@ -16,8 +16,8 @@ struct Arch {
 
   // The kernels that are compiled for each generation apart.
   const attention::LayoutKernels* (*attention_kernels)(const Layout&);  // Null for a layout that it has none for.
-  Status (*index_scores)(const IndexScoresProblem&, const Launch&);
-  ScoreRows score_rows;
+  index_scores::LaunchScores launch_scores;
+  ScoreRows score_rows{launch_scores};
 };
 
 }  // namespace sparsemla::gpu

@@ -7,6 +7,7 @@
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/top_k/kernels.h"
+#include "backends/cuda/index_scores/dispatch.h"
 
 namespace sparsemla::gpu {
 
@@ -19,7 +20,7 @@ KernelTable make_kernel_table() {
       Kernel<AppendPooledProblem>{.run = cache::append_pooled},
       Kernel<ExpandPoolsProblem>{.run = cache::expand_pools},
 
-      Kernel<IndexScoresProblem>{.run = kArch.index_scores},
+      index_scores::kKernel<kArch>,
 
       top_k::kSelect<kArch>,
       top_k::kTopK<kArch>,

@@ -20,7 +20,17 @@ struct ScoreTarget {
   bool holds_in_l2 = false;  // A hint for a target with maxima: the next kernel will discard both matrices from L2.
 };
 
+namespace index_scores {
+struct ScoreJob;
+// What a GPU generation supplies: the launch of its score kernel.
+using LaunchScores = Status (*)(const ScoreJob&, const Launch&);
+}  // namespace index_scores
+
 // The kernel uses PDL: it waits for the previous kernel before it writes memory, and lets the next one start early.
-using ScoreRows = Status (*)(const ScoringView&, const ScoreTarget&, const Launch&);
+struct ScoreRows {
+  index_scores::LaunchScores launch_scores;
+
+  Status operator()(const ScoringView& scoring, const ScoreTarget& target, const Launch& launch) const;
+};
 
 }  // namespace sparsemla::gpu

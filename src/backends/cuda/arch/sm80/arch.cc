@@ -12,8 +12,7 @@ constexpr Arch kArch{
     .has_clusters = false,
     .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
-    .index_scores = index_scores::sm80::run,
-    .score_rows = index_scores::sm80::score_rows,
+    .launch_scores = index_scores::sm80::launch_scores,
 };
 
 }  // namespace

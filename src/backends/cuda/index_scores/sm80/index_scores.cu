@@ -11,7 +11,6 @@
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/mma.cuh"
-#include "core/status_macros.h"
 
 namespace sparsemla::gpu::index_scores::sm80 {
 namespace {
@@ -236,25 +235,16 @@ __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constan
   if (params.job.fills_rest) fill_rest(params.job, warp_index(), kWarps);
 }
 
-Status run_job(const ScoreJob& job, const Launch& launch) {
+}  // namespace
+
+Status launch_scores(const ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 8;  // An estimate: loading a tile takes as long as its MMAs for this many head groups.
   const int head_groups = ceil_div(job.scoring.heads, kGroupHeads);
   const Params params{job,
                       {job.target.rows, kMaxHeadGroups / head_groups, {.row = head_groups, .load = kLoadCost}},
                       Divisor(head_groups)};
   const Grid grid{dim3(device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
-  SPARSEMLA_TRY(launch_kernel<score_kernel>(launch, grid, params));
-  return hide_other_branches(job, launch);
-}
-
-}  // namespace
-
-Status run(const IndexScoresProblem& problem, const Launch& launch) {
-  return run_job(ScoreJob::whole_matrix(problem), launch);
-}
-
-Status score_rows(const ScoringView& scoring, const ScoreTarget& target, const Launch& launch) {
-  return run_job(ScoreJob::candidates_only(scoring, target), launch);
+  return launch_kernel<score_kernel>(launch, grid, params);
 }
 
 }  // namespace sparsemla::gpu::index_scores::sm80

@@ -1,6 +1,7 @@
 // Index scores on Hopper. docs/kernels/index_scores.md explains the design.
 #include <cstdint>
 
+#include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/sm90/consumer.cuh"
 #include "backends/cuda/index_scores/sm90/producer.cuh"
@@ -10,7 +11,6 @@
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/tensor_map.h"
-#include "core/status_macros.h"
 
 namespace sparsemla::gpu::index_scores::sm90 {
 namespace {
@@ -110,23 +110,14 @@ Status launch_config(const ScoreJob& job, const Launch& launch) {
   return launch_padded<Config, 128>(job, launch);
 }
 
+}  // namespace
+
 // Both kernels take any batch and give the same bits. The wide one is faster when requests have many rows.
-Status run_job(const ScoreJob& job, const Launch& launch) {
+Status launch_scores(const ScoreJob& job, const Launch& launch) {
   const ScoringView& scoring = job.scoring;
   const int64_t columns = int64_t{scoring.rows} * scoring.heads;
   const bool narrow = columns <= int64_t{scoring.batch.requests} * NarrowConfig::kColumns;
-  SPARSEMLA_TRY(narrow ? launch_config<NarrowConfig>(job, launch) : launch_config<WideConfig>(job, launch));
-  return hide_other_branches(job, launch);
-}
-
-}  // namespace
-
-Status run(const IndexScoresProblem& problem, const Launch& launch) {
-  return run_job(ScoreJob::whole_matrix(problem), launch);
-}
-
-Status score_rows(const ScoringView& scoring, const ScoreTarget& target, const Launch& launch) {
-  return run_job(ScoreJob::candidates_only(scoring, target), launch);
+  return narrow ? launch_config<NarrowConfig>(job, launch) : launch_config<WideConfig>(job, launch);
 }
 
 }  // namespace sparsemla::gpu::index_scores::sm90
