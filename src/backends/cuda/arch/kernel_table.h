@@ -4,9 +4,11 @@
 #include "backends/backend.h"
 #include "backends/cuda/arch/arch.h"
 #include "backends/cuda/attention/dispatch.h"
+#include "backends/cuda/attention/merge_attention.h"
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/top_k/kernels.h"
+#include "backends/cuda/cache/supports.h"
 #include "backends/cuda/index_scores/dispatch.h"
 
 namespace sparsemla::gpu {
@@ -14,10 +16,10 @@ namespace sparsemla::gpu {
 template <const Arch& kArch>
 KernelTable make_kernel_table() {
   return KernelTable{
-      Kernel<AppendProblem>{.run = cache::append},
-      Kernel<GatherProblem>{.run = cache::gather},
-      Kernel<QuantizeQueriesProblem>{.run = cache::quantize_queries},
-      Kernel<AppendPooledProblem>{.run = cache::append_pooled},
+      Kernel<AppendProblem>{.supports = cache::supports, .run = cache::append},
+      Kernel<GatherProblem>{.supports = cache::supports, .run = cache::gather},
+      Kernel<QuantizeQueriesProblem>{.supports = cache::supports, .run = cache::quantize_queries},
+      Kernel<AppendPooledProblem>{.supports = cache::supports, .run = cache::append_pooled},
       Kernel<ExpandPoolsProblem>{.run = cache::expand_pools},
 
       index_scores::kKernel<kArch>,
@@ -29,7 +31,7 @@ KernelTable make_kernel_table() {
       sampling::kSample<kArch>,
 
       attention::kKernel<kArch>,
-      Kernel<MergeAttentionProblem>{.run = attention::merge_attention},
+      Kernel<MergeAttentionProblem>{.supports = attention::can_merge, .run = attention::merge_attention},
       Kernel<TraceTreeProblem>{.run = attention::trace_tree},
   };
 }

@@ -75,8 +75,7 @@ Status launch_writer(const AppendProblem& problem, const Launch& launch) {
 template <DType kType, bool kAligned>
 Status launch_append(const AppendProblem& problem, const Launch& launch) {
   const Layout& layout = problem.cache.layout;
-  if (layout.width() <= kMaxGroupChannels)
-    return launch_writer<KeyWriter<kType, WideRuns<kType, kAligned>>>(problem, launch);
+  if (is_key(layout)) return launch_writer<KeyWriter<kType, WideRuns<kType, kAligned>>>(problem, launch);
   const bool grouped = layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
   if (grouped) return launch_writer<GroupWriter<kType, kAligned>>(problem, launch);
   return launch_writer<UniformWriter<kType, kAligned>>(problem, launch);

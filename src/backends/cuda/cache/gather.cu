@@ -2,14 +2,14 @@
 #include <algorithm>
 
 #include "backends/cuda/cache/kernels.h"
+#include "backends/cuda/cache/supports.h"
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/row_threads.cuh"
 
 namespace sparsemla::gpu::cache {
 namespace {
 
-// A thread stores 16 bytes of f32 at a time, next to its neighbour's.
-constexpr int kChannels = 4;
+constexpr int kChannels = kGatherChannels;
 
 __device__ __forceinline__ Chunk<kChannels> load_from_cache(const CacheView& cache, Entry entry, int32_t channel) {
   const auto& [quantized, plain, scales, value_width] = cache.layout;

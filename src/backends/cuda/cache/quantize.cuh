@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/cache/supports.h"
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/math.cuh"
@@ -15,8 +16,6 @@ namespace sparsemla::gpu::cache {
 
 // With this many channels a thread stores 16 bytes of e4m3.
 inline constexpr int kWideChunk = 16;
-inline constexpr int kMaxGroupChannels = 128;
-inline constexpr int kMinGroupChannels = 32;
 
 __device__ __forceinline__ float reciprocal_of_pow2(float power) {
   return __uint_as_float((254U << 23) - __float_as_uint(power));

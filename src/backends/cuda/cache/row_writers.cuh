@@ -2,13 +2,12 @@
 // must call it. With kAligned, the rows that are read and written start at multiples of 16 bytes.
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "backends/cuda/cache/addressing.cuh"
 #include "backends/cuda/cache/quantize.cuh"
-#include "formats/formats.h"
+#include "formats/layout.h"
 
 namespace sparsemla::gpu::cache {
 
@@ -52,30 +51,6 @@ struct Runs {
 // Two runs a thread halve the cost of its set-up for each byte, but two runs of f32 would take too many registers.
 template <DType kType, bool kAligned>
 using WideRuns = Runs<kWideChunk, kAligned && size_of(kType) == 2 ? 2 : 1, kAligned>;
-
-// What the writers take for granted.
-constexpr bool is_writable(const Layout& layout, CacheRole role) {
-  const auto& [quantized, plain, scales, value_width] = layout;
-  const int group = scales.group_channels;
-  const bool even_groups = std::has_single_bit(static_cast<unsigned>(group)) && group >= kMinGroupChannels &&
-                           group <= kMaxGroupChannels && quantized.channels % group == 0;
-  if (quantized.offset != 0 || plain.offset % 16 != 0) return false;
-  if (role == CacheRole::kIndexer) return even_groups && group == layout.width() && scales.type == ScaleType::kFloat32;
-  if (layout.width() != kMlaHead.value_width && layout.width() != kMlaHead.key_width) return false;
-  if (quantized.channels == 0) return plain.offset == 0;
-  if (scales.type == ScaleType::kWholeCache) return plain.channels == 0;
-  return even_groups && quantized.channels <= kMlaHead.value_width &&
-         (plain.channels == 0 || plain.dtype == DType::kBFloat16);
-}
-
-static_assert([] {
-  for (const FormatSpec& spec : formats::kAll) {
-    for (const FormatVariant& variant : spec.variants) {
-      if (variant.row_bytes > 0 && !is_writable(variant.layout, spec.role)) return false;
-    }
-  }
-  return true;
-}());
 
 // A thread's kRun channels of the rotary part, which follows the value. A thread past the row's end has none.
 template <DType kType, int kRun, bool kAligned>

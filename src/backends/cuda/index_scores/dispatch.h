@@ -3,6 +3,7 @@
 
 #include "backends/backend.h"
 #include "backends/cuda/arch/arch.h"
+#include "backends/cuda/index_scores/supports.h"
 
 namespace sparsemla::gpu::index_scores {
 
@@ -10,6 +11,7 @@ Status run(const IndexScoresProblem& problem, LaunchScores launch_scores, const 
 
 template <const Arch& kArch>
 inline constexpr Kernel<IndexScoresProblem> kKernel{
+    .supports = [](const IndexScoresProblem& problem) { return can_score(problem.scoring.cache.layout); },
     .run = [](const IndexScoresProblem& problem,
               const Launch& launch) { return run(problem, kArch.launch_scores, launch); },
 };

@@ -1,0 +1,101 @@
+// Which layouts the cache kernels take. Every call checks this, so only a refusal builds a string.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <string>
+
+#include "backends/backend.h"
+#include "core/status_macros.h"
+#include "formats/layout.h"
+
+namespace sparsemla::gpu::cache {
+
+// A scale group is spread over a power of two of lanes, which have up to 32 channels each.
+inline constexpr int kMinGroupChannels = 32;
+inline constexpr int kMaxGroupChannels = 128;
+
+// A thread of gather stores 16 bytes of f32 at a time, next to its neighbour's.
+inline constexpr int kGatherChannels = 4;
+
+inline Status refusal(const std::string& reason) { return {StatusCode::kUnsupported, reason}; }
+
+inline Status can_convert(const Layout& layout) {
+  const auto refuse = [](const Segment& segment) {
+    return refusal(std::string("it cannot convert elements of type ") + segment.type_name());
+  };
+  const auto& [quantized, plain, scales, value_width] = layout;
+  if (quantized.channels > 0 && quantized.dtype != DType::kFloat8E4M3) return refuse(quantized);
+  if (plain.channels > 0 && plain.dtype != DType::kBFloat16 && plain.dtype != DType::kFloat16) return refuse(plain);
+  return {};
+}
+
+inline Status can_quantize_group(int32_t channels) {
+  if (std::has_single_bit(static_cast<uint32_t>(channels)) && channels >= kMinGroupChannels &&
+      channels <= kMaxGroupChannels) {
+    return {};
+  }
+  return refusal("a scale covers " + std::to_string(channels) + " channels, but it needs a power of two from " +
+                 std::to_string(kMinGroupChannels) + " to " + std::to_string(kMaxGroupChannels));
+}
+
+// What KeyWriter takes for granted.
+inline Status can_write_key(const Layout& layout) {
+  SPARSEMLA_TRY(can_convert(layout));
+  const auto& [quantized, plain, scales, value_width] = layout;
+  if (quantized.offset != 0 || plain.channels > 0 || scales.type != ScaleType::kFloat32 ||
+      scales.group_channels != quantized.channels) {
+    return refusal("it writes only keys that start their row and have one f32 scale each");
+  }
+  return can_quantize_group(scales.group_channels);
+}
+
+// What UniformWriter and GroupWriter take for granted.
+inline Status can_write_latent(const Layout& layout) {
+  SPARSEMLA_TRY(can_convert(layout));
+  const auto& [quantized, plain, scales, value_width] = layout;
+  if (layout.width() != kMlaHead.value_width && layout.width() != kMlaHead.key_width) {
+    return refusal("entries have width " + std::to_string(layout.width()) + ", but it needs " +
+                   std::to_string(kMlaHead.value_width) + " or " + std::to_string(kMlaHead.key_width));
+  }
+  if ((quantized.channels > 0 ? quantized.offset : plain.offset) != 0 || plain.offset % 16 != 0) {
+    return refusal("it needs the first channel at the start of a row, and plain channels at a multiple of 16 bytes");
+  }
+  if (scales.type == ScaleType::kNone && quantized.channels == 0) return {};
+  if (scales.type == ScaleType::kWholeCache && plain.channels == 0) return {};
+  if (scales.type != ScaleType::kFloat32 && scales.type != ScaleType::kE8m0) {
+    return refusal("it needs an f32 or e8m0 scale for each group, or one scale for all channels of the cache");
+  }
+  SPARSEMLA_TRY(can_quantize_group(scales.group_channels));
+  if (quantized.channels % scales.group_channels != 0 || quantized.channels > kMlaHead.value_width ||
+      (plain.channels > 0 && plain.dtype != DType::kBFloat16)) {
+    return refusal("it needs whole scale groups within the first " + std::to_string(kMlaHead.value_width) +
+                   " channels, and bf16 for the other channels");
+  }
+  return {};
+}
+
+// Whether append uses KeyWriter.
+constexpr bool is_key(const Layout& layout) { return layout.width() <= kMaxGroupChannels; }
+
+inline Status supports(const AppendProblem& problem) {
+  const Layout& layout = problem.cache.layout;
+  return is_key(layout) ? can_write_key(layout) : can_write_latent(layout);
+}
+
+inline Status supports(const AppendPooledProblem& problem) { return can_write_key(problem.cache.layout); }
+
+inline Status supports(const QuantizeQueriesProblem& problem) { return can_quantize_group(problem.width); }
+
+inline Status supports(const GatherProblem& problem) {
+  SPARSEMLA_TRY(can_convert(problem.cache.layout));
+  const auto& [quantized, plain, scales, value_width] = problem.cache.layout;
+  if (quantized.channels % kGatherChannels != 0 || plain.channels % kGatherChannels != 0 ||
+      scales.group_channels % kGatherChannels != 0) {
+    return refusal("it needs quantised channels, plain channels and scale groups in multiples of " +
+                   std::to_string(kGatherChannels));
+  }
+  return {};
+}
+
+}  // namespace sparsemla::gpu::cache
