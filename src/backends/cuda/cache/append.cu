@@ -1,8 +1,8 @@
 // A CTA's address warp finds out where its rows go, while the workers load and convert them.
 #include "backends/cuda/cache/addressing.cuh"
 #include "backends/cuda/cache/kernels.h"
-#include "backends/cuda/cache/owners.h"
 #include "backends/cuda/cache/row_writers.cuh"
+#include "backends/cuda/primitives/request_lookup.h"
 
 namespace sparsemla::gpu::cache {
 namespace {
@@ -29,7 +29,7 @@ __device__ __forceinline__ Destination find_destination(const Params& params, in
   for (bool is_final = batch.requests == 0;; is_final = true) {
     Owner owner;
     if (batch.requests > 0) owner = find_owner(batch, row, guess, [](int32_t, int32_t first_row) { return first_row; });
-    EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.words.request(batch), row), row);
+    EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.request(batch), row), row);
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
     lookup.load();

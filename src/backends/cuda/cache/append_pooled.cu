@@ -143,8 +143,8 @@ class AddressLane {
     const AppendPooledProblem& problem = params.problem;
     const int32_t index = params.rows.row_at(threadIdx.x);
     owner_ = params.tasks.owner_of(problem, index);
-    tail_slot_ = tail_slot_of(problem, owner_.words.index);
-    const TaskRows rows{problem, params.ring, params.tasks.at(problem, index, owner_.words, tail_slot_)};
+    tail_slot_ = tail_slot_of(problem, owner_.index);
+    const TaskRows rows{problem, params.ring, params.tasks.at(problem, index, owner_, tail_slot_)};
     plan_task(rows, shared.plans[threadIdx.x]);
     lookup_ = rows.lookup();
   }
@@ -159,7 +159,7 @@ class AddressLane {
 #pragma unroll
     for (int member = 0; member < kPool; ++member)
       biases[member] = Biases::load<true>(problem.ape.row(member), channel);
-    const bool same_slot = tail_slot_of(problem, owner_.words.index) == tail_slot_;
+    const bool same_slot = tail_slot_of(problem, owner_.index) == tail_slot_;
     const bool same_owner = owner_.is_unchanged(problem.batch);
 #pragma unroll
     for (int member = 0; member < kPool; ++member)

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/cache/owners.h"
+#include "backends/cuda/primitives/request_lookup.h"
 #include "backends/problems/cache.h"
 #include "core/divisor.h"
 #include "core/portable.h"
@@ -45,18 +45,18 @@ class PoolTasks {
 
   // Any index is safe, whatever the batch holds.
   SPARSEMLA_PORTABLE PoolTask at(const AppendPooledProblem& problem, int32_t index) const {
-    const RequestWords owner = owner_of(problem, index).words;
+    const Owner owner = owner_of(problem, index);
     return at(problem, index, owner, tail_slot_of(problem, owner.index));
   }
 
-  SPARSEMLA_PORTABLE PoolTask at(const AppendPooledProblem& problem, int32_t index, const RequestWords& owner,
+  SPARSEMLA_PORTABLE PoolTask at(const AppendPooledProblem& problem, int32_t index, const Owner& owner,
                                  int32_t tail_slot) const {
     if (tail_slot < 0 || tail_slot >= problem.tail_slot_count) return {};
     const Request found = owner.request(problem.batch);
     const PooledRequest request{found, tail_slot, new_positions(found, problem.rows)};
     if (request.fresh.empty()) return {};
     const int32_t first_pool = kpool_.quotient(request.fresh.begin);
-    const int32_t step = index - first_task(problem, owner.index, owner.first_row);
+    const int32_t step = index - first_task(problem, owner.index, owner.words.first_row);
     if (step < 0 || step > kpool_.quotient(request.fresh.end - 1) - first_pool) return {};
     const int32_t first = (first_pool + step) * kpool_.value();
     return {request, first_pool + step, first, min_of(request.fresh.end - first, kpool_.value())};

@@ -11,10 +11,6 @@
 
 namespace sparsemla::gpu::index_scores::sm90 {
 
-__device__ __forceinline__ RequestCopy copy_request(const BatchView& batch, int32_t index) {
-  return {batch.row_offsets[index], batch.row_offsets[index + 1], batch.cache_lengths[index]};
-}
-
 template <class Config>
 __device__ __forceinline__ bool plans_before_pdl_wait(const ScoringView& scoring) {
   return scoring.batch.requests <= Config::kConsumerThreads && scoring.bounds.starts == nullptr &&
@@ -29,9 +25,9 @@ __device__ __forceinline__ void make_plan(const Params& params, Storage<Config>&
     ScoringView unbounded = scoring;
     unbounded.bounds = {};
     const auto request_at = [&](int32_t index) {
-      const RequestCopy copy = copy_request(scoring.batch, index);
+      const RequestWords copy = RequestWords::read(scoring.batch, index);
       shared.requests[index] = copy;
-      return scoring.batch.request_from(index, copy.first_row, copy.end_row, copy.length);
+      return copy.request(scoring.batch, index);
     };
     write_cta_plan<Config::kConsumerThreads, true>(unbounded, params.schedule, request_at, shared.plan);
   } else {
@@ -55,7 +51,7 @@ __device__ __forceinline__ void prefetch_page_table(const Params& params) {
   if (id < params.table_prefetch) ptx::prefetch_l2(params.job.scoring.cache.page_table + id);
 }
 
-__device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchView& batch) {
+__device__ __forceinline__ bool matches(const RequestWords* copies, const BatchView& batch) {
   constexpr int kInFlight = 4;
   uint32_t differences = 0;
 #pragma unroll 1
@@ -63,9 +59,7 @@ __device__ __forceinline__ bool matches(const RequestCopy* copies, const BatchVi
 #pragma unroll
     for (int step = 0; step < kInFlight; ++step) {
       const int32_t index = min(first + step * kWarpSize, batch.requests - 1);
-      const RequestCopy now = copy_request(batch, index);
-      const RequestCopy& then = copies[index];
-      differences |= (now.first_row ^ then.first_row) | (now.end_row ^ then.end_row) | (now.length ^ then.length);
+      differences |= RequestWords::read(batch, index).differences(copies[index]);
     }
   }
   return __all_sync(kAllLanes, differences == 0);

@@ -10,6 +10,7 @@
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/swizzle.h"
 #include "backends/cuda/primitives/pipeline.cuh"
+#include "backends/cuda/primitives/request_lookup.h"
 #include "backends/cuda/ptx/barrier.cuh"
 #include "backends/cuda/ptx/wgmma.cuh"
 #include "backends/cuda/runtime/launch.cuh"
@@ -169,20 +170,13 @@ struct QueryTiles {
   Range candidates[kColumns / kMinHeads];
 };
 
-// The values of a request that the plan was made from.
-struct RequestCopy {
-  int32_t first_row;
-  int32_t end_row;
-  int32_t length;
-};
-
 template <class Config>
 struct Storage {
   QueryTiles<Config::kConsumers * Config::kColumns> queries;
   KeyStages<Config::kStages> stages;
   ItemQueue items;
   CtaPlan<Config::kConsumerThreads> plan;
-  RequestCopy requests[Config::kConsumerThreads];
+  RequestWords requests[Config::kConsumerThreads];  // What the plan was made from.
   PlanCheck plan_check;
 };
 
