@@ -2,7 +2,7 @@
 // stores.
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/primitives/request_lookup.cuh"
-#include "backends/cuda/primitives/warp.cuh"
+#include "backends/cuda/primitives/scan.cuh"
 #include "core/divisor.h"
 #include "core/pools.h"
 
@@ -10,25 +10,16 @@ namespace sparsemla::gpu::cache {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
 
 struct Tile {
   int32_t first_positions[kThreads];  // -1 for a pool without positions.
-  int32_t kept_by_warp[kWarps];
+  CtaScan<int32_t, kThreads> scan;
 };
 
 // Each thread has one pool. Writes those that are `kept` to the front of the tile, in order, and returns their count.
 __device__ __forceinline__ int32_t compact(Tile& tile, Range positions, bool kept) {
-  const uint32_t kept_lanes = __ballot_sync(kAllLanes, kept);
-  if (lane_index() == 0) tile.kept_by_warp[warp_index()] = __popc(kept_lanes);
-  __syncthreads();  // It also ends the reading of the tile before.
-  int32_t rank = __popc(kept_lanes & ((1U << lane_index()) - 1));
   int32_t count = 0;
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp == warp_index()) rank += count;
-    count += tile.kept_by_warp[warp];
-  }
+  const int32_t rank = tile.scan.exclusive_sum(kept ? 1 : 0, count);  // Its barrier also ends the last tile's reads.
   if (kept) tile.first_positions[rank] = positions.empty() ? -1 : positions.begin;
   __syncthreads();
   return count;

@@ -46,6 +46,7 @@ __device__ __forceinline__ void write_cta_plan(const ScoringView& scoring, const
   NamedBarrier<1, kThreads>::sync();
   if (own == 0) return;
 
+  // CtaScan would take ten 64-bit shuffles here, on the critical path of decode. Up to 32 requests take one iteration.
   int64_t before = inclusive - own;
   int64_t total = 0;
 #pragma unroll 1
