@@ -1,4 +1,4 @@
-// What append_pooled's kernels task: where a pool's members are read and saved, and their softmax-weighted mean.
+// What append_pooled's kernels share: where a pool's members are read and saved, and their softmax-weighted mean.
 //
 // Only a request's first pool reads the tail. The ring entries that it reads are rewritten by its own threads, after
 // they have read them, and every other entry by the token that belongs there. So no two threads race for any byte.

@@ -15,7 +15,7 @@
 namespace sparsemla::gpu::index_scores::sm80 {
 namespace {
 
-// A dot MMA may take its channels in any order. Lane c of a quad takes bytes [32 c, 32 c + 32) of a key or a head,
+// A dot product may take its channels in any order. Lane c of a quad takes bytes [32 c, 32 c + 32) of a key or a head,
 // and K step s of the MMA takes word s of those, so a fragment is two plain 16-byte loads.
 constexpr int kQuadLanes = 4;
 constexpr int kSteps = kScoreRowBytes / 16;
@@ -30,7 +30,7 @@ struct Fp16Piece {
 };
 
 // Converts e4m3 with integer instructions, since sm_80 has no conversion for it. If any channel is NaN then the first
-// becomes NaN, which makes the dot MMA NaN as well.
+// becomes NaN, which makes the dot product NaN as well.
 __device__ __forceinline__ Fp16Piece upconvert(const uint4& piece) {
   constexpr uint32_t kSignAndMagnitude = 0xBF80BF80;
   const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
@@ -81,8 +81,8 @@ struct Storage {
 };
 static_assert(sizeof(Storage) <= 99 * 1024, "the most that a CTA gets on the smallest GPUs");
 
-// A warp's 32 keys as A fragments, upconverted once for all the rows of an item. Lane l has parts of the keys l / 4 + 8
-// i, for i from 0 to 3.
+// A warp's 32 keys as A fragments, upconverted once for all the rows of an item. Lane l has parts of the keys
+// l / 4 + 8 i, for i from 0 to 3.
 class WarpKeys {
  public:
   // The key whose sum a lane gets.
