@@ -6,10 +6,10 @@
 #include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/attention/merge_attention.h"
 #include "backends/cuda/cache/kernels.h"
-#include "backends/cuda/sampling/kernels.h"
-#include "backends/cuda/top_k/kernels.h"
 #include "backends/cuda/cache/supports.h"
 #include "backends/cuda/index_scores/dispatch.h"
+#include "backends/cuda/sampling/kernels.h"
+#include "backends/cuda/top_k/kernels.h"
 
 namespace sparsemla::gpu {
 

@@ -5,6 +5,7 @@
 
 #include "backends/backend.h"
 #include "backends/cuda/arch/arch.h"
+#include "backends/cuda/index_scores/supports.h"
 
 namespace sparsemla::gpu::top_k {
 
@@ -18,6 +19,7 @@ Status run(const MergeTopKProblem& problem, const Arch& arch, const Launch& laun
 
 template <const Arch& kArch>
 inline constexpr Kernel<SelectProblem> kSelect{
+    .supports = [](const SelectProblem& problem) { return index_scores::can_score(problem.scoring.cache.layout); },
     .workspace_size = [](const SelectProblem& problem, int device) { return workspace_size(problem, kArch, device); },
     .run = [](const SelectProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
