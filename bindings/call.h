@@ -14,14 +14,14 @@
 #include <utility>
 #include <vector>
 
-#include "allocator.h"
 #include "argument.h"
-#include "framework.h"
 #include "interpreter.h"
-#include "operands.h"
 #include "sparsemla/sparsemla.h"
-#include "trace.h"
+#include "tensors/allocator.h"
+#include "tensors/framework.h"
+#include "tensors/operands.h"
 #include "workspace_sizes.h"
+#include "xla/trace.h"
 
 namespace sparsemla::python {
 

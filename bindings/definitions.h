@@ -3,8 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
-#include "framework.h"
 #include "interpreter.h"
+#include "tensors/framework.h"
 
 namespace sparsemla::python {
 

@@ -11,7 +11,7 @@
 #include "argument.h"
 #include "definitions.h"
 #include "interpreter.h"
-#include "view.h"
+#include "tensors/view.h"
 
 #ifdef SPARSEMLA_WITH_CUDA
 #include <cuda_runtime_api.h>

@@ -1,4 +1,4 @@
-#include "encoding.h"
+#include "xla/encoding.h"
 
 #include <algorithm>
 #include <stdexcept>

@@ -10,8 +10,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "../members.h"
-#include "abi.h"
+#include "members.h"
+#include "xla/abi.h"
 
 namespace sparsemla::xla {
 

@@ -7,9 +7,9 @@
 #include <memory>
 #include <string>
 
-#include "../definitions.h"
 #include "core/status_macros.h"
-#include "encoding.h"
+#include "definitions.h"
+#include "xla/encoding.h"
 
 namespace sparsemla::xla {
 namespace {

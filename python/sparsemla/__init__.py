@@ -9,11 +9,11 @@ operation also takes these, of which JAX has only `backend=`:
 """
 
 from sparsemla import masks
-from sparsemla._attention import attention, merge_attention
-from sparsemla._cache import append, append_pooled, gather, validate
-from sparsemla._indexer import expand_pools, index_scores, merge_top_k, quantize_index_queries, select
 from sparsemla._native import __version__
-from sparsemla._ranking import sample, top_k
+from sparsemla._ops.attention import attention, merge_attention
+from sparsemla._ops.cache import append, append_pooled, gather, validate
+from sparsemla._ops.indexer import expand_pools, index_scores, merge_top_k, quantize_index_queries, select
+from sparsemla._ops.ranking import sample, top_k
 from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
 from sparsemla._types import Batch, Keys, PagedCache, Selection
 

@@ -14,7 +14,7 @@ class Structure:
 
     def __post_init__(self) -> None:
         if sys.modules.get("jax") is not None:
-            import sparsemla._frameworks.jax_trees  # noqa: F401
+            import sparsemla._pytrees  # noqa: F401
 
 
 @dataclass(eq=False, slots=True)

@@ -8,8 +8,8 @@ import torch
 from torch.utils._device import DeviceContext
 
 from sparsemla import _native
-from sparsemla._dispatch import operations
 from sparsemla._frameworks import pytorch
+from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import PagedCache
 
 

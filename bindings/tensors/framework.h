@@ -8,9 +8,9 @@
 #include <exception>
 #include <optional>
 
-#include "autograd.h"
-#include "dlpack.h"
-#include "view.h"
+#include "tensors/autograd.h"
+#include "tensors/dlpack.h"
+#include "tensors/view.h"
 
 namespace sparsemla::python {
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <span>
 
-#include "framework.h"
+#include "tensors/framework.h"
 
 namespace sparsemla::python {
 

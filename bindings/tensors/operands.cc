@@ -1,4 +1,4 @@
-#include "operands.h"
+#include "tensors/operands.h"
 
 #include <cstdint>
 #include <stdexcept>

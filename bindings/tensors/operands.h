@@ -13,7 +13,7 @@
 
 #include "argument.h"
 #include "members.h"
-#include "view.h"
+#include "tensors/view.h"
 
 namespace sparsemla::python {
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sparsemla import _native
-from sparsemla._dispatch import operations
+from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import Batch, Keys, PagedCache, Tensor
 
 

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "dlpack.h"
 #include "ops/overlap.h"
 #include "sparsemla/tensor.h"
+#include "tensors/dlpack.h"
 
 namespace sparsemla::python {
 

@@ -1,4 +1,4 @@
-#include "view.h"
+#include "tensors/view.h"
 
 #include <algorithm>
 #include <array>

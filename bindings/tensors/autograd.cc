@@ -1,9 +1,9 @@
-#include "autograd.h"
+#include "tensors/autograd.h"
 
 #include <algorithm>
 
 #include "interpreter.h"
-#include "operands.h"
+#include "tensors/operands.h"
 
 namespace sparsemla::python {
 namespace {

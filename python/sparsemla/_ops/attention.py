@@ -1,6 +1,6 @@
 """Multi-head latent attention."""
 
-from sparsemla._dispatch import operations
+from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import Batch, Keys, PagedCache, Tensor
 from sparsemla.masks import Mask
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <span>
 
-#include "view.h"
+#include "tensors/view.h"
 
 namespace sparsemla::python {
 

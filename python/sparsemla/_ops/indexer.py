@@ -1,6 +1,6 @@
 """The indexer, which chooses the keys that attention reads."""
 
-from sparsemla._dispatch import operations
+from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import Batch, PagedCache, Selection, Tensor
 from sparsemla.masks import Mask
 

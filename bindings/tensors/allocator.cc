@@ -1,4 +1,4 @@
-#include "allocator.h"
+#include "tensors/allocator.h"
 
 #include <algorithm>
 #include <array>

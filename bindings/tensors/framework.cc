@@ -1,4 +1,4 @@
-#include "framework.h"
+#include "tensors/framework.h"
 
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>

@@ -1,6 +1,6 @@
 """Top-k and sampling, which work on the last axis of a tensor of any rank."""
 
-from sparsemla._dispatch import operations
+from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import Tensor
 
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <span>
 
-#include "framework.h"
+#include "tensors/framework.h"
 #include "xla/encoding.h"
 
 namespace sparsemla::python {

@@ -1,4 +1,4 @@
-#include "trace.h"
+#include "xla/trace.h"
 
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
