@@ -14,9 +14,8 @@ T read_at(const void* object, size_t offset) {
 }
 
 bool requires_grad(const Operand& operand) {
-  using enum dlpack::TypeCode;
   const ElementType* type = operand.view.type;
-  const bool integral = type != nullptr && (type->code == Int || type->code == UInt || type->code == Bool);
+  const bool integral = type != nullptr && (type->code == kDLInt || type->code == kDLUInt || type->code == kDLBool);
   if (integral || operand.role == Role::kNewResult) return false;
   static const nb::handle name = PyUnicode_InternFromString("requires_grad");
   return take_result(stop_at_exit(PyObject_GetAttr, operand.argument.value.ptr(), name.ptr())).is(Py_True);

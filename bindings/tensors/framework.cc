@@ -16,16 +16,17 @@ namespace {
 nb::handle framework_finder;
 thread_local bool dispatching = false;
 
-const dlpack::ExchangeTable* find_table(nb::handle type) {
-  const nb::object capsule = nb::getattr(type, dlpack::kTableAttribute, nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), dlpack::kTableCapsule) == 0) return nullptr;
-  const auto* table =
-      static_cast<const dlpack::ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kTableCapsule));
-  while (table != nullptr && table->version.major != dlpack::kMajorVersion) table = table->older;
-  return table != nullptr && table->view != nullptr ? table : nullptr;
+const DLPackExchangeAPI* find_table(nb::handle type) {
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  const auto* table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return table != nullptr && table->dltensor_from_py_object_no_sync != nullptr ? table : nullptr;
 }
 
-void* address_of(const dlpack::Tensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
+void* address_of(const DLTensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
 
 void set_type(View& view, const ElementType* type, int element_bytes) {
   view.type = type;
@@ -121,16 +122,16 @@ View Framework::view(nb::handle tensor) const {
 View Framework::outline(nb::handle tensor) const { return view_from_description(call("outline", tensor)); }
 
 View Framework::view_from_table(nb::handle tensor) const {
-  dlpack::Tensor source;
-  if (table_->view(tensor.ptr(), &source) != 0) throw nb::python_error();
+  DLTensor source{};
+  if (table_->dltensor_from_py_object_no_sync(tensor.ptr(), &source) != 0) throw nb::python_error();
 
   View view;
   view.tensor.data = address_of(source);
-  const int32_t device_type = source.device.device_type;
-  if (device_type == nb::device::cuda::value) {
+  const DLDeviceType device_type = source.device.device_type;
+  if (device_type == kDLCUDA) {
     view.tensor.device = {DeviceKind::kCuda, source.device.device_id};
   } else {
-    view.on_known_device = device_type == nb::device::cpu::value || device_type == nb::device::cuda_host::value;
+    view.on_known_device = device_type == kDLCPU || device_type == kDLCUDAHost;
   }
   set_type(view, find_element_type(source.dtype), source.dtype.bits * source.dtype.lanes / 8);
   const auto rank = static_cast<size_t>(source.ndim);
@@ -144,7 +145,7 @@ void* Framework::current_stream(Device device) const {
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(call("current_stream", device.index)));
   }
   void* stream = nullptr;
-  if (table_->current_stream(nb::device::cuda::value, device.index, &stream) != 0) throw nb::python_error();
+  if (table_->current_work_stream(kDLCUDA, device.index, &stream) != 0) throw nb::python_error();
   return stream;
 }
 

@@ -2,6 +2,7 @@
 // module of sparsemla._frameworks does the rest.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
 #include <array>
@@ -9,7 +10,6 @@
 #include <optional>
 
 #include "tensors/autograd.h"
-#include "tensors/dlpack.h"
 #include "tensors/view.h"
 
 namespace sparsemla::python {
@@ -70,7 +70,7 @@ class Framework {
   nb::handle type_;
   nb::handle module_;
   bool traced_;
-  const dlpack::ExchangeTable* table_;
+  const DLPackExchangeAPI* table_;
   bool intercepts_;
   DirectAllocator direct_;
   std::optional<Autograd> autograd_;

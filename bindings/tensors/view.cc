@@ -6,21 +6,19 @@
 namespace sparsemla::python {
 namespace {
 
-using enum dlpack::TypeCode;
-
 constexpr auto kElementTypes = std::to_array<ElementType>({
-    {"int32", Int, 4, DType::kInt32},
-    {"bfloat16", Bfloat, 2, DType::kBFloat16},
-    {"float32", Float, 4, DType::kFloat32},
-    {"uint8", UInt, 1, DType::kUInt8},
-    {"float8_e4m3fn", Float8_E4M3FN, 1, DType::kFloat8E4M3},
-    {"float16", Float, 2, DType::kFloat16},
-    {"int64", Int, 8, DType::kInt64},
-    {"bool", Bool, 1, DType::kBool},
-    {"int8", Int, 1, std::nullopt},
-    {"uint32", UInt, 4, std::nullopt},
-    {"uint64", UInt, 8, std::nullopt},
-    {"float64", Float, 8, std::nullopt},
+    {"int32", kDLInt, 4, DType::kInt32},
+    {"bfloat16", kDLBfloat, 2, DType::kBFloat16},
+    {"float32", kDLFloat, 4, DType::kFloat32},
+    {"uint8", kDLUInt, 1, DType::kUInt8},
+    {"float8_e4m3fn", kDLFloat8_e4m3fn, 1, DType::kFloat8E4M3},
+    {"float16", kDLFloat, 2, DType::kFloat16},
+    {"int64", kDLInt, 8, DType::kInt64},
+    {"bool", kDLBool, 1, DType::kBool},
+    {"int8", kDLInt, 1, std::nullopt},
+    {"uint32", kDLUInt, 4, std::nullopt},
+    {"uint64", kDLUInt, 8, std::nullopt},
+    {"float64", kDLFloat, 8, std::nullopt},
 });
 
 template <class Predicate>
@@ -40,7 +38,7 @@ const ElementType* find_element_type(std::string_view name) {
   return find_first([&](const ElementType& type) { return type.name == name; });
 }
 
-const ElementType* find_element_type(nanobind::dlpack::dtype wanted) {
+const ElementType* find_element_type(DLDataType wanted) {
   return find_first([&](const ElementType& type) {
     return static_cast<uint8_t>(type.code) == wanted.code && type.bytes * 8 == wanted.bits && wanted.lanes == 1;
   });

@@ -1,6 +1,8 @@
 // A Python tensor as the bindings see it, before it is known to suit the C++ API.
 #pragma once
 
+#include <dlpack/dlpack.h>
+
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -9,20 +11,19 @@
 
 #include "ops/overlap.h"
 #include "sparsemla/tensor.h"
-#include "tensors/dlpack.h"
 
 namespace sparsemla::python {
 
 struct ElementType {
   std::string_view name;  // As NumPy and PyTorch spell it.
-  dlpack::TypeCode code;
+  DLDataTypeCode code;
   int bytes;
   std::optional<DType> dtype;  // Empty if the C++ API lacks the type.
 };
 
 // Null for a type that no operation takes, even after a conversion.
 const ElementType* find_element_type(std::string_view name);
-const ElementType* find_element_type(nanobind::dlpack::dtype type);
+const ElementType* find_element_type(DLDataType type);
 const ElementType& element_type(DType dtype);
 
 // The strides of a row-major tensor without gaps.

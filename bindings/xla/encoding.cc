@@ -33,20 +33,21 @@ void Encoder::write(python::MaskSteps& steps) {
   for (python::MaskStep& step : steps) write(step);
 }
 
-Decoder::Decoder(const abi::Frame& frame, Device device) : frame_(frame), device_(device) {
-  expect(frame.attributes.count == 1 && frame.attributes.kinds[0] == abi::kArrayAttribute && frame.results.count > 0);
-  const auto& array = *static_cast<const abi::Array*>(frame.attributes.entries[0]);
-  expect(array.element_type == abi::kInt64);
-  words_ = {static_cast<const int64_t*>(array.data), array.count};
+Decoder::Decoder(const XLA_FFI_CallFrame& frame, Device device) : frame_(frame), device_(device) {
+  expect(frame.attrs.size == 1 && frame.attrs.types[0] == XLA_FFI_AttrType_ARRAY && frame.rets.size > 0);
+  const auto& array = *static_cast<const XLA_FFI_Array*>(frame.attrs.attrs[0]);
+  expect(array.dtype == XLA_FFI_DataType_S64);
+  words_ = {static_cast<const int64_t*>(array.data), array.size};
 }
 
 void Decoder::read(Tensor& tensor) {
   read(tensor.rank);
   if (!tensor.given()) return;
   const int64_t number = next();
-  const abi::Buffers& buffers = number % 2 == 0 ? frame_.operands : frame_.results;
-  expect(tensor.rank <= Tensor::kMaxRank && number >= 0 && number / 2 < buffers.count);
-  tensor.data = buffers.entries[number / 2]->data;
+  const auto buffers =
+      number % 2 == 0 ? std::span(frame_.args.args, frame_.args.size) : std::span(frame_.rets.rets, frame_.rets.size);
+  expect(tensor.rank <= Tensor::kMaxRank && number >= 0 && number / 2 < std::ssize(buffers));
+  tensor.data = static_cast<const XLA_FFI_Buffer*>(buffers[number / 2])->data;
   tensor.device = device_;
   read(tensor.dtype);
   int64_t stride = 1;

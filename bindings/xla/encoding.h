@@ -2,6 +2,8 @@
 // integers that is an attribute of the custom call. A tensor becomes its type, its shape and the number of a buffer.
 #pragma once
 
+#include <xla/ffi/api/c_api.h>
+
 #include <bit>
 #include <cstdint>
 #include <optional>
@@ -11,7 +13,6 @@
 #include <vector>
 
 #include "members.h"
-#include "xla/abi.h"
 
 namespace sparsemla::xla {
 
@@ -51,7 +52,7 @@ class Encoder {
 // Throws std::invalid_argument if the words do not fit the frame.
 class Decoder {
  public:
-  Decoder(const abi::Frame& frame, Device device);
+  Decoder(const XLA_FFI_CallFrame& frame, Device device);
 
   void read(Tensor& tensor);
   void read(python::MaskSteps& steps);
@@ -76,7 +77,7 @@ class Decoder {
  private:
   int64_t next();
 
-  const abi::Frame& frame_;
+  const XLA_FFI_CallFrame& frame_;
   Device device_;
   std::span<const int64_t> words_;
 };

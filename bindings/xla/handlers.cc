@@ -31,24 +31,29 @@ class DefaultArithmetic {
   std::fenv_t previous_{};
 };
 
-// XLA refuses a handler that claims a newer version than its own, and its older releases any other version.
-// Those of the first version do not pass `api` with this query.
-void answer(const abi::MetadataQuery& query, const abi::Api* api, DeviceKind kind) {
-  const int minor = api != nullptr ? std::min(api->version.minor, abi::kNewestMinorVersion) : 1;
-  query.answer->version = {{sizeof(abi::Version)}, abi::kMajorVersion, minor};
-  query.answer->traits = kind == DeviceKind::kCuda ? abi::kCapturable : 0;
+// XLA refuses a handler that claims a newer version than its own, and its older releases any other version. What the
+// handlers use has had one layout since 0.1, whose releases do not pass `api` with this query.
+void fill_in(XLA_FFI_Metadata& metadata, const XLA_FFI_Api* api, DeviceKind kind) {
+  metadata.api_version = {
+      .struct_size = XLA_FFI_Api_Version_STRUCT_SIZE,
+      .major_version = XLA_FFI_API_MAJOR,
+      .minor_version = api != nullptr ? std::min(api->api_version.minor_version, XLA_FFI_API_MINOR) : 1};
+  metadata.traits = kind == DeviceKind::kCuda ? XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE : 0;
 }
 
-abi::Error* to_error(const abi::Api& api, const Status& status) {
+XLA_FFI_Error* to_error(const XLA_FFI_Api& api, const Status& status) {
   if (status.ok()) return nullptr;
   const std::string message = "sparsemla: " + status.message();
-  const int code = status.code() == StatusCode::kDeviceError ? abi::kInternalFailure : abi::kInvalidArgument;
-  abi::ErrorRequest request{.message = message.c_str(), .code = code};
-  return api.make_error(&request);
+  XLA_FFI_Error_Create_Args error{.struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,
+                                  .message = message.c_str(),
+                                  .errc = status.code() == StatusCode::kDeviceError
+                                              ? XLA_FFI_Error_Code_INTERNAL
+                                              : XLA_FFI_Error_Code_INVALID_ARGUMENT};
+  return api.XLA_FFI_Error_Create(&error);
 }
 
 template <class Args, auto kOperation>
-Status run(const abi::Frame& frame, Device device, void* stream) {
+Status run(const XLA_FFI_CallFrame& frame, Device device, void* stream) {
   Execution execution{.stream = stream};
   Args args;
   Decoder decoder(frame, device);
@@ -60,9 +65,9 @@ Status run(const abi::Frame& frame, Device device, void* stream) {
   // On the host the size depends on the number of cores, so it is not fixed in a program that may be cached.
   std::unique_ptr<std::byte[]> on_host;
   if (device.kind == DeviceKind::kCuda) {
-    const abi::Buffer& workspace = *frame.results.entries[frame.results.count - 1];
+    const auto& workspace = *static_cast<const XLA_FFI_Buffer*>(frame.rets.rets[frame.rets.size - 1]);
     execution.workspace = workspace.data;
-    execution.workspace_bytes = workspace.rank == 1 ? workspace.shape[0] : 0;
+    execution.workspace_bytes = workspace.rank == 1 ? workspace.dims[0] : 0;
   } else if constexpr (requires { workspace_size(args, execution.backend, execution.workspace_bytes); }) {
     SPARSEMLA_TRY(workspace_size(args, execution.backend, execution.workspace_bytes));
     on_host = std::make_unique_for_overwrite<std::byte[]>(execution.workspace_bytes);
@@ -71,24 +76,25 @@ Status run(const abi::Frame& frame, Device device, void* stream) {
   return kOperation(args, execution);
 }
 
-using Run = Status (*)(const abi::Frame&, Device, void* stream);
+using Run = Status (*)(const XLA_FFI_CallFrame&, Device, void* stream);
 
-abi::Error* handle(const abi::Frame& frame, DeviceKind kind, Run operation) {
-  if (const abi::Extension* extension = frame.header.extension; extension && extension->kind == abi::kMetadataQuery) {
-    answer(*reinterpret_cast<const abi::MetadataQuery*>(extension), frame.api, kind);
+XLA_FFI_Error* handle(const XLA_FFI_CallFrame& frame, DeviceKind kind, Run operation) {
+  if (const auto* extension = frame.extension_start;
+      extension != nullptr && extension->type == XLA_FFI_Extension_Metadata) {
+    fill_in(*reinterpret_cast<const XLA_FFI_Metadata_Extension*>(extension)->metadata, frame.api, kind);
     return nullptr;
   }
 
-  const abi::Api& api = *frame.api;
-  abi::Question<void*> stream{.context = frame.context};
-  abi::Question<int32_t> device_index{.context = frame.context};
+  const XLA_FFI_Api& api = *frame.api;
+  XLA_FFI_Stream_Get_Args stream{.struct_size = XLA_FFI_Stream_Get_Args_STRUCT_SIZE, .ctx = frame.ctx};
+  XLA_FFI_DeviceOrdinal_Get_Args device{.struct_size = XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, .ctx = frame.ctx};
   if (kind == DeviceKind::kCuda) {
-    if (abi::Error* error = api.stream(&stream)) return error;
-    if (abi::Error* error = api.device_index(&device_index)) return error;
+    if (XLA_FFI_Error* error = api.XLA_FFI_Stream_Get(&stream)) return error;
+    if (XLA_FFI_Error* error = api.XLA_FFI_DeviceOrdinal_Get(&device)) return error;
   }
   try {
     const DefaultArithmetic arithmetic;
-    return to_error(api, operation(frame, {kind, device_index.answer}, stream.answer));
+    return to_error(api, operation(frame, {kind, device.device_ordinal}, stream.stream));
   } catch (const std::exception& failure) {
     return to_error(api, {StatusCode::kDeviceError, failure.what()});
   }
@@ -96,7 +102,7 @@ abi::Error* handle(const abi::Frame& frame, DeviceKind kind, Run operation) {
 
 template <DeviceKind kKind, Run kRun>
 nb::capsule handler() {
-  abi::Handler* const function = [](const abi::Frame* frame) { return handle(*frame, kKind, kRun); };
+  XLA_FFI_Handler* const function = [](XLA_FFI_CallFrame* frame) { return handle(*frame, kKind, kRun); };
   return {reinterpret_cast<void*>(function)};
 }
 
