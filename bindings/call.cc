@@ -131,14 +131,16 @@ Tensor Call::optional_indices(const Argument& argument, bool contiguous) {
   return argument.is_none() ? Tensor{} : indices(argument, contiguous);
 }
 
-Tensor Call::contiguous_as(const Argument& /*argument*/, const View& view, DType dtype) {
+Tensor Call::contiguous_as(const View& view, DType dtype) {
   return view.type->dtype == dtype && suits(view, {.contiguous = true}) ? view.tensor : plan_copy(element_type(dtype));
 }
 
-PerRow<uint64_t> Call::random_seed() {
-  if (trace_) arg(Py_None, "seed").raise_value_error("is None, but JAX has no generator: pass jax.random.bits(key)");
-  draws_seed_ = true;
-  return {};
+Seed Call::random_seed() {
+  if (!only_measures()) {
+    if (trace_) arg(Py_None, "seed").raise_value_error("is None, but JAX has no generator: pass jax.random.bits(key)");
+    draws_seed_ = true;
+  }
+  return {.value = 0};  // It stands in during the checks.
 }
 
 Tensor Call::written(const Argument& argument, const Needs& needs, Role role) {
@@ -233,10 +235,10 @@ void Call::make_tensors() {
   }
 }
 
-PerRow<uint64_t> Call::draw_seed() {
+Seed Call::draw_seed() {
   const nb::handle seed = alive_.emplace_back(framework_->random_seed(first_.value));
   if (PyLong_Check(seed.ptr())) return {arg(seed, "seed").bits()};
-  return {.values = view_made(seed).tensor};
+  return {.value = 0, .values = view_made(seed).tensor};
 }
 
 Execution Call::prepare(size_t workspace_bytes) {
@@ -258,12 +260,11 @@ nb::object Call::finish() {
     if (operand.written() && operand.copy_type != nullptr) framework_->assign(operand.argument.value, operand.made);
   }
   if (const Autograd* autograd = framework_->autograd()) autograd->advance_versions(operands_.all());
-  switch (results_.size()) {
-    case 0: return nb::none();
-    case 1: return results_[0];
-    case 2: return nb::make_tuple(results_[0], results_[1]);
-    default: return nb::make_tuple(results_[0], results_[1], results_[2]);
-  }
+  if (results_.empty()) return nb::none();
+  if (results_.size() == 1) return results_[0];
+  const auto all = nb::steal<nb::tuple>(take_result(PyTuple_New(std::ssize(results_))).release());
+  for (Py_ssize_t i = 0; i < std::ssize(results_); ++i) PyTuple_SetItem(all.ptr(), i, results_[i].release().ptr());
+  return wrap_ != nullptr ? wrap_(all) : nb::object(all);
 }
 
 nb::object Call::finish_traced(nb::object arrays) {

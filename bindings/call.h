@@ -10,12 +10,12 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "argument.h"
 #include "interpreter.h"
+#include "mask_steps.h"
 #include "sparsemla/sparsemla.h"
 #include "tensors/allocator.h"
 #include "tensors/framework.h"
@@ -39,9 +39,6 @@ inline constexpr Needs kAnyFloat{"float32, bfloat16 or float16"};
 inline constexpr Needs kInt32{"int32"};
 inline constexpr int kVectorBytes = 16;
 
-// The size of an axis, or 0 if there is none. The C++ API reports the wrong rank before it looks at any output.
-inline int64_t extent(const Tensor& tensor, int axis) { return axis < tensor.rank ? tensor.shape[axis] : 0; }
-
 class Call {
  public:
   // With Ellipsis for `workspace`, nothing runs: the call ends in WorkspaceMeasured(bytes).
@@ -61,8 +58,8 @@ class Call {
   Tensor optional_input(const Argument& argument, const Needs& needs);
   Tensor indices(const Argument& argument, bool contiguous = false);
   Tensor optional_indices(const Argument& argument, bool contiguous = false);
-  Tensor contiguous_as(const Argument& argument, const View& view, DType dtype);  // Right after `view(argument)`.
-  PerRow<uint64_t> random_seed();                                                 // Asks `run` to draw `args.seed`.
+  Tensor contiguous_as(const View& view, DType dtype);  // For the tensor that was viewed last.
+  Seed random_seed();                                   // Asks `run` to draw `args.seed`.
 
   // A tensor that the call writes. If the C++ API cannot do so directly, a copy stands in and is written back.
   Tensor updated(const Argument& argument, const Needs& needs) { return written(argument, needs, Role::kUpdated); }
@@ -75,46 +72,40 @@ class Call {
     return output(name, Shape(shape), dtype, needs);
   }
 
-  // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
-  template <class Args, class GivenArgs>
-  nb::object run(Status (*operation)(const Args&, const Execution&), GivenArgs& args) {
-    if constexpr (std::is_const_v<GivenArgs>) {
-      std::remove_const_t<GivenArgs> own = args;
-      return run(operation, own);
-    } else {
-      const size_t bytes = check(operation, args);
-      if (only_measures()) raise_measured(bytes);
-      if (!trace_) check_memory();
-      if (operands_.has_placeholders()) {
-        make_tensors();
-        operands_.fill_in(args);
-        if constexpr (requires { args.mask_steps; }) {
-          if (has_copies_) args.set_mask(args.mask_steps);
-        }
-      }
-      if (trace_) return finish_traced(trace_->emit(operation_, args, bytes));
-      if constexpr (requires { args.seed; }) {
-        if (draws_seed_) {
-          const PerRow<uint64_t> seed = draw_seed();
-          args.seed = {seed.value, seed.values};
-        }
-      }
+  // Has `run` return `wrap(tuple of results)`.
+  void wrap_results(nb::object (*wrap)(const nb::tuple&)) { wrap_ = wrap; }
 
-      const Execution execution = prepare(bytes);
-      Status status;
-      {
-        const WithoutGil unlocked;
-        status = operation(args, execution);
-      }
-      raise_if_failed(status);
-      return finish();
+  MaskSteps& mask_steps() { return mask_steps_; }
+
+  // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
+  template <class Args>
+  nb::object run(Status (*operation)(const Args&, const Execution&), Args& args) {
+    const size_t bytes = check(operation, args);
+    if (only_measures()) raise_measured(bytes);
+    if (!trace_) check_memory();
+    if (operands_.has_placeholders()) {
+      make_tensors();
+      operands_.fill_in(args, mask_steps_);
     }
+    if (trace_) return finish_traced(trace_->emit(operation_, args, mask_steps_, bytes));
+    if constexpr (requires { args.seed; }) {
+      if (draws_seed_) args.seed = draw_seed();
+    }
+
+    const Execution execution = prepare(bytes);
+    Status status;
+    {
+      const WithoutGil unlocked;
+      status = operation(args, execution);
+    }
+    raise_if_failed(status);
+    return finish();
   }
 
  private:
   // Checks shapes, types and limits ahead of the call, if anything is to be allocated. Returns the workspace's size.
-  template <class Args, class GivenArgs>
-  size_t check(Status (*operation)(const Args&, const Execution&), GivenArgs& args) const {
+  template <class Args>
+  size_t check(Status (*operation)(const Args&, const Execution&), Args& args) {
     size_t bytes = 0;
     constexpr bool kHasWorkspace = requires { workspace_size(args, backend_, bytes); };
     const auto measure = [&] {
@@ -130,7 +121,7 @@ class Call {
     if (trace_ || only_measures()) {
       raise_if_failed(measure());
     } else if (operands_.has_placeholders() || draws_seed_ || (kHasWorkspace && workspace_.is_none())) {
-      raise_if_failed(recall_workspace_size(args, backend_, bytes, measure));
+      raise_if_failed(recall_workspace_size(args, mask_steps_, backend_, bytes, measure));
     }
     return bytes;
   }
@@ -147,7 +138,7 @@ class Call {
   Allocator& allocator();
   View view_made(nb::handle tensor);
   void make_tensors();
-  PerRow<uint64_t> draw_seed();
+  Seed draw_seed();
   Execution prepare(size_t workspace_bytes);
   nb::object finish();
   nb::object finish_traced(nb::object arrays);
@@ -170,6 +161,8 @@ class Call {
   Operands operands_;
   std::vector<nb::object> results_;  // None until allocated.
   size_t next_result_ = 0;
+  nb::object (*wrap_)(const nb::tuple&) = nullptr;
+  MaskSteps mask_steps_;
 };
 
 // An exception carries the size past the Python wrappers, so that they need no branch for it.
@@ -179,3 +172,6 @@ void define_workspace_measured(nb::module_& module);
 [[noreturn]] void raise_wrong_dtype(const Argument& argument, const char* expected);
 
 }  // namespace sparsemla::python
+
+// An Argument named after the parameter that holds it. Needs a Call named `call`.
+#define ARG(parameter) call.arg(parameter, #parameter)

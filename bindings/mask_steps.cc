@@ -1,5 +1,7 @@
 #include "mask_steps.h"
 
+#include <cstddef>
+
 namespace sparsemla::python {
 namespace {
 

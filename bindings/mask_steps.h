@@ -1,12 +1,11 @@
 // A mask as the steps that build it. Unlike a Mask, these can be taken apart again and handed to XLA.
+// A call has at most one mask, and keeps its steps.
 #pragma once
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
-#include "sparsemla/attention.h"
-#include "sparsemla/indexer.h"
+#include "sparsemla/masks.h"
 
 namespace sparsemla::python {
 
@@ -24,21 +23,5 @@ using MaskSteps = std::vector<MaskStep>;
 
 // No steps give a mask that is not given.
 Mask build_mask(const MaskSteps& steps);
-
-// The arguments of an operation that takes a mask, with its steps.
-template <class Args>
-struct Masked : Args {
-  MaskSteps mask_steps;
-
-  void set_mask(MaskSteps steps) {
-    mask_steps = std::move(steps);
-    if (mask_steps.empty()) return;
-    if constexpr (requires { this->query; }) {
-      this->query.mask = build_mask(mask_steps);
-    } else {
-      this->mask = build_mask(mask_steps);
-    }
-  }
-};
 
 }  // namespace sparsemla::python

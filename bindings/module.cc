@@ -2,6 +2,7 @@
 
 #include "definitions.h"
 #include "interpreter.h"
+#include "shapes.h"
 #include "structures.h"
 
 namespace sparsemla::python {
@@ -32,6 +33,8 @@ void define_module(nb::module_& module) {
   module.attr("__version__") = SPARSEMLA_VERSION;
   module.def("set_framework_finder", Framework::set_finder);
   module.def("set_structure_classes", set_structure_classes);
+  module.attr("VALUE_WIDTH") = kValueWidth;
+  module.def("entry_width", entry_width);
   module.def("backends", usable_backends);
   module.def("cpu_threads", cpu_threads);
   module.def("set_cpu_threads", [](nb::handle threads) {
@@ -39,13 +42,9 @@ void define_module(nb::module_& module) {
   });
 
   define_workspace_measured(module);
-  define_cache_operations(module);
-  define_indexer_operations(module);
-  define_attention_operations(module);
-  define_ranking_operations(module);
   define_formats(module);
+  define_operations(module);
   define_device_memory(module);
-  define_xla_handlers(module);
 }
 
 }  // namespace

@@ -2,8 +2,11 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <optional>
 #include <string>
 
+#include "core/limits.h"
+#include "fields.h"
 #include "slot_reader.h"
 
 namespace sparsemla::python {
@@ -43,6 +46,25 @@ Tensor cache_data(Call& call, const Argument& data, Format format, Access access
   return tensor;
 }
 
+Tensor cache_scales(Call& call, const Argument& scales, Access access) {
+  if (scales.is_none()) return {};
+  const View view = view_in_place(call, scales, access);
+  if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);
+  return view.tensor;
+}
+
+Format to_format(const Argument& cache, const Argument& name) {
+  Format format{};
+  if (const Status status = parse_format(name.text(), format); !status.ok()) {
+    raise_if_failed({status.code(), std::string(cache.operation) + ": " + cache.name + "." + status.message()});
+  }
+  return format;
+}
+
+std::optional<float> optional_real(const Argument& number) {
+  return number.is_none() ? std::nullopt : std::optional(number.real());
+}
+
 MaskStep mask_step(Call& call, const Argument& mask) {
   using enum MaskStep::Kind;
   const std::string_view kind = MEMBER(mask, "_kind").text();
@@ -68,6 +90,17 @@ void add_mask_steps(Call& call, const Argument& mask, int depth, MaskSteps& step
   add_mask_steps(call, call.arg(MEMBER(mask, "right").value, mask.name), depth + 1, steps);
 }
 
+// From indices, lengths and perhaps scores.
+nb::object to_selection(const nb::tuple& given) {
+  // A named tuple's own constructor is Python code that ends in this call.
+  static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
+  const nb::tuple arguments =
+      nb::make_tuple(given.size() == 3 ? given : nb::make_tuple(given[0], given[1], nb::none()));
+  PyObject* selection = new_tuple(reinterpret_cast<PyTypeObject*>(selection_class.ptr()), arguments.ptr(), nullptr);
+  if (selection == nullptr) throw nb::python_error();
+  return nb::steal(selection);
+}
+
 }  // namespace
 
 void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection) {
@@ -80,27 +113,20 @@ void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, 
 
 Batch to_batch(Call& call, const Argument& batch) {
   if (!nb::isinstance(batch.value, batch_class)) batch.raise_wrong_class("a Batch");
-  return {.row_offsets = call.indices(SLOT(batch, "row_offsets")),
-          .cache_lengths = call.indices(SLOT(batch, "cache_lengths")),
-          .lengths_include_new = SLOT(batch, "lengths_include_new").flag(),
-          .cache_starts = call.optional_indices(SLOT(batch, "cache_starts"))};
+  return EVERY_FIELD(Batch, {.row_offsets = call.indices(SLOT(batch, "row_offsets")),
+                             .cache_lengths = call.indices(SLOT(batch, "cache_lengths")),
+                             .lengths_include_new = SLOT(batch, "lengths_include_new").flag(),
+                             .cache_starts = call.optional_indices(SLOT(batch, "cache_starts"))});
 }
 
 PagedCache to_cache(Call& call, const Argument& cache, Access access) {
   if (!nb::isinstance(cache.value, cache_class)) cache.raise_wrong_class("a PagedCache");
-  PagedCache result;
-  if (const Status status = parse_format(SLOT(cache, "format").text(), result.format); !status.ok()) {
-    raise_if_failed({status.code(), std::string(cache.operation) + ": " + cache.name + "." + status.message()});
-  }
-  result.data = cache_data(call, SLOT(cache, "data"), result.format, access);
-  result.page_table = call.optional_indices(SLOT(cache, "page_table"));
-  if (const Argument scale = SLOT(cache, "scale"); !scale.is_none()) result.scale = scale.real();
-  if (const Argument scales = SLOT(cache, "scales"); !scales.is_none()) {
-    const View view = view_in_place(call, scales, access);
-    if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);
-    result.scales = view.tensor;
-  }
-  return result;
+  const Format format = to_format(cache, SLOT(cache, "format"));
+  return EVERY_FIELD(PagedCache, {.data = cache_data(call, SLOT(cache, "data"), format, access),
+                                  .format = format,
+                                  .page_table = call.optional_indices(SLOT(cache, "page_table")),
+                                  .scale = optional_real(SLOT(cache, "scale")),
+                                  .scales = cache_scales(call, SLOT(cache, "scales"), access)});
 }
 
 Keys to_keys(Call& call, const Argument& keys) {
@@ -108,31 +134,42 @@ Keys to_keys(Call& call, const Argument& keys) {
     if (!nb::isinstance(keys.value, cache_class)) keys.raise_wrong_class("a Keys or a PagedCache");
     return {.cache = to_cache(call, keys)};
   }
-  return {.cache = to_cache(call, SLOT(keys, "cache")),
-          .indices = call.optional_indices(SLOT(keys, "indices")),
-          .lengths = call.optional_indices(SLOT(keys, "lengths")),
-          .physical = SLOT(keys, "physical").flag()};
+  return EVERY_FIELD(Keys, {.cache = to_cache(call, SLOT(keys, "cache")),
+                            .indices = call.optional_indices(SLOT(keys, "indices")),
+                            .lengths = call.optional_indices(SLOT(keys, "lengths")),
+                            .physical = SLOT(keys, "physical").flag()});
 }
 
-MaskSteps to_mask_steps(Call& call, const Argument& mask) {
-  MaskSteps steps;
-  if (!mask.is_none()) add_mask_steps(call, mask, 0, steps);
-  return steps;
-}
-
-nb::object to_selection(const nb::object& results) {
-  // A named tuple's own constructor is Python code that ends in this call.
-  static const auto new_tuple = reinterpret_cast<newfunc>(PyType_GetSlot(&PyTuple_Type, Py_tp_new));
-  const auto given = nb::borrow<nb::tuple>(results);
-  const nb::tuple arguments =
-      nb::make_tuple(given.size() == 3 ? given : nb::make_tuple(given[0], given[1], nb::none()));
-  PyObject* selection = new_tuple(reinterpret_cast<PyTypeObject*>(selection_class.ptr()), arguments.ptr(), nullptr);
-  if (selection == nullptr) throw nb::python_error();
-  return nb::steal(selection);
+Mask to_mask(Call& call, const Argument& mask) {
+  if (mask.is_none()) return {};
+  add_mask_steps(call, mask, 0, call.mask_steps());
+  return build_mask(call.mask_steps());
 }
 
 ScaleRule to_scale_rule(const Argument& rule) {
   return rule.choice<ScaleRule>({{"pow2", ScaleRule::kPow2}, {"amax", ScaleRule::kAmax}});
+}
+
+IndexQuery to_index_query(Call& call, nb::handle q, nb::handle weights, nb::handle cache, nb::handle batch,
+                          nb::handle kpool, nb::handle causal, nb::handle starts, nb::handle ends, nb::handle mask) {
+  return EVERY_FIELD(IndexQuery, {.q = call.input(ARG(q), kIndexQueries),
+                                  .weights = call.input(ARG(weights), kFloat32),
+                                  .cache = to_cache(call, ARG(cache)),
+                                  .batch = to_batch(call, ARG(batch)),
+                                  .kpool = ARG(kpool).integer(1, kMaxPool),
+                                  .causal = ARG(causal).flag(),
+                                  .starts = call.optional_indices(ARG(starts)),
+                                  .ends = call.optional_indices(ARG(ends)),
+                                  .mask = to_mask(call, ARG(mask))});
+}
+
+Selection selection_outputs(Call& call, nb::handle out, int64_t rows, int64_t columns, int k, bool scores) {
+  call.expect_outputs(out, scores ? 3 : 2, /*spare=*/!scores);
+  call.wrap_results(to_selection);
+  return EVERY_FIELD(Selection,
+                     {.indices = call.output("indices", {rows, columns}, DType::kInt32, kInt32),
+                      .lengths = call.output("lengths", {rows}, DType::kInt32, kInt32),
+                      .scores = scores ? call.output("scores", {rows, k}, DType::kFloat32, kFloat32) : Tensor{}});
 }
 
 }  // namespace sparsemla::python

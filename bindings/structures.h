@@ -1,22 +1,25 @@
-// Reads Python's Batch, PagedCache, Keys and masks into those of the C++ API, and makes its Selection.
+// Reads Python's arguments into the structs that several operations of the C++ API share.
 #pragma once
 
 #include "call.h"
-#include "mask_steps.h"
 
 namespace sparsemla::python {
 
 void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection);
+
+inline constexpr Needs kIndexQueries{"float8_e4m3fn", kVectorBytes};
 
 enum class Access { kRead, kWrite };
 
 Batch to_batch(Call& call, const Argument& batch);
 PagedCache to_cache(Call& call, const Argument& cache, Access access = Access::kRead);
 Keys to_keys(Call& call, const Argument& keys);
-MaskSteps to_mask_steps(Call& call, const Argument& mask);
+Mask to_mask(Call& call, const Argument& mask);
 ScaleRule to_scale_rule(const Argument& rule);
+IndexQuery to_index_query(Call& call, nb::handle q, nb::handle weights, nb::handle cache, nb::handle batch,
+                          nb::handle kpool, nb::handle causal, nb::handle starts, nb::handle ends, nb::handle mask);
 
-// From a tuple of indices, lengths and perhaps scores.
-nb::object to_selection(const nb::object& results);
+// All the results of a call, which then returns Python's Selection.
+Selection selection_outputs(Call& call, nb::handle out, int64_t rows, int64_t columns, int k, bool scores);
 
 }  // namespace sparsemla::python

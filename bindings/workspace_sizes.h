@@ -9,13 +9,17 @@
 #include <tuple>
 #include <type_traits>
 
-#include "members.h"
+#include "fields.h"
+#include "mask_steps.h"
+#include "sparsemla/sample.h"
 
 namespace sparsemla::python {
 
 // A hash of everything in a call's arguments but addresses and seeds.
 class Fingerprint {
  public:
+  explicit Fingerprint(MaskSteps& steps) : steps_(steps) {}
+
   uint64_t value() const { return value_; }
 
   void add(Tensor& tensor) {
@@ -25,9 +29,9 @@ class Fingerprint {
     for (int axis = 0; axis < tensor.rank; ++axis) mix(tensor.shape[axis]);
   }
 
-  void add(MaskSteps& steps) {
-    mix(steps.size());
-    for (MaskStep& step : steps) add(step);
+  void add(Mask& /*mask*/) {
+    mix(steps_.size());
+    for (MaskStep& step : steps_) add(step);
   }
 
   void add(Seed& seed) { add(seed.values); }
@@ -41,8 +45,8 @@ class Fingerprint {
 
   template <class T>
   void add(T& value) {
-    if constexpr (HasMembers<T>) {
-      std::apply([this](auto&... member) { (this->add(member), ...); }, members(value));
+    if constexpr (HasFields<T>) {
+      std::apply([this](auto&... field) { (this->add(field), ...); }, fields(value));
     } else if constexpr (std::is_same_v<T, float>) {
       mix(std::bit_cast<uint32_t>(value));
     } else {
@@ -56,20 +60,21 @@ class Fingerprint {
     value_ ^= value_ >> 32;
   }
 
+  MaskSteps& steps_;
   uint64_t value_ = 1;
 };
 
 // Calls `measure`, which checks the arguments and sets `bytes`, unless such arguments have passed recently. For a call
 // that is about to run, which checks the arguments and the workspace again. Needs the GIL.
 template <class Args, class Measure>
-Status recall_workspace_size(Args& args, Backend backend, size_t& bytes, const Measure& measure) {
+Status recall_workspace_size(Args& args, MaskSteps& steps, Backend backend, size_t& bytes, const Measure& measure) {
   struct Entry {
     uint64_t fingerprint;
     size_t bytes;
   };
   static std::array<Entry, 64> recent{};
 
-  Fingerprint fingerprint;
+  Fingerprint fingerprint(steps);
   fingerprint.add(backend);
   fingerprint.add(args);
   Entry& entry = recent[fingerprint.value() % recent.size()];

@@ -1,7 +1,6 @@
 #include "tensors/operands.h"
 
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 
 #include "ops/overlap.h"
@@ -16,7 +15,7 @@ constexpr uintptr_t kPlaceholderStep = 256;
 }  // namespace
 
 Tensor Operands::placeholder(DType dtype) {
-  ++placeholders_;
+  has_placeholders_ = true;
   return last().view.packed(reinterpret_cast<void*>(kFirstPlaceholder + (all_.size() - 1) * kPlaceholderStep), dtype);
 }
 
@@ -40,21 +39,17 @@ void Operands::refuse_overlap() const {
   }
 }
 
-int Operands::fill(Tensor& tensor) const {
+bool Operands::fill(Tensor& tensor) const {
   const uintptr_t index = (reinterpret_cast<uintptr_t>(tensor.data) - kFirstPlaceholder) / kPlaceholderStep;
-  if (index >= all_.size()) return 0;
+  if (index >= all_.size()) return false;
   tensor.data = all_[index].address;
-  return 1;
+  return true;
 }
 
-int Operands::fill(MaskSteps& steps) const {
-  int found = 0;
-  for (MaskStep& step : steps) found += fill(step);
-  return found;
-}
-
-void Operands::expect_all(int found) const {
-  if (found < placeholders_) throw std::logic_error("sparsemla: bindings/members.h leaves out a tensor of this call");
+void Operands::fill_in(Mask& mask, MaskSteps& steps) const {
+  bool changed = false;
+  for (MaskStep& step : steps) changed |= fill(step.tensor);
+  if (changed) mask = build_mask(steps);
 }
 
 }  // namespace sparsemla::python

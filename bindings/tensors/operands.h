@@ -12,7 +12,8 @@
 #include <vector>
 
 #include "argument.h"
-#include "members.h"
+#include "fields.h"
+#include "mask_steps.h"
 #include "tensors/view.h"
 
 namespace sparsemla::python {
@@ -43,7 +44,7 @@ class Operands {
 
   std::span<Operand> all() { return all_; }
   Operand& last() { return all_.back(); }
-  bool has_placeholders() const { return placeholders_ > 0; }
+  bool has_placeholders() const { return has_placeholders_; }
 
   template <class MakeView>
   Operand& add(const Argument& argument, Role role, const MakeView& make_view) {
@@ -60,34 +61,24 @@ class Operands {
   // sees the copies.
   void refuse_overlap() const;
 
-  // Gives each placeholder in `args` the address of what was made for it.
-  template <class Args>
-  void fill_in(Args& args) const {
-    expect_all(fill(args));
+  // Gives each placeholder in `value` the address of what was made for it. A mask is built anew from `steps`.
+  void fill_in(Tensor& tensor, MaskSteps& /*steps*/) const { fill(tensor); }
+  void fill_in(Mask& mask, MaskSteps& steps) const;
+
+  template <class T>
+  void fill_in(T& value, MaskSteps& steps) const {
+    if constexpr (HasFields<T>) std::apply([&](auto&... field) { (this->fill_in(field, steps), ...); }, fields(value));
   }
 
  private:
   static constexpr size_t kUsualCount = 16;
 
-  // These return how many placeholders they found.
-  int fill(Tensor& tensor) const;
-  int fill(MaskSteps& steps) const;
-
-  template <class T>
-  int fill(T& value) const {
-    if constexpr (HasMembers<T>) {
-      return std::apply([this](auto&... member) { return (this->fill(member) + ...); }, members(value));
-    } else {
-      return 0;
-    }
-  }
-
-  void expect_all(int found) const;
+  bool fill(Tensor& tensor) const;  // Returns whether it was a placeholder.
 
   alignas(Operand) std::array<std::byte, kUsualCount * sizeof(Operand)> room_;
   std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
   std::pmr::vector<Operand> all_{&memory_};
-  int placeholders_ = 0;
+  bool has_placeholders_ = false;
 };
 
 }  // namespace sparsemla::python

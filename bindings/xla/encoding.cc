@@ -28,9 +28,9 @@ void Encoder::write(Tensor& tensor) {
   for (int axis = tensor.rank - 1; axis >= 0; --axis) write(tensor.shape[axis]);
 }
 
-void Encoder::write(python::MaskSteps& steps) {
-  words_.push_back(std::ssize(steps));
-  for (python::MaskStep& step : steps) write(step);
+void Encoder::write(Mask& /*mask*/) {
+  words_.push_back(std::ssize(steps_));
+  for (python::MaskStep& step : steps_) write(step);
 }
 
 Decoder::Decoder(const XLA_FFI_CallFrame& frame, Device device) : frame_(frame), device_(device) {
@@ -58,8 +58,10 @@ void Decoder::read(Tensor& tensor) {
   }
 }
 
-void Decoder::read(python::MaskSteps& steps) {
+void Decoder::read(Mask& mask) {
+  python::MaskSteps steps;
   for (int64_t left = next(); left > 0; --left) read(steps.emplace_back());
+  mask = python::build_mask(steps);
 }
 
 void Decoder::expect_end() const { expect(words_.empty()); }

@@ -12,7 +12,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "members.h"
+#include "fields.h"
+#include "mask_steps.h"
 
 namespace sparsemla::xla {
 
@@ -23,10 +24,12 @@ void* stand_in(Role role, size_t index);
 
 class Encoder {
  public:
+  explicit Encoder(python::MaskSteps& steps) : steps_(steps) {}
+
   const std::vector<int64_t>& words() const { return words_; }
 
   void write(Tensor& tensor);
-  void write(python::MaskSteps& steps);
+  void write(Mask& mask);
 
   template <class T>
   void write(std::optional<T>& value) {
@@ -36,8 +39,8 @@ class Encoder {
 
   template <class T>
   void write(T& value) {
-    if constexpr (python::HasMembers<T>) {
-      std::apply([this](auto&... member) { (this->write(member), ...); }, python::members(value));
+    if constexpr (python::HasFields<T>) {
+      std::apply([this](auto&... field) { (this->write(field), ...); }, python::fields(value));
     } else if constexpr (std::is_same_v<T, float>) {
       words_.push_back(std::bit_cast<int32_t>(value));
     } else {
@@ -46,6 +49,7 @@ class Encoder {
   }
 
  private:
+  python::MaskSteps& steps_;
   std::vector<int64_t> words_;
 };
 
@@ -55,7 +59,7 @@ class Decoder {
   Decoder(const XLA_FFI_CallFrame& frame, Device device);
 
   void read(Tensor& tensor);
-  void read(python::MaskSteps& steps);
+  void read(Mask& mask);
   void expect_end() const;
 
   template <class T>
@@ -65,8 +69,8 @@ class Decoder {
 
   template <class T>
   void read(T& value) {
-    if constexpr (python::HasMembers<T>) {
-      std::apply([this](auto&... member) { (this->read(member), ...); }, python::members(value));
+    if constexpr (python::HasFields<T>) {
+      std::apply([this](auto&... field) { (this->read(field), ...); }, python::fields(value));
     } else if constexpr (std::is_same_v<T, float>) {
       value = std::bit_cast<float>(static_cast<int32_t>(next()));
     } else {

@@ -1,20 +1,12 @@
-// What XLA calls to run an operation. The last result of each custom call is its workspace.
-#include <nanobind/nanobind.h>
+#include "xla/handlers.h"
 
 #include <algorithm>
 #include <cfenv>
 #include <exception>
-#include <memory>
 #include <string>
-
-#include "core/status_macros.h"
-#include "definitions.h"
-#include "xla/encoding.h"
 
 namespace sparsemla::xla {
 namespace {
-
-namespace nb = nanobind;
 
 // XLA's threads flush subnormal numbers to zero, and threads that the cpu back end starts would inherit that.
 class DefaultArithmetic {
@@ -52,31 +44,7 @@ XLA_FFI_Error* to_error(const XLA_FFI_Api& api, const Status& status) {
   return api.XLA_FFI_Error_Create(&error);
 }
 
-template <class Args, auto kOperation>
-Status run(const XLA_FFI_CallFrame& frame, Device device, void* stream) {
-  Execution execution{.stream = stream};
-  Args args;
-  Decoder decoder(frame, device);
-  decoder.read(execution.backend);
-  decoder.read(args);
-  decoder.expect_end();
-  if constexpr (requires { args.mask_steps; }) args.set_mask(args.mask_steps);
-
-  // On the host the size depends on the number of cores, so it is not fixed in a program that may be cached.
-  std::unique_ptr<std::byte[]> on_host;
-  if (device.kind == DeviceKind::kCuda) {
-    const auto& workspace = *static_cast<const XLA_FFI_Buffer*>(frame.rets.rets[frame.rets.size - 1]);
-    execution.workspace = workspace.data;
-    execution.workspace_bytes = workspace.rank == 1 ? workspace.dims[0] : 0;
-  } else if constexpr (requires { workspace_size(args, execution.backend, execution.workspace_bytes); }) {
-    SPARSEMLA_TRY(workspace_size(args, execution.backend, execution.workspace_bytes));
-    on_host = std::make_unique_for_overwrite<std::byte[]>(execution.workspace_bytes);
-    execution.workspace = on_host.get();
-  }
-  return kOperation(args, execution);
-}
-
-using Run = Status (*)(const XLA_FFI_CallFrame&, Device, void* stream);
+}  // namespace
 
 XLA_FFI_Error* handle(const XLA_FFI_CallFrame& frame, DeviceKind kind, Run operation) {
   if (const auto* extension = frame.extension_start;
@@ -100,40 +68,4 @@ XLA_FFI_Error* handle(const XLA_FFI_CallFrame& frame, DeviceKind kind, Run opera
   }
 }
 
-template <DeviceKind kKind, Run kRun>
-nb::capsule handler() {
-  XLA_FFI_Handler* const function = [](XLA_FFI_CallFrame* frame) { return handle(*frame, kKind, kRun); };
-  return {reinterpret_cast<void*>(function)};
-}
-
-template <class Args, Status (*kOperation)(const Args&, const Execution&), class Encoded = Args>
-nb::dict by_platform() {
-  nb::dict handlers;
-  handlers["cpu"] = handler<DeviceKind::kCpu, run<Encoded, kOperation>>();
-  handlers["CUDA"] = handler<DeviceKind::kCuda, run<Encoded, kOperation>>();
-  return handlers;
-}
-
-nb::dict all_handlers() {
-  nb::dict all;
-  all["append"] = by_platform<AppendArgs, append>();
-  all["append_pooled"] = by_platform<AppendPooledArgs, append_pooled>();
-  all["attention"] = by_platform<AttentionArgs, attention, python::Masked<AttentionArgs>>();
-  all["expand_pools"] = by_platform<ExpandPoolsArgs, expand_pools>();
-  all["gather"] = by_platform<GatherArgs, gather>();
-  all["index_scores"] = by_platform<IndexScoresArgs, index_scores, python::Masked<IndexScoresArgs>>();
-  all["merge_attention"] = by_platform<MergeAttentionArgs, merge_attention>();
-  all["merge_top_k"] = by_platform<MergeTopKArgs, merge_top_k>();
-  all["quantize_index_queries"] = by_platform<QuantizeIndexQueriesArgs, quantize_index_queries>();
-  all["sample"] = by_platform<SampleArgs, sample>();
-  all["select"] = by_platform<SelectArgs, select, python::Masked<SelectArgs>>();
-  all["top_k"] = by_platform<TopKArgs, top_k>();
-  return all;
-}
-
-}  // namespace
 }  // namespace sparsemla::xla
-
-void sparsemla::python::define_xla_handlers(nanobind::module_& module) {
-  module.def("xla_handlers", xla::all_handlers);
-}

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <span>
 
+#include "sparsemla/execution.h"
 #include "tensors/framework.h"
 #include "xla/encoding.h"
 
@@ -24,8 +25,8 @@ class Trace {
 
   // Returns the results, and then the updated operands.
   template <class Args>
-  nb::object emit(const char* operation, Args args, size_t workspace_bytes) {
-    xla::Encoder encoder;
+  nb::object emit(const char* operation, Args& args, MaskSteps& steps, size_t workspace_bytes) {
+    xla::Encoder encoder(steps);
     encoder.write(backend_);
     encoder.write(args);
     return emit_encoded(operation, encoder.words(), workspace_bytes);

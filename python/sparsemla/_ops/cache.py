@@ -112,4 +112,4 @@ def validate(
         tail_slots: As for `append_pooled`.
         parents: As for `masks.Tree`.
     """
-    _native.validate(batch, cache, kpool, require_pages, slots, tail, tail_slots, parents, backend)
+    _native.validate(batch, cache, kpool, require_pages, slots, tail, tail_slots, parents, backend, None)

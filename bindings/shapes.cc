@@ -1,0 +1,34 @@
+#include "shapes.h"
+
+#include <nanobind/stl/vector.h>
+
+#include "tensors/view.h"
+
+namespace sparsemla::python {
+
+namespace nb = nanobind;
+
+// At the highest rank `tensor` may have had some axes folded, so the object is asked.
+std::vector<int64_t> leading_shape(nb::handle object, const Tensor& tensor) {
+  auto shape = tensor.rank < Tensor::kMaxRank ? std::vector(tensor.shape.begin(), tensor.shape.begin() + tensor.rank)
+                                              : nb::cast<std::vector<int64_t>>(object.attr("shape"));
+  if (!shape.empty()) shape.pop_back();
+  return shape;
+}
+
+int channels_of(const PagedCache& cache) {
+  int width = 0;
+  static_cast<void>(cache_width(cache, width));
+  return width;
+}
+
+int entry_width(std::string_view format, std::string_view dtype, int64_t row, bool separate_scales) {
+  constexpr int64_t kPageSize = 64;  // Any that every format takes.
+  const ElementType* type = find_element_type(dtype);
+  const DType element = type != nullptr ? type->dtype.value_or(DType::kUInt8) : DType::kUInt8;
+  PagedCache cache{.data = Tensor::contiguous(nullptr, element, {0, kPageSize, row})};
+  if (separate_scales) cache.scales = Tensor::contiguous(nullptr, DType::kFloat32, {0, kPageSize});
+  return parse_format(format, cache.format).ok() ? channels_of(cache) : 0;
+}
+
+}  // namespace sparsemla::python
