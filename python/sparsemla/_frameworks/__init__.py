@@ -54,14 +54,15 @@ class DirectAllocator(NamedTuple):
     """Makes tensors sooner than `empty` does. `on_cpu` and `on_current_gpu` take a shape, strides and a type.
 
     `reserve_on_gpu` takes a size and a stream of the current GPU, and returns an address for `release_on_gpu`.
+    A framework that is built without CUDA has only the first two fields.
     """
 
-    on_cpu: Callable[..., Any]
-    on_current_gpu: Callable[..., Any]
-    current_gpu: Callable[[], int]
-    reserve_on_gpu: Callable[[int, int], int]
-    release_on_gpu: Callable[[int], None]
     dtype: Callable[[str], Any]
+    on_cpu: Callable[..., Any]
+    on_current_gpu: Callable[..., Any] | None = None
+    current_gpu: Callable[[], int] | None = None
+    reserve_on_gpu: Callable[[int, int], int] | None = None
+    release_on_gpu: Callable[[int], None] | None = None
 
 
 class Autograd(NamedTuple):

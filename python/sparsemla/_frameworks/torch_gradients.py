@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 # Some caches cannot have a grad_fn, such as those of bytes. This maps the storage of each to a scalar that has it.
+# PyTorch keeps one Python object for a storage as long as it lives, so the key is that object's id.
 histories: dict[int, torch.Tensor] = {}
 # The same for traced caches, which a compiler keeps alive. Eager calls skip their search while `histories` is empty.
 _traced_histories: dict[int, torch.Tensor] = {}
@@ -38,28 +39,28 @@ class NoGradient(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, written: torch.Tensor, operation: str, *sources: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(written)
-        ctx.operation = operation
+        ctx.refused_operation = operation
         ctx.layouts = [(written.shape, written.dtype), None, *((source.shape, source.dtype) for source in sources)]
         return written
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return tuple(
-            torch.ops.sparsemla.no_gradient(gradients[0], ctx.operation, *layout) if needed else None
+            torch.ops.sparsemla.no_gradient(gradients[0], ctx.refused_operation, *layout) if needed else None
             for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
         )
 
 
 def _has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:
-    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _is_refusing(tensor: torch.Tensor) -> bool:
-    return getattr(tensor.grad_fn, "_forward_cls", None) is NoGradient
+    return hasattr(tensor.grad_fn, "refused_operation")
 
 
 def _mark(tensor: torch.Tensor, operation: str, sources: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -71,9 +72,9 @@ def _mark(tensor: torch.Tensor, operation: str, sources: Sequence[torch.Tensor])
 
 def _remember(cache: torch.Tensor, operation: str, sources: Sequence[torch.Tensor]) -> None:
     storage, table = cache.untyped_storage(), _traced_histories if _is_traced(cache) else histories
-    if storage._cdata not in table:
-        weakref.finalize(storage, table.pop, storage._cdata)
-    table[storage._cdata] = _mark(sources[0].new_empty((), dtype=torch.float32), operation, sources)
+    if id(storage) not in table:
+        weakref.finalize(storage, table.pop, id(storage))
+    table[id(storage)] = _mark(sources[0].new_empty((), dtype=torch.float32), operation, sources)
 
 
 def _takes_grad_fn(cache: torch.Tensor) -> bool:
@@ -102,7 +103,7 @@ def refuse_gradients(
         return
     sources = [tensor for tensor in inputs if tensor.requires_grad]
     for table in filter(None, (histories, _traced_histories)):
-        stored = [_unwrapped(tensor).untyped_storage()._cdata for tensor in inputs]
+        stored = [id(_unwrapped(tensor).untyped_storage()) for tensor in inputs]
         sources += [table[key] for key in stored if key in table]
     if updated and sources and torch._C._are_functorch_transforms_active():
         _refuse(operation)  # A transform wraps a captured cache anew for each call, and would lose the node.
