@@ -10,10 +10,19 @@ operation also takes these, of which JAX has only `backend=`:
 
 from sparsemla import masks
 from sparsemla._native import __version__
-from sparsemla._ops.attention import attention, merge_attention
-from sparsemla._ops.cache import append, append_pooled, gather, validate
-from sparsemla._ops.indexer import expand_pools, index_scores, merge_top_k, quantize_index_queries, select
-from sparsemla._ops.ranking import sample, top_k
+from sparsemla._ops.append import append
+from sparsemla._ops.append_pooled import append_pooled
+from sparsemla._ops.attention import attention
+from sparsemla._ops.expand_pools import expand_pools
+from sparsemla._ops.gather import gather
+from sparsemla._ops.index_scores import index_scores
+from sparsemla._ops.merge_attention import merge_attention
+from sparsemla._ops.merge_top_k import merge_top_k
+from sparsemla._ops.quantize_index_queries import quantize_index_queries
+from sparsemla._ops.sample import sample
+from sparsemla._ops.select import select
+from sparsemla._ops.top_k import top_k
+from sparsemla._ops.validate import validate
 from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
 from sparsemla._types import Batch, Keys, PagedCache, Selection
 

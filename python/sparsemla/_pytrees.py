@@ -1,22 +1,22 @@
 """Makes the structures pytrees when it is imported. Their tensors are leaves, and everything else is static."""
 
 import dataclasses
+from typing import get_type_hints
 
 import jax
 
-from sparsemla import masks
-from sparsemla._types import Batch, Keys, PagedCache
+from sparsemla._registry import STRUCTURES
 
-_STATIC = {"lengths_include_new", "format", "scale", "physical", "w", "causal"}
+_STATIC = (bool, int, str, float | None)
 
 
 def _register(structure: type) -> None:
-    names = [field.name for field in dataclasses.fields(structure)]
-    leaves = [name for name in names if name not in _STATIC]
-    jax.tree_util.register_dataclass(structure, leaves, [name for name in names if name in _STATIC])
+    names, hints = [field.name for field in dataclasses.fields(structure)], get_type_hints(structure)
+    static = [name for name in names if hints[name] in _STATIC]
+    jax.tree_util.register_dataclass(structure, [name for name in names if name not in static], static)
 
 
 # A JAX that is too old for the operations must not get in the way of other frameworks' tensors.
 if hasattr(jax.tree_util, "register_dataclass"):
-    for _structure in (Batch, PagedCache, Keys, *masks._BY_KIND.values()):
+    for _structure in STRUCTURES:
         _register(_structure)

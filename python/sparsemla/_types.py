@@ -2,9 +2,13 @@
 
 import sys
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from sparsemla._registry import STRUCTURES
 
 Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
+IndexQueries: TypeAlias = Annotated[Tensor, "e4m3"]
+Bits64: TypeAlias = Annotated[int, "signed or unsigned"]
 
 
 class Structure:
@@ -72,6 +76,9 @@ class Keys(Structure):
     lengths: Tensor | None = None
     _: KW_ONLY
     physical: bool = False
+
+
+STRUCTURES.extend([Batch, PagedCache, Keys])
 
 
 class Selection(NamedTuple):

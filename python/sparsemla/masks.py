@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from sparsemla._registry import STRUCTURES
 from sparsemla._types import Structure, Tensor
 
 __all__ = ["Bias", "Causal", "Chunked", "Full", "Mask", "Padding", "RelativeBias", "SlidingWindow", "Tree"]
@@ -110,3 +111,4 @@ class _Either(Mask):
 
 
 _BY_KIND: dict[str, Any] = {mask._kind: mask for mask in Mask.__subclasses__()}
+STRUCTURES.extend(_BY_KIND.values())

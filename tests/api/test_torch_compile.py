@@ -3,12 +3,15 @@
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import sparsemla
 from conformance.harness import assert_same_bits
+from conformance.harness.caches import LAYOUTS, random_cache
+from conformance.harness.call import Call
 
 from .kinds import TorchTensors
 from .option_examples import CALLS
@@ -58,6 +61,24 @@ def test_each_call_compiles_to_one_operator_that_passes_opcheck(tensors, rng, na
         torch.library.opcheck(operator, arguments, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
         arguments = (arguments[0].view(torch.uint8), *arguments[1:])
     assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_released_schemas_stay_as_they_are():
+    """Exported programs hold calls of them, so a change to a function's signature must not change one unnoticed."""
+    import sparsemla.torch_ops  # noqa: F401
+
+    for schema in Path(__file__).with_name("torch_schemas.txt").read_text().splitlines():
+        name = schema.removeprefix("sparsemla::").partition("(")[0]
+        assert str(getattr(torch.ops.sparsemla, name).default._schema) == schema
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_fake_gather_has_the_width_of_the_real_one(tensors, rng, layout):
+    call = Call("gather", cache=random_cache(rng, layout, [20]), slots=np.int32([0, 1]))
+    placed = tensors.place(call)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        fake = sparsemla.gather(**placed)
+    assert isinstance(fake, torch._subclasses.FakeTensor) and fake.shape == tensors.run(call)[0].shape
 
 
 def test_a_compiled_append_needs_the_scale_of_an_fp8_cache(tensors, rng):

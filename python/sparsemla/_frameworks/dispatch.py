@@ -18,12 +18,12 @@ def operations() -> Any:
     state = torch._C
     if (
         state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-        or state._is_tracing()
+        or torch.overrides.has_torch_function((None,))  # True under any function mode.
+        or state._is_tracing()  # 0.1 us sooner than torch.jit.is_tracing().
         or state._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     ):
         from sparsemla._frameworks import torch_modes
 
-        return torch_modes
+        return torch_modes.Operations(operations)
     return _native

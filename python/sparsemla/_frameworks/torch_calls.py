@@ -1,12 +1,14 @@
 """Stands in for the extension while PyTorch traces: each function takes the same arguments, and calls an operator."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 
 from sparsemla._frameworks.torch_operators import PARAMETERS, refuse_shared_outputs
 from sparsemla._frameworks.torch_parameters import OPTIONAL_TENSOR, TENSOR, TEXT, expect
+from sparsemla._registry import OPERATIONS
 from sparsemla._types import Selection
 
 
@@ -50,22 +52,20 @@ def _choose(name: str, *arguments: Any) -> Selection:
     return Selection(*_compute(name, *arguments))
 
 
-def sample(
-    logits: Any, top_k: Any, temperature: Any, top_p: Any, min_p: Any, rule: Any, seed: Any, *rest: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
-    if seed is None and isinstance(logits, torch.Tensor):
-        seed = torch.randint(2**62, (), device=logits.device)  # Outside the operator, which must be a pure function.
-    return _compute("sample", logits, top_k, temperature, top_p, min_p, rule, seed, *rest)
+def _draw(name: str, *arguments: Any) -> Any:
+    given, seed = list(arguments), list(PARAMETERS[name]).index("seed")
+    if given[seed] is None and isinstance(given[0], torch.Tensor):
+        # Outside the operator, which must be a pure function.
+        given[seed] = torch.randint(2**62, (), device=given[0].device)
+    return _compute(name, *given)
 
 
-append = partial(_call_operator, "append")
-append_pooled = partial(_call_operator, "append_pooled")
-attention = partial(_compute, "attention")
-expand_pools = partial(_compute, "expand_pools")
-gather = partial(_compute, "gather")
-index_scores = partial(_compute, "index_scores")
-merge_attention = partial(_compute, "merge_attention")
-merge_top_k = partial(_choose, "merge_top_k")
-quantize_index_queries = partial(_compute, "quantize_index_queries")
-select = partial(_choose, "select")
-top_k = partial(_compute, "top_k")
+def _stand_in(name: str) -> Callable[..., Any]:
+    if OPERATIONS[name].results is None:
+        return partial(_call_operator, name)
+    if get_type_hints(OPERATIONS[name].function)["return"] is Selection:
+        return partial(_choose, name)
+    return partial(_draw if "seed" in PARAMETERS[name] else _compute, name)
+
+
+globals().update({name: _stand_in(name) for name in OPERATIONS})

@@ -9,7 +9,6 @@ from torch.utils._device import DeviceContext
 
 from sparsemla import _native
 from sparsemla._frameworks import pytorch
-from sparsemla._frameworks.dispatch import operations
 from sparsemla._types import PagedCache
 
 
@@ -20,13 +19,13 @@ def _starts_with_tensor(arguments: Any) -> bool:
     return isinstance(first.data if isinstance(first, PagedCache) else first, torch.Tensor)
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call(choose_again: Callable[[], Any], name: str, *arguments: Any) -> Any:
     modes = torch._C._len_torch_function_stack()
     if modes and type(torch._C._get_function_stack_at(modes - 1)) is DeviceContext:
         # torch.set_default_device is a mode too, but no concern of ours: results go where the inputs are.
         mode = torch._C._pop_torch_function_stack()
         try:
-            return getattr(operations(), name)(*arguments)
+            return getattr(choose_again(), name)(*arguments)
         finally:
             torch._C._push_on_torch_function_stack(mode)
     only_measures = arguments[-1] is Ellipsis
@@ -35,7 +34,11 @@ def _call(name: str, *arguments: Any) -> Any:
     return pytorch.dispatch(name, arguments)
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
-    if name.startswith("_") or not hasattr(_native, name):
-        raise AttributeError(f"sparsemla has no operation {name!r}")
-    return globals().setdefault(name, functools.partial(_call, name))
+class Operations:
+    """`choose_again` tells where a call goes once the mode of the default device is set aside."""
+
+    def __init__(self, choose_again: Callable[[], Any]) -> None:
+        self._choose_again = choose_again
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(_call, self._choose_again, name)

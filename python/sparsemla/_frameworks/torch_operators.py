@@ -8,64 +8,13 @@ import torch
 from torch.autograd import forward_ad
 
 from sparsemla import _native
-from sparsemla._frameworks import torch_gradients, torch_shapes
-from sparsemla._frameworks.torch_parameters import (
-    BATCH,
-    CACHE,
-    FLAG,
-    INTEGER,
-    KEYS,
-    OPTIONAL_TENSOR,
-    REAL,
-    TENSOR,
-    TEXT,
-    UPDATED_CACHE,
-    UPDATED_TAIL,
-    IndexQueries,
-    MaskSteps,
-    Optional,
-    Parameter,
-    PerRow,
-    Queries,
-    Word,
-)
+from sparsemla._frameworks import torch_gradients
+from sparsemla._frameworks.torch_parameters import parameters_of
+from sparsemla._registry import OPERATIONS
 
-_QUERY = {"q": IndexQueries(), "weights": TENSOR, "cache": CACHE, "batch": BATCH}
-_RANGE = {"starts": OPTIONAL_TENSOR, "ends": OPTIONAL_TENSOR}
-_QUANTIZATION = {"scale_rule": TEXT, "hadamard": FLAG}
+PARAMETERS = {name: parameters_of(operation) for name, operation in OPERATIONS.items()}
 
-# In the extension's order, up to `out`, `backend` and `workspace`.
-PARAMETERS: dict[str, dict[str, Parameter]] = {
-    "append": {
-        "cache": UPDATED_CACHE, "rows": TENSOR, "batch": Optional(BATCH), "slots": OPTIONAL_TENSOR, **_QUANTIZATION,
-    },
-    "append_pooled": {
-        "cache": UPDATED_CACHE, "keys": TENSOR, "gates": TENSOR, "ape": TENSOR, "tail": UPDATED_TAIL, "batch": BATCH,
-        "max_drafts": INTEGER, "tail_slots": OPTIONAL_TENSOR, **_QUANTIZATION,
-    },
-    "gather": {"cache": CACHE, "slots": TENSOR},
-    "quantize_index_queries": {"q": TENSOR, "weights": TENSOR, **_QUANTIZATION},
-    "index_scores": {**_QUERY, "kpool": INTEGER, "causal": FLAG, **_RANGE, "mask": MaskSteps()},
-    "select": {
-        **_QUERY, "k": INTEGER, "kpool": INTEGER, "causal": FLAG, "expand": FLAG, "always_select_tail": FLAG, **_RANGE,
-        "mask": MaskSteps(), "slots_in": Optional(CACHE), "return_scores": FLAG,
-    },
-    "expand_pools": {"pool_ids": TENSOR, "batch": BATCH, "kpool": INTEGER, "always_select_tail": FLAG, "packed": FLAG},
-    "merge_top_k": {"scores": TENSOR, "indices": TENSOR, "k": INTEGER},
-    "attention": {
-        "q": Queries(), "keys": KEYS, "batch": Optional(BATCH), "scale": REAL, "extra": Optional(KEYS),
-        "mask": MaskSteps(), "sinks": OPTIONAL_TENSOR, "splits": Optional(INTEGER), "batch_invariant": FLAG,
-        "return_max_logits": FLAG,
-    },
-    "merge_attention": {"outs": TENSOR, "lses": TENSOR, "sinks": OPTIONAL_TENSOR},
-    "top_k": {"x": TENSOR, "k": INTEGER, "row_k": OPTIONAL_TENSOR, **_RANGE, "largest": FLAG, "order": TEXT},
-    "sample": {
-        "logits": TENSOR, "top_k": PerRow(INTEGER), "temperature": PerRow(REAL), "top_p": PerRow(REAL),
-        "min_p": PerRow(REAL), "rule": TEXT, "seed": PerRow(Word()), "offset": PerRow(Word()),
-    },
-}  # fmt: skip
-
-_DEVICES = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+_DEVICES = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 _library = torch.library.Library("sparsemla", "DEF")
 
 
@@ -86,14 +35,15 @@ def _tensors_in(arguments: Iterable[Any]) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
-def _without_negatives(shape: tuple[Any, ...]) -> list[Any]:
-    """A wrong `k` must get through tracing, for the kernel to name it."""
-    return [0 if isinstance(size, int) and size < 0 else size for size in shape]
+def _fake_result(like: torch.Tensor, shape: tuple[Any, ...], dtype: str | torch.dtype) -> torch.Tensor:
+    """A negative `k` must get through tracing, for the kernel to name it."""
+    sizes = [0 if isinstance(size, int) and size < 0 else size for size in shape]
+    return like.new_empty(sizes, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
-def _register(name: str, parameters: dict[str, Parameter]) -> None:
-    kernel = getattr(_native, name)
-    shapes = getattr(torch_shapes, name, None)  # None for an operation that only updates its arguments.
+def _register(name: str) -> None:
+    kernel, parameters = getattr(_native, name), PARAMETERS[name]
+    shapes = OPERATIONS[name].results  # None for an operation that only updates its arguments.
 
     def rebuild(flat: tuple[Any, ...]) -> list[Any]:
         arguments = iter(flat)
@@ -109,9 +59,9 @@ def _register(name: str, parameters: dict[str, Parameter]) -> None:
         if shapes is None:
             return None
         results = shapes(**dict(zip(parameters, rebuild(flat), strict=True)))
-        return [flat[0].new_empty(_without_negatives(shape), dtype=dtype) for shape, dtype in results]
+        return [_fake_result(flat[0], shape, dtype) for shape, dtype in results]
 
-    def record(keys: torch._C.DispatchKeySet, *flat: Any) -> list[torch.Tensor] | None:
+    def record(keys: torch.DispatchKeySet, *flat: Any) -> list[torch.Tensor] | None:
         """The kernel at autograd's level of the dispatcher."""
         below = keys & torch._C._after_autograd_keyset
         if below.highestPriorityTypeId() in _DEVICES and forward_ad._current_level < 0:
@@ -122,15 +72,15 @@ def _register(name: str, parameters: dict[str, Parameter]) -> None:
         torch_gradients.refuse_gradients(name, inputs, _tensors_in(compress(flat, writes)), results or [])
         return results
 
-    declared = ", ".join(entry for key, parameter in parameters.items() for entry in parameter.declare(key))
-    schema = f"{name}({declared}, str backend) -> {'()' if shapes is None else 'Tensor[]'}"
+    declared = [entry for key, parameter in parameters.items() for entry in parameter.declare(key)] + ["str backend"]
+    schema = f"{name}({', '.join(declared)}) -> {'()' if shapes is None else 'Tensor[]'}"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     _library.impl(name, run, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.sparsemla, name).default
-    writes = [argument.alias_info is not None for argument in operator._schema.arguments]
+    writes = ["!" in entry for entry in declared]
     _library.impl(name, record, "Autograd", with_keyset=True)
     torch.library.register_fake(f"sparsemla::{name}", fake, lib=_library)
 
 
-for _name, _parameters in PARAMETERS.items():
-    _register(_name, _parameters)
+for _name in OPERATIONS:
+    _register(_name)

@@ -1,17 +1,21 @@
-"""The kinds of parameter that operations have, and how each is spread over the flat arguments of an operator.
+"""How an operation's parameters are spread over the flat arguments of an operator, by their annotations.
 
 `flatten` runs while PyTorch traces, and `rebuild` each time that the operator runs.
 """
 
+import dataclasses
+import inspect
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 import torch
 
 from sparsemla import masks
-from sparsemla._types import Batch, Keys, PagedCache
+from sparsemla._registry import STRUCTURES, Operation
+from sparsemla._types import Bits64, IndexQueries, Keys, PagedCache, Tensor
 
 _SIDES = ("left", "right")
 _NUMBERS = ("w", "causal")
@@ -90,7 +94,7 @@ class Optional(Parameter):
 
 
 class Structure(Composite):
-    def __init__(self, structure: type, **members: Parameter) -> None:
+    def __init__(self, structure: type, members: dict[str, Parameter]) -> None:
         super().__init__(members)
         self.structure = structure
 
@@ -114,13 +118,12 @@ def tensor(alias: str = "") -> Parameter:
 
 TENSOR = tensor()
 OPTIONAL_TENSOR = Optional(TENSOR)
-FLAG = Flag()
 INTEGER = Integer()
 REAL = Parameter("float", (int, float, np.integer, np.floating, torch.SymInt, torch.SymFloat), "a number")
 TEXT = Parameter("str", str, "a string")
 
 
-class IndexQueries(Parameter):
+class E4m3(Parameter):
     """An e4m3 tensor. The operator also takes its bytes as uint8, because opcheck cannot compare e4m3 tensors."""
 
     def __init__(self) -> None:
@@ -215,16 +218,43 @@ class MaskSteps(Parameter):
         return masks._BY_KIND[kind](*members)
 
 
-def _cache(data: Parameter, scales: Parameter) -> Structure:
-    return Structure(
-        PagedCache, data=data, format=TEXT, page_table=OPTIONAL_TENSOR, scale=Optional(REAL), scales=Optional(scales)
-    )
+_BY_ANNOTATION: dict[Any, Parameter] = {
+    bool: Flag(),
+    int: INTEGER,
+    float: REAL,
+    str: TEXT,
+    Bits64: Word(),
+    IndexQueries: E4m3(),
+    Tensor | tuple[Tensor, Tensor]: Queries(),
+    masks.Mask | None: MaskSteps(),
+}
 
 
-CACHE = _cache(TENSOR, TENSOR)
-UPDATED_CACHE = _cache(tensor("a"), tensor("b"))
-UPDATED_TAIL = tensor("c")
-BATCH = Structure(
-    Batch, row_offsets=TENSOR, cache_lengths=TENSOR, lengths_include_new=FLAG, cache_starts=OPTIONAL_TENSOR
-)
-KEYS = Structure(Keys, cache=CACHE, indices=OPTIONAL_TENSOR, lengths=OPTIONAL_TENSOR, physical=FLAG)
+def _parameter(path: str, annotation: Any, updates: tuple[str, ...]) -> Parameter:
+    if annotation in _BY_ANNOTATION:
+        return _BY_ANNOTATION[annotation]
+    if annotation is Tensor:
+        return tensor(chr(ord("a") + updates.index(path))) if path in updates else TENSOR
+    if annotation in STRUCTURES:
+        hints = get_type_hints(annotation, include_extras=True)
+        names = [field.name for field in dataclasses.fields(annotation)]
+        return Structure(annotation, {name: _parameter(f"{path}.{name}", hints[name], updates) for name in names})
+
+    options = set(get_args(annotation))
+    if Keys in options:
+        options.discard(PagedCache)  # A bare cache is flattened as Keys.
+    given = options - {NoneType}
+    if len(given) == 2 and Tensor in given:
+        return PerRow(_parameter(path, (given - {Tensor}).pop(), updates))
+    if len(given) != 1:
+        raise TypeError(f"{path} is annotated as {annotation}, which no operator can take")
+    parameter = _parameter(path, given.pop(), updates)
+    return Optional(parameter) if NoneType in options else parameter
+
+
+def parameters_of(operation: Operation) -> dict[str, Parameter]:
+    """The parameters before `out`, `backend` and `workspace`."""
+    hints = get_type_hints(operation.function, include_extras=True)
+    names = inspect.signature(operation.function).parameters
+    own = [name for name in names if name not in ("out", "backend", "workspace")]
+    return {name: _parameter(name, hints[name], operation.updates) for name in own}

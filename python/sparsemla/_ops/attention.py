@@ -1,10 +1,22 @@
 """Multi-head latent attention."""
 
+from typing import Any
+
+from sparsemla import _native
 from sparsemla._frameworks.dispatch import operations
+from sparsemla._ops._results import extent
+from sparsemla._registry import Results, operation
 from sparsemla._types import Batch, Keys, PagedCache, Tensor
 from sparsemla.masks import Mask
 
 
+def _results(q: Tensor, return_max_logits: bool, **_: Any) -> Results:
+    latent = q[0] if isinstance(q, tuple) else q
+    heads = (extent(latent, 0), extent(latent, 1))
+    return [((*heads, _native.VALUE_WIDTH), latent.dtype)] + [(heads, "float32")] * (2 if return_max_logits else 1)
+
+
+@operation(results=_results)
 def attention(
     q: Tensor | tuple[Tensor, Tensor],
     keys: Keys | PagedCache,
@@ -21,7 +33,7 @@ def attention(
     backend: str = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """Attend to cached rows, which all heads share and whose first 512 channels are the value.
+    """Attend to cached rows, which all heads share and whose latent channels are the value.
 
     Args:
         q: bfloat16 or float16 `[T, H, width]`, or the pair `(q_latent, q_rope)`.
@@ -36,24 +48,8 @@ def attention(
         return_max_logits: Also return each head's largest logit, as float32 `[T, H]`.
 
     Returns:
-        `out`, `[T, H, 512]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
+        `out`, `[T, H, latent]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
     """
     return operations().attention(
         q, keys, batch, scale, extra, mask, sinks, splits, batch_invariant, return_max_logits, out, backend, workspace
     )
-
-
-def merge_attention(
-    outs: Tensor,
-    lses: Tensor,
-    *,
-    sinks: Tensor | None = None,
-    out: tuple[Tensor, Tensor] | None = None,
-    backend: str = "auto",
-    workspace: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Combine results of `attention` over disjoint sets of keys into one `(out, lse)`.
-
-    `outs` is `[parts, T, H, 512]` and `lses` is `[parts, T, H]`. A part whose `lse` is -inf or +inf is ignored.
-    """
-    return operations().merge_attention(outs, lses, sinks, out, backend, workspace)

@@ -1,38 +1,17 @@
-"""Top-k and sampling, which work on the last axis of a tensor of any rank."""
+"""Sampling over the last axis of a tensor of any rank."""
+
+from typing import Any
 
 from sparsemla._frameworks.dispatch import operations
-from sparsemla._types import Tensor
+from sparsemla._registry import Results, operation
+from sparsemla._types import Bits64, Tensor
 
 
-def top_k(
-    x: Tensor,
-    k: int,
-    *,
-    row_k: Tensor | None = None,
-    starts: Tensor | None = None,
-    ends: Tensor | None = None,
-    largest: bool = True,
-    order: str = "value",
-    out: tuple[Tensor, Tensor] | None = None,
-    backend: str = "auto",
-    workspace: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Return `(values, indices)` of the `k` best entries of each row, exactly. Among equals the lowest column wins.
-
-    NaN never competes, nor does a floating type's padding value: -inf, or +inf for the smallest. Unused places come
-    last, with index -1 and the padding value. Indices are int32, or int64 if `out` has them so.
-
-    Args:
-        x: float32, bfloat16, float16, int32 or int64 `[..., columns]`.
-        row_k: A smaller `k` for each row. A negative entry means `k`.
-        starts: Each row's first competing column.
-        ends: Where each row's competing columns end.
-        largest: Whether the largest or the smallest values are the best.
-        order: "value" puts the best first, and "index" sorts by column.
-    """
-    return operations().top_k(x, k, row_k, starts, ends, largest, order, out, backend, workspace)
+def _results(logits: Tensor, **_: Any) -> Results:
+    return [(logits.shape[:-1], dtype) for dtype in ("int32", "bool")]
 
 
+@operation(results=_results)
 def sample(
     logits: Tensor,
     *,
@@ -41,8 +20,8 @@ def sample(
     top_p: float | Tensor = 1.0,
     min_p: float | Tensor = 0.0,
     rule: str = "min_p_first",
-    seed: int | Tensor | None = None,
-    offset: int | Tensor = 0,
+    seed: Bits64 | Tensor | None = None,
+    offset: Bits64 | Tensor = 0,
     out: tuple[Tensor, Tensor] | None = None,
     backend: str = "auto",
     workspace: Tensor | None = None,

@@ -1,0 +1,27 @@
+"""What several operations' results are made of."""
+
+from dataclasses import replace
+from typing import Any
+
+from sparsemla._registry import Results
+from sparsemla._types import PagedCache, Tensor
+
+CACHE_TENSORS = ("cache.data", "cache.scales")
+
+
+def extent(tensor: Tensor | None, axis: int) -> Any:
+    """The size of an axis, or 0 if there is none."""
+    return tensor.shape[axis] if tensor is not None and axis < tensor.ndim else 0
+
+
+def expanded_columns(pools: int, kpool: int, always_select_tail: bool) -> int:
+    return pools * kpool + (kpool - 1 if always_select_tail else 0)
+
+
+def selection(rows: int, columns: int, k: int) -> Results:
+    return [((rows, columns), "int32"), ((rows,), "int32"), ((rows, k), "float32")]
+
+
+def holding(cache: PagedCache, updated: list[Tensor]) -> PagedCache:
+    """The cache with the JAX arrays that have taken the place of its own."""
+    return replace(cache, data=updated[0], scales=None if cache.scales is None else updated[1])

@@ -1,0 +1,33 @@
+"""Writing rows to a cache."""
+
+from sparsemla._frameworks.dispatch import operations
+from sparsemla._ops._results import CACHE_TENSORS, holding
+from sparsemla._registry import operation
+from sparsemla._types import Batch, PagedCache, Tensor
+
+
+@operation(updates=CACHE_TENSORS)
+def append(
+    cache: PagedCache,
+    rows: Tensor,
+    batch: Batch | None = None,
+    *,
+    slots: Tensor | None = None,
+    scale_rule: str = "pow2",
+    hadamard: bool = False,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> PagedCache:
+    """Store rows in the cache's format, in place, and return the cache. With JAX arrays it is a new one.
+
+    An "fp8" cache must have a `scale`. Every FP8 format stores an infinity as NaN.
+
+    Args:
+        rows: float32, bfloat16 or float16 `[T, width]`.
+        batch: Gives each row its position. Not needed with `slots`.
+        slots: `[T]`, where to write each row instead. A negative slot is skipped.
+        scale_rule: "pow2" rounds each scale up to a power of two, and "amax" leaves it.
+        hadamard: Apply the Walsh-Hadamard transform first. For index keys only.
+    """
+    updated = operations().append(cache, rows, batch, slots, scale_rule, hadamard, backend, workspace)
+    return cache if updated is None else holding(cache, updated)

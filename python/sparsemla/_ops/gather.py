@@ -1,0 +1,29 @@
+"""Reading entries of a cache."""
+
+from typing import Any
+
+from sparsemla import _native
+from sparsemla._frameworks.dispatch import operations
+from sparsemla._ops._results import extent
+from sparsemla._registry import Results, operation
+from sparsemla._types import PagedCache, Tensor
+
+
+def _results(cache: PagedCache, slots: Tensor, **_: Any) -> Results:
+    dtype = str(cache.data.dtype).removeprefix("torch.")
+    row = int(cache.data.shape[-1])
+    width = _native.entry_width(cache.format, dtype, row, cache.scales is not None)
+    return [((extent(slots, 0), width), "float32")]
+
+
+@operation(results=_results)
+def gather(
+    cache: PagedCache,
+    slots: Tensor,
+    *,
+    out: Tensor | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Return the entries in `slots` (`[n]`) as float32 `[n, width]`, with zeros for an invalid slot."""
+    return operations().gather(cache, slots, out, backend, workspace)

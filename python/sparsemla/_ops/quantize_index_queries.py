@@ -1,0 +1,29 @@
+"""Preparing the indexer's queries."""
+
+from typing import Any
+
+from sparsemla._frameworks.dispatch import operations
+from sparsemla._registry import Results, operation
+from sparsemla._types import Tensor
+
+
+def _results(q: Tensor, **_: Any) -> Results:
+    return [(q.shape, "float8_e4m3fn"), (q.shape[:2], "float32")]
+
+
+@operation(results=_results)
+def quantize_index_queries(
+    q: Tensor,
+    weights: Tensor,
+    *,
+    scale_rule: str = "pow2",
+    hadamard: bool = False,
+    out: tuple[Tensor, Tensor] | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `q` (`[T, heads, width]`) as e4m3, and `weights` (`[T, heads]`) times each head's scale as float32.
+
+    `scale_rule` and `hadamard` are as for `append`, and `hadamard` must match whatever wrote the cache.
+    """
+    return operations().quantize_index_queries(q, weights, scale_rule, hadamard, out, backend, workspace)
