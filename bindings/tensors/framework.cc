@@ -122,7 +122,7 @@ View Framework::view(nb::handle tensor) const {
 View Framework::outline(nb::handle tensor) const { return view_from_description(call("outline", tensor)); }
 
 View Framework::view_from_table(nb::handle tensor) const {
-  DLTensor source{};
+  DLTensor source;
   if (table_->dltensor_from_py_object_no_sync(tensor.ptr(), &source) != 0) throw nb::python_error();
 
   View view;

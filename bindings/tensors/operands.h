@@ -7,8 +7,10 @@
 #include <array>
 #include <cstddef>
 #include <memory_resource>
+#include <optional>
 #include <span>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "argument.h"
@@ -66,8 +68,17 @@ class Operands {
   void fill_in(Mask& mask, MaskSteps& steps) const;
 
   template <class T>
+  void fill_in(std::optional<T>& value, MaskSteps& steps) const {
+    if (value.has_value()) fill_in(*value, steps);
+  }
+
+  template <class T>
   void fill_in(T& value, MaskSteps& steps) const {
-    if constexpr (HasFields<T>) std::apply([&](auto&... field) { (this->fill_in(field, steps), ...); }, fields(value));
+    if constexpr (HasFields<T>) {
+      std::apply([&](auto&... field) { (this->fill_in(field, steps), ...); }, fields(value));
+    } else {
+      static_assert(std::is_scalar_v<T>, "a field of this type could hide a tensor");
+    }
   }
 
  private:
