@@ -52,11 +52,10 @@ void raise_wrong_dtype(const Argument& argument, const char* expected) {
 }
 
 Call::Call(const char* operation, nb::handle backend, nb::handle workspace)
-    : operation_(operation), backend_(to_backend(arg(backend, "backend"))), workspace_(workspace) {
-  alive_.reserve(kUsualReferences);
-}
+    : operation_(operation), backend_(to_backend(arg(backend, "backend"))), workspace_(workspace) {}
 
 Argument Call::member(const Argument& owner, nb::object value, const char* name) {
+  alive_.reserve(kUsualReferences);
   return {alive_.emplace_back(std::move(value)), operation_, name, owner.name};
 }
 

@@ -18,7 +18,7 @@ def operations() -> Any:
     state = torch._C
     if (
         state._len_torch_dispatch_stack()
-        or torch.overrides.has_torch_function((None,))  # True under any function mode.
+        or torch.overrides.has_torch_function_unary(None)  # True under any function mode.
         or state._is_tracing()  # 0.1 us sooner than torch.jit.is_tracing().
         or state._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
