@@ -1,3 +1,4 @@
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string_view.h>
 
 #include "definitions.h"
@@ -33,8 +34,7 @@ void define_module(nb::module_& module) {
   module.attr("__version__") = SPARSEMLA_VERSION;
   module.def("set_framework_finder", Framework::set_finder);
   module.def("set_structure_classes", set_structure_classes);
-  module.attr("VALUE_WIDTH") = kValueWidth;
-  module.def("entry_width", entry_width);
+  module.def("entry_widths", entry_widths);
   module.def("backends", usable_backends);
   module.def("cpu_threads", cpu_threads);
   module.def("set_cpu_threads", [](nb::handle threads) {

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include "formats/formats.h"
 #include "tensors/view.h"
 
 namespace sparsemla::python {
@@ -16,19 +17,25 @@ std::vector<int64_t> leading_shape(nb::handle object, const Tensor& tensor) {
   return shape;
 }
 
-int channels_of(const PagedCache& cache) {
+HeadShape head_shape_of(const PagedCache& cache) {
   int width = 0;
   static_cast<void>(cache_width(cache, width));
-  return width;
+  HeadShape shape{width, 0};
+  formats::for_each_variant([&](const FormatSpec& spec, const FormatVariant& variant) {
+    if (spec.format == cache.format && variant.layout.width() == width) shape = variant.layout.head_shape();
+  });
+  return shape;
 }
 
-int entry_width(std::string_view format, std::string_view dtype, int64_t row, bool separate_scales) {
+std::pair<int, int> entry_widths(std::string_view format, std::string_view dtype, int64_t row, bool separate_scales) {
   constexpr int64_t kPageSize = 64;  // Any that every format takes.
   const ElementType* type = find_element_type(dtype);
   const DType element = type != nullptr ? type->dtype.value_or(DType::kUInt8) : DType::kUInt8;
   PagedCache cache{.data = Tensor::contiguous(nullptr, element, {0, kPageSize, row})};
   if (separate_scales) cache.scales = Tensor::contiguous(nullptr, DType::kFloat32, {0, kPageSize});
-  return parse_format(format, cache.format).ok() ? channels_of(cache) : 0;
+  if (!parse_format(format, cache.format).ok()) return {0, 0};
+  const HeadShape shape = head_shape_of(cache);
+  return {shape.key_width, shape.value_width};
 }
 
 }  // namespace sparsemla::python

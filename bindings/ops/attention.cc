@@ -37,7 +37,7 @@ AttentionArgs read_arguments(Call& call, handle q, handle keys, handle batch, ha
   const bool max_logits = ARG(return_max_logits).flag();
   const std::array heads{extent(args.q, 0), extent(args.q, 1)};
   call.expect_outputs(out, max_logits ? 3 : 2);
-  args.out = call.output("out", {heads[0], heads[1], kValueWidth}, args.q.dtype, kHeads);
+  args.out = call.output("out", {heads[0], heads[1], head_shape_of(args.keys.cache).value_width}, args.q.dtype, kHeads);
   args.lse = call.output("lse", heads, DType::kFloat32, kFloat32);
   if (max_logits) args.max_logits = call.output("max_logits", heads, DType::kFloat32, kFloat32);
   return args;

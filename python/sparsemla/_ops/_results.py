@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from sparsemla import _native
 from sparsemla._registry import Results
 from sparsemla._types import PagedCache, Tensor
 
@@ -12,6 +13,12 @@ CACHE_TENSORS = ("cache.data", "cache.scales")
 def extent(tensor: Tensor | None, axis: int) -> Any:
     """The size of an axis, or 0 if there is none."""
     return tensor.shape[axis] if tensor is not None and axis < tensor.ndim else 0
+
+
+def entry_widths(cache: PagedCache) -> tuple[int, int]:
+    """Return the channels of an entry, and how many of them are attention's value."""
+    dtype = str(cache.data.dtype).removeprefix("torch.")
+    return _native.entry_widths(cache.format, dtype, int(cache.data.shape[-1]), cache.scales is not None)
 
 
 def expanded_columns(pools: int, kpool: int, always_select_tail: bool) -> int:

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from sparsemla import _native
 from sparsemla._frameworks.dispatch import operations
-from sparsemla._ops._results import extent
+from sparsemla._ops._results import entry_widths, extent
 from sparsemla._registry import Results, operation
 from sparsemla._types import Batch, Keys, PagedCache, Tensor
 from sparsemla.masks import Mask
 
 
-def _results(q: Tensor, return_max_logits: bool, **_: Any) -> Results:
+def _results(q: Tensor, keys: Keys | PagedCache, return_max_logits: bool, **_: Any) -> Results:
     latent = q[0] if isinstance(q, tuple) else q
     heads = (extent(latent, 0), extent(latent, 1))
-    return [((*heads, _native.VALUE_WIDTH), latent.dtype)] + [(heads, "float32")] * (2 if return_max_logits else 1)
+    _width, value_width = entry_widths(keys.cache if isinstance(keys, Keys) else keys)
+    return [((*heads, value_width), latent.dtype)] + [(heads, "float32")] * (2 if return_max_logits else 1)
 
 
 @operation(results=_results)

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from sparsemla import _native
 from sparsemla._frameworks.dispatch import operations
-from sparsemla._ops._results import extent
+from sparsemla._ops._results import entry_widths, extent
 from sparsemla._registry import Results, operation
 from sparsemla._types import PagedCache, Tensor
 
 
 def _results(cache: PagedCache, slots: Tensor, **_: Any) -> Results:
-    dtype = str(cache.data.dtype).removeprefix("torch.")
-    row = int(cache.data.shape[-1])
-    width = _native.entry_width(cache.format, dtype, row, cache.scales is not None)
+    width, _value_width = entry_widths(cache)
     return [((extent(slots, 0), width), "float32")]
 
 
