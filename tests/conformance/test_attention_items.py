@@ -25,10 +25,10 @@ def test_rows_cut_in_two(lib, rng, layout, dtype, heads):
     assert_same_bits(lib.run(call), lib.check(call))
 
 
-# Around half of the 114 or 132 multiprocessors of a Hopper card.
+# Around half of the 114 or 132 SMs of a Hopper card.
 @pytest.mark.parametrize("rows", [56, 57, 58, 64, 65, 66, 67])
 @pytest.mark.parametrize("heads", [8, 32, 64])
-def test_as_many_halves_as_multiprocessors(lib, rng, heads, rows):
+def test_as_many_halves_as_sms(lib, rng, heads, rows):
     call = attention_call(rng, [(700, 1)], heads=heads, k=600, deviation=3).but(splits=2)
     large, sources = with_requests(call, [0] * rows)
     assert_attention_close(lib.run(large), [result[sources] for result in call.expected()])

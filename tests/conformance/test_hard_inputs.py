@@ -12,7 +12,7 @@ from .harness.caches import blank_cache, normal
 from .harness.cases import indexer_call, make_batch, random_cache
 from .harness.compare import assert_attention_close, assert_attention_within_norms, assert_scores_within_norms
 
-# Heads, whether the keys are listed, and options. On Hopper these reach the short kernel, the general one at each
+# Heads, whether the keys are listed, and options. On Hopper these reach the low-latency kernel, the general one at each
 # width, a pair of blocks, the wide kernel, a plan and the merge.
 PATHS = {
     "16 listed": (16, True, {}),

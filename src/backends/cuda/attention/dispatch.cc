@@ -92,7 +92,7 @@ bool can_pair(const AttentionProblem& problem, const Pass& pass) {
 class PassChooser {
  public:
   PassChooser(const AttentionProblem& problem, const Arch& arch, int sm_count)
-      : problem_(problem), multiprocessors_(sm_count) {
+      : problem_(problem), sm_count_(sm_count) {
     for (const Variant& variant : arch.attention_kernels(problem.keys.cache.layout)->variants) {
       const Pass pass = fit(problem, variant, count_ == 0, sm_count);
       if (pass.half_stages > 0) fitting_[count_++] = pass;
@@ -111,7 +111,7 @@ class PassChooser {
     while (2 * pass.group_tokens <= kMaxGroupTokens && 2 * pass.group_ctas <= kMostGroupCtas &&
            (usual_tokens >= kManyTokens || problem_.rows % (2 * pass.group_tokens * requests) == 0)) {
       pass.group_tokens *= 2;
-      pass.set_cta_group(pass.group_tokens * problem_.heads, multiprocessors_);
+      pass.set_cta_group(pass.group_tokens * problem_.heads, sm_count_);
     }
     pass.item_tiles += pass.group_tokens / kTokensATile;
     return pass;
@@ -181,7 +181,7 @@ class PassChooser {
   }
 
   const AttentionProblem& problem_;
-  int multiprocessors_;
+  int sm_count_;
   std::array<Pass, kMaxVariants> fitting_{};
   int count_ = 0;
 };
