@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -41,6 +42,11 @@ struct Argument {
 
   template <class Enum>
   Enum choice(std::initializer_list<std::pair<std::string_view, Enum>> options) const {
+    return choice<Enum>(std::span(options));
+  }
+
+  template <class Enum>
+  Enum choice(std::span<const std::pair<std::string_view, Enum>> options) const {
     const std::string_view given = text();
     for (const auto& [label, option] : options) {
       if (label == given) return option;

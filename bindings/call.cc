@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include "ops/backends.h"
+
 #include <string>
 
 namespace sparsemla::python {
@@ -12,9 +14,13 @@ constexpr const char* kNotUnderJax = "is given, but must be None with JAX arrays
 nb::handle workspace_measured;
 
 Backend to_backend(const Argument& argument) {
-  using enum Backend;
-  return argument.choice<Backend>(
-      {{"auto", kAuto}, {"reference", kReference}, {"cpu", kCpu}, {"sm80", kSm80}, {"sm90", kSm90}});
+  static const auto options = [] {
+    std::vector<std::pair<std::string_view, Backend>> all;
+    for (const ops::BackendSpec& spec : ops::known_backends()) all.emplace(all.begin(), spec.name, spec.backend);
+    all.emplace(all.begin(), "auto", Backend::kAuto);
+    return all;
+  }();
+  return argument.choice<Backend>(options);
 }
 
 bool suits(const View& view, const Needs& needs) {

@@ -3,6 +3,7 @@
 
 #include "definitions.h"
 #include "interpreter.h"
+#include "ops/backends.h"
 #include "shapes.h"
 #include "structures.h"
 
@@ -19,13 +20,19 @@ bool runs_on_some_gpu(Backend backend) {
 
 nb::list usable_backends() {
   nb::list names;
-  for (const Backend backend : {Backend::kReference, Backend::kCpu}) {
-    if (check_backend(backend, {}).ok()) names.append(backend_name(backend));
-  }
-  for (const Backend backend : {Backend::kSm80, Backend::kSm90}) {
-    if (runs_on_some_gpu(backend)) names.append(backend_name(backend));
+  for (const ops::BackendSpec& spec : ops::known_backends()) {
+    const bool on_cpu = spec.device_kind == DeviceKind::kCpu;
+    if (on_cpu ? check_backend(spec.backend, {}).ok() : runs_on_some_gpu(spec.backend)) names.insert(0, spec.name);
   }
   return names;
+}
+
+// Whether each is for GPUs, the fastest first.
+nb::dict known_backends() {
+  nb::dict on_gpu;
+  for (const ops::BackendSpec& spec : ops::known_backends())
+    on_gpu[nb::cast(spec.name)] = spec.device_kind == DeviceKind::kCuda;
+  return on_gpu;
 }
 
 void define_module(nb::module_& module) {
@@ -35,6 +42,7 @@ void define_module(nb::module_& module) {
   module.def("set_framework_finder", Framework::set_finder);
   module.def("set_structure_classes", set_structure_classes);
   module.def("entry_widths", entry_widths);
+  module.def("known_backends", known_backends);
   module.def("backends", usable_backends);
   module.def("cpu_threads", cpu_threads);
   module.def("set_cpu_threads", [](nb::handle threads) {

@@ -1,7 +1,6 @@
 #include "ops/backends.h"
 
 #include <algorithm>
-#include <climits>
 
 #include "core/status_macros.h"
 #include "ops/message.h"
@@ -10,16 +9,6 @@ namespace sparsemla {
 namespace ops {
 namespace {
 
-struct BackendSpec {
-  Backend backend;
-  std::string_view name;
-  DeviceKind device_kind;
-  int least_capability = 0;  // Compute capabilities, with 90 for 9.0.
-  int most_capability = INT_MAX;
-  const KernelTable& (*kernels)() = nullptr;  // Null if the build leaves it out.
-};
-
-// In the order in which Backend::kAuto asks them.
 constexpr BackendSpec kBackends[] = {
     {
         .backend = Backend::kSm90,
@@ -89,6 +78,8 @@ Status explain_refusal(const BackendSpec& spec, Device device, int capability) {
 }
 
 }  // namespace
+
+std::span<const BackendSpec> known_backends() { return kBackends; }
 
 Status choose_backend(Backend requested, Device device, BackendChoice& choice) {
   const BackendSpec* forced = find_spec(requested);

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <array>
+#include <climits>
+#include <span>
+#include <string_view>
 
 #include "backends/backend.h"
 #include "sparsemla/execution.h"
@@ -11,6 +14,18 @@
 #endif
 
 namespace sparsemla::ops {
+
+struct BackendSpec {
+  Backend backend;
+  std::string_view name;
+  DeviceKind device_kind;
+  int least_capability = 0;  // Compute capabilities, with 90 for 9.0.
+  int most_capability = INT_MAX;
+  const KernelTable& (*kernels)() = nullptr;  // Null if the build leaves it out.
+};
+
+// In the order in which Backend::kAuto asks them.
+std::span<const BackendSpec> known_backends();
 
 struct BackendChoice {
   Backend backend = Backend::kReference;       // Never kAuto.

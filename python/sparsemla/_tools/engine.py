@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 import sparsemla
-from sparsemla import _device
+from sparsemla import _device, _native
 from sparsemla._tools.errors import CommandError
 from sparsemla._types import Tensor
 
-GPU_BACKENDS = ("sm90", "sm80")
-BACKENDS = (*GPU_BACKENDS, "cpu", "reference")  # The fastest first.
+BACKENDS = tuple(_native.known_backends())  # The fastest first.
+GPU_BACKENDS = tuple(name for name, on_gpu in _native.known_backends().items() if on_gpu)
 
 
 @dataclass(frozen=True)
