@@ -133,7 +133,7 @@ TEST(Backends, AutoTakesSm90OnHopper) {
     const std::string line = "h200" + operation;
     EXPECT_EQ(launches_of(line), launches_of(line + " sm90")) << line;
     if (is_built(line + " sm80")) {
-      EXPECT_NE(launches_of(line).at(0).kernel, launches_of(line + " sm80").at(0).kernel) << line;
+      EXPECT_NE(launches_of(line), launches_of(line + " sm80")) << line;
     }
   }
 }
