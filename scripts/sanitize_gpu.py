@@ -34,6 +34,12 @@ CLEAN_SUMMARIES = {
     f"{PREFIX} ERROR SUMMARY: 0 errors",
     f"{PREFIX} RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)",
 }
+# These differ from other calls only in global memory, which racecheck does not watch, and would take it minutes.
+WITHOUT_RACECHECK = {"long-rows"}
+# Now and then racecheck of CUDA 13.0 overlooks a bar.sync in Hopper's score kernel. It judges by the barriers and not
+# by timing, so a real hazard there is reported every time.
+FALSE_HAZARD = re.compile(r"access at .*index_scores::sm90::.*score_kernel")
+RACECHECK_ATTEMPTS = 3
 TIMED_OUT = 124  # The exit code of `timeout`.
 
 
@@ -73,13 +79,23 @@ class Runner:
             process.terminate()
 
 
-def sanitize(runner: Runner, tool: str, backend: str, family: str) -> None:
+def sanitize_once(runner: Runner, tool: str, backend: str, family: str) -> None:
     options = [f"--tool={tool}", *TOOL_OPTIONS[tool], "--error-exitcode=1", "--show-backtrace=device"]
     output = runner.output_of("compute-sanitizer", *options, "--print-limit=40", *CALLS, backend, family)
     # A warning leaves the exit code at 0.
     said = {line.strip() for line in re.findall(f"{PREFIX}.*", output)} - {PREFIX, BANNER}
     if not said or not said <= CLEAN_SUMMARIES:
         raise CheckFailedError(f"{output}compute-sanitizer {'reported the above' if said else 'gave no summary'}")
+
+
+def sanitize(runner: Runner, tool: str, backend: str, family: str) -> None:
+    for attempts_left in reversed(range(RACECHECK_ATTEMPTS)):
+        try:
+            return sanitize_once(runner, tool, backend, family)
+        except CheckFailedError as error:
+            accesses = re.findall(r".* access at .*", str(error)) if tool == "racecheck" else []
+            if not (attempts_left and accesses and all(map(FALSE_HAZARD.search, accesses))):
+                raise
 
 
 def check_coverage(runner: Runner, backends: list[str]) -> None:
@@ -116,7 +132,8 @@ def main() -> int:
     for tool in (tool for tool in tools if tool in TOOL_OPTIONS):
         for backend in backends:
             for family in args.family or FAMILIES:
-                jobs[f"{tool} {backend} {family}"] = partial(sanitize, runner, tool, backend, family)
+                if tool != "racecheck" or family not in WITHOUT_RACECHECK:
+                    jobs[f"{tool} {backend} {family}"] = partial(sanitize, runner, tool, backend, family)
 
     start, failures = time.monotonic(), 0
     pool = ThreadPoolExecutor(args.jobs)

@@ -27,22 +27,25 @@ def _attention_kernels(rng):
 
 def _attention_paths(rng):
     requests = [(130, 1), (0, 0), (70, 3)]
-    for layout in ("deepseek_v32", "deepseek_v4", "glm5_528"):  # Short parts, of 8 lines and of 16.
+    for layout in ("deepseek_v32", "deepseek_v4", "glm5_528"):  # The low-latency kernel, at both widths.
         yield attention_call(rng, requests, k=100, heads=7, layout=layout)
         yield attention_call(rng, requests, k=700, heads=36, layout=layout)
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
     yield attention_call(rng, [(130, 45)], k=130, heads=64).but(splits=2)
-    yield attention_call(rng, [(20, 140)], k=70, heads=8).but(splits=1)  # Some blocks take a second row.
+    yield attention_call(rng, [(20, 140)], k=70, heads=8).but(splits=1)  # Some CTAs take a second row.
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
     yield attention_call(rng, requests[:1], k=130, heads=2).but(splits=33)
     yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
     yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
     yield attention_call(rng, [(700, 2)], heads=128, layout="bf16_576")
-    for layout in ("deepseek_v32", "bf16_576"):  # The sums are carried over to the workspace.
-        yield attention_call(rng, [(66_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
     call = attention_call(rng, requests, layout="bf16_512")
     yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
+
+
+def _long_rows(rng):
+    for layout in ("deepseek_v32", "bf16_576"):  # The accumulators are flushed to the workspace.
+        yield attention_call(rng, [(66_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
 
 
 def _scores(rng):
@@ -102,6 +105,7 @@ def _examples(rng):
 FAMILIES = {
     "attention": _attention_kernels,
     "attention-paths": _attention_paths,
+    "long-rows": _long_rows,
     "scores": _scores,
     "selection": _selection,
     "many-rows": _many_rows,

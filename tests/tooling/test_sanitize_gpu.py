@@ -101,3 +101,16 @@ def test_an_unlaunched_kernel_or_a_missing_tool_fails(sanitize, changed, shown):
     code, out = sanitize(**changed)
     assert code == 1
     assert shown in out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reports", "expected"),
+    [("index_scores::sm90::score_kernel", 2, 0), ("index_scores::sm90::score_kernel", 3, 1), ("top_k::kernel", 1, 1)],
+)
+def test_only_a_hazard_in_hoppers_score_kernel_must_repeat(sanitize, tmp_path, kernel, reports, expected):
+    runs = tmp_path / "runs"
+    runs.write_text("0\n")
+    hazard = f"echo '========= Error: Race reported between Write access at {kernel}'; exit 1"
+    body = f"read n < {runs}; echo $((n + 1)) > {runs}; if [ $n -lt {reports} ]; then {hazard}; fi; {CLEAN}"
+    code, _ = sanitize("--tool=racecheck", compute_sanitizer=body)
+    assert code == expected
