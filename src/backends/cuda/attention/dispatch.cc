@@ -7,6 +7,7 @@
 
 #include "backends/cuda/attention/scheduler/schedule.h"
 #include "backends/cuda/runtime/device.h"
+#include "core/status_macros.h"
 
 namespace sparsemla::gpu::attention {
 namespace {
@@ -27,9 +28,10 @@ constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
 constexpr float kItemMicroseconds = 2.0F;
 constexpr float kItemQRowMicroseconds = 0.08F;
-constexpr int kTokensATile =
-    4;  // So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
+// So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
+constexpr int kTokensATile = 4;
 constexpr float kCombineMicroseconds = 2.0F;
+constexpr float kLaunchMicroseconds = 3.0F;
 
 constexpr masks::MaskView kNoMask;
 
@@ -84,9 +86,9 @@ Pass fit(const AttentionProblem& problem, const Variant& variant, bool narrowest
 }
 
 // A CTA receives its peer's accumulators in its ring of stages, so it can have only one work item.
-bool can_pair(const AttentionProblem& problem, const Pass& pass) {
-  return pass.variant.combines_in_cluster && pass.splits == 2 && pass.group_ctas == 1 &&
-         problem.rows <= pass.cta_groups / 2 && !problem.batch_invariant;
+bool can_pair(const AttentionProblem& problem, int32_t rows, const Pass& pass) {
+  return pass.variant.combines_in_cluster && pass.splits == 2 && pass.group_ctas == 1 && rows <= pass.cta_groups / 2 &&
+         !problem.batch_invariant;
 }
 
 class PassChooser {
@@ -131,19 +133,15 @@ class PassChooser {
     return pass;
   }
 
-  Pass fastest_even() const {
+  Pass fastest_even(int32_t rows) const {
     Pass best = fitting_[0];
-    float best_time = kInfinity;
     for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.q_rows < problem_.heads); ++i) {
       Pass pass = fitting_[i];
       const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
       const auto consider = [&](int splits) {
         pass.splits = splits;
-        const float time = microseconds(pass, tiles);
-        if (time < best_time) {
-          best = pass;
-          best_time = time;
-        }
+        pass.microseconds = microseconds(pass, rows, tiles);
+        if (pass.microseconds < best.microseconds) best = pass;
       };
       if (problem_.splits > 0) {
         consider(problem_.splits);
@@ -152,7 +150,7 @@ class PassChooser {
       consider(1);
       // Only the largest number of splits that fits in a whole number of waves can win.
       for (int waves = 1; waves <= 4; ++waves) {
-        const int splits = std::clamp(waves * pass.cta_groups / problem_.rows, 1, tiles);
+        const int splits = std::clamp(waves * pass.cta_groups / rows, 1, tiles);
         consider(ceil_div(tiles, ceil_div(tiles, splits)));
       }
     }
@@ -166,16 +164,16 @@ class PassChooser {
     return fitting_[index];
   }
 
-  float microseconds(const Pass& pass, int32_t tiles) const {
+  float microseconds(const Pass& pass, int32_t rows, int32_t tiles) const {
     const Variant& variant = pass.variant;
-    const int64_t items = int64_t{problem_.rows} * pass.splits;
+    const int64_t items = int64_t{rows} * pass.splits;
     const auto waves = static_cast<float>(ceil_div(items, pass.cta_groups));
     const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.cta_groups) * variant.stage_bytes);
     const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
                                  bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond});
     const float time = waves * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.splits)));
     if (pass.splits == 1) return time;
-    if (can_pair(problem_, pass)) return time + kCombineMicroseconds;
+    if (can_pair(problem_, rows, pass)) return time + kCombineMicroseconds;
     return time + kCombineMicroseconds +
            static_cast<float>(2 * items * problem_.heads * partial_value_bytes(problem_)) / kL2BytesPerMicrosecond;
   }
@@ -194,8 +192,8 @@ int32_t outer_acc_floats(const AttentionProblem& problem, const Pass& pass) {
   return (kOuterRowSums + variant.thread_accs) * kAccThreads;
 }
 
-Schedule choose_schedule(const AttentionProblem& problem, const Arch& arch, int sm_count) {
-  Schedule schedule;
+Schedule choose_schedule(const AttentionProblem& problem, Range rows, const Arch& arch, int sm_count) {
+  Schedule schedule{.rows = rows};
   schedule.pass_count = needs_two_passes(problem) ? 2 : 1;
   schedule.balanced = schedule.pass_count == 1 && wants_balance(problem);
   for (int index = 0; index < schedule.pass_count; ++index) {
@@ -204,14 +202,14 @@ Schedule choose_schedule(const AttentionProblem& problem, const Arch& arch, int 
     Pass& pass = schedule.passes[index];
     pass = schedule.balanced         ? chooser.balanced()
            : problem.batch_invariant ? chooser.invariant()
-                                     : chooser.fastest_even();
+                                     : chooser.fastest_even(rows.size());
     pass.outer_acc_floats = outer_acc_floats(subproblem, pass);
     schedule.row_partials += pass.splits;
     if (pass.packs_keys)
       schedule.packed_columns = std::max({schedule.packed_columns, longest_list(subproblem.keys, subproblem.mask), 1});
   }
   Pass& first = schedule.passes[0];
-  first.paired = schedule.pass_count == 1 && can_pair(problem, first);
+  first.paired = schedule.pass_count == 1 && can_pair(problem, rows.size(), first);
   if (first.paired || (schedule.row_partials == 1 && !problem.batch_invariant)) schedule.row_partials = 0;
 
   // A balanced row usually has two splits at most, but one long row among short ones has a split from every CTA group.
@@ -222,6 +220,39 @@ Schedule choose_schedule(const AttentionProblem& problem, const Arch& arch, int 
                               : schedule.row_partials;
   size_workspace(problem, schedule);
   return schedule;
+}
+
+struct Schedules {
+  Schedule main;
+  std::optional<Schedule> tail;
+
+  // The tail starts once the main rows are done, and reuses their workspace.
+  size_t workspace_bytes() const { return std::max(main.workspace.bytes, tail ? tail->workspace.bytes : 0); }
+};
+
+// Wave quantisation: a few rows more than fill whole waves would cost another wave, or splits of every row. Where the
+// cost model prefers it, these rows get a launch of their own, with the width and the splits that suit them.
+Schedules choose_schedules(const AttentionProblem& problem, const Arch& arch, int sm_count) {
+  const Schedule whole = choose_schedule(problem, {0, problem.rows}, arch, sm_count);
+  if (whole.balanced || whole.pass_count > 1 || problem.batch_invariant || problem.splits > 0) return {whole};
+  const int32_t wave = whole.passes[0].cta_groups;
+  if (problem.rows <= wave / 2) return {whole};
+  const PassChooser chooser(problem, arch, sm_count);
+  float least = whole.passes[0].microseconds;
+  int32_t cut = 0;
+  // A wave holds `wave` whole rows, or half as many with two splits each.
+  for (const int32_t step : {wave, std::max(wave / 2, 1)}) {
+    const int32_t tail = problem.rows % step;
+    if (tail == 0 || tail == problem.rows) continue;
+    const float time = chooser.fastest_even(problem.rows - tail).microseconds + kLaunchMicroseconds +
+                       chooser.fastest_even(tail).microseconds;
+    if (time >= least) continue;
+    least = time;
+    cut = problem.rows - tail;
+  }
+  if (cut == 0) return {whole};
+  return {choose_schedule(problem, {0, cut}, arch, sm_count),
+          choose_schedule(problem, {cut, problem.rows}, arch, sm_count)};
 }
 
 bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
@@ -263,7 +294,8 @@ size_t workspace_size(const AttentionProblem& problem, const Arch& arch, int dev
   const int sm_count = device_info(device).sm_count;
   const auto plan = choose_low_latency(problem, arch, sm_count);
   // Which of the two runs also depends on the caches' addresses, and the size must not.
-  return std::max(plan ? workspace_size(problem, *plan) : 0, choose_schedule(problem, arch, sm_count).workspace.bytes);
+  return std::max(plan ? workspace_size(problem, *plan) : 0,
+                  choose_schedules(problem, arch, sm_count).workspace_bytes());
 }
 
 Status run(const AttentionProblem& problem, const Arch& arch, const Launch& launch) {
@@ -272,7 +304,9 @@ Status run(const AttentionProblem& problem, const Arch& arch, const Launch& laun
   if (plan && problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned()) {
     return run(problem, *plan, *arch.attention_kernels(problem.keys.cache.layout), launch);
   }
-  return run(problem, choose_schedule(problem, arch, sm_count), launch);
+  const auto [main, tail] = choose_schedules(problem, arch, sm_count);
+  SPARSEMLA_TRY(run(problem, main, launch));
+  return tail ? run(problem, *tail, launch) : Status();
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -153,14 +153,16 @@ void size_workspace(const AttentionProblem& problem, Schedule& schedule) {
   const size_t row_bytes = schedule.workspace.outer_acc;
   const size_t room = kWorkspaceLimit - (schedule.workspace.bytes - row_bytes);
   const bool all_at_once = schedule.balanced || row_bytes == 0;
-  const size_t fitting_rows = all_at_once ? problem.rows : std::clamp<size_t>(room / row_bytes, 1, problem.rows);
+  const size_t rows = schedule.rows.size();
+  const size_t fitting_rows = all_at_once ? rows : std::clamp<size_t>(room / row_bytes, 1, rows);
   schedule.launch_rows = static_cast<int32_t>(fitting_rows);
   map_workspace(problem, schedule);
 }
 
 Status run(const AttentionProblem& problem, const Schedule& schedule, const Launch& launch) {
-  for (int32_t first = 0; first < problem.rows; first += schedule.launch_rows) {
-    SPARSEMLA_TRY(run_rows(problem, launch, schedule, {first, std::min(first + schedule.launch_rows, problem.rows)}));
+  for (int32_t first = schedule.rows.begin; first < schedule.rows.end; first += schedule.launch_rows) {
+    SPARSEMLA_TRY(
+        run_rows(problem, launch, schedule, {first, std::min(first + schedule.launch_rows, schedule.rows.end)}));
   }
   return {};
 }

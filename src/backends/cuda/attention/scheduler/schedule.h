@@ -23,6 +23,7 @@ struct Pass {
   int32_t outer_acc_floats = 0;  // For each CTA.
   bool packs_keys = false;
   bool paired = false;
+  float microseconds = kInfinity;  // By the cost model, which covers only the passes that it chose.
 
   void set_cta_group(int q_rows, int sm_count) {
     group_ctas = ceil_div(q_rows, variant.q_rows);
@@ -42,6 +43,7 @@ struct WorkspaceMap {
 };
 
 struct Schedule {
+  Range rows;
   // With two passes, the main and the extra keys each have one.
   Pass passes[2];
   int pass_count = 1;
