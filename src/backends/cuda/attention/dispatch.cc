@@ -26,6 +26,9 @@ constexpr int32_t kManyTokens = 256;
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
+// In the general kernel, from the start of a tile's load until its stage is free. With 16-bit keys so few stages fit
+// that this sets the pace.
+constexpr float kStageMicroseconds = 5.1F;
 constexpr float kItemMicroseconds = 2.0F;
 constexpr float kItemQRowMicroseconds = 0.08F;
 // So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
@@ -135,7 +138,9 @@ class PassChooser {
 
   Pass fastest_even(int32_t rows) const {
     Pass best = fitting_[0];
-    for (int i = 0; i < count_ && (i == 0 || fitting_[i - 1].variant.q_rows < problem_.heads); ++i) {
+    for (int i = 0; i < count_; ++i) {
+      // A kernel that is wider than the heads need can win only by taking 16-bit keys from L2 faster.
+      if (i > 0 && fitting_[i - 1].variant.q_rows >= problem_.heads && !is_paced_by_stages(fitting_[0], rows)) break;
       Pass pass = fitting_[i];
       const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
       const auto consider = [&](int splits) {
@@ -164,13 +169,23 @@ class PassChooser {
     return fitting_[index];
   }
 
+  // Whether a full wave of rows reads mostly keys that are in L2 already.
+  bool reads_from_l2(int32_t rows) const { return rows >= sm_count_ && is_prefill(problem_); }
+
+  bool is_paced_by_stages(const Pass& pass, int32_t rows) const {
+    return pass.variant.halves_stages && reads_from_l2(rows);
+  }
+
   float microseconds(const Pass& pass, int32_t rows, int32_t tiles) const {
     const Variant& variant = pass.variant;
     const int64_t items = int64_t{rows} * pass.splits;
     const auto waves = static_cast<float>(ceil_div(items, pass.cta_groups));
     const auto bytes_in_step = static_cast<float>(std::min<int64_t>(items, pass.cta_groups) * variant.stage_bytes);
-    const float tile = std::max({variant.tile_microseconds, bytes_in_step / kMemoryBytesPerMicrosecond,
-                                 bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond});
+    float tile = std::max(variant.tile_microseconds,
+                          bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond);
+    if (!reads_from_l2(rows)) tile = std::max(tile, bytes_in_step / kMemoryBytesPerMicrosecond);
+    if (is_paced_by_stages(pass, rows))
+      tile = std::max(tile, 2 * kStageMicroseconds / static_cast<float>(pass.half_stages));
     const float time = waves * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.splits)));
     if (pass.splits == 1) return time;
     if (can_pair(problem_, rows, pass)) return time + kCombineMicroseconds;

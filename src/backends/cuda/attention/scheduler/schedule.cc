@@ -26,9 +26,6 @@ void map_workspace(const AttentionProblem& problem, Schedule& schedule) {
   map.bytes = map.outer_acc + std::max(outer_acc_bytes(pass), outer_acc_bytes(schedule.passes[1]));
 }
 
-// Without a batch, more rows than this are taken for a prefill, whose rows share keys.
-constexpr int32_t kMostDecodeRows = 512;
-
 template <class T>
 T* in_workspace(const Launch& launch, size_t offset) {
   return reinterpret_cast<T*>(launch.workspace + offset);
@@ -75,8 +72,7 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.half_stages = pass.half_stages;
   params.two_term_queries = pass.two_term_queries;
   params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
-  params.reads_keys_once =
-      problem.rows <= (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
+  params.reads_keys_once = !is_prefill(problem);
   params.plainly_sparse = params.problem.is_plainly_sparse();
   const KeysView& keys = params.problem.keys;
   params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;

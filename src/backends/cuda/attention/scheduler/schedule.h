@@ -55,6 +55,12 @@ struct Schedule {
   WorkspaceMap workspace;
 };
 
+// Whether the rows share their keys, which then come from L2. Without a batch, their number decides.
+inline bool is_prefill(const AttentionProblem& problem) {
+  constexpr int32_t kMostDecodeRows = 512;
+  return problem.rows > (problem.batch.given() ? int64_t{kMaxGroupTokens} * problem.batch.requests : kMostDecodeRows);
+}
+
 // Of one Q row of a partial.
 inline size_t partial_value_bytes(const AttentionProblem& problem) {
   return problem.head_shape().value_width * sizeof(float);
