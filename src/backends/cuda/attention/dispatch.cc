@@ -34,7 +34,7 @@ constexpr float kItemQRowMicroseconds = 0.08F;
 // So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
 constexpr int kTokensATile = 4;
 constexpr float kCombineMicroseconds = 2.0F;
-constexpr float kLaunchMicroseconds = 3.0F;
+constexpr float kSecondLaunchMicroseconds = 10.0F;  // The first drains before the second fills.
 
 constexpr masks::MaskView kNoMask;
 
@@ -250,24 +250,15 @@ struct Schedules {
 Schedules choose_schedules(const AttentionProblem& problem, const Arch& arch, int sm_count) {
   const Schedule whole = choose_schedule(problem, {0, problem.rows}, arch, sm_count);
   if (whole.balanced || whole.pass_count > 1 || problem.batch_invariant || problem.splits > 0) return {whole};
-  const int32_t wave = whole.passes[0].cta_groups;
-  if (problem.rows <= wave / 2) return {whole};
-  const PassChooser chooser(problem, arch, sm_count);
-  float least = whole.passes[0].microseconds;
-  int32_t cut = 0;
-  // A wave holds `wave` whole rows, or half as many with two splits each.
-  for (const int32_t step : {wave, std::max(wave / 2, 1)}) {
-    const int32_t tail = problem.rows % step;
-    if (tail == 0 || tail == problem.rows) continue;
-    const float time = chooser.fastest_even(problem.rows - tail).microseconds + kLaunchMicroseconds +
-                       chooser.fastest_even(tail).microseconds;
-    if (time >= least) continue;
-    least = time;
-    cut = problem.rows - tail;
-  }
-  if (cut == 0) return {whole};
-  return {choose_schedule(problem, {0, cut}, arch, sm_count),
-          choose_schedule(problem, {cut, problem.rows}, arch, sm_count)};
+  // A wave holds this many whole rows, or half as many with two splits each.
+  const int32_t groups = whole.passes[0].cta_groups;
+  const int32_t wave_rows = problem.rows > groups ? groups : std::max(groups / 2, 1);
+  const int32_t cut = problem.rows / wave_rows * wave_rows;
+  if (cut == 0 || cut == problem.rows || problem.rows - cut > wave_rows / 2) return {whole};
+  const Schedule main = choose_schedule(problem, {0, cut}, arch, sm_count);
+  const Schedule tail = choose_schedule(problem, {cut, problem.rows}, arch, sm_count);
+  const float time = main.passes[0].microseconds + kSecondLaunchMicroseconds + tail.passes[0].microseconds;
+  return time < whole.passes[0].microseconds ? Schedules{main, tail} : Schedules{whole};
 }
 
 bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
