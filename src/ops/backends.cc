@@ -42,7 +42,7 @@ constexpr BackendSpec kBackends[] = {
      .device_kind = DeviceKind::kCpu,
      .kernels = reference::kernels},
 };
-static_assert(std::size(kBackends) <= std::tuple_size_v<decltype(BackendChoice::tables)>);
+static_assert(std::size(kBackends) <= kMaxBackends);
 
 const BackendSpec* find_spec(Backend backend) {
   const auto* spec = std::ranges::find(kBackends, backend, &BackendSpec::backend);

@@ -27,9 +27,11 @@ struct BackendSpec {
 // In the order in which Backend::kAuto asks them.
 std::span<const BackendSpec> known_backends();
 
+inline constexpr size_t kMaxBackends = 8;
+
 struct BackendChoice {
-  Backend backend = Backend::kReference;       // Never kAuto.
-  std::array<const KernelTable*, 4> tables{};  // To be asked in order; unused ones are null.
+  Backend backend = Backend::kReference;                  // Never kAuto.
+  std::array<const KernelTable*, kMaxBackends> tables{};  // To be asked in order; unused ones are null.
 };
 
 Status choose_backend(Backend requested, Device device, BackendChoice& choice);
