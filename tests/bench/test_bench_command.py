@@ -43,19 +43,58 @@ def test_a_bad_option_is_named(option, value, capsys):
     assert f"'{value}'" in capsys.readouterr().err
 
 
-def test_the_mean_is_geometric_and_the_faster_cache_counts():
-    measurements = [timed("P1", OURS, 10), timed("P1", CHAINED, 20)]
-    measurements += [timed("P2", OURS, 40), timed("P2", OURS_BF16, 10), timed("P2", CHAINED, 80)]
-    assert "4.00x" in line_with("geometric mean", Results({}, measurements))
+def cells(results, row):
+    """The row's lines in the first table."""
+    table = next(block for block in report(results).split("\n\n") if block.startswith("|"))
+    names, *lines = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+    return [dict(zip(names, line, strict=True)) for line in lines if line[1] == row]
 
 
-@pytest.mark.parametrize("column", ["SGLang", "vLLM", "FA3"])
-def test_other_peers_are_shown_outside_the_ratio(column):
-    measurements = [timed(row, name, time) for row in ("N1", "N2") for name, time in ((OURS, 10), (CHAINED, 20))]
-    results = Results({}, [*measurements, timed("N1", column, 7.5), timed("N2", column, None, failure="x")])
-    assert "7.5" in line_with("| N1", results)
-    assert "failed" in line_with("| N2", results)
-    assert all("2.00x" in line_with(text, results) for text in ("| N1", "| N2", "geometric mean"))
+def test_each_cache_format_has_its_own_speedup_and_counts_in_the_geometric_mean():
+    results = Results({}, [timed("P2", OURS, 40), timed("P2", OURS_BF16, 10), timed("P2", CHAINED, 80)])
+    shown = [(line["cache"], line[OURS], line["vs peers"]) for line in cells(results, "P2")]
+    assert shown == [("deepseek_v32", "40.0", "2.00x"), ("bf16", "10.0", "8.00x")]
+    assert "4.00x" in line_with("geometric mean", results)
+
+
+def test_the_speedup_is_over_the_fastest_correct_peer_of_each_stage():
+    peers = [("scores", "DeepGEMM", 8), ("top_k", "FlashInfer", 9), ("top_k", "vLLM", 4), ("select", CHAINED, 17)]
+    peers += [("attention", "FlashMLA", 20), ("attention", "FA3", 3), ("total", CHAINED, 37)]
+    measurements = [Measurement("D1", stage, column, microseconds=time) for stage, column, time in peers]
+    measurements += [Measurement("D1", "top_k", "SGLang", microseconds=1, failure="x"), timed("D1", OURS, 10)]
+    (line,) = cells(Results({}, measurements), "D1")
+    assert (line["best peers"], line["fastest"], line["vs peers"]) == ("15.0", "DeepGEMM + vLLM + FA3", "1.50x")
+
+
+def test_a_stage_without_a_peer_withholds_the_speedup():
+    measurements = [Measurement("D1", "attention", "FA3", microseconds=3), timed("D1", OURS, 10)]
+    assert "vs peers" not in cells(Results({}, measurements), "D1")[0]
+
+
+def test_a_row_of_one_stage_is_compared_with_its_fastest_peer():
+    measurements = [timed("N1", OURS, 10), timed("N1", "FlashMLA", 20), timed("N1", "FA3", 7.5)]
+    (line,) = cells(Results({}, measurements), "N1")
+    assert (line["fastest"], line["vs peers"]) == ("FA3", "0.75x")
+
+
+def test_a_cliff_is_reported_beside_its_neighbour():
+    measurements = [timed("Y4", OURS, 10), Measurement("Z4", "attention", OURS, microseconds=35)]
+    assert cells(Results({}, measurements), "Z4")[0]["cost"] == "3.50x Y4"
+
+
+def test_a_file_of_the_first_release_loads_whole_and_is_reported(tmp_path):
+    times = [("total", "sparsemla", 20), ("total", "sparsemla bf16", 40), ("total", "peers chained", 90)]
+    times += [("scores", "DeepGEMM", 11), ("top_k", "SGLang", 12), ("attention", "FlashMLA", 17)]
+    saved = [
+        {"row": "P1", "stage": stage, "column": column, "microseconds": time, "layers": 4, "peak_bytes": 9, "error": 0}
+        for stage, column, time in times
+    ]
+    content = {"format_version": 1, "environment": {"GPU": "a card"}, "measurements": saved}
+    (tmp_path / "old.json").write_text(json.dumps(content))
+    assert bench("--load", tmp_path / "old.json", "--output", tmp_path / "out", "--no-plot") == 0
+    assert json.loads((tmp_path / "out.json").read_text()) == content
+    assert all(f" {time}.0 |" in (tmp_path / "out.md").read_text() for _, _, time in times)
+    assert [line["vs peers"] for line in cells(load([tmp_path / "old.json"]), "P1")] == ["2.00x", "1.00x"]
 
 
 def test_a_wrong_result_has_no_ratio_and_withholds_the_mean():

@@ -22,8 +22,16 @@ WINDOW = WindowRow("window", "cpu", requests=2, window=64, extra=64, entries=128
 RAGGED = replace(LAYER, id="ragged", stages=("select", "total"), contexts=(5, 300, 200), ragged=(5, 1, 1))
 APPEND = AppendRow("append", "cpu", tokens=256)
 POOLED = replace(APPEND, id="pooled", kpool=4, hadamard=True)
+OVERLAP = replace(LAYER, id="overlap", contexts=(1024,), tokens=40, prefill=True, overlap=True, capacity=2048)
 SMALL_ROWS = [
     LAYER,
+    OVERLAP,
+    replace(LAYER, id="wide", capacity=1024),
+    replace(LAYER, id="first tokens", contexts=(128,), tokens=128, format="bf16", ours_only=True),
+    replace(LAYER, id="padded", stages=("attention",), padding=3, ours_only=True),
+    replace(WINDOW, id="few heads", heads=8),
+    DenseRow("bias", "cpu", requests=2, tokens=2, context=128, bias=True, ours_only=True),
+    DenseRow("first", "cpu", context=1024, window=16, first=4, ours_only=True),
     replace(LAYER, id="prefill", contexts=(256,), tokens=16, prefill=True),
     replace(LAYER, id="uneven", contexts=(512, 192), capacity=1024, stages=("select", "total")),
     replace(LAYER, id="pools", k=32, kpool=4, format="glm5_nope", stages=("scores", "total")),
@@ -129,6 +137,14 @@ def correct_output(row, stage, **settings):
     work = workload_for(row, options)
     contender = next(c for c in contenders_for(work, options) if c.stage == stage)
     return work, contender.prepare()(0)
+
+
+@pytest.mark.parametrize(("overlap", "least", "most"), [(True, 0.7, 0.95), (False, 0.05, 0.25)])
+def test_neighbouring_queries_share_keys_only_with_overlap(overlap, least, most):
+    work, output = correct_output(replace(OVERLAP, overlap=overlap), "select")
+    for chosen in output.indices, work.positions:
+        shared = (chosen[1:, :, None] == chosen[:-1, None]).any(-1).float().mean()
+        assert least < shared < most
 
 
 def test_ascending_scores_select_the_last_keys():

@@ -15,7 +15,7 @@ from . import timing
 from .contenders import contenders_for, peers
 from .contenders.base import Contender
 from .records import OURS, Measurement, Options
-from .rows import Row
+from .rows import ENGINE_CAPACITY, LayerRow, Row
 from .workloads import workload_for
 from .workloads.base import Workload, WrongResultError
 
@@ -35,6 +35,8 @@ def environment(row: Row, options: Options) -> dict[str, str]:
         found |= {"GPU": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
     else:
         found["CPU"] = f"{_processor()}, {sparsemla.cpu_threads()} threads (PyTorch {torch.get_num_threads()})"
+    if isinstance(row, LayerRow) and row.capacity == ENGINE_CAPACITY:
+        found["decode and prefill page tables"] = f"at least {ENGINE_CAPACITY:,} tokens"
     settings, defaults = vars(options), vars(Options())
     shown = ("backend", "slots", "logits", "scores", "input", "replays")
     return found | {name: str(settings[name]) for name in shown if settings[name] != defaults[name]}

@@ -20,13 +20,15 @@ _SWEEPS = {"context": "context, K tokens (4 requests)", "batch": "requests (32K 
 def _draw_speedups(axes: Axes, results: Results) -> None:
     swept = {row.id for group in _SWEEPS for row in GROUPS[group]}
     bars = {}
-    for row in ROWS:
-        if ratio := results.speedup(row, "total", PEER_COLUMNS):
-            bars[row] = ratio, OURS
-        elif ratio := results.speedup(row, "total", (PYTORCH,)):
-            bars[row] = ratio, PYTORCH
+    for row in (row for row in ROWS if row not in swept):
+        for column in results.our_columns(row, "total"):
+            name = row + column.removeprefix(OURS).replace(" ", "\n")
+            if ratio := results.speedup(row, "total", column, PEER_COLUMNS):
+                bars[name] = ratio, OURS
+            elif ratio := results.speedup(row, "total", column, (PYTORCH,)):
+                bars[name] = ratio, PYTORCH
     for colour, label in ((OURS, "over the peers"), (PYTORCH, "over PyTorch")):
-        shown = {row: bar[0] for row, bar in bars.items() if bar[1] == colour and row not in swept}
+        shown = {row: bar[0] for row, bar in bars.items() if bar[1] == colour}
         if shown:
             drawn = axes.bar(list(shown), list(shown.values()), color=_COLOURS[colour], label=label)
             axes.bar_label(drawn, fmt="%.1f", fontsize=7)

@@ -26,10 +26,9 @@ FLOOR = "floor"
 COPY = "copy"
 
 OUR_COLUMNS = (OURS, OURS_BF16)
-PEER_COLUMNS = (DEEPGEMM, FLASHINFER, FLASHMLA, CHAINED)
-# Shown, but part of no ratio.
-_OTHER_PEER_COLUMNS = (SGLANG, VLLM, FA3)
-COLUMNS = (*OUR_COLUMNS, *PEER_COLUMNS, *_OTHER_PEER_COLUMNS, PYTORCH, FLOOR, COPY)
+PEER_COLUMNS = (DEEPGEMM, FLASHINFER, FLASHMLA, SGLANG, VLLM, FA3, CHAINED)
+COLUMNS = (*OUR_COLUMNS, *PEER_COLUMNS, PYTORCH, FLOOR, COPY)
+_PARTS = {"total": ("select", "attention"), "select": ("scores", "top_k")}
 
 IMPLEMENTATIONS = ("ours", "peers", "torch", "floor")
 LOGIT_SHAPES = ("normal", "flat", "peaked", "equal")
@@ -85,13 +84,32 @@ class Results:
     def at(self, row: str, stage: str, columns: tuple[str, ...] = COLUMNS) -> list[Measurement]:
         return [m for m in self.measurements if (m.row, m.stage) == (row, stage) and m.column in columns]
 
+    def _fastest(self, row: str, stage: str, columns: tuple[str, ...]) -> Measurement | None:
+        correct = [m for m in self.at(row, stage, columns) if m.microseconds and not m.failure]
+        return min(correct, key=lambda m: m.microseconds or 0, default=None)
+
     def best(self, row: str, stage: str, columns: tuple[str, ...]) -> float | None:
         """The least time of a correct result in these columns."""
-        found = self.at(row, stage, columns)
-        return min((m.microseconds for m in found if m.microseconds and not m.failure), default=None)
+        fastest = self._fastest(row, stage, columns)
+        return fastest.microseconds if fastest else None
 
-    def speedup(self, row: str, stage: str, over: tuple[str, ...]) -> float | None:
-        ours, theirs = self.best(row, stage, OUR_COLUMNS), self.best(row, stage, over)
+    def fastest_parts(self, row: str, stage: str, columns: tuple[str, ...]) -> list[Measurement]:
+        """The fastest result of each part of the stage or, if a part has none, that of the whole stage."""
+        parts = [self.fastest_parts(row, part, columns) for part in _PARTS.get(stage, ())]
+        if parts and all(parts):
+            return [m for part in parts for m in part]
+        whole = self._fastest(row, stage, columns)
+        return [whole] if whole else []
+
+    def best_sum(self, row: str, stage: str, columns: tuple[str, ...]) -> float | None:
+        return sum(m.microseconds or 0 for m in self.fastest_parts(row, stage, columns)) or None
+
+    def our_columns(self, row: str, stage: str) -> list[str]:
+        """One for each cache format that was timed, as each has a speed-up of its own."""
+        return [column for column in OUR_COLUMNS if self.at(row, stage, (column,))] or [OURS]
+
+    def speedup(self, row: str, stage: str, column: str, over: tuple[str, ...]) -> float | None:
+        ours, theirs = self.best(row, stage, (column,)), self.best_sum(row, stage, over)
         return theirs / ours if ours and theirs else None
 
     def ours_failed(self) -> bool:

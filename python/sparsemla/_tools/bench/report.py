@@ -8,18 +8,20 @@ from collections.abc import Callable
 
 from sparsemla._tools.streams import printable
 
-from .records import COLUMNS, COPY, OUR_COLUMNS, PEER_COLUMNS, PYTORCH, Results
-from .rows import GROUPS, STAGES, Row
+from .records import COLUMNS, COPY, OUR_COLUMNS, OURS, OURS_BF16, PEER_COLUMNS, PYTORCH, Results
+from .rows import GROUPS, ROWS, STAGES, Row
 
 _TITLES = {
     "decode": "Decode: select, then attention",
     "attention": "Attention alone",
     "prefill": "Prefill: the last chunk of one request",
+    "overlap": "Prefill whose neighbouring queries choose mostly the same keys",
     "sampling": "Top-k and sampling",
     "shapes": "Other sizes and types of top-k and sampling",
     "variants": "Uneven lengths, pools and batch invariance",
     "long": "Dense prefill, sliding windows and ten times the context",
     "ragged": "Ragged and mixed batches, apart and in one call",
+    "cliffs": "Cliffs: each Z row beside its neighbour",
     "append": "Appending, beside a copy that moves as many bytes",
     "host": "Host time of an eager call",
     "context": "Decode against context",
@@ -27,7 +29,8 @@ _TITLES = {
     "cpu": "CPU",
 }
 _RIVALS = {"vs peers": PEER_COLUMNS, "vs PyTorch": (PYTORCH,)}
-_TEXT_COLUMNS = ("id", "case", "stage")
+_TEXT_COLUMNS = ("id", "case", "stage", "cache", "fastest")
+_CACHES = {OURS: "deepseek_v32", OURS_BF16: "bf16"}
 # Markdown gives an underscore no meaning inside a word.
 _MARKUP = re.compile(r"[\\`*\[<&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -63,41 +66,63 @@ def _ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}x"
 
 
-def _time_line(results: Results, row: Row, stage: str) -> Line:
-    line = {"id": row.id}
-    line |= {"case": row.describe()} if stage == "total" else {"stage": stage}
-    for column in COLUMNS:
-        best = results.best(row.id, stage, (column,))
-        failed = "failed" if results.at(row.id, stage, (column,)) else ""
-        line[column] = failed if best is None else _number(best)
+def _cost(results: Results, row: Row, stage: str, column: str) -> str:
+    ours, base = results.best(row.id, stage, (column,)), results.best(row.id, stage, (COPY,))
+    if row.baseline:
+        stages = ROWS[row.baseline].stages
+        base = results.best(row.baseline, stage if stage in stages else stages[-1], (column,))
+    return f"{_ratio(ours / base)} {row.baseline or COPY}" if ours and base else ""
+
+
+def _cell(results: Results, row: Row, stage: str, column: str) -> str:
+    best = results.best(row.id, stage, (column,))
+    failed = "failed" if results.at(row.id, stage, (column,)) else ""
+    return failed if best is None else _number(best)
+
+
+def _time_line(results: Results, row: Row, stage: str, ours: str) -> Line:
+    line = {
+        "id": row.id,
+        "case": row.describe() if stage == row.stages[-1] else "",
+        "stage": "" if stage == "total" else stage,
+        "cache": _CACHES[ours] if results.at(row.id, stage, (OURS_BF16,)) else "",
+        OURS: _cell(results, row, stage, ours),
+    }
+    line |= {column: _cell(results, row, stage, column) for column in COLUMNS if column not in OUR_COLUMNS}
+    peers = results.fastest_parts(row.id, stage, PEER_COLUMNS)
+    line["best peers"] = _number(results.best_sum(row.id, stage, PEER_COLUMNS) or 0) if peers else ""
+    line["fastest"] = " + ".join(m.column for m in peers)
     for name, rivals in _RIVALS.items():
-        line[name] = _ratio(results.speedup(row.id, stage, rivals))
-    ours = results.best(row.id, stage, OUR_COLUMNS)
-    base = results.best(row.baseline, stage, OUR_COLUMNS) if row.baseline else results.best(row.id, stage, (COPY,))
-    line["cost"] = f"{_ratio(ours / base)} {row.baseline or COPY}" if ours and base else ""
-    return line
+        line[name] = _ratio(results.speedup(row.id, stage, ours, rivals))
+    return line | {"cost": _cost(results, row, stage, ours)}
 
 
-def _mean_line(results: Results, rows: list[Row]) -> Line:
+def _cases(results: Results, parts: list[tuple[Row, str]]) -> list[tuple[Row, str, str]]:
+    """A row, a stage and our column for each line."""
+    timed = [(row, stage) for row, stage in parts if results.at(row.id, stage)]
+    return [(row, stage, ours) for row, stage in timed for ours in results.our_columns(row.id, stage)]
+
+
+def _mean_line(results: Results, cases: list[tuple[Row, str, str]]) -> Line:
     """A mean is shown only if every row has a ratio: leaving out a failed row would flatter it."""
     line: Line = {}
     for name, rivals in _RIVALS.items():
-        ratios = [r for row in rows if (r := results.speedup(row.id, "total", rivals))]
-        if len(ratios) == len(rows) > 1:
+        ratios = [r for row, stage, ours in cases if (r := results.speedup(row.id, stage, ours, rivals))]
+        if len(ratios) == len(cases) > 1:
             line |= {"case": "geometric mean", name: _ratio(statistics.geometric_mean(ratios))}
     return line
 
 
 def _totals(results: Results, rows: list[Row]) -> list[Line]:
-    rows = [row for row in rows if results.at(row.id, "total")]
-    lines = [_time_line(results, row, "total") for row in rows]
-    mean = _mean_line(results, rows)
+    cases = _cases(results, [(row, row.stages[-1]) for row in rows])
+    lines = [_time_line(results, *case) for case in cases]
+    mean = _mean_line(results, cases)
     return [*lines, mean] if mean else lines
 
 
 def _stages(results: Results, rows: list[Row]) -> list[Line]:
-    parts = [(row, stage) for row in rows for stage in STAGES[:-1] if results.at(row.id, stage)]
-    return [_time_line(results, row, stage) for row, stage in parts]
+    parts = [(row, stage) for row in rows for stage in STAGES if stage != row.stages[-1]]
+    return [_time_line(results, *case) for case in _cases(results, parts)]
 
 
 def _memory(results: Results, rows: list[Row]) -> list[Line]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise, product
+from typing import Any
 
 K = 1024
 M = K * K
 PAGE_SIZE = 64
 INDEX_WIDTH = 128
+# An engine's page table spans the model's longest context, which is this in DeepSeek-V3.2.
+ENGINE_CAPACITY = 160 * K
 
 # "total" is a row's headline: the whole of its work. Only a sparse layer has the other stages.
 STAGES = ("scores", "top_k", "select", "attention", "total")
@@ -23,13 +26,17 @@ def _count(tokens: int) -> str:
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the table. `baseline` names the row that our time is also compared with."""
+    """One line of the table. `baseline` names the row that our time is also compared with.
+
+    In a row that is `ours_only` nothing else is timed.
+    """
 
     id: str
     device: str = "cuda"
     stages: tuple[str, ...] = ("total",)
     baseline: str | None = None
     host_time: bool = False
+    ours_only: bool = False
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -40,7 +47,8 @@ class LayerRow(Row):
     """`select`, then `attention`. Each request has `tokens` new tokens, counted in its context.
 
     A `ragged` batch gives each request its own number instead. Run `apart`, neighbours share a call only if theirs
-    are equal.
+    are equal. With `overlap`, neighbouring queries of one request choose mostly the same keys. `padding` adds
+    requests that are not live to the `attention` stage.
     """
 
     contexts: tuple[int, ...] = ()
@@ -55,6 +63,8 @@ class LayerRow(Row):
     batch_invariant: bool = False
     ragged: tuple[int, ...] = ()
     apart: bool = False
+    overlap: bool = False
+    padding: int = 0
 
     def parts(self) -> list[range]:
         """The requests of each call when they are run apart."""
@@ -74,7 +84,7 @@ class LayerRow(Row):
         context = " + ".join(
             _count(length) if len(counts) == 1 else f"{n} of {_count(length)}" for length, n in counts.items()
         )
-        if self.capacity:
+        if self.capacity not in (0, ENGINE_CAPACITY):
             context += f" in {_count(self.capacity)}"
         parts = [f"{len(self.contexts)} x {self.tokens}", context]
         parts.append(f"{self.index_heads}/{self.heads} heads")
@@ -82,6 +92,10 @@ class LayerRow(Row):
             parts.append(f"{self.k} pools of {self.kpool}")
         if self.batch_invariant:
             parts.append("batch_invariant")
+        if self.format == "bf16":
+            parts.append(self.format)
+        if self.padding:
+            parts.append(f"padded to {len(self.contexts) + self.padding} requests")
         return ", ".join(parts)
 
 
@@ -103,17 +117,20 @@ class WindowRow(Row):
 
 @dataclass(frozen=True)
 class DenseRow(Row):
-    """Dense causal attention over a bf16 cache, or over its last `window` tokens."""
+    """Dense causal attention over a bf16 cache, or over its last `window` and `first` first tokens."""
 
     requests: int = 1
     tokens: int = 1
     context: int = 8 * K
     heads: int = 16
     window: int = 0
+    first: int = 0
+    bias: bool = False
     prefill: bool = False
 
     def describe(self) -> str:
         keys = f"window of {self.window}" if self.window else "dense"
+        keys += f" + first {self.first}" * bool(self.first) + " + Bias" * self.bias
         return f"{keys} bf16, {self.requests} x {self.tokens}, {_count(self.context)}, {self.heads} heads"
 
 
@@ -157,7 +174,8 @@ class LogitsRow(Row):
 
 def _layer(name: str, requests: int, tokens: int, context: int, index_heads: int, heads: int) -> LayerRow:
     contexts = (context,) * requests
-    return LayerRow(name, stages=STAGES, contexts=contexts, tokens=tokens, index_heads=index_heads, heads=heads)
+    row = LayerRow(name, stages=STAGES, contexts=contexts, tokens=tokens, index_heads=index_heads, heads=heads)
+    return replace(row, capacity=ENGINE_CAPACITY)
 
 
 def _prefill(name: str, chunk: int, context: int, index_heads: int, heads: int) -> LayerRow:
@@ -167,6 +185,19 @@ def _prefill(name: str, chunk: int, context: int, index_heads: int, heads: int) 
 def _apart_and_together(first: int, tokens: tuple[int, ...], contexts: tuple[int, ...]) -> tuple[Row, Row]:
     apart = LayerRow(f"R{first}", stages=("select", "total"), contexts=contexts, ragged=tokens, apart=True)
     return apart, replace(apart, id=f"R{first + 1}", apart=False, baseline=apart.id)
+
+
+def _cliff(number: int, neighbour: Row, row: Row) -> tuple[Row, Row]:
+    neighbour = replace(neighbour, id=f"Y{number}", ours_only=True)
+    return neighbour, replace(row, id=f"Z{number}", ours_only=True, baseline=neighbour.id)
+
+
+def _step_from(number: int, neighbour: Row, **change: Any) -> tuple[Row, Row]:
+    return _cliff(number, neighbour, replace(neighbour, **change))
+
+
+def _stage(stage: str, requests: int, tokens: int, context: int, **rest: Any) -> LayerRow:
+    return LayerRow("", stages=(stage,), contexts=(context,) * requests, tokens=tokens, **rest)
 
 
 # At these sizes memory bounds the time. Each is also run at the size of a prefill chunk.
@@ -201,6 +232,8 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         WindowRow("V1", requests=2),
         WindowRow("V2", requests=64),
         WindowRow("V3", requests=128, heads=128, extra=1024),
+        WindowRow("V4", requests=64, heads=8),
+        WindowRow("V5", requests=64, heads=16),
         DenseRow("N1", context=32 * K),
         DenseRow("N2", requests=128),
         DenseRow("N3", requests=128, tokens=2, heads=128),
@@ -211,6 +244,10 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         _prefill("P3", 4096, 128 * K, 32, 8),
         _prefill("P4", 2048, M, 32, 8),
         _prefill("P5", 4096, 16 * K, 64, 128),
+    ),
+    "overlap": (
+        replace(_prefill("O1", 4096, 16 * K, 64, 16), overlap=True, baseline="P1"),
+        replace(_prefill("O2", 4096, 128 * K, 32, 8), overlap=True, baseline="P3"),
     ),
     "sampling": (
         *(LogitsRow(f"K{i}", rows=n, top_k=50) for i, n in enumerate(_BATCHES, 1)),
@@ -236,8 +273,9 @@ GROUPS: dict[str, tuple[Row, ...]] = {
             k=512,
             kpool=4,
             format="glm5_nope",
+            capacity=0,
         ),
-        LayerRow("I1", stages=_INVARIANT, contexts=(128 * K,), batch_invariant=True, baseline="D1"),
+        replace(_layer("I1", 1, 1, 128 * K, 64, 16), stages=_INVARIANT, batch_invariant=True, baseline="D1"),
         replace(
             _layer("I2", 64, 2, 32 * K, 64, 16),
             stages=_INVARIANT,
@@ -258,6 +296,24 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         *_apart_and_together(3, (2048,) + (1,) * 64, (32 * K,) * 65),
         *_apart_and_together(5, (256,) + (1,) * 64, (8 * K,) + (64 * K,) * 64),
     ),
+    "cliffs": (
+        *_step_from(1, _stage("select", 1, 2 * K, 8 * K), capacity=M),
+        *_step_from(2, _stage("select", 1, 2 * K, 2 * K), capacity=M),
+        *_step_from(3, _stage("select", 200, 1, K), capacity=M),
+        *_cliff(
+            4,
+            DenseRow("", tokens=2 * K, context=2 * K, prefill=True),
+            _stage("attention", 1, 2 * K, 2 * K, format="bf16"),
+        ),
+        *_step_from(5, _stage("attention", 1, K, 8 * K, format="bf16", heads=64), heads=16),
+        *_step_from(6, _stage("attention", 66, 1, 32 * K, heads=128), contexts=(32 * K,) * 67),
+        *_step_from(7, _stage("attention", 1, 1, 32 * K, heads=128), padding=63),
+        *_step_from(8, _stage("select", 48, 2, 32 * K), tokens=3),
+        *_step_from(10, LogitsRow("", rows=133, top_k=200, top_p=0.9, vocabulary=151_936), top_k=500),
+        *_step_from(11, LogitsRow("", top_k=4096, vocabulary=151_936), top_k=4097),
+        *_step_from(12, DenseRow("", requests=24, tokens=4, heads=128), bias=True),
+        *_step_from(13, DenseRow("", context=128 * K, window=K), first=4),
+    ),
     "append": (
         *(replace(row, id=f"A{i}", tokens=8 * K) for i, row in enumerate(_APPENDS, 1)),
         *(replace(row, id=f"A{i}") for i, row in enumerate(_APPENDS, len(_APPENDS) + 1)),
@@ -269,7 +325,7 @@ GROUPS: dict[str, tuple[Row, ...]] = {
     "context": tuple(LayerRow(f"T{i}", contexts=(n * K,) * 4) for i, n in enumerate((4, 16, 64, 256, 1024), 1)),
     "batch": tuple(LayerRow(f"B{i}", contexts=(32 * K,) * n) for i, n in enumerate((1, 4, 16, 64, 128), 1)),
     "cpu": (
-        replace(_layer("C1", 1, 1, 32 * K, 64, 16), device="cpu"),
+        replace(_layer("C1", 1, 1, 32 * K, 64, 16), device="cpu", capacity=0),
         LogitsRow("C2", device="cpu", rows=32, top_k=50, top_p=0.9),
         LogitsRow("C3", device="cpu", rows=32, top_p=0.95, temperature=0.8),
     ),

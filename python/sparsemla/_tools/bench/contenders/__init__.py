@@ -16,4 +16,5 @@ _OFFERS = {
 
 
 def contenders_for(work: Workload, options: Options) -> list[Contender]:
-    return [found for name in options.implementations for found in _OFFERS[name](work, options)]
+    names = [name for name in options.implementations if name == "ours" or not work.row.ours_only]
+    return [found for name in names for found in _OFFERS[name](work, options)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,6 +28,10 @@ def _batch(tokens: Tokens) -> sparsemla.Batch:
 
 def _caches(rows: PagedRows) -> list[sparsemla.PagedCache]:
     return [sparsemla.PagedCache(rows.cache(layer), rows.format, table) for layer, table in enumerate(rows.tables)]
+
+
+def _padded(tensor: torch.Tensor, rows: int, value: int = 0) -> torch.Tensor:
+    return torch.cat([tensor, tensor.new_full((rows, *tensor.shape[1:]), value)])
 
 
 def _bf16_caches(rows: PagedRows) -> list[sparsemla.PagedCache]:
@@ -58,6 +63,9 @@ class _LayerSteps:
 
     def top_k(self) -> Step:
         scores, k = self.scores()(0).scores, self.work.row.k
+        assert scores is not None
+        # `top_k` takes no lengths, so it is not given the columns that no request reaches.
+        scores = scores[:, : max(self.work.row.contexts) // self.work.row.kpool].contiguous()
         call = partial(sparsemla.top_k, scores, k, order="index", backend=self.backend)
         return lambda _: Output(indices=call()[1])
 
@@ -75,11 +83,11 @@ class _LayerSteps:
             for index, latent in zip(_caches(work.index), self.latent, strict=True)
         ]
 
-    def _attention_call(self) -> partial[Any]:
+    def _attention_call(self, q: torch.Tensor, batch: sparsemla.Batch) -> partial[Any]:
         return partial(
             sparsemla.attention,
-            self.work.q,
-            batch=_batch(self.work.tokens),
+            q,
+            batch=batch,
             scale=SOFTMAX_SCALE,
             batch_invariant=self.work.row.batch_invariant,
             backend=self.backend,
@@ -90,16 +98,28 @@ class _LayerSteps:
         return lambda layer: Output(indices=calls[layer]().indices, physical=self.physical)
 
     def attention(self) -> Step:
-        work, attend = self.work, self._attention_call()
+        work, padding = self.work, self.work.row.padding
+        offsets = torch.arange(work.tokens.count + padding + 1, dtype=torch.int32, device=work.row.device)
+        batch = sparsemla.Batch(
+            torch.cat([work.tokens.row_offsets, offsets[work.tokens.count + 1 :]]),
+            _padded(work.tokens.cache_lengths, padding, -1),
+        )
+        attend = self._attention_call(_padded(work.q, padding), batch)
         chosen = work.slots if self.physical else [work.positions] * work.layers
+        lengths = _padded((work.positions >= 0).sum(1, dtype=torch.int32), padding)
         keys = [
-            sparsemla.Keys(cache, indices, physical=self.physical)
-            for cache, indices in zip(self.latent, chosen, strict=True)
+            sparsemla.Keys(
+                replace(cache, page_table=_padded(table, padding)),
+                _padded(indices, padding, -1),
+                lengths,
+                physical=self.physical,
+            )
+            for cache, table, indices in zip(self.latent, work.latent.tables, chosen, strict=True)
         ]
         return lambda layer: Output(attention=attend(keys[layer])[0])
 
     def total(self) -> Step:
-        calls, attend = self._select_calls(), self._attention_call()
+        calls, attend = self._select_calls(), self._attention_call(self.work.q, _batch(self.work.tokens))
 
         def step(layer: int) -> Output:
             indices, lengths, _ = calls[layer]()
@@ -177,10 +197,18 @@ def _window(work: Window, backend: str) -> Step:
     return lambda layer: Output(attention=call(work.q, window[layer], extra=extra[layer])[0])
 
 
+def _mask(work: Dense) -> sparsemla.masks.Mask | None:
+    row, masks = work.row, sparsemla.masks
+    if row.bias:
+        return masks.Causal() & masks.Bias(torch.zeros(work.tokens.count, 1, row.context, device=row.device))
+    if row.first:
+        return masks.SlidingWindow(row.window) | masks.Padding(torch.full_like(work.tokens.contexts, row.first))
+    return masks.SlidingWindow(row.window) if row.window else None
+
+
 def _dense(work: Dense, backend: str) -> Step:
     batch, caches = _batch(work.tokens), _caches(work.latent)
-    mask = sparsemla.masks.SlidingWindow(work.row.window) if work.row.window else None
-    call = partial(sparsemla.attention, scale=SOFTMAX_SCALE, mask=mask, backend=backend)
+    call = partial(sparsemla.attention, scale=SOFTMAX_SCALE, mask=_mask(work), backend=backend)
     return lambda layer: Output(attention=call(work.q, caches[layer], batch)[0])
 
 

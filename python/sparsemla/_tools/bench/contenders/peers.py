@@ -1,4 +1,4 @@
-"""DeepGEMM, FlashInfer and FlashMLA, alone and chained, SGLang's and vLLM's top-k, and FA3, where installed.
+"""DeepGEMM, FlashInfer and FlashMLA, alone and chained, and SGLang's and vLLM's kernels, where installed.
 
 Left out of their times: scheduling metadata, padding to 64 heads, masking of the scores past a
 row's end and, in prefill, the gathering of paged rows into contiguous tensors.
@@ -60,6 +60,7 @@ def _decode_call(work: Layer | Window | Dense, q: Tensor) -> Callable[..., Tenso
         head_dim_v=VALUE_WIDTH,
         tile_scheduler_metadata=flash_mla.get_mla_metadata()[0],
         softmax_scale=SOFTMAX_SCALE,
+        use_legacy=True,  # The Hopper kernels.
     )
     return lambda cache, **keys: call(cache, **keys)[0].flatten(0, 1)[:, :heads]
 
@@ -122,6 +123,22 @@ class _Decode:
         scores, choose = self._score_call()(0), _load(SGLANG).fast_topk_v2
         return lambda _: Output(indices=choose(scores, self.work.candidates, self.work.row.k))
 
+    def sglang_default_top_k(self) -> Step:
+        work, scores = self.work, self._score_call()(0)
+        kernels = importlib.import_module("sglang.kernels.ops.attention.dsv4.topk")
+        lengths, chosen = work.candidates, work.candidates.new_empty(work.tokens.count, work.row.k)
+        offsets, plan = torch.zeros_like(lengths), None if work.row.prefill else kernels.plan_topk_v2(lengths)
+        tables = None if work.row.prefill else self.page_tables()[:, work.tokens.request]
+
+        def step(layer: int) -> Output:
+            if tables is None:
+                kernels.topk_transform_ragged_v2(scores, lengths, out_offsets=offsets, out_indices=chosen)
+            else:
+                kernels.topk_transform_paged_v2(scores, lengths, tables[layer], chosen, PAGE_SIZE, plan)
+            return Output(indices=chosen, physical=self.physical)
+
+        return step
+
     def vllm_top_k(self) -> Step:
         return vllm_kernels.top_k(self.work, self._score_call()(0))
 
@@ -152,7 +169,7 @@ class _Prefill(_Decode):
 
     def scorer(self, deep_gemm: Any) -> Callable[[int], Tensor]:
         work, keys = self.work, []
-        for pages, table in zip(work.index.data, work.index.tables, strict=True):
+        for pages, table in zip(work.index.data, work.index.live_tables, strict=True):
             values, scales, _ = work.index.layout.segments(pages[table[0]])
             keys.append((values.flatten(0, 1).view(E4M3), scales.flatten().view(torch.float32).contiguous()))
         starts = torch.zeros_like(work.candidates)
@@ -161,20 +178,18 @@ class _Prefill(_Decode):
         )
 
     def page_tables(self) -> Tensor:
-        return self.work.latent.tables.sort().values
+        tables = self.work.latent.tables
+        return torch.arange(tables.shape[-1], dtype=tables.dtype, device=tables.device).repeat(len(tables), 1, 1)
 
     def given_selections(self) -> list[Tensor]:
         return [self.work.positions] * self.work.layers
 
     def attender(self) -> Callable[[int, Tensor], Tensor]:
         work, q, call = self.work, _padded(self.work.q), _load(FLASHMLA).flash_mla_sparse_fwd
-        rows = [
-            work.latent.read_pages(layer, table[0], torch.bfloat16)[:, None]
-            for layer, table in enumerate(work.latent.tables)
-        ]
+        rows = work.contiguous_rows()
 
         def attend(layer: int, positions: Tensor) -> Tensor:
-            out: Tensor = call(q, rows[layer], positions[:, None], SOFTMAX_SCALE, VALUE_WIDTH)[0]
+            out: Tensor = call(q, rows[layer], positions[:, None], SOFTMAX_SCALE, VALUE_WIDTH, use_legacy=True)[0]
             return out[:, : work.row.heads]
 
         return attend
@@ -197,8 +212,11 @@ def _layer(work: Layer) -> list[Contender]:
     if work.row.k == _ENGINE_K:
         offers.append((Contender(SGLANG, "top_k", steps.sglang_top_k), [DEEPGEMM, SGLANG]))
         offers.append((Contender(VLLM, "top_k", steps.vllm_top_k), [DEEPGEMM, VLLM]))
-    if not work.row.prefill:
-        offers += [(variant, []) for variant in _fa3_variants("attention", partial(vllm_kernels.sparse_fa3, work))]
+        if importlib.util.find_spec("sglang"):
+            offers.append((Contender(SGLANG, "top_k", steps.sglang_default_top_k, "default"), [DEEPGEMM]))
+    if work.row.prefill and work.row.heads in vllm_kernels.FLASHMLA_HEADS:
+        offers.append((Contender(VLLM, "attention", partial(vllm_kernels.sparse_prefill, work)), [VLLM]))
+    offers += [(variant, []) for variant in _fa3_variants("attention", partial(vllm_kernels.sparse_fa3, work))]
     if work.row.kpool > 1:
         # No peer expands pools.
         offers = offers[:1]
@@ -206,7 +224,8 @@ def _layer(work: Layer) -> list[Contender]:
 
 
 def _window(work: Window) -> Step:
-    call = partial(_decode_call(work, work.q), is_fp8_kvcache=True, attn_sink=work.sinks)
+    sinks = torch.nn.functional.pad(work.sinks, (0, -work.row.heads % _FLASHMLA_HEADS))
+    call = partial(_decode_call(work, _padded(work.q)), is_fp8_kvcache=True, attn_sink=sinks)
     window, extra = work.caches
 
     def step(layer: int) -> Output:

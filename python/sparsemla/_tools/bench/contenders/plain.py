@@ -28,7 +28,7 @@ def _context_reader(work: Workload, rows: PagedRows) -> Callable[[int], Tensor]:
     """Gives a layer's `[requests, context, width]`. On the CPU that is not timed."""
 
     def read(layer: int) -> Tensor:
-        return rows.read_pages(layer, rows.tables[layer], _dtype(work))
+        return rows.read_pages(layer, rows.live_tables[layer], _dtype(work))
 
     if work.row.device == "cuda":
         return read
@@ -116,7 +116,7 @@ def _logits(work: Logits) -> Step:
 def _is_plain(work: Layer) -> bool:
     """Whether the requests make one rectangle of single tokens."""
     row = work.row
-    return len(set(row.contexts)) == row.kpool == 1 and not (row.capacity or row.batch_invariant or row.ragged)
+    return len(set(row.contexts)) == row.kpool == 1 and not (row.batch_invariant or row.ragged)
 
 
 def contenders(work: Workload, _: Options) -> list[Contender]:

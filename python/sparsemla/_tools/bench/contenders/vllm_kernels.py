@@ -1,4 +1,4 @@
-"""Two peers that come with vLLM: its top-k kernels and its build of FlashAttention-3."""
+"""The peers that come with vLLM: its top-k kernels and its builds of FlashMLA and FlashAttention-3."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output
 from ..workloads.layer import Layer
 from .base import Step
 
+FLASHMLA_HEADS = (8, 16, 32, 64, 128)
 _COOPERATIVE_ROWS = 64
 _WORKSPACE_BYTES = 1 << 20
 
@@ -33,6 +34,13 @@ def top_k(work: Layer, scores: Tensor) -> Step:
         return Output(indices=chosen)
 
     return step
+
+
+def sparse_prefill(work: Layer) -> Step:
+    """Unlike the FlashMLA package, it takes few heads without padding."""
+    call = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface").flash_mla_sparse_fwd
+    rows, positions = work.contiguous_rows(), work.positions[:, None]
+    return lambda layer: Output(attention=call(work.q, rows[layer], positions, SOFTMAX_SCALE, VALUE_WIDTH)[0])
 
 
 def _fa3(q: Tensor, caches: list[Tensor], tables: Tensor, lengths: Tensor, *, planned: bool) -> Step:

@@ -74,7 +74,9 @@ class Dense:
 
     def _exact(self, token: int) -> Tensor:
         visible = int(self.tokens.visible[token])
-        slots = self.latent.first_slots(0, token // self.row.tokens, visible)[-self.row.window :]
+        slots = self.latent.first_slots(0, token // self.row.tokens, visible)
+        if self.row.window:
+            slots = torch.cat([slots[: -self.row.window][: self.row.first], slots[-self.row.window :]])
         return exact_attention(self.q[token], self.latent.read(0, slots))
 
     def check(self, output: Output, bounds: Bounds) -> float:

@@ -25,6 +25,15 @@ from .real import fill_indexer
 _QUERY_GAIN = 64.0
 # Among a million scores, the largest error is several times the typical one.
 _SLACK_PER_ERROR = 10
+# Queries this far apart have nothing in common.
+_DRIFT_TOKENS = 64
+_ROWS_AT_ONCE = 32
+
+
+def _drifting(like: Tensor) -> Tensor:
+    """Normal values that change slowly from one token to the next: a moving sum of noise."""
+    sums = torch.randn(len(like) + _DRIFT_TOKENS, *like.shape[1:], device=like.device).cumsum(0)
+    return (sums[_DRIFT_TOKENS:] - sums[:-_DRIFT_TOKENS]).div_(_DRIFT_TOKENS**0.5)
 
 
 class Layer:
@@ -43,6 +52,8 @@ class Layer:
         self.q = self.tokens.queries(row.heads, self.latent.layout.width)
         index_q = self.tokens.queries(row.index_heads, self.index.layout.width).float()
         self.weights = torch.randn(index_q.shape[:2], device=row.device) / _QUERY_GAIN
+        if row.overlap:
+            index_q, self.weights = _drifting(index_q), _drifting(self.weights) / _QUERY_GAIN
         if real:
             index_q = self._use_activations(real)
         elif score_shape == "clustered":
@@ -79,18 +90,35 @@ class Layer:
                 ramp = torch.linspace(1, 2, len(slots), device=slots.device)
                 scales[slots // PAGE_SIZE, slots % PAGE_SIZE] *= ramp
 
+    def contiguous_rows(self) -> list[Tensor]:
+        """The first request's rows in each layer, as bf16 `[context, 1, width]`."""
+        tables = enumerate(self.latent.live_tables)
+        return [self.latent.read_pages(layer, table[0], torch.bfloat16)[:, None] for layer, table in tables]
+
+    def _top_pools(self) -> Tensor:
+        """What the queries of the only request choose in layer 0, up to bf16 rounding."""
+        keys = self.index.read_pages(0, self.index.live_tables[0, 0], torch.bfloat16)
+        columns, chosen = torch.arange(len(keys), device=keys.device), []
+        inputs = self.index_q.bfloat16(), self.weights.bfloat16(), self.candidates
+        for q, weights, counts in zip(*(x.split(_ROWS_AT_ONCE) for x in inputs), strict=True):
+            scores = (weights[:, None] @ (q @ keys.T).relu_())[:, 0]
+            scores.masked_fill_(columns >= counts[:, None], -torch.inf)
+            chosen.append(scores.topk(self.row.k).indices)
+        return torch.cat(chosen).sort().values.int()
+
     @cached_property
     def positions(self) -> Tensor:
-        """The selection given to attention when it is timed alone."""
-        kpool = self.row.kpool
-        members = torch.arange(kpool, dtype=torch.int32, device=self.row.device)
-        return (spread_choice(self.candidates, self.row.k)[..., None] * kpool + members).flatten(1)
+        """The selection given to attention when it is timed alone. A short one ends in -1."""
+        k, kpool = self.row.k, self.row.kpool
+        pools = self._top_pools() if self.row.overlap else spread_choice(self.candidates.clamp(min=k), k)
+        members = pools[..., None] * kpool + torch.arange(kpool, dtype=torch.int32, device=self.row.device)
+        return members.masked_fill_((pools >= self.candidates[:, None])[..., None], -1).flatten(1)
 
     @cached_property
     def slots(self) -> list[Tensor]:
         """`positions` as each layer's slots."""
-        requests = self.tokens.request[:, None]
-        return [self.latent.slots(layer, requests, self.positions) for layer in range(self.layers)]
+        requests, unused = self.tokens.request[:, None], self.positions < 0
+        return [self.latent.slots(i, requests, self.positions).masked_fill_(unused, -1) for i in range(self.layers)]
 
     @cached_property
     def _exact_scores(self) -> dict[int, Tensor]:
@@ -119,7 +147,7 @@ class Layer:
 
     def _checked_positions(self, token: int, output: Output, bounds: Bounds) -> Tensor:
         if output.indices is None:
-            return self.positions[token]
+            return self.positions[token][self.positions[token] >= 0]
         visible, kpool = int(self.tokens.visible[token]), self.row.kpool
         chosen = output.indices[token]
         chosen = chosen[chosen != -1]

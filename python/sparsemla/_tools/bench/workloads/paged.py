@@ -95,6 +95,7 @@ class PagedRows:
         self.format = format_name
         self.layout = Packing(format_name)
         counts = [_page_count(length) for length in lengths]
+        self._live_width = max(counts)
         width = max(*counts, _page_count(capacity))
         self.lengths = torch.tensor(lengths, device=device)
         self.used = torch.arange(width, device=device) < torch.tensor(counts, device=device)[:, None]
@@ -113,6 +114,11 @@ class PagedRows:
             else:
                 shape = (len(chunk), PAGE_SIZE, self.layout.width)
                 self.layout.pack(torch.randn(shape, device=chunk.device), chunk)
+
+    @property
+    def live_tables(self) -> Tensor:
+        """`tables`, no wider than the longest request."""
+        return self.tables[..., : self._live_width]
 
     def cache(self, layer: int) -> Tensor:
         """`[pages, PAGE_SIZE, 1, row]`, as sparsemla and the peers take it."""
