@@ -1,4 +1,4 @@
-"""Rows that two GPU blocks finish together, and blocks that take one row after another."""
+"""Rows that two CTAs finish together, CTAs that take one row after another, and the last rows of a wave."""
 
 import numpy as np
 import pytest
@@ -60,3 +60,22 @@ def test_a_block_takes_rows_of_any_length_in_turn(lib, rng, layout, heads, kind)
     if kind == "extra":
         call = call.but(extra=extra_keys(rng, call, layout, k=70))
     lib.check(call.but(splits=1))
+
+
+# Just past whole waves of 114 or 132 CTAs, where the last rows get a launch of their own.
+@pytest.mark.parametrize(
+    ("heads", "rows"), [(16, 115), (16, 133), (16, 268), (64, 67), (64, 140), (128, 67), (128, 96)]
+)
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_a_few_rows_past_whole_waves(lib, rng, layout, heads, rows):
+    call = attention_call(rng, [(2500, 1), (900, 1), (2100, 1)], heads=heads, k=2048, layout=layout)
+    call = call.but(sinks=normal(rng, heads), return_max_logits=True)
+    large, sources = with_requests(call, rng.integers(0, 3, rows).tolist())
+    assert_attention_close(lib.run(large), [result[sources] for result in call.expected()])
+
+
+@pytest.mark.parametrize("heads", [1, 8, 20])
+@pytest.mark.parametrize(("layout", "dtype"), [("bf16_576", "bf16"), ("bf16_576", "fp16"), ("fp16_576", "fp16")])
+def test_sparse_prefill_of_few_heads_over_16_bit_keys(lib, rng, layout, dtype, heads):
+    call = attention_call(rng, [(1900, 270)], heads=heads, k=2048, layout=layout, dtype=FLOAT_TYPES[dtype])
+    lib.check(poison_unseen(call))
