@@ -80,7 +80,7 @@ tidy: $(call needs,lint)
 sanitize: $(call needs,build)
 	$(configure) -B $(BUILD)/sanitize -DSPARSEMLA_CUDA=OFF -DSPARSEMLA_TESTS=ON -DSPARSEMLA_QUICK=ON -DSPARSEMLA_SANITIZE=ON
 	$(cmake) --build $(BUILD)/sanitize
-	$(ctest) $(BUILD)/sanitize
+	ASAN_OPTIONS=detect_stack_use_after_return=1 $(ctest) $(BUILD)/sanitize
 
 sanitize-gpu: build $(call needs,test)
 	$(python) scripts/sanitize_gpu.py $(ARGS)

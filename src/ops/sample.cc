@@ -8,15 +8,16 @@ namespace ops {
 namespace {
 
 template <class T>
-RowParameter<T> check_per_row(Checker& check, const char* name, const PerRow<T>& given, DType dtype, const Axis& rows) {
-  if (!given.values.given()) {
-    check.require(!std::isnan(given.value), name, " is NaN, but must be a number");
-    return {.value = given.value};
+RowParameter<T> check_per_row(Checker& check, const char* name, T value, const Tensor& values, DType dtype,
+                              const Axis& rows) {
+  if (!values.given()) {
+    check.require(!std::isnan(value), name, " is NaN, but must be a number");
+    return {.value = value};
   }
-  const bool per_row = given.values.rank > 0;
-  const CheckedTensor values =
-      per_row ? check.one_per_row(name, given.values, dtype, rows) : check.input(name, given.values, dtype, {});
-  return {.values = values.pointer<const T>(), .per_row = per_row};
+  const bool per_row = values.rank > 0;
+  const CheckedTensor checked =
+      per_row ? check.one_per_row(name, values, dtype, rows) : check.input(name, values, dtype, {});
+  return {.values = checked.pointer<const T>(), .per_row = per_row};
 }
 
 bool describe(Checker& check, const SampleArgs& args, SampleProblem& problem) {
@@ -25,14 +26,14 @@ bool describe(Checker& check, const SampleArgs& args, SampleProblem& problem) {
   problem.logits = check.flat_input("logits", args.logits, kFloats, rows, vocabulary).flat_rows();
   problem.rows = rows.size;
   problem.vocabulary = vocabulary.size;
-  problem.top_k = check_per_row(check, "top_k", args.top_k, DType::kInt32, rows);
-  problem.temperature = check_per_row(check, "temperature", args.temperature, DType::kFloat32, rows);
-  problem.top_p = check_per_row(check, "top_p", args.top_p, DType::kFloat32, rows);
-  problem.min_p = check_per_row(check, "min_p", args.min_p, DType::kFloat32, rows);
+  problem.top_k = check_per_row(check, "top_k", args.top_k.value, args.top_k.values, DType::kInt32, rows);
+  problem.temperature =
+      check_per_row(check, "temperature", args.temperature.value, args.temperature.values, DType::kFloat32, rows);
+  problem.top_p = check_per_row(check, "top_p", args.top_p.value, args.top_p.values, DType::kFloat32, rows);
+  problem.min_p = check_per_row(check, "min_p", args.min_p.value, args.min_p.values, DType::kFloat32, rows);
   check.require(args.seed.value.has_value() || args.seed.values.given(), "seed is required");
-  const PerRow<uint64_t> seed{args.seed.value.value_or(0), args.seed.values};
-  problem.seed = check_per_row(check, "seed", seed, DType::kInt64, rows);
-  problem.offset = check_per_row(check, "offset", args.offset, DType::kInt64, rows);
+  problem.seed = check_per_row(check, "seed", args.seed.value.value_or(0), args.seed.values, DType::kInt64, rows);
+  problem.offset = check_per_row(check, "offset", args.offset.value, args.offset.values, DType::kInt64, rows);
   problem.rule = args.rule;
   check.require(args.rule >= SampleRule::kMinPFirst && args.rule <= SampleRule::kJoint, "rule is ",
                 static_cast<int>(args.rule), ", but must be min_p_first, top_p_first or joint");
