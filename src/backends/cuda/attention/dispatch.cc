@@ -250,6 +250,7 @@ struct Schedules {
 Schedules choose_schedules(const AttentionProblem& problem, const Arch& arch, int sm_count) {
   const Schedule whole = choose_schedule(problem, {0, problem.rows}, arch, sm_count);
   if (whole.balanced || whole.pass_count > 1 || problem.batch_invariant || problem.splits > 0) return {whole};
+  if (!whole.passes[0].variant.uses_pdl) return {whole};  // The second launch's cost is known only with PDL.
   // A wave holds this many whole rows, or half as many with two splits each.
   const int32_t groups = whole.passes[0].cta_groups;
   const int32_t wave_rows = problem.rows > groups ? groups : std::max(groups / 2, 1);
