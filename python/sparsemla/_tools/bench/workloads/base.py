@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -80,8 +80,12 @@ def require(condition: bool | Tensor, complaint: str) -> None:
         raise WrongResultError(complaint)
 
 
-def largest_error(pairs: Iterable[tuple[Tensor, Tensor]], bound: float, what: str) -> float:
-    errors = [(got.double() - exact).norm() / exact.norm() for got, exact in pairs]
+def largest_error(
+    pairs: Sequence[tuple[Tensor, Tensor]], bound: float, what: str, bases: Sequence[Tensor] = ()
+) -> float:
+    """Each pair is a result and its exact value. Errors are relative to `bases`, or else to the exact values."""
+    bases = bases or [exact for _, exact in pairs]
+    errors = [(got.double() - exact).norm() / basis.norm() for (got, exact), basis in zip(pairs, bases, strict=True)]
     error = float(torch.stack(errors).max())
     require(error <= bound, f"{what} error {error:.1e} is above {bound:.0e}")
     return error

@@ -25,6 +25,8 @@ from .real import fill_indexer
 _QUERY_GAIN = 64.0
 # Among a million scores, the largest error is several times the typical one.
 _SLACK_PER_ERROR = 10
+# Fewer scores than this may all cancel, so docs/guarantees.md relates their error to the scores under absolute weights.
+_FEW_CANDIDATES = 32
 # Queries this far apart have nothing in common.
 _DRIFT_TOKENS = 64
 _ROWS_AT_ONCE = 32
@@ -120,21 +122,24 @@ class Layer:
         requests, unused = self.tokens.request[:, None], self.positions < 0
         return [self.latent.slots(i, requests, self.positions).masked_fill_(unused, -1) for i in range(self.layers)]
 
+    def _score(self, token: int, weights: Tensor) -> Tensor:
+        count = int(self.candidates[token])
+        pages = self.index.tables[0, int(self.tokens.request[token]), : count // PAGE_SIZE + 1]
+        keys = self.index.read_pages(0, pages, torch.float64)[:count]
+        return (keys @ self.index_q[token].double().T).relu_() @ weights.double()
+
     @cached_property
     def _exact_scores(self) -> dict[int, Tensor]:
-        scores = {}
-        for token in sample_rows(self.tokens.count):
-            count = int(self.candidates[token])
-            pages = self.index.tables[0, int(self.tokens.request[token]), : count // PAGE_SIZE + 1]
-            keys = self.index.read_pages(0, pages, torch.float64)[:count]
-            products = (keys @ self.index_q[token].double().T).relu_()
-            scores[token] = products @ self.weights[token].double()
-        return scores
+        return {token: self._score(token, self.weights[token]) for token in sample_rows(self.tokens.count)}
 
     def check(self, output: Output, bounds: Bounds) -> float:
         if output.scores is not None:
-            pairs = [(output.scores[t, : len(s)], s) for t, s in self._exact_scores.items()]
-            return largest_error(pairs, bounds.scores, "score")
+            exact = self._exact_scores
+            pairs = [(output.scores[t, : len(s)], s) for t, s in exact.items()]
+            bases = [
+                s if len(s) >= _FEW_CANDIDATES else self._score(t, self.weights[t].abs()) for t, s in exact.items()
+            ]
+            return largest_error(pairs, bounds.scores, "score", bases)
         chosen = {t: self._checked_positions(t, output, bounds) for t in self._exact_scores}
         if output.attention is None:
             return 0.0
