@@ -14,6 +14,7 @@ class StageLoader {
 
  public:
   static constexpr bool kLoadsQueries = true;
+  static constexpr bool kFewRegisters = true;
 
   __device__ __forceinline__ StageLoader(const Params& params, Storage<Config>& shared)
       : params_(params), shared_(shared) {}

@@ -73,7 +73,7 @@ class Producer {
     while (true) {
       Key key;
       if (begun) {
-        find_visibility(group, listed);  // First, since a mask's rules need the registers.
+        if constexpr (Loader::kFewRegisters) find_visibility(group, listed);  // First, since it needs the most.
         key = locate(paged);
         paged = read_page_id(group, listed);
       }
@@ -87,7 +87,8 @@ class Producer {
         item = partition.next_item(coord_.cta_group, item);
       }
       listed = read_list(group, tiles, in_item, overruns);
-      if constexpr (!kPlain) coord_ = thread_coord<Config>(params_);  // Leaves the registers to the masks until here.
+      // Leaves the registers to the masks until here.
+      if constexpr (!kPlain && Loader::kFewRegisters) coord_ = thread_coord<Config>(params_);
       if (key.pair.tiles() > 0) {
         load_pair(key);
         if constexpr (Loader::kLoadsQueries) load_next_queries(key, loading);
@@ -169,8 +170,15 @@ class Producer {
                             group.all_tokens());
   }
 
-  __device__ __forceinline__ Paged read_page_id(const Group& group, const Listed& listed) const {
+  // With registers to spare, the mask is evaluated while the page id is on its way.
+  __device__ __forceinline__ Paged read_page_id(const Group& group, Listed listed) const {
     const KeysView& keys = source(listed.pair.extra());
+    if constexpr (!Loader::kFewRegisters) {
+      const Entry entry = read_entry(keys, group.token(0).request, listed.index,
+                                     names_a_key(keys, group.token(0).request, listed.index));
+      find_visibility(group, listed);
+      return {listed, entry};
+    }
     return {listed, read_entry(keys, group.token(0).request, listed.index, listed.pair.seen_by() != 0)};
   }
 

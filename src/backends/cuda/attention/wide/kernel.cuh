@@ -26,6 +26,7 @@ class SliceLoader {
 
  public:
   static constexpr bool kLoadsQueries = false;
+  static constexpr bool kFewRegisters = false;
 
   __device__ __forceinline__ SliceLoader(const Params& params, const KeyRuns& runs, Storage<Config>& shared)
       : params_(params), runs_(runs), shared_(shared) {}
