@@ -180,6 +180,39 @@ def test_the_bound_for_every_input(lib, rng, distort, layout, path):
     assert_attention_within_norms(lib.run(call), call["q"], cache.read(np.arange(200)), 0.125)
 
 
+HUGE_PARTS = {
+    "last channels": np.s_[:, -64:],
+    "some last channels": np.s_[3::7, -9],
+    "first key": np.s_[0],
+    "last key": np.s_[-1],
+    "a quarter": np.s_[100:175],
+}
+
+
+@every_path
+@pytest.mark.parametrize("layout", ["deepseek_v32", "deepseek_v4", "glm5_528"])
+@pytest.mark.parametrize(
+    ("small", "large"), [(-60, 8), (-20, 50), (0, 65), (-60, 124), (0, 124)], ids=lambda log: f"2^{log}"
+)
+@pytest.mark.parametrize("huge", HUGE_PARTS)
+def test_magnitudes_far_apart(lib, rng, huge, small, large, layout, path):
+    """The queries are so small that all keys matter."""
+    rows = normal(rng, (300, width_of(layout)))
+    is_huge = np.zeros(rows.shape, bool)
+    is_huge[HUGE_PARTS[huge]] = True
+    cache = cache_of(rows * np.where(is_huge, np.float32(2.0**large), np.float32(2.0 ** max(small, -10))), layout)
+    if small < -10:  # Other writers leave smaller scales than `append`.
+        if layout == "deepseek_v4":
+            scales = cache.planes()["e8m0"]
+            scales[(scales > 0) & (scales < 120)] -= np.uint8(-10 - small)
+        else:
+            scales = cache.planes()["scales"].view(np.float32)
+            scales[scales < 2.0**-7] *= 2.0 ** (small + 10)
+    q = normal(rng, (2, 64, rows.shape[1]), deviation=2.0 ** -(large // 2)).astype(BF16)
+    call = call_on(path, q, cache, 300, 2.0 ** (large // 2 - large - 4))
+    assert_attention_within_norms(lib.run(call), call["q"], cache.read(np.arange(300)), call["scale"])
+
+
 @pytest.mark.parametrize("family", ["shared mean", "just below an outlier's last bit", "cancelling heads"])
 def test_the_bound_on_scores_for_every_input(lib, rng, family):
     call = indexer_call(rng, [(500, 3)], heads=32)

@@ -74,7 +74,7 @@ struct RowPartialsView {
         more_loads();
         all = largest_state(own);
       }
-      const float own_weight = own.row_sum * ptx::exp2_approx(own.row_max - all.row_max);
+      const float own_weight = rescale_row_sum(own.row_sum, own.row_max - all.row_max);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const float weight = __shfl_sync(kAllLanes, own_weight, i);
@@ -102,9 +102,8 @@ __device__ void combine_warps(float4& sum, SoftmaxState& all) {
   sum = {};
 #pragma unroll
   for (int way = 0; way < kWays; ++way) {
-    const float factor = ptx::exp2_approx(states[way].x - all.row_max);
-    all.row_sum = fmaf(states[way].y, factor, all.row_sum);
-    add_scaled(sum, acc[way][lane_index()], factor);
+    all.row_sum += rescale_row_sum(states[way].y, states[way].x - all.row_max);
+    add_scaled(sum, acc[way][lane_index()], ptx::exp2_approx(states[way].x - all.row_max));
   }
 }
 

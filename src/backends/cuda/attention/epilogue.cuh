@@ -27,7 +27,7 @@ __device__ __forceinline__ float to_base_e(float logit) { return fabsf(logit) ==
 __device__ __forceinline__ void store_lse(const AttentionProblem& problem, int32_t row, int32_t head,
                                           const SoftmaxState& state) {
   // The exponent of row_sum often cancels most of row_max, so it is added before the logarithm is rounded.
-  const int exponent = min(static_cast<int>(__float_as_uint(state.row_sum) >> 23) - 127, 126);
+  const int exponent = min(exponent_of(state.row_sum), 126);
   const float log_row_sum = log2f(state.row_sum * power_of_two(-exponent));
   problem.lse.row(row)[head] = to_base_e(state.row_max + static_cast<float>(exponent) + log_row_sum);
   if (problem.max_logits.data == nullptr) return;

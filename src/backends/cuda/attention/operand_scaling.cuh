@@ -27,7 +27,7 @@ class KeyScales {
       float largest = 0x1p-60F;  // Keeps the inverse, and row_sum with it, well within f32.
 #pragma unroll
       for (int group = 0; group < Row::kGroups; ++group) largest = fmaxf(largest, fabsf(scale(group)));
-      exponent_ = static_cast<int>(__float_as_uint(largest) >> 23) - 127 - kHeadroom;
+      exponent_ = exponent_of(largest) - kHeadroom;
     }
   }
 
@@ -88,8 +88,8 @@ struct QueryFragment {
 };
 
 // For a whole warp. It puts one Q row in shared memory, in the types and the channel order of the keys. kType is the
-// queries' own type.
-template <class Config, DType kType>
+// queries' own type. The channels that meet 16-bit keys are divided by 2^kPlainShift.
+template <class Config, int kPlainShift, DType kType>
 class QueryConverter {
   using Row = typename Config::Row;
   using Chunk = Operand<Config::kQRows>;
@@ -101,7 +101,7 @@ class QueryConverter {
 #pragma unroll
     for (uint32_t pair : share.pairs) largest = ptx::max_abs<kType>(largest, pair);
     largest = __reduce_max_sync(kAllLanes, max(largest & 0xFFFF, largest >> 16));
-    exponent_ = min(4 + 127 - static_cast<int>(__float_as_uint(ptx::unpack_pair<kType>(largest).x) >> 23), 100);
+    exponent_ = min(4 - exponent_of(ptx::unpack_pair<kType>(largest).x), 100);
   }
 
   // The Q row is multiplied by 2 to this power. That brings its largest magnitude to [16, 32), where f16 holds the rest
@@ -160,14 +160,13 @@ class QueryConverter {
     return ptx::pack_pair<DType::kFloat16>(scaled(pair).x, scaled(pair).y);
   }
 
-  // Plain channels are multiplied in the units of the accumulators.
   __device__ __forceinline__ float2 shifted(int pair) const {
-    return {scaled(pair).x * power_of_two(-Row::kAccShift), scaled(pair).y * power_of_two(-Row::kAccShift)};
+    return {scaled(pair).x * power_of_two(-kPlainShift), scaled(pair).y * power_of_two(-kPlainShift)};
   }
 
   __device__ __forceinline__ uint32_t plain(int pair) const {
     if constexpr (kType == DType::kBFloat16 && Row::kPlainType == kType) {
-      return ptx::multiply_pairs<kType>(scaled_bf16(pair), ptx::bf16_power_twice(-Row::kAccShift));
+      return ptx::multiply_pairs<kType>(scaled_bf16(pair), ptx::bf16_power_twice(-kPlainShift));
     }
     return ptx::pack_pair<Row::kPlainType>(shifted(pair).x, shifted(pair).y);
   }
@@ -183,13 +182,13 @@ class QueryConverter {
   int exponent_;
 };
 
-template <DType kType, class Config, int kCount, class Shared>
+template <DType kType, int kPlainShift, class Config, int kCount, class Shared>
 __device__ __forceinline__ void convert_q_rows(const Params& params, Shared& shared,
                                                const QueryFragment<Config> (&shares)[kCount], int first_q_row,
                                                int lane) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const QueryConverter<Config, kType> converter(shares[i], first_q_row + i, lane);
+    const QueryConverter<Config, kPlainShift, kType> converter(shares[i], first_q_row + i, lane);
     converter.store(shared.queries);
     if constexpr (kType == DType::kFloat16 && Config::Row::kPlainType == DType::kBFloat16) {
       if (params.two_term_queries) converter.store_second_terms(shared.second_terms());
@@ -201,7 +200,7 @@ __device__ __forceinline__ void convert_q_rows(const Params& params, Shared& sha
 
 // For a whole warp, which takes kCount Q rows from `first_q_row` on, kAtOnce at a time. `read(q_row)` gives the lane's
 // fragment of each.
-template <class Config, int kCount, int kAtOnce, class Shared, class Read>
+template <class Config, int kPlainShift, int kCount, int kAtOnce, class Shared, class Read>
 __device__ __forceinline__ void convert_queries(const Params& params, Shared& shared, int first_q_row, int lane,
                                                 const Read& read) {
 #pragma unroll 1
@@ -210,9 +209,9 @@ __device__ __forceinline__ void convert_queries(const Params& params, Shared& sh
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) shares[i] = read(q_row + i);
     if (params.problem.dtype == DType::kBFloat16) {
-      convert_q_rows<DType::kBFloat16>(params, shared, shares, q_row, lane);
+      convert_q_rows<DType::kBFloat16, kPlainShift>(params, shared, shares, q_row, lane);
     } else {
-      convert_q_rows<DType::kFloat16>(params, shared, shares, q_row, lane);
+      convert_q_rows<DType::kFloat16, kPlainShift>(params, shared, shares, q_row, lane);
     }
   }
 }

@@ -23,6 +23,9 @@ inline constexpr float kMaxProbLog = 15.0F;
 // that, so that no sum of finite values overflows.
 inline constexpr int kProbShift = 40;
 
+// Of a float that is not negative.
+__device__ __forceinline__ int exponent_of(float x) { return static_cast<int>(__float_as_uint(x) >> 23) - 127; }
+
 // Rounding toward zero turns an overflow into the largest float, at no cost. Infinities and NaN stay.
 __device__ __forceinline__ float saturating_mul(float a, float b) { return __fmul_rz(a, b); }
 __device__ __forceinline__ float saturating_fma(float a, float b, float c) { return __fmaf_rz(a, b, c); }
@@ -35,6 +38,12 @@ __device__ __forceinline__ float new_row_max(float top, float typical) {
   // A whole exponent makes the largest prob exact.
   const float top_prob_log = fminf(fmaxf(rintf(top - typical) - 12.0F, 3.0F), kMaxProbLog);
   return __fadd_ru(top, -top_prob_log);
+}
+
+// row_sum * 2^exponent. A row_sum of keys with tiny scales is so large that it outlasts a factor that f32 cannot hold.
+__device__ __forceinline__ float rescale_row_sum(float row_sum, float exponent) {
+  const float root = ptx::exp2_approx(0.5F * exponent);
+  return __fmul_rn(row_sum * root, root);
 }
 
 // Over a whole warp, and not for NaN. One instruction compares integers, where shuffles would take five trips.

@@ -43,8 +43,8 @@ class TwoLevelAcc {
   __device__ __forceinline__ bool is_due() const { return tiles_ % kFlushTiles == 0 && tiles_ > 0; }
 
   // Comes before kCount accumulators are multiplied by `factor(i)`. `acc(i)` refers to each, and its outer accumulator
-  // is number `first` + i.
-  template <int kCount, class Acc, class Factor>
+  // is number `first` + i. With kTwice, the factor is applied twice.
+  template <int kCount, bool kTwice = false, class Acc, class Factor>
   __device__ __forceinline__ void precede_rescale(const Params& params, int first, const Acc& acc,
                                                   const Factor& factor) const {
     if (__builtin_expect(tiles_ < kFlushTiles, 1)) return;
@@ -56,8 +56,9 @@ class TwoLevelAcc {
     for (int i = 0; i < kCount; i += 4) {
       const float4 by{factor(i), factor(i + 1), factor(i + 2), factor(i + 3)};
       if (by.x == 1.0F && by.y == 1.0F && by.z == 1.0F && by.w == 1.0F) continue;
-      const float4 values = outer.load(first + i);
-      outer.store(first + i, {values.x * by.x, values.y * by.y, values.z * by.z, values.w * by.w});
+      const auto scale = [&](float4 x) { return float4{x.x * by.x, x.y * by.y, x.z * by.z, x.w * by.w}; };
+      const float4 values = scale(outer.load(first + i));
+      outer.store(first + i, kTwice ? scale(values) : values);
     }
   }
 

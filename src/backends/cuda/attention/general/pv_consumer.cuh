@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/epilogue.cuh"
+#include "backends/cuda/attention/general/scaling.cuh"
 #include "backends/cuda/attention/general/softmax.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/operand_scaling.cuh"
@@ -221,6 +222,7 @@ class PvMma {
   // Two adjacent channels of one Q row, from the channel that `pair_channel` gives. `entry` is the accumulator of the
   // fragment's upper row.
   __device__ __forceinline__ float2 channel_pair(int m_tile, int entry, float factor) const {
+    if (Config::kQuantizedValues && !is_quantized(m_tile)) factor *= power_of_two(-kMixedProbShift);
     const float upper = acc_[m_tile][entry] * factor;
     const float lower = acc_[m_tile][entry + 2] * factor;
     return is_quantized(m_tile) ? float2{upper, lower} : trade_with_next_row(coord_, upper, lower);
@@ -253,9 +255,9 @@ class ClusterCombine {
     shared_.state_mailbox.await_expected();
     const SoftmaxState other = shared_.peer_states[q_row];
     const float row_max = fmaxf(own.row_max, other.row_max);
-    // Not fused, so that both CTAs get the same bits.
+    // No product is fused with this sum, so both CTAs get the same bits.
     const auto row_sum_of = [&](const SoftmaxState& state) {
-      return __fmul_rn(state.row_sum, ptx::exp2_approx(state.row_max - row_max));
+      return rescale_row_sum(state.row_sum, state.row_max - row_max);
     };
     return {row_max, row_sum_of(own) + row_sum_of(other), fmaxf(own.max_logit, other.max_logit)};
   }
@@ -347,11 +349,13 @@ class PvConsumer {
       const std::byte* own = shared_.warp_rows(params_, position_, warp / kPvConsumers) +
                              warp % kPvConsumers * kWarpQRows * Config::kQRowBytes;
       shared_.scored[position_.stage].wait(position_.phase);
-      convert_queries<Config, kWarpQRows, kAtOnce>(params_, shared_, first, coord_.lane, [&](int q_row) {
-        const std::byte* latent = own + (q_row - first) * Config::kQRowBytes;
-        return q_row < q_rows ? QueryFragment<Config>::read(latent, latent + 2 * Config::Row::kValueWidth, coord_.lane)
-                              : QueryFragment<Config>();
-      });
+      convert_queries<Config, Scaling<Config>::kPlainShift, kWarpQRows, kAtOnce>(
+          params_, shared_, first, coord_.lane, [&](int q_row) {
+            const std::byte* latent = own + (q_row - first) * Config::kQRowBytes;
+            return q_row < q_rows
+                       ? QueryFragment<Config>::read(latent, latent + 2 * Config::Row::kValueWidth, coord_.lane)
+                       : QueryFragment<Config>();
+          });
       free_keys();
     }
     Config::Traits::publish_operands();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/attention/general/scaling.cuh"
 #include "backends/cuda/attention/general/stage_loader.cuh"
 #include "backends/cuda/attention/general/storage.cuh"
 #include "backends/cuda/attention/masking.cuh"
@@ -22,12 +23,11 @@ class QkMma {
   using Row = typename Config::Row;
   using Acc = float[Config::kAccs];
 
-  // There are three ways to apply group scales. An accumulator for each group takes the fewest instructions, but the
-  // most registers. A chain rescales one accumulator between groups; it must wait for the MMAs, which costs wgmma 4 to
-  // 7%. Scaling the keys in f16 is exact only for powers of two.
-  static constexpr bool kScalesAcc = Row::kGroupScales && Row::kGroups * Config::kAccs <= Traits::kSpareRegisters;
-  static constexpr bool kChainsGroups = Row::kScaleType == ScaleType::kFloat32 && !kScalesAcc && !Traits::kWgmma;
-  static constexpr bool kScalesKeys = Row::kGroupScales && !kScalesAcc && !kChainsGroups;
+  static constexpr bool kScalesAcc = Scaling<Config>::kScalesAcc;
+  static constexpr bool kChainsGroups = Scaling<Config>::kChainsGroups;
+  static constexpr bool kScalesKeys = Scaling<Config>::kScalesKeys;
+  static constexpr bool kInKeyUnits = Scaling<Config>::kInKeyUnits;
+  static constexpr int kPlainShift = Scaling<Config>::kPlainShift;
   using GroupAcc = Acc[max_of(Row::kGroups, 1)];
 
  public:
@@ -50,7 +50,7 @@ class QkMma {
 
   // What a key's accumulators must be multiplied by.
   __device__ __forceinline__ float unit(int key) const {
-    return kScalesKeys ? power_of_two(exponent(key) - Row::kAccShift) : 1.0F;
+    return kInKeyUnits ? power_of_two(exponent(key) - Row::kAccShift) : 1.0F;
   }
 
   // Also fills `group_scales`.
@@ -103,8 +103,8 @@ class QkMma {
             return keys;
           },
           [&](int /*step*/, FragmentA keys) {
-            if constexpr (kScalesKeys)
-              scale<DType::kBFloat16>(keys, scales_[0].inverse(Row::kAccShift), scales_[1].inverse(Row::kAccShift));
+            if constexpr (kInKeyUnits)
+              scale<DType::kBFloat16>(keys, scales_[0].inverse(kPlainShift), scales_[1].inverse(kPlainShift));
             return keys;
           },
           [&](int step, const FragmentA& keys) {
@@ -178,7 +178,8 @@ class QkMma {
       const KeyScales<Config>& key = scales_[i / 2 % 2];
       if constexpr (Row::kPlainChunks == 0) acc[i] = 0.0F;
 #pragma unroll
-      for (int group = 0; group < Row::kGroups; ++group) acc[i] = fmaf(group_acc[group][i], key.whole(group), acc[i]);
+      for (int group = 0; group < Row::kGroups; ++group)
+        acc[i] = fmaf(group_acc[group][i], kInKeyUnits ? key.remainder(group) : key.whole(group), acc[i]);
     }
   }
 
@@ -189,10 +190,8 @@ class QkMma {
 #pragma unroll
     for (int first = 0; first < Row::kGroups; first += 2) {
       const uint32_t both = parity == 0 ? remainders_[first] : remainders_[min_of(first + 1, Row::kGroups - 1)];
-      if (first + parity < Row::kGroups) {
-        group_scales.halves[first + parity][coord_.row() / 2][coord_.warp * 4 + key * 2 + coord_.row() % 2] =
-            static_cast<uint16_t>(both >> (16 * key));
-      }
+      if (first + parity < Row::kGroups)
+        group_scales.of(first + parity, coord_, key) = static_cast<uint16_t>(both >> (16 * key));
     }
   }
 
@@ -253,6 +252,11 @@ class QkConsumer {
     Logits logits;
     mma.multiply(logits, shared_, shared_.group_scales[position_.stage], params_.two_term_queries);
     scale_logits(logits, mma);
+    uint32_t inverse_scales = mma.inverse_scales();
+    if constexpr (Scaling<Config>::kMayOverflow) {
+      const bool finite = ptx::max_nan(fabsf(logits[0]), fabsf(logits[2])) < kInfinity;
+      if (__builtin_expect(!finite, 0)) score_overflowed_keys(logits, inverse_scales);
+    }
     if (__builtin_expect((flags & (Header::kBiased | Header::kSomeKeyHidden)) != 0, 0)) {
       const ThreadCoord coord = thread_coord<Config>(params_);
       apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, [&](int i) {
@@ -260,7 +264,35 @@ class QkConsumer {
                           coord.first_q_row + i / 4 * 8 + coord.column() + i % 2};
       });
     }
-    hand_over(logits, mma);
+    hand_over(logits, inverse_scales);
+  }
+
+  // Where the 16-bit channels are values, such a key also gets an exponent that suits them.
+  __device__ __forceinline__ void score_overflowed_keys(Logits& logits, uint32_t& inverse_scales) const {
+    ThreadCoord coord = coord_;
+    ptx::make_opaque(coord.lane);  // Keeps these addresses out of the hot loop's registers.
+#pragma unroll 1
+    for (int key = 0; key < 2; ++key) {
+      const PlainChannels<Config> channels(shared_.warp_rows(params_, position_, coord.warp) +
+                                           Config::tile_offset(coord.row() + 8 * key, 0));
+      int exponent = -exponent_of(__uint_as_float(inverse_scales >> 16 * key << 16));
+      const int least = channels.least_exponent();
+      if (exponent >= least) continue;
+      if constexpr (Config::kPlainValues) {
+        exponent = least;
+        inverse_scales = __byte_perm(inverse_scales, ptx::bf16_power_twice(-exponent), key == 0 ? 0x3254 : 0x5410);
+#pragma unroll 1
+        for (int group = coord.lane / 2 % 2; group < Config::Row::kGroups && key == coord.lane % 2; group += 2)
+          shared_.group_scales[position_.stage].of(group, coord, key) = 0;
+      }
+      update_each(logits, [&](int i, float logit) {
+        if (i / 2 % 2 != key) return logit;
+        const int q_row = i / 4 * 8 + coord.column() + i % 2;
+        float dot = channels.dot(shared_.queries[Config::Row::kQuantizedChunks], q_row);
+        if (params_.two_term_queries) dot += channels.dot(*shared_.second_terms(), q_row);
+        return saturating_fma(dot, shared_.logit_factors[q_row], static_cast<float>(exponent));
+      });
+    }
   }
 
   __device__ __forceinline__ void scale_logits(Logits& logits, const Mma& mma) const {
@@ -278,7 +310,7 @@ class QkConsumer {
     }
   }
 
-  __device__ __forceinline__ void hand_over(const Logits& logits, const Mma& mma) {
+  __device__ __forceinline__ void hand_over(const Logits& logits, uint32_t inverse_scales) {
     Handover<Config>& handover = shared_.handover;
     handover.taken.wait(handover_parity_ ^= 1);
 #pragma unroll
@@ -287,7 +319,7 @@ class QkConsumer {
       handover.logits[set][coord_.warp][coord_.lane] = {first[0], first[2]};
     }
     if (Config::Row::kGroupScales && coord_.column() == 0)
-      handover.inverse_scales[coord_.row()][coord_.warp] = mma.inverse_scales();
+      handover.inverse_scales[coord_.row()][coord_.warp] = inverse_scales;
   }
 
   const Params& params_;

@@ -15,6 +15,10 @@
 
 namespace sparsemla::gpu::attention::general {
 
+// Beside FP8 values, the probs of 16-bit values are raised by 2 to this power. They are divided by their keys' scales,
+// and the largest of those would leave them no bits.
+inline constexpr int kMixedProbShift = 12;
+
 template <class Config>
 class Softmax {
   using Row = typename Config::Row;
@@ -70,6 +74,7 @@ class Softmax {
 
     float rescalings[kSets];
     const bool moved = raise_row_maxima(params, two_level, values, rescalings);
+    if constexpr (Row::kGroupScales) count_underflows(values, inverses);
     const Probs probs = exponentiate(values, inverses);
 
     // A warp takes its logits only after its PV MMAs of the tile before, so this wait also frees the buffer of probs.
@@ -150,18 +155,48 @@ class Softmax {
       State& q_row = states_[set];
       const float row_max =
           fmaxf(q_row.row_max, new_row_max(max_over_keys(largest[set]), -max_over_keys(-largest[set])));
-      rescalings[set] = ptx::exp2_approx(q_row.row_max - row_max);
+      rescalings[set] = ptx::exp2_approx(0.5F * (q_row.row_max - row_max));  // Its root, as in rescale_row_sum.
       q_row.row_max = row_max;
     }
-    two_level.template precede_rescale<kSets>(
+    two_level.template precede_rescale<kSets, true>(
         params, 0, row_sums(), [&](int set) { return set == 0 ? rescalings[0] : rescalings[kSets - 1]; });
 #pragma unroll
-    for (int set = 0; set < kSets; ++set) states_[set].row_sum *= rescalings[set];
+    for (int set = 0; set < kSets; ++set) {
+      states_[set].row_sum = states_[set].row_sum * rescalings[set] * rescalings[set];
+      rescalings[set] *= rescalings[set];
+    }
     return true;
   }
 
+  // The prob of a key whose scale is tiny beside another's underflows. Its value is negligible, but it may be much of
+  // row_sum. Each such key adds less than 2^-60, so a row_sum of usual size need not look.
+  __device__ __forceinline__ void count_underflows(const KeyPairs (&logits)[kSets],
+                                                   const uint32_t (&inverses)[kKeyPairs]) {
+    constexpr float kLeastExponent = -126.0F;
+    constexpr int kLift = 30;  // The sum may be subnormal.
+    if (__builtin_expect(fminf(states_[0].row_sum, states_[kSets - 1].row_sum) >= 0x1p-20F, 1)) return;
+#pragma unroll
+    for (int set = 0; set < kSets; ++set) {
+      const auto count = [&](float logit, float inverse) {
+        const float exponent = logit - states_[set].row_max;
+        const float weight = ptx::exp2_approx(exponent + static_cast<float>(exponent_of(inverse) + kLift));
+        if (exponent < kLeastExponent) states_[set].row_sum = fmaf(weight, power_of_two(-kLift), states_[set].row_sum);
+      };
+      float least = kInfinity;
+#pragma unroll
+      for (const float2& pair : logits[set]) least = fminf(least, fminf(pair.x, pair.y));
+      if (__builtin_expect(least - states_[set].row_max >= kLeastExponent, 1)) continue;
+#pragma unroll
+      for (int pair = 0; pair < kKeyPairs; ++pair) {
+        const float2 inverse = ptx::unpack_pair<DType::kBFloat16>(inverses[pair]);
+        count(logits[set][pair].x, inverse.x);
+        count(logits[set][pair].y, inverse.y);
+      }
+    }
+  }
+
   __device__ __forceinline__ void track_max_logits() const {
-    const auto log_of = [](float power) { return static_cast<float>((__float_as_int(power) >> 23) - 127); };
+    const auto log_of = [](float power) { return static_cast<float>(exponent_of(power)); };
     const ThreadCoord coord = with_pinned_lane(coord_);
 #pragma unroll 1
     for (int set = 0; set < kSets; ++set) {
@@ -193,8 +228,9 @@ class Softmax {
         if constexpr (Config::kQuantizedValues)
           probs.pairs[0][set][pair] = ptx::pack_pair<DType::kFloat16>(upper, lower);
         if constexpr (Config::kPlainValues) {
-          probs.pairs[Config::kProbTypes - 1][set][pair] = ptx::pack_pair<Row::kPlainType>(
-              upper * (inverse.x * power_of_two(-kPlainShift)), lower * (inverse.y * power_of_two(-kPlainShift)));
+          const float unit = power_of_two(Config::kQuantizedValues ? kMixedProbShift : -kPlainShift);
+          probs.pairs[Config::kProbTypes - 1][set][pair] =
+              ptx::pack_pair<Row::kPlainType>(upper * (inverse.x * unit), lower * (inverse.y * unit));
         }
       }
     }

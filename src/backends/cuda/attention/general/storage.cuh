@@ -24,6 +24,11 @@ struct Handover {
 template <class Config>
 struct alignas(16) GroupScales {
   uint16_t halves[max_of(Config::Row::kGroups, 1)][4][Config::kTileKeys / 4];
+
+  // For the first or second key of a thread of the QK consumer.
+  __device__ __forceinline__ uint16_t& of(int group, const ThreadCoord& coord, int key) {
+    return halves[group][coord.row() / 2][coord.warp * 4 + key * 2 + coord.row() % 2];
+  }
 };
 
 // A tile's position in the ring. `stage` indexes its barriers and its header. If the ring has an odd number of half

@@ -185,12 +185,13 @@ __device__ __forceinline__ void stage_queries(const Params& params, Storage<Shap
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   // One Q row at a time is enough: the keys take longer to come than two trips to memory.
-  convert_queries<Shape, kWarpQRows, 1>(params, shared, coord.warp * kWarpQRows, coord.lane, [&](int q_row) {
-    const int32_t head = coord.first_q_row + q_row;
-    if (head >= problem.heads) return QueryFragment<Shape>();
-    return QueryFragment<Shape>::read(problem.q_latent.row(own_row(), head), problem.q_rope.row(own_row(), head),
-                                      coord.lane);
-  });
+  convert_queries<Shape, Shape::Row::kAccShift, kWarpQRows, 1>(
+      params, shared, coord.warp * kWarpQRows, coord.lane, [&](int q_row) {
+        const int32_t head = coord.first_q_row + q_row;
+        if (head >= problem.heads) return QueryFragment<Shape>();
+        return QueryFragment<Shape>::read(problem.q_latent.row(own_row(), head), problem.q_rope.row(own_row(), head),
+                                          coord.lane);
+      });
 }
 
 template <class Shape>

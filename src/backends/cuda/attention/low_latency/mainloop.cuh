@@ -120,6 +120,8 @@ class Softmax {
 
   // log2 of the largest prob. Times a scale's remainder, which is below 2^7, it fits in f16.
   static constexpr float kTopProbLog = 8.0F;
+  static constexpr float kLeastUnitLog = -80.0F;  // Below what any key's exponent gives.
+  static constexpr float kPlainUnit = 1.0F / static_cast<float>(int64_t{1} << kProbShift);
 
  public:
   __device__ __forceinline__ Softmax(Storage<Shape>& shared, const ThreadCoord& coord)
@@ -134,22 +136,32 @@ class Softmax {
     const std::byte* rows = stage + (2 * lane_ & (keys - 1)) * Row::kStride;
     const KeyScales<Shape> first(rows);
     const KeyScales<Shape> second(rows + Row::kStride);
-    state_.max_logit = fmaxf(state_.max_logit, fmaxf(logits.x, logits.y));
 
-    const float2 raised = {logits.x + static_cast<float>(first.exponent()),
-                           logits.y + static_cast<float>(second.exponent())};
     const float before = state_.row_max;
-    state_.row_max = largest_in_warp(fmaxf(before, __fadd_ru(fmaxf(raised.x, raised.y), -kTopProbLog)));
-    const float2 probs = {ptx::exp2_approx(raised.x - state_.row_max), ptx::exp2_approx(raised.y - state_.row_max)};
+    state_.row_max = largest_in_warp(fmaxf(before, fmaxf(logits.x, logits.y)));
+    const float2 logs = {logits.x - state_.row_max, logits.y - state_.row_max};
+    const float2 plain = {ptx::exp2_approx(logs.x) * kPlainUnit, ptx::exp2_approx(logs.y) * kPlainUnit};
+    const float factor = ptx::exp2_approx(before - state_.row_max);
+    state_.row_sum = fmaf(state_.row_sum, factor, plain.x + plain.y);
+
+    const float2 raised = {logs.x + static_cast<float>(first.exponent()),
+                           logs.y + static_cast<float>(second.exponent())};
+    const float unit_before = unit_log_ + (before - state_.row_max);
+    unit_log_ = largest_in_warp(fmaxf(fmaxf(unit_before, kLeastUnitLog), fmaxf(raised.x, raised.y) - kTopProbLog));
+    const float2 probs = {ptx::exp2_approx(raised.x - unit_log_), ptx::exp2_approx(raised.y - unit_log_)};
 #pragma unroll
     for (int group = 0; group < Row::kGroups; ++group)
       store<DType::kFloat16>(group, probs.x * first.remainder(group), probs.y * second.remainder(group));
+    if (lane_ == 0) shared_.acc_factors[0][q_row_] = ptx::exp2_approx(unit_before - unit_log_);
+    if constexpr (Shape::kPlainValues) {
+      store<Row::kPlainType>(Row::kGroups, plain.x, plain.y);
+      if (lane_ == 0) shared_.acc_factors[1][q_row_] = factor;
+    }
+  }
 
-    const float2 plain = {probs.x * power_of_two(-first.exponent()), probs.y * power_of_two(-second.exponent())};
-    if constexpr (Shape::kPlainValues) store<Row::kPlainType>(Row::kGroups, plain.x, plain.y);
-    const float factor = ptx::exp2_approx(before - state_.row_max);
-    state_.row_sum = fmaf(state_.row_sum, factor, plain.x + plain.y);
-    if (lane_ == 0) shared_.acc_factors[q_row_] = factor;
+  // What puts the accumulators of FP8 values in the units of row_sum, which those of 16-bit values have already.
+  __device__ __forceinline__ float in_sum_units(float factor) const {
+    return factor * kPlainUnit * ptx::exp2_approx(unit_log_);
   }
 
   // After the last tile.
@@ -158,7 +170,7 @@ class Softmax {
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2)
       row_sum += __shfl_xor_sync(kAllLanes, row_sum, distance);
-    return {state_.row_max, row_sum, largest_in_warp(state_.max_logit)};
+    return {state_.row_max + kProbShift, row_sum, row_sum == 0.0F ? -kInfinity : state_.row_max};
   }
 
  private:
@@ -184,7 +196,9 @@ class Softmax {
   Storage<Shape>& shared_;
   const int q_row_;
   const int lane_;
-  SoftmaxState state_{kNoRowMax, 0.0F, -kInfinity};  // row_sum and max_logit are those of this lane's keys.
+  SoftmaxState state_{kNoRowMax};  // row_max is the largest logit, and row_sum that of this lane's keys.
+  // The probs of FP8 values include their keys' exponents, so they have a maximum of their own: this far above row_max.
+  float unit_log_ = kLeastUnitLog;
 };
 
 // PV: a warp does O^T += V^T P^T for 32 channels of every Q row, in two M tiles of 16.
@@ -219,7 +233,7 @@ class PvMma {
     const int lane_channel = first_channel_ + (is_plain() ? traded_channel(coord_) : 2 * coord_.row());
 #pragma unroll
     for (int i = 0; i < Shape::kAccs / 2; ++i) {
-      const OutputRow q_row = shared_.output_rows[i / 2 * 8 + coord_.column() + i % 2];
+      const OutputRow q_row = shared_.output_rows[is_plain()][i / 2 * 8 + coord_.column() + i % 2];
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         const float* entry = acc_[m_tile] + i / 2 * 4 + i % 2;
@@ -242,7 +256,7 @@ class PvMma {
   __device__ __forceinline__ void rescale() {
 #pragma unroll
     for (int i = 0; i < Shape::kAccs; ++i) {
-      const float2 factors = q_row_pair(shared_.acc_factors, coord_, i / 4);
+      const float2 factors = q_row_pair(shared_.acc_factors[is_plain()], coord_, i / 4);
 #pragma unroll
       for (auto& m_tile : acc_) m_tile[i] *= i % 2 == 0 ? factors.x : factors.y;
     }
@@ -323,8 +337,9 @@ class Mainloop {
       const int32_t q_row = coord_.first_q_row + coord_.warp;
       const SoftmaxState state = softmax_.finish();
       if (coord_.lane == 0) {
-        shared_.output_rows[coord_.warp] = {output_channels(params_, item, q_row),
-                                            output_factor(output_sink(params_, item, q_row), state)};
+        const OutputRow plain{output_channels(params_, item, q_row), reciprocal_or_zero(state.row_sum)};
+        shared_.output_rows[0][coord_.warp] = {plain.channels, softmax_.in_sum_units(plain.factor)};
+        if constexpr (Shape::kPlainValues) shared_.output_rows[1][coord_.warp] = plain;
         store_softmax_state(params_, item, q_row, state);
       }
     }

@@ -35,8 +35,9 @@ struct Storage {
   float quarter_logits[kQuarters][Shape::kQRows][kTileKeys + 4];  // The padding spreads the stores over the banks.
 
   alignas(8) float logit_factors[Shape::kQRows];
-  alignas(8) float acc_factors[Shape::kQRows];  // What the accumulators must be multiplied by before a tile is added.
-  OutputRow output_rows[Shape::kQRows];
+  // For FP8 values and then for 16-bit ones: the accumulators' factors before a tile is added, and in the end.
+  alignas(8) float acc_factors[Shape::kProbTypes][Shape::kQRows];
+  OutputRow output_rows[Shape::kProbTypes][Shape::kQRows];
 
   Mbarrier full[kMostTiles];
   uint8_t seen[kMostTiles][kProducerWarps];  // A bit for each key.
