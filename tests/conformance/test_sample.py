@@ -60,6 +60,52 @@ def test_any_top_k(lib, rng, top_k):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_a_large_top_k_gives_the_same_token_in_any_batch(lib, rng, dtype, rule):
+    """The batch decides how many thread blocks share a row, and how many candidates each has room for."""
+    top_k = np.int32([100, 101, 128, 200, 500, 850, 1024, 1025, 1600, 5000, 5500, 8128, 8129, 20_000])
+    call = sample_call(rng, len(top_k), 65_201, dtype, 1, top_p=0.97, min_p=0.01, rule=rule)
+    call = call.but(top_k=top_k, seed=random_seeds(rng, len(top_k)))
+    expected = lib.check(call)
+    for copies in (3, 6, 11):
+        batch = call.but(**{name: np.concatenate([call[name]] * copies) for name in ("logits", "top_k", "seed")})
+        assert_same_bits(lib.run(batch), [np.tile(result, copies) for result in expected])
+
+
+def rows_that_mislead_an_estimate(rng, vocabulary, k):
+    """Neither the maxima of a row's parts nor an even sample tell where its k-th best logit is."""
+    rows = normal(rng, (9, vocabulary))
+    rows[0], rows[1] = np.sort(rows[0]), -np.sort(rows[1])
+    rows[2, : 3 * k] += 4
+    rows[3, 5 :: vocabulary // (k - 9)] += 6
+    sampled = 256 + 8 * (np.arange(1024) * ((vocabulary - 1) // 256 - 1) // 32)
+    rows[4, sampled] += 6
+    rows[5, sampled[:, None] + np.arange(8)] -= 6
+    rows[6, rng.permutation(vocabulary)[k - 1 :]] = -np.inf
+    rows[7, rng.permutation(vocabulary)[k // 2 :]] = -1e9
+    rows[8] = np.round(rows[8] / 2)
+    return rows
+
+
+@pytest.mark.parametrize("top_p", [0.9, 1.0])
+@pytest.mark.parametrize("k", [101, 300, 1100, 4000])
+def test_a_large_top_k_on_rows_that_are_not_shuffled(lib, rng, k, top_p):
+    logits = rows_that_mislead_an_estimate(rng, 70_000, k)
+    seed = random_seeds(rng, len(logits))
+    call = Call("sample", logits=logits, top_k=k, top_p=top_p, temperature=20.0, seed=seed)
+    batch = call.but(logits=np.tile(logits, (16, 1)), seed=np.tile(seed, 16))
+    assert_same_bits(lib.run(batch), [np.tile(result, 16) for result in lib.check(call)])
+
+
+@pytest.mark.parametrize("vocabulary", [1024, 1025, 1281, 8200, 300_001])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_large_top_k_in_misaligned_rows_of_any_length(lib, rng, dtype, vocabulary):
+    top_k = np.int32([101, 128, 129, vocabulary // 60, vocabulary // 9])
+    call = sample_call(rng, len(top_k), vocabulary, dtype, 1, top_k=top_k, top_p=0.9)
+    assert_same_bits(lib.run(call.but(logits=with_gaps(call["logits"], 6, 1))), lib.check(call))
+
+
+@pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_parameters_for_each_row(lib, rng, dtype, rule):
     rows = 150

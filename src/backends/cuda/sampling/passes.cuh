@@ -15,6 +15,7 @@ __device__ __forceinline__ void prepare_first_pass(const RowSlice& slice) {
   if (threadIdx.x == 0) {
     shared.slice = slice;
     shared.speculation = {};
+    shared.candidates = {};
     shared.slice_stats = KeyBounds{}.minima;
   }
 #pragma unroll
@@ -72,57 +73,74 @@ __device__ __forceinline__ int segment_count() {
   return (storage().slice.last_tile_of_row >> storage().slice.partition.segment_shift) + 1;
 }
 
-// The whole row's segments, spread over the threads of a CTA and ordered by their best logits.
-class Segments {
+// The best keys of up to kMaxSegments parts of the row, spread over the threads of a CTA.
+class Maxima {
  public:
-  // After a barrier of the cluster.
-  __device__ explicit Segments(const Cluster& cluster) {
-    const uint32_t per_cta = storage().slice.partition.segments_per_cta;
+  // They are ordered by key, and then by index.
+  struct Maximum {
+    Key key;
+    uint32_t index;
+  };
+
+  template <class KeyAt>
+  __device__ Maxima(int count, KeyAt key_of_part) : count_(count) {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      const uint32_t segment = i * kThreads + threadIdx.x;
-      keys_[i] = UINT32_MAX;
-      if (segment >= static_cast<uint32_t>(segment_count())) continue;
-      keys_[i] = cluster.shared_of(segment / per_cta, storage().segment_keys)[segment % per_cta];
+      const uint32_t index = i * kThreads + threadIdx.x;
+      keys_[i] = index < static_cast<uint32_t>(count) ? key_of_part(index) : UINT32_MAX;
     }
   }
 
-  // An upper bound on the sort key of the k-th best logit, from the maxima of the k best segments or of a few more. It
-  // bisects with __syncthreads_count, the fastest CTA-wide count.
-  __device__ SortKey bound(int k) const {
-    const Storage& shared = storage();
-    const int segments = segment_count();
-    uint64_t low = segment_order(key_of(shared.stats.best), 0);
-    uint64_t high = segment_order(key_of(shared.stats.worst_tile_best), segments - 1);
+  // A point in that order with `least` to `most` maxima up to it, or `last` if that comes sooner. It bisects with
+  // __syncthreads_count, the fastest CTA-wide count.
+  __device__ Maximum bisect(int least, int most, Maximum last) const {
+    uint64_t low = order(key_of(storage().stats.best), 0);
+    uint64_t high = order(last.key, last.index);
     while (low < high) {
       const uint64_t middle = (low + high) / 2;
       int count = 0;
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
-        if (i == 0 || i * kThreads < segments)
-          count += __syncthreads_count(segment_order(keys_[i], i * kThreads + threadIdx.x) <= middle);
+        if (i == 0 || i * kThreads < count_)
+          count += __syncthreads_count(order(keys_[i], i * kThreads + threadIdx.x) <= middle);
       }
-      if (count >= k) high = middle;
-      if (count <= k + k / 8) low = middle + 1;
+      if (count >= least) high = middle;
+      if (count <= most) low = middle + 1;
     }
-    const uint32_t end = (static_cast<uint32_t>(high % kMaxSegments) + 1)
-                         << (shared.slice.partition.segment_shift + kTileBits);
-    return make_sort_key(static_cast<Key>(high / kMaxSegments), end - 1);
+    return {static_cast<Key>(high / kMaxSegments), static_cast<uint32_t>(high % kMaxSegments)};
   }
 
  private:
   static constexpr int kPerThread = kMaxSegments / kThreads;
 
-  __device__ static uint64_t segment_order(Key key, uint32_t segment) { return uint64_t{key} * kMaxSegments | segment; }
+  __device__ static uint64_t order(Key key, uint32_t index) { return uint64_t{key} * kMaxSegments | index; }
 
+  int count_;
   Key keys_[kPerThread];
 };
+
+// After a barrier of the cluster.
+__device__ __forceinline__ Maxima segment_maxima(const Cluster& cluster) {
+  const uint32_t per_cta = storage().slice.partition.segments_per_cta;
+  return Maxima(segment_count(), [&](uint32_t segment) {
+    return cluster.shared_of(segment / per_cta, storage().segment_keys)[segment % per_cta];
+  });
+}
+
+// A sort key that the maxima of the `least` to `most` best segments do not come after.
+__device__ __forceinline__ SortKey segment_bound(const Maxima& segments, int least, int most) {
+  const Storage& shared = storage();
+  const auto [key, segment] =
+      segments.bisect(least, most, {key_of(shared.stats.worst_tile_best), static_cast<uint32_t>(segment_count() - 1)});
+  return make_sort_key(key, ((segment + 1) << (shared.slice.partition.segment_shift + kTileBits)) - 1);
+}
 
 // The mass of the members of a window that starts with the row's best.
 template <class T>
 __device__ __forceinline__ Mass sum_row_mass(Window window, MassFunction mass_fn) {
   Mass mass = 0;
-  scan_row<T>(window, [&](const Tile<T>& tile) {
+  const auto add_member = [&](SortKey sort_key) { mass += mass_fn.mass(value_at(sort_key)); };
+  scan_slice<T>(window, add_member, [&](const Tile<T>& tile) {
     Limbs sum;
 #pragma unroll
     for (const float value : tile.values) {
@@ -144,7 +162,10 @@ __device__ __forceinline__ void bin_row_by_value(Window window, ValueBins bins) 
   histogram.clear();
   __syncthreads();
   const int last_bin = bins.tail() + lane_index();
-  scan_row<T>(window, [&](const Tile<T>& tile) {
+  const auto add_member = [&](SortKey sort_key) {
+    histogram.add(bins.bin(value_at(sort_key), last_bin), mass_fn.mass(value_at(sort_key)));
+  };
+  scan_slice<T>(window, add_member, [&](const Tile<T>& tile) {
     int chosen[kLaneValues];
     Limbs masses[kLaneValues];
 #pragma unroll
@@ -166,14 +187,14 @@ __device__ __forceinline__ void bin_row_by_radix(Window window, Histogram& histo
   histogram.clear();
   __syncthreads();
   const RadixBins bins(window, kTileBits);
-  scan_row<T>(window, [&](const Tile<T>& tile) {
+  const auto add_member = [&](SortKey sort_key) { histogram.add(bins.bin(sort_key), mass_at(sort_key)); };
+  scan_slice<T>(window, add_member, [&](const Tile<T>& tile) {
     if (window.is_one_value()) {
       const uint32_t count = Sum::of_warp(__popc(tile.members()));
       const SortKey sort_key = make_sort_key(key_at(window.first), tile.start);
       if (lane_index() == 0) histogram.add(bins.bin(sort_key), count * mass_at(sort_key));
     } else {
-      tile.for_each_sort_key(tile.members(),
-                             [&](SortKey sort_key) { histogram.add(bins.bin(sort_key), mass_at(sort_key)); });
+      tile.for_each_sort_key(tile.members(), add_member);
     }
   });
   histogram.finalize(Cluster::current());
@@ -209,14 +230,16 @@ __device__ __forceinline__ Members gather_row(Window window) {
   const Cluster cluster = Cluster::current();
   SortKey* local_list = cluster.alone() ? shared.list : shared.local_list;
   KeyBounds bounds;
-  scan_row<T>(window, [&](const Tile<T>& tile) {
+  const auto store = [&](SortKey sort_key, uint32_t index) {
+    bounds.include(sort_key);
+    if (index < kListCapacity) local_list[index] = sort_key;
+  };
+  const auto append = [&](SortKey sort_key) { store(sort_key, atomicAdd(&shared.gathered, 1)); };
+  scan_slice<T>(window, append, [&](const Tile<T>& tile) {
     const uint32_t members = tile.members();
     if (members == 0) return;
     uint32_t index = atomicAdd(&shared.gathered, __popc(members));
-    tile.for_each_sort_key(members, [&](SortKey sort_key) {
-      bounds.include(sort_key);
-      if (index < kListCapacity) local_list[index++] = sort_key;
-    });
+    tile.for_each_sort_key(members, [&](SortKey sort_key) { store(sort_key, index++); });
   });
   cluster.sync_shared();
   const uint32_t total = cluster.alone() ? shared.gathered : pull_local_lists(cluster);

@@ -13,6 +13,9 @@ constexpr int kPortableBytes = 99 << 10;
 // Two such CTAs fit on a Hopper SM, and leave it some L1 cache.
 constexpr int kPairedBytes = 80 << 10;
 
+// Two such CTAs leave a Hopper SM 60 KiB of L1 cache, and hold the candidates of a top_k of 5,000.
+constexpr int kCandidateCtaBytes = 97 << 10;
+
 struct ClusterShape {
   int size = 1;
   int shared_bytes = 0;  // The most that a CTA may take. What the storage leaves of it is for the tile cache.
@@ -47,6 +50,16 @@ ClusterShape choose_cluster(const SampleProblem& problem, const Arch& arch, int 
   return {.size = size, .shared_bytes = arch.has_clusters ? info.shared_bytes_per_cta : kPortableBytes};
 }
 
+// The room for candidates where there is no tile cache to take it from. Two CTAs must still fit on an SM.
+int32_t candidate_bytes(const SampleProblem& problem, int device, const KernelResources& kernel) {
+  const int32_t most_k = problem.vocabulary / kLogitsPerCandidate;
+  const int32_t k = problem.top_k.values != nullptr ? most_k : problem.top_k.value;
+  if (k <= kMaxDirectTopK || k > most_k) return 0;
+  constexpr int kReservedBytes = 1 << 10;  // By the system, for each CTA.
+  const int half_sm = (device_info(device).shared_bytes_per_cta - kReservedBytes) / 2;
+  return std::min(k * kCandidateBytesPerK, std::min(half_sm, kCandidateCtaBytes) - kernel.storage_bytes);
+}
+
 }  // namespace
 
 Plan plan_sample(const SampleProblem& problem, const Arch& arch, int device, const KernelResources& kernel) {
@@ -58,11 +71,12 @@ Plan plan_sample(const SampleProblem& problem, const Arch& arch, int device, con
   const int tile_bytes = kTileSize * size_of(problem.logits.dtype);
   const int32_t room = std::max(cluster.shared_bytes - kernel.storage_bytes, 0) / tile_bytes;
   const int32_t cached_tiles = std::min(segments_per_cta << shift, room);
+  const int32_t spare_bytes = cached_tiles > 0 ? cached_tiles * tile_bytes : candidate_bytes(problem, device, kernel);
   return {.grid = {.blocks = dim3(problem.rows * cluster.size),
                    .threads = kThreads,
-                   .shared_bytes = kernel.storage_bytes + cached_tiles * tile_bytes,
+                   .shared_bytes = kernel.storage_bytes + spare_bytes,
                    .cluster_size = cluster.size},
-          .partition = {shift, segments_per_cta, cached_tiles}};
+          .partition = {shift, segments_per_cta, cached_tiles, spare_bytes}};
 }
 
 }  // namespace sparsemla::gpu::sampling

@@ -17,11 +17,18 @@ inline constexpr int kTileBits = 8;
 inline constexpr int kTileSize = 1 << kTileBits;
 inline constexpr int kMaxSegments = 1024;
 
+// Above this top_k, the logits that may be among the k best are first copied to shared memory. That pays while at most
+// one in kLogitsPerCandidate is, and the copy asks for room for 8 k sort keys.
+inline constexpr int kMaxDirectTopK = 100;
+inline constexpr int kLogitsPerCandidate = 8;
+inline constexpr int kCandidateBytesPerK = 8 * sizeof(uint64_t);
+
 // The same for all rows of a call. Each CTA takes a run of whole segments.
 struct Partition {
   int32_t segment_shift;  // log2 of a segment's tiles.
   int32_t segments_per_cta;
   int32_t cached_tiles;  // How many of its tiles a CTA copies to shared memory. It reads the rest again.
+  int32_t spare_bytes;   // The shared memory after the storage: for those tiles, and then for candidates.
 };
 
 // What the plan needs to know of the compiled kernel.

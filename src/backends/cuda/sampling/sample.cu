@@ -2,6 +2,7 @@
 #include <cstdint>
 
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/sampling/candidates.cuh"
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/sampling/passes.cuh"
 #include "backends/cuda/sampling/plan.h"
@@ -76,7 +77,9 @@ __device__ __forceinline__ Step draw_from(Mass mass) {
 __device__ __forceinline__ bool worth_gathering(Members members, Stage stage) {
   const int32_t k = storage().filters.top_k;
   if (members.listed != 0 || k == 0) return false;
-  return stage == Stage::kTopK ? k <= segment_count() && !members.window.is_one_value() : k <= kListCapacity;
+  if (stage != Stage::kTopK) return k <= kListCapacity;
+  if (k > kMaxDirectTopK) return storage().candidates.fit_in_list;
+  return k <= segment_count() && !members.window.is_one_value();
 }
 
 __device__ __forceinline__ Search search_by_count(Members top_k_candidates) {
@@ -150,13 +153,19 @@ __device__ __forceinline__ SortKey choose_from(Window window) {
 
 // For a row with candidates.
 template <class T>
-__device__ __forceinline__ SortKey choose(const Segments& segments) {
+__device__ __forceinline__ SortKey choose(const Maxima& segments) {
   Storage& shared = storage();
-  const int32_t k = shared.filters.top_k;
-  const SortKey bound = k != 0 && k <= segment_count() ? segments.bound(k) : UINT64_MAX;
   if (shared.filters.sums_whole_row()) {
     const Mass mass = sum_row_mass<T>(all_candidates(), softmax());
     if (threadIdx.x == 0) shared.row_mass = mass;
+  }
+  const int32_t k = shared.filters.top_k;
+  SortKey bound = UINT64_MAX;
+  if (worth_copying_candidates()) {
+    const SortKey estimate = estimate_bound<T>(segments);
+    bound = copy_candidates<T>(top_k_candidates(), estimate);
+  } else if (k != 0 && k <= segment_count()) {
+    bound = segment_bound(segments, k, k + k / 8);  // Their maxima are k logits.
   }
   return choose_from<T>(top_k_candidates().up_to(bound));
 }
@@ -177,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   copy_partial_tiles(logits, problem.vocabulary);
   first_pass<T>();
   cluster.sync_shared();
-  const Segments segments(cluster);
+  const Maxima segments = segment_maxima(cluster);
   if (warp_index() == 0) {
     const RowStats stats = reduce_stats(cluster);
     if (threadIdx.x == 0) shared.stats = stats;

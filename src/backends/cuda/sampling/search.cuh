@@ -19,11 +19,7 @@ struct Found {
 
 template <class Visit>
 __device__ __forceinline__ void scan_list(int listed, Window window, Visit visit) {
-#pragma unroll 1
-  for (int index = threadIdx.x; index < listed; index += kThreads) {
-    const SortKey sort_key = storage().list[index];
-    if (window.contains(sort_key)) visit(sort_key);
-  }
+  scan_sort_keys(storage().list, listed, window, visit);
 }
 
 __device__ __forceinline__ Mass sum_list_mass(int listed, Window window) {

@@ -92,8 +92,16 @@ struct SpeculativeDraw {
   unsigned long long next = UINT64_MAX;  // The next sort key, if listed. The type is the one that atomics take.
 };
 
+// The logits of a CTA's slice that may be among the k best. Their sort keys follow the tile cache, in no order.
+struct Candidates {
+  uint32_t count = 0;
+  uint32_t capacity = 0;
+  bool replace_slice = false;  // They have all members of every later window.
+  bool fit_in_list = false;    // Those of the whole cluster do.
+};
+
 // CTA-uniform state is kept here too, which leaves the registers to the passes. Other CTAs read `segment_keys`,
-// `slice_stats`, `gathered`, `local_list`, the histograms and the reducer.
+// `slice_stats`, `candidates.count`, `gathered`, `local_list`, the histograms and the reducer.
 struct Storage {
   int32_t row;
   RowSlice slice;
@@ -101,6 +109,7 @@ struct Storage {
   RowStats stats;
   Search search;
   SpeculativeDraw speculation;
+  Candidates candidates;
   Mass row_mass;                                                      // If the filters need it.
   uint4 partial_tiles[2][kTileSize * sizeof(float) / sizeof(uint4)];  // Copies padded with -inf.
   Key segment_keys[kMaxSegments];

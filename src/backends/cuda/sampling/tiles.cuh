@@ -103,6 +103,11 @@ __device__ __forceinline__ uint4* cached_tile(int local) {
 }
 
 template <class T>
+__device__ __forceinline__ SortKey* candidate_list() {
+  return reinterpret_cast<SortKey*>(cached_tile<T>(storage().slice.partition.cached_tiles));
+}
+
+template <class T>
 __device__ __forceinline__ const uint4* original_tile(int local) {
   const Storage& shared = storage();
   const int tile = shared.slice.first_tile + local;
@@ -197,7 +202,7 @@ __device__ __forceinline__ void prefetch_if_few(uint32_t pending, const uint4* l
 // Calls visit(Tile) with whole warps, for each tile of the CTA that may hold members of the window. A window may end
 // anywhere, but never begins between two equal values of one tile.
 // The scan goes backwards, since the first pass went forwards and left the end of the row in the L2 cache.
-template <class T, class Visit>
+template <class T, int kInFlight, class Visit>
 __device__ __forceinline__ void scan_row(Window window, Visit visit) {
   const uint32_t last_position = position_at(window.last);
 #pragma unroll 1
@@ -212,7 +217,7 @@ __device__ __forceinline__ void scan_row(Window window, Visit visit) {
     const bool cached = local < storage().slice.partition.cached_tiles;
     const uint4* lane_tile = cached ? cached_tile<T>(local) : original_tile<T>(local);
     if (!cached) prefetch_if_few<T>(pending, lane_tile);
-    visit_tiles<T, 2>(pending, lane_tile, [&](const PackedTile<T>& packed, int lane) {
+    visit_tiles<T, kInFlight>(pending, lane_tile, [&](const PackedTile<T>& packed, int lane) {
       Tile<T> tile = {.values = {},
                       .start = start + (lane - lane_index()) * kWarps * kTileSize,
                       .floor = __shfl_sync(kAllLanes, floor, lane),
@@ -223,6 +228,23 @@ __device__ __forceinline__ void scan_row(Window window, Visit visit) {
       visit(tile);
     });
   }
+}
+
+template <class Visit>
+__device__ __forceinline__ void scan_sort_keys(const SortKey* sort_keys, int count, Window window, Visit visit) {
+#pragma unroll 1
+  for (int index = threadIdx.x; index < count; index += kThreads) {
+    const SortKey sort_key = sort_keys[index];
+    if (window.contains(sort_key)) visit(sort_key);
+  }
+}
+
+// Visits the CTA's members of a window: one by one if it has copied its candidates, and else in their tiles.
+template <class T, class VisitMember, class VisitTile>
+__device__ __forceinline__ void scan_slice(Window window, VisitMember visit_member, VisitTile visit_tile) {
+  const Candidates& candidates = storage().candidates;
+  if (candidates.replace_slice) return scan_sort_keys(candidate_list<T>(), candidates.count, window, visit_member);
+  scan_row<T, 2>(window, visit_tile);
 }
 
 }  // namespace sparsemla::gpu::sampling
