@@ -17,8 +17,10 @@ CALLS = {
     "select by groups": lambda rng: indexer_call(rng, [(600_000, 1)], heads=16, k=4000, pages=500),
     "small top_k": lambda rng: Call("top_k", x=normal(rng, (1, 130_000)), k=50),
     "top_k": lambda rng: Call("top_k", x=normal(rng, (1, 600_000)), k=4096),
+    "top_k in runs": lambda rng: Call("top_k", x=normal(rng, (1, 130_000)), k=20_000),
     "merge_top_k": lambda rng: merge_top_k_call(rng, 40, 2048, 2048),
     "sample": lambda rng: Call("sample", logits=normal(rng, (1, 130_000)), top_p=0.9, seed=1),
+    "sample with a large top_k": lambda rng: Call("sample", logits=normal(rng, (1, 130_000)), top_k=5000, seed=1),
     "attention in pairs": lambda rng: attention_call(rng, [(900, 1)] * 40, k=512).but(splits=2),
     "wide attention": lambda rng: attention_call(rng, [(3000, 2)], heads=128, layout="bf16_576"),
 }

@@ -136,6 +136,27 @@ def test_sorting_any_spread_of_values(lib, rng, k, dtype, largest):
     lib.check(Call("top_k", x=x, k=k, row_k=row_k, largest=largest))
 
 
+@both_directions
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("k", [2049, 4097, 8192, 8193, 16_384, 16_385])
+def test_merging_sorted_runs(lib, rng, k, dtype, largest):
+    x = spreads_of_values(rng, (1, 17_000)).astype(TYPES[dtype])
+    lib.check(Call("top_k", x=x, k=k, row_k=np.int32([k, k - 1, k // 2 + 1, k, 1]), largest=largest))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int64"])
+@pytest.mark.parametrize("k", [4099, 20_001, 65_537])
+def test_merging_into_strided_rows_of_int64_indices(lib, rng, k, dtype):
+    call = Call("top_k", x=random_values(rng, (3, 66_000), TYPES[dtype]), k=k, row_k=np.int32([k, 0, 4097]))
+    lib.check(call, out=[with_gaps(np.empty((3, k), kind)) for kind in (TYPES[dtype], np.int64)])
+
+
+@pytest.mark.gpu
+def test_more_rows_to_merge_than_a_workspace_holds(lib, rng):
+    x = np.tile(normal(rng, (7, 4100)), (1171, 1))
+    lib.check(Call("top_k", x=x, k=4100), rows=[0, 8183, 8184, len(x) - 1])
+
+
 @pytest.mark.parametrize("bits", [1, 8, 9, 31, 32, 33, 62])
 @pytest.mark.parametrize("step", [1, 2**20])
 def test_sorting_any_range_of_integers(lib, rng, bits, step):

@@ -70,10 +70,10 @@ void add_selection(Sweep& sweep, const std::string& gpu) {
   sweep.add(gpu + " top_k", {{"type=f32", "type=bf16", "type=fp16", "type=int32", "type=int64"},
                              kRows,
                              kColumns,
-                             {"k=1", "k=50", "k=512", "", "by_index", "k=30000"}});
-  sweep.add(gpu + " top_k rows=70000", {kColumns, {"k=50", ""}});
+                             {"k=1", "k=50", "k=512", "", "by_index", "k=4097", "k=30000"}});
+  sweep.add(gpu + " top_k rows=70000", {kColumns, {"k=50", "", "k=4097"}});
   sweep.add(gpu + " merge_top_k", {kRows, {"", "parts=8", "parts=64"}, {"k=1", "k=512", "", "k=8192", "k=65536"}});
-  sweep.add(gpu + " sample", {kFloats, kRows, kColumns, {"", "k=50", "top_p"}});
+  sweep.add(gpu + " sample", {kFloats, kRows, kColumns, {"", "k=50", "k=5000", "top_p"}});
 }
 
 void add_caches(Sweep& sweep, const std::string& gpu) {

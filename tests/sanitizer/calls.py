@@ -60,6 +60,7 @@ def _scores(rng):
 def _selection(rng):
     for dtype in (*FLOAT_TYPES.values(), np.int32, np.int64):
         yield Call("top_k", x=normal(rng, (1, 400_001), dtype, 1000), k=20)
+        yield Call("top_k", x=normal(rng, (2, 17_001), dtype, 1000), k=16_385, row_k=np.int32([-1, 5000]))
     yield Call("top_k", x=normal(rng, (2, 1001)), k=100, largest=False, order="index")
     yield Call("top_k", x=normal(rng, (1, 30_001)), k=5000)
     yield Call("top_k", x=np.zeros((1, 9000), np.float32), k=300)
@@ -76,11 +77,14 @@ def _many_rows(rng):
     yield Call("top_k", x=normal(rng, (140, 20_000)), k=2048, order="index")
     yield Call("top_k", x=normal(rng, (70, 300_000)), k=2048, order="index")
     yield Call("sample", logits=normal(rng, (140, 20_000), deviation=3), top_p=0.9, seed=1)
+    yield Call("sample", logits=normal(rng, (140, 20_000), deviation=3), top_k=2000, top_p=0.9, seed=1)
 
 
 def _sampling(rng):
     for dtype in FLOAT_TYPES.values():
         yield Call("sample", logits=normal(rng, (1, 50_257), dtype, 3), top_k=50, top_p=0.9, seed=1)
+        yield Call("sample", logits=normal(rng, (2, 50_257), dtype, 3), top_k=np.int32([300, 3000]), top_p=0.9, seed=1)
+    yield Call("sample", logits=np.sort(normal(rng, (1, 50_257))), top_k=300, top_p=0.9, seed=1)
     yield Call("sample", logits=normal(rng, (2, 50_257)), top_p=0.9, seed=1)
     yield Call("sample", logits=np.zeros((1, 9000), np.float32), top_k=5000, top_p=0.5, rule="joint", seed=1)
     yield Call("sample", logits=np.full((1, 100), np.nan, np.float32), seed=1)

@@ -33,7 +33,7 @@ inline constexpr int kTileOffset = 23 << 10;
 inline constexpr int kListOffset = kTileOffset + kTileItems;
 inline constexpr int kSortBytes = 32 << 10;
 
-// The shared memory in which k results are sorted; none if they are too many and are sorted in the output.
+// The shared memory in which merge_top_k sorts k results; none if they are too many and are sorted in the output.
 inline int shared_sort_bytes(int32_t k, int result_bytes) {
   return k <= kSortBytes / result_bytes ? k * result_bytes : 0;
 }
@@ -84,11 +84,27 @@ inline constexpr int kSpanColumns = 64;
 inline constexpr int kMaxSpans = 16384;
 inline constexpr int kMaxColumnsWithoutSpans = 6144;
 
+// top_k sorts its results in runs that fit in shared memory, and merges this many runs at a time.
+inline constexpr int kMergeWays = 4;
+
+SPARSEMLA_PORTABLE constexpr int32_t max_run_length(int element_bytes) {
+  return kSortBytes / (element_bytes <= 4 ? 8 : 16);
+}
+
+struct SortPlan {
+  int cluster_size = 0;  // For each run; 0 for no sort.
+  int32_t run_length = 0;
+  int merges = 0;
+  int32_t chunk_rows = 0;  // The rows of one launch.
+  int64_t row_bytes = 0;   // For merges, the workspace holds each of these rows' values and then its int32 indices.
+  int64_t indices_offset = 0;
+};
+
 struct TopKPlan {
   Plan selection;
   int32_t chunk_rows = 0;     // The rows of one launch.
   int64_t maxima_stride = 0;  // The workspace holds a chunk's group maxima, in the input's type.
-  int sort_cluster_size = 0;  // 0 for no sort.
+  SortPlan sort;              // It runs after the whole search, and reuses the workspace.
   bool small_k = false;       // Then only `selection.cluster_size` is used.
 };
 

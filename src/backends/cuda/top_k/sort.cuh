@@ -1,6 +1,6 @@
-// Sorts a row's results: by buckets or by radix in shared memory, or with a bitonic network in global memory.
-// `Output` has load(i), store(i, result), key(result) and precedes(a, b). The largest key comes first. Results with
-// equal keys must be listed in the order of `precedes`.
+// Sorts results: by buckets or by radix in shared memory, or with a bitonic network in global memory.
+// `Output` has store(i, result) and key(result), and for the network also load(i) and precedes(a, b). The largest key
+// comes first. In shared memory, results with equal keys stay in order.
 #pragma once
 
 #include <cstddef>

@@ -25,11 +25,23 @@ int small_k_cluster_size(const TopKProblem& problem, const Arch& arch, int devic
   return size > 2 && problem.rows * size * 3 > 2 * sm_count ? size / 2 : size;
 }
 
-// Every CTA of a cluster distributes all results into buckets, so a second CTA speeds up only the ranking.
-int sort_cluster_size(const TopKProblem& problem, const Arch& arch, int device) {
+SortPlan plan_sort(const TopKProblem& problem, const Arch& arch, int device) {
+  if (problem.order != TopKOrder::kValue || problem.k <= 1) return {};
+  const int element_bytes = size_of(problem.x.dtype);
+  const int32_t runs = ceil_div(problem.k, max_run_length(element_bytes));
+  SortPlan plan{.run_length = ceil_div(problem.k, runs), .chunk_rows = problem.rows};
+  for (int32_t merged = 1; merged < runs; merged *= kMergeWays) ++plan.merges;
+  if (plan.merges > 0) {
+    const int64_t stride = round_up(problem.k, 4);
+    plan.indices_offset = stride * element_bytes;
+    plan.row_bytes = plan.indices_offset + stride * size_of(DType::kInt32);
+    plan.chunk_rows = std::min(problem.rows, static_cast<int32_t>(kWorkspaceLimit / plan.row_bytes));
+  }
+  // Every CTA of a cluster distributes all results into buckets, so a second CTA speeds up only the ranking.
   constexpr int32_t kMaxSingleCtaSort = 1024;
-  if (problem.order != TopKOrder::kValue || problem.k <= 1) return 0;
-  return problem.k <= kMaxSingleCtaSort ? 1 : std::min(cluster_size_for(problem.rows, arch, device), 2);
+  const int most = plan.run_length <= kMaxSingleCtaSort ? 1 : 2;
+  plan.cluster_size = std::min(cluster_size_for(plan.chunk_rows * runs, arch, device), most);
+  return plan;
 }
 
 }  // namespace
@@ -42,16 +54,17 @@ TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device) {
   // A misaligned row touches one more group.
   const int64_t stride = round_up(ceil_div(problem.columns, kGroupColumns) + 1, 32);
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
-  const int sorters = sort_cluster_size(problem, arch, device);
+  const SortPlan sort = plan_sort(problem, arch, device);
   const Workload workload{problem.rows, problem.columns, problem.k, true};
   const Plan plan = plan_selection(workload, arch, device);
-  if (!plan.by_groups) return {plan, problem.rows, 0, sorters};
-  return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sorters};
+  if (!plan.by_groups) return {plan, problem.rows, 0, sort};
+  return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sort};
 }
 
 size_t workspace_size(const TopKProblem& problem, const Arch& arch, int device) {
   const TopKPlan plan = plan_top_k(problem, arch, device);
-  return static_cast<size_t>(plan.chunk_rows * plan.maxima_stride * size_of(problem.x.dtype));
+  const int64_t maxima_bytes = plan.chunk_rows * plan.maxima_stride * size_of(problem.x.dtype);
+  return static_cast<size_t>(std::max(maxima_bytes, plan.sort.chunk_rows * plan.sort.row_bytes));
 }
 
 Status run(const TopKProblem& problem, const Arch& arch, const Launch& launch) {

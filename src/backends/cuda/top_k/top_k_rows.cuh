@@ -37,11 +37,21 @@ class TopKOutput {
  public:
   using Key = typename Order<T>::Key;
 
+  __device__ TopKOutput(const FlatRows& values, const FlatRows& indices, int32_t row, bool largest)
+      : order_(largest),
+        values_(reinterpret_cast<T*>(values.row(row))),
+        indices_(indices.row(row)),
+        wide_indices_(indices.dtype == DType::kInt64) {}
+
   __device__ TopKOutput(const TopKProblem& problem, int32_t row)
-      : order_(problem.largest),
-        values_(reinterpret_cast<T*>(problem.out_values.row(row))),
-        indices_(problem.out_indices.row(row)),
-        wide_indices_(problem.out_indices.dtype == DType::kInt64) {}
+      : TopKOutput(problem.out_values, problem.out_indices, row, problem.largest) {}
+
+  __device__ TopKOutput starting_at(uint32_t position) const {
+    TopKOutput rest = *this;
+    rest.values_ += position;
+    rest.indices_ += position * (wide_indices_ ? sizeof(int64_t) : sizeof(int32_t));
+    return rest;
+  }
 
   __device__ TopKResult<T> load(uint32_t position) const {
     return {values_[position], reinterpret_cast<const int32_t*>(indices_)[wide_indices_ ? 2 * position : position]};
@@ -64,10 +74,7 @@ class TopKOutput {
   }
 
   __device__ Key key(const TopKResult<T>& result) const { return order_.key(result.value); }
-
-  __device__ bool precedes(const TopKResult<T>& a, const TopKResult<T>& b) const {
-    return a.value == b.value ? a.column < b.column : order_.beats(a.value, b.value);
-  }
+  __device__ Key key_at(uint32_t position) const { return order_.key(values_[position]); }
 
  private:
   Order<T> order_;
