@@ -151,6 +151,11 @@ def test_merging_into_strided_rows_of_int64_indices(lib, rng, k, dtype):
     lib.check(call, out=[with_gaps(np.empty((3, k), kind)) for kind in (TYPES[dtype], np.int64)])
 
 
+@pytest.mark.parametrize("rows", [48, 67])
+def test_a_large_k_in_many_long_rows(lib, rng, rows):
+    lib.check(Call("top_k", x=normal(rng, (rows, 151_936)), k=4097), rows=[0, 33, rows - 1])
+
+
 @pytest.mark.gpu
 def test_more_rows_to_merge_than_a_workspace_holds(lib, rng):
     x = np.tile(normal(rng, (7, 4100)), (1171, 1))

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/runtime/device.h"
+#include "backends/cuda/runtime/launcher.h"
 #include "backends/cuda/top_k/kernels.h"
 #include "backends/cuda/top_k/plan.h"
 
@@ -23,6 +24,15 @@ int small_k_cluster_size(const TopKProblem& problem, const Arch& arch, int devic
   if (!fills_device && int64_t{problem.columns} * size_of(problem.x.dtype) > size * kShortSliceBytes) return 0;
   // Clusters of more than two pack badly, so on a nearly full device their CTAs share SMs.
   return size > 2 && problem.rows * size * 3 > 2 * sm_count ? size / 2 : size;
+}
+
+// A slice of several tiles is read and binned three times. Up to two waves of larger clusters avoid that.
+int cluster_size_without_groups(const TopKProblem& problem, int planned_size, const Arch& arch, int device) {
+  constexpr int kMaxCtasPerSm = 4;
+  int size = planned_size;
+  while (problem.columns > size * kTileItems) size *= 2;
+  const bool fits = size <= kMaxClusterSize && problem.rows * size <= kMaxCtasPerSm * device_info(device).sm_count;
+  return arch.has_clusters && fits ? size : planned_size;
 }
 
 SortPlan plan_sort(const TopKProblem& problem, const Arch& arch, int device) {
@@ -56,9 +66,10 @@ TopKPlan plan_top_k(const TopKProblem& problem, const Arch& arch, int device) {
   const auto fitting_rows = static_cast<int32_t>(kWorkspaceLimit / (stride * element_bytes));
   const SortPlan sort = plan_sort(problem, arch, device);
   const Workload workload{problem.rows, problem.columns, problem.k, true};
-  const Plan plan = plan_selection(workload, arch, device);
-  if (!plan.by_groups) return {plan, problem.rows, 0, sort};
-  return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sort};
+  Plan plan = plan_selection(workload, arch, device);
+  if (plan.by_groups) return {plan, std::min({problem.rows, fitting_rows, kMaxGridRows}), stride, sort};
+  plan.cluster_size = cluster_size_without_groups(problem, plan.cluster_size, arch, device);
+  return {plan, problem.rows, 0, sort};
 }
 
 size_t workspace_size(const TopKProblem& problem, const Arch& arch, int device) {
