@@ -57,6 +57,13 @@ def test_each_cache_format_has_its_own_speedup_and_counts_in_the_geometric_mean(
     assert "4.00x" in line_with("geometric mean", results)
 
 
+def test_decode_has_a_mean_for_each_cache_format():
+    times = {OURS: 40, OURS_BF16: 10, CHAINED: 80}
+    results = Results({}, [timed(row, column, time) for row in ("D1", "D2") for column, time in times.items()])
+    means = [(line["cache"], line["vs peers"]) for line in cells(results, "") if line["case"] == "geometric mean"]
+    assert means == [("deepseek_v32", "2.00x"), ("bf16", "8.00x")]
+
+
 def test_the_speedup_is_over_the_fastest_correct_peer_of_each_stage():
     peers = [("scores", "DeepGEMM", 8), ("top_k", "FlashInfer", 9), ("top_k", "vLLM", 4), ("select", CHAINED, 17)]
     peers += [("attention", "FlashMLA", 20), ("attention", "FA3", 3), ("total", CHAINED, 37)]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file  # noqa: E402
 
 from sparsemla._tools.bench.contenders import contenders_for  # noqa: E402
 from sparsemla._tools.bench.measure import measure_row  # noqa: E402
-from sparsemla._tools.bench.records import LOGIT_SHAPES, OURS, SCORE_SHAPES, Options  # noqa: E402
+from sparsemla._tools.bench.records import LOGIT_SHAPES, OURS, OURS_BF16, SCORE_SHAPES, Options  # noqa: E402
 from sparsemla._tools.bench.rows import STAGES, AppendRow, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
 from sparsemla._tools.bench.workloads import workload_for  # noqa: E402
 from sparsemla._tools.bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
@@ -23,6 +23,7 @@ RAGGED = replace(LAYER, id="ragged", stages=("select", "total"), contexts=(5, 30
 APPEND = AppendRow("append", "cpu", tokens=256)
 POOLED = replace(APPEND, id="pooled", kpool=4, hadamard=True)
 OVERLAP = replace(LAYER, id="overlap", contexts=(1024,), tokens=40, prefill=True, overlap=True, capacity=2048)
+SMALL_PAGES = replace(LAYER, id="small pages", stages=("select",), page_size=16, ours_only=True)
 SMALL_ROWS = [
     LAYER,
     OVERLAP,
@@ -32,7 +33,9 @@ SMALL_ROWS = [
     replace(WINDOW, id="few heads", heads=8),
     DenseRow("bias", "cpu", requests=2, tokens=2, context=128, bias=True, ours_only=True),
     DenseRow("first", "cpu", context=1024, window=16, first=4, ours_only=True),
-    replace(LAYER, id="prefill", contexts=(256,), tokens=16, prefill=True),
+    replace(LAYER, id="prefill", contexts=(256,), tokens=16, prefill=True, also_bf16=True),
+    replace(LAYER, id="both caches", also_bf16=True),
+    SMALL_PAGES,
     replace(LAYER, id="uneven", contexts=(512, 192), capacity=1024, stages=("select", "total")),
     replace(LAYER, id="pools", k=32, kpool=4, format="glm5_nope", stages=("scores", "total")),
     replace(LAYER, id="invariant", batch_invariant=True, stages=("attention",)),
@@ -72,6 +75,7 @@ def assert_all_correct(row, **settings):
     assert [str(m) for m in finished if m.failure] == []
     assert all(m.microseconds > 0 for m in finished)
     assert {m.stage for m in finished if m.column == OURS} == set(row.stages)
+    assert any(m.column == OURS_BF16 for m in finished) == getattr(row, "also_bf16", False)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -80,7 +84,7 @@ def test_every_implementation_passes_the_check(row, device):
     assert_all_correct(replace(row, device=device))
 
 
-@pytest.mark.parametrize("row", [LAYER, replace(RAGGED, apart=True)], ids=lambda row: row.id)
+@pytest.mark.parametrize("row", [LAYER, SMALL_PAGES, replace(RAGGED, apart=True)], ids=lambda row: row.id)
 def test_slots_pass_the_check(row):
     assert_all_correct(row, slots=True)
 
@@ -107,7 +111,7 @@ def activations(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("row", [LAYER, RAGGED, NUCLEUS], ids=lambda row: row.id)
+@pytest.mark.parametrize("row", [LAYER, SMALL_PAGES, RAGGED, NUCLEUS], ids=lambda row: row.id)
 def test_a_layer_file_passes_the_check(row, device, activations):
     assert_all_correct(replace(row, device=device), input=activations[1])
 
@@ -145,6 +149,11 @@ def test_neighbouring_queries_share_keys_only_with_overlap(overlap, least, most)
     for chosen in output.indices, work.positions:
         shared = (chosen[1:, :, None] == chosen[:-1, None]).any(-1).float().mean()
         assert least < shared < most
+
+
+def test_small_pages_reach_the_cache():
+    work, _ = correct_output(SMALL_PAGES, "select")
+    assert work.index.cache(0).shape == (32, 16, 1, 132)
 
 
 def test_ascending_scores_select_the_last_keys():

@@ -103,21 +103,23 @@ def _cases(results: Results, parts: list[tuple[Row, str]]) -> list[tuple[Row, st
     return [(row, stage, ours) for row, stage in timed for ours in results.our_columns(row.id, stage)]
 
 
-def _mean_line(results: Results, cases: list[tuple[Row, str, str]]) -> Line:
+def _mean_line(results: Results, cases: list[tuple[Row, str, str]], cache: str) -> Line:
     """A mean is shown only if every row has a ratio: leaving out a failed row would flatter it."""
     line: Line = {}
     for name, rivals in _RIVALS.items():
         ratios = [r for row, stage, ours in cases if (r := results.speedup(row.id, stage, ours, rivals))]
         if len(ratios) == len(cases) > 1:
-            line |= {"case": "geometric mean", name: _ratio(statistics.geometric_mean(ratios))}
+            line |= {"case": "geometric mean", "cache": cache, name: _ratio(statistics.geometric_mean(ratios))}
     return line
 
 
 def _totals(results: Results, rows: list[Row]) -> list[Line]:
+    """Decode has a mean for each cache format. Elsewhere both count in one."""
     cases = _cases(results, [(row, row.stages[-1]) for row in rows])
     lines = [_time_line(results, *case) for case in cases]
-    mean = _mean_line(results, cases)
-    return [*lines, mean] if mean else lines
+    apart = rows[0] in GROUPS["decode"] and any(ours == OURS_BF16 for _, _, ours in cases)
+    parts = {_CACHES[ours]: [case for case in cases if case[2] == ours] for ours in _CACHES} if apart else {"": cases}
+    return lines + [mean for cache, part in parts.items() if (mean := _mean_line(results, part, cache))]
 
 
 def _stages(results: Results, rows: list[Row]) -> list[Line]:

@@ -48,7 +48,7 @@ class LayerRow(Row):
 
     A `ragged` batch gives each request its own number instead. Run `apart`, neighbours share a call only if theirs
     are equal. With `overlap`, neighbouring queries of one request choose mostly the same keys. `padding` adds
-    requests that are not live to the `attention` stage.
+    requests that are not live to the `attention` stage. With `also_bf16`, we are timed from a bf16 cache too.
     """
 
     contexts: tuple[int, ...] = ()
@@ -65,6 +65,8 @@ class LayerRow(Row):
     apart: bool = False
     overlap: bool = False
     padding: int = 0
+    also_bf16: bool = False
+    page_size: int = PAGE_SIZE
 
     def parts(self) -> list[range]:
         """The requests of each call when they are run apart."""
@@ -94,6 +96,8 @@ class LayerRow(Row):
             parts.append("batch_invariant")
         if self.format == "bf16":
             parts.append(self.format)
+        if self.page_size != PAGE_SIZE:
+            parts.append(f"pages of {self.page_size}")
         if self.padding:
             parts.append(f"padded to {len(self.contexts) + self.padding} requests")
         return ", ".join(parts)
@@ -178,8 +182,12 @@ def _layer(name: str, requests: int, tokens: int, context: int, index_heads: int
     return replace(row, capacity=ENGINE_CAPACITY)
 
 
+def _decode(name: str, requests: int, tokens: int, context: int, index_heads: int, heads: int) -> LayerRow:
+    return replace(_layer(name, requests, tokens, context, index_heads, heads), also_bf16=True)
+
+
 def _prefill(name: str, chunk: int, context: int, index_heads: int, heads: int) -> LayerRow:
-    return replace(_layer(name, 1, chunk, context, index_heads, heads), prefill=True)
+    return replace(_layer(name, 1, chunk, context, index_heads, heads), prefill=True, also_bf16=True)
 
 
 def _apart_and_together(first: int, tokens: tuple[int, ...], contexts: tuple[int, ...]) -> tuple[Row, Row]:
@@ -219,14 +227,14 @@ _INVARIANT = ("attention", "total")
 
 GROUPS: dict[str, tuple[Row, ...]] = {
     "decode": (
-        _layer("D1", 1, 1, 128 * K, 64, 16),
-        _layer("D2", 1, 1, M, 32, 8),
-        _layer("D3", 4, 2, 32 * K, 64, 16),
-        _layer("D4", 16, 1, 64 * K, 64, 16),
-        _layer("D5", 32, 2, 128 * K, 32, 8),
-        _layer("D6", 64, 2, 32 * K, 64, 16),
-        _layer("D7", 64, 1, 32 * K, 64, 64),
-        _layer("D8", 128, 2, 32 * K, 64, 128),
+        _decode("D1", 1, 1, 128 * K, 64, 16),
+        _decode("D2", 1, 1, M, 32, 8),
+        _decode("D3", 4, 2, 32 * K, 64, 16),
+        _decode("D4", 16, 1, 64 * K, 64, 16),
+        _decode("D5", 32, 2, 128 * K, 32, 8),
+        _decode("D6", 64, 2, 32 * K, 64, 16),
+        _decode("D7", 64, 1, 32 * K, 64, 64),
+        _decode("D8", 128, 2, 32 * K, 64, 128),
     ),
     "attention": (
         WindowRow("V1", requests=2),
@@ -309,6 +317,7 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         *_step_from(6, _stage("attention", 66, 1, 32 * K, heads=128), contexts=(32 * K,) * 67),
         *_step_from(7, _stage("attention", 1, 1, 32 * K, heads=128), padding=63),
         *_step_from(8, _stage("select", 48, 2, 32 * K), tokens=3),
+        *_step_from(9, _stage("select", 48, 1, 32 * K), page_size=16),
         *_step_from(10, LogitsRow("", rows=133, top_k=200, top_p=0.9, vocabulary=151_936), top_k=500),
         *_step_from(11, LogitsRow("", top_k=4096, vocabulary=151_936), top_k=4097),
         *_step_from(12, DenseRow("", requests=24, tokens=4, heads=128), bias=True),

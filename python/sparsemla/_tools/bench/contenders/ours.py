@@ -12,7 +12,6 @@ import torch
 import sparsemla
 
 from ..records import OURS, OURS_BF16, Options
-from ..rows import PAGE_SIZE
 from ..workloads.append import Append
 from ..workloads.attention import Dense, Window
 from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
@@ -39,7 +38,7 @@ def _bf16_caches(rows: PagedRows) -> list[sparsemla.PagedCache]:
     pages = torch.arange(rows.data.shape[1], device=rows.data.device)
     return [
         sparsemla.PagedCache(
-            rows.read_pages(layer, pages, torch.bfloat16).unflatten(0, (-1, PAGE_SIZE)),
+            rows.read_pages(layer, pages, torch.bfloat16).unflatten(0, (-1, rows.page_size)),
             "bf16",
             table,
         )
@@ -129,6 +128,13 @@ class _LayerSteps:
         return step
 
 
+def scores(work: Layer) -> torch.Tensor:
+    """Those of layer 0, as wide as the page table."""
+    found = _LayerSteps(work, Options()).scores()(0).scores
+    assert found is not None
+    return found
+
+
 def _part_caches(rows: PagedRows, requests: slice) -> list[sparsemla.PagedCache]:
     """With page tables no wider than these requests need."""
     width = int(rows.used[requests].sum(1).max())
@@ -178,10 +184,10 @@ def _layer(work: Layer, options: Options) -> list[Contender]:
         return [Contender(OURS, stage, partial(_ragged, work, options, stage)) for stage in work.row.stages]
     packed = _LayerSteps(work, options)
     found = [Contender(OURS, stage, getattr(packed, stage)) for stage in work.row.stages]
-    if work.row.prefill:
-        bf16 = _LayerSteps(work, options, bf16=True)
-        found.append(Contender(OURS_BF16, "attention", bf16.attention))
-        found.append(Contender(OURS_BF16, "total", bf16.total))
+    if work.row.also_bf16:
+        bf16 = partial(_LayerSteps, work, options, bf16=True)  # Made anew, so that its large caches are freed.
+        found.append(Contender(OURS_BF16, "attention", lambda: bf16().attention()))
+        found.append(Contender(OURS_BF16, "total", lambda: bf16().total()))
     return found
 
 

@@ -23,10 +23,18 @@ from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import E4M3
-from . import vllm_kernels
+from . import flashinfer_kernels, ours, vllm_kernels
 from .base import Contender, Step
 
-_MODULES = {DEEPGEMM: "deep_gemm", FLASHINFER: "flashinfer", FLASHMLA: "flash_mla", SGLANG: "sgl_kernel", VLLM: "vllm"}
+_SGLANG_KERNEL = "sglang-kernel"
+_MODULES = {
+    DEEPGEMM: "deep_gemm",
+    FLASHINFER: "flashinfer",
+    FLASHMLA: "flash_mla",
+    SGLANG: "sglang",
+    _SGLANG_KERNEL: "sgl_kernel",
+    VLLM: "vllm",
+}
 _FLASHMLA_HEADS = 64
 _ENGINE_K = 2048
 
@@ -100,6 +108,11 @@ class _Decode:
         deep_gemm.set_pdl(True)
         return self.scorer(deep_gemm)
 
+    def _given_scores(self) -> Tensor:
+        """As wide as DeepGEMM's, but ours, so that no top-k needs another peer."""
+        scores = ours.scores(self.work)
+        return scores[:, : max(self.work.row.contexts)].contiguous() if self.work.row.prefill else scores
+
     def _top_k_call(self) -> Callable[[int, Tensor], Tensor]:
         work, tables = self.work, self.page_tables()
         call = partial(
@@ -116,15 +129,15 @@ class _Decode:
         return lambda layer: Output(scores=score(layer))
 
     def top_k(self) -> Step:
-        scores, choose = self._score_call()(0), self._top_k_call()
+        scores, choose = self._given_scores(), self._top_k_call()
         return lambda layer: Output(indices=choose(layer, scores), physical=self.physical)
 
     def sglang_top_k(self) -> Step:
-        scores, choose = self._score_call()(0), _load(SGLANG).fast_topk_v2
+        scores, choose = self._given_scores(), _load(_SGLANG_KERNEL).fast_topk_v2
         return lambda _: Output(indices=choose(scores, self.work.candidates, self.work.row.k))
 
     def sglang_default_top_k(self) -> Step:
-        work, scores = self.work, self._score_call()(0)
+        work, scores = self.work, self._given_scores()
         kernels = importlib.import_module("sglang.kernels.ops.attention.dsv4.topk")
         lengths, chosen = work.candidates, work.candidates.new_empty(work.tokens.count, work.row.k)
         offsets, plan = torch.zeros_like(lengths), None if work.row.prefill else kernels.plan_topk_v2(lengths)
@@ -140,7 +153,7 @@ class _Decode:
         return step
 
     def vllm_top_k(self) -> Step:
-        return vllm_kernels.top_k(self.work, self._score_call()(0))
+        return vllm_kernels.top_k(self.work, self._given_scores())
 
     def select(self) -> Step:
         score, choose = self._score_call(), self._top_k_call()
@@ -204,16 +217,18 @@ def _layer(work: Layer) -> list[Contender]:
     steps = (_Prefill if work.row.prefill else _Decode)(work)
     offers = [
         (Contender(DEEPGEMM, "scores", steps.scores), [DEEPGEMM]),
-        (Contender(FLASHINFER, "top_k", steps.top_k), [DEEPGEMM, FLASHINFER]),
+        (Contender(FLASHINFER, "top_k", steps.top_k), [FLASHINFER]),
         (Contender(CHAINED, "select", steps.select), [DEEPGEMM, FLASHINFER]),
         (Contender(FLASHMLA, "attention", steps.attention), [FLASHMLA]),
         (Contender(CHAINED, "total", steps.total), [DEEPGEMM, FLASHINFER, FLASHMLA]),
     ]
     if work.row.k == _ENGINE_K:
-        offers.append((Contender(SGLANG, "top_k", steps.sglang_top_k), [DEEPGEMM, SGLANG]))
-        offers.append((Contender(VLLM, "top_k", steps.vllm_top_k), [DEEPGEMM, VLLM]))
-        if importlib.util.find_spec("sglang"):
-            offers.append((Contender(SGLANG, "top_k", steps.sglang_default_top_k, "default"), [DEEPGEMM]))
+        offers.append((Contender(SGLANG, "top_k", steps.sglang_top_k), [_SGLANG_KERNEL]))
+        offers.append((Contender(VLLM, "top_k", steps.vllm_top_k), [VLLM]))
+        offers.append((Contender(SGLANG, "top_k", steps.sglang_default_top_k, "default"), [SGLANG]))
+    if flashinfer_kernels.decodes(work.row):
+        decode = partial(flashinfer_kernels.sparse_decode, work)
+        offers.append((Contender(FLASHINFER, "attention", decode), [FLASHINFER]))
     if work.row.prefill and work.row.heads in vllm_kernels.FLASHMLA_HEADS:
         offers.append((Contender(VLLM, "attention", partial(vllm_kernels.sparse_prefill, work)), [VLLM]))
     offers += [(variant, []) for variant in _fa3_variants("attention", partial(vllm_kernels.sparse_fa3, work))]
@@ -247,47 +262,6 @@ def _dense(work: Dense) -> Step:
     return lambda layer: Output(attention=call(rows.cache(layer), block_table=rows.tables[layer]))
 
 
-def _logits(work: Logits, *, deterministic: bool) -> Step:
-    flashinfer, row = _load(FLASHINFER), work.row
-    sampling = flashinfer.sampling
-    draw = {"top_p": row.top_p, "deterministic": deterministic, "seed": 0}
-
-    def step(layer: int) -> Output:
-        x = work.logits[layer]
-        if row.top_p is None:
-            return Output(indices=flashinfer.top_k(x, row.top_k, deterministic=deterministic)[1])
-        if row.top_k:
-            tokens = sampling.top_k_top_p_sampling_from_logits(x, row.top_k, offset=layer, **draw)
-        else:
-            probabilities = sampling.softmax(x, row.temperature)
-            tokens = sampling.top_p_sampling_from_probs(probabilities, offset=layer, **draw)
-        return Output(tokens=tokens)
-
-    return step
-
-
-def _unsorted_sample(work: Logits) -> Step:
-    """FlashInfer's own top-k-then-top-p sorts the k candidates, which its draw does not need."""
-    flashinfer, row = _load(FLASHINFER), work.row
-    draw = partial(flashinfer.sampling.top_p_sampling_from_probs, top_p=row.top_p, deterministic=False, seed=0)
-
-    def step(layer: int) -> Output:
-        values, columns = flashinfer.top_k(work.logits[layer], row.top_k)
-        return Output(tokens=columns.gather(1, draw(values.softmax(-1), offset=layer)[:, None]))
-
-    return step
-
-
-def _logits_variants(work: Logits) -> list[Contender]:
-    variants: dict[str, Callable[[], Step]] = {
-        "deterministic": partial(_logits, work, deterministic=True),
-        "not deterministic": partial(_logits, work, deterministic=False),
-    }
-    if work.row.top_k and work.row.top_p:
-        variants["unsorted"] = partial(_unsorted_sample, work)
-    return [Contender(FLASHINFER, "total", prepare, name) for name, prepare in variants.items()]
-
-
 def contenders(work: Workload, _: Options) -> list[Contender]:
     if work.row.device != "cuda" or work.row.host_time:
         return []
@@ -299,5 +273,6 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
         flashmla = [Contender(FLASHMLA, "total", partial(_dense, work))] if _installed(FLASHMLA) else []
         return flashmla + _fa3_variants("total", partial(vllm_kernels.dense_fa3, work))
     if isinstance(work, Logits) and not work.row.mixed and _installed(FLASHINFER):
-        return _logits_variants(work)
+        variants = flashinfer_kernels.logits_variants(work)
+        return [Contender(FLASHINFER, "total", prepare, name) for name, prepare in variants.items()]
     return []

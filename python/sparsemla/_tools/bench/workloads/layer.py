@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..rows import PAGE_SIZE, LayerRow
+from ..rows import LayerRow
 from .base import (
     Bounds,
     Output,
@@ -49,8 +49,8 @@ class Layer:
         self.layers = layer_count(read, row.device)
 
         capacity = row.capacity
-        self.index = PagedRows("index_fp8", self.layers, pools, row.device, capacity // row.kpool)
-        self.latent = PagedRows(row.format, self.layers, list(row.contexts), row.device, capacity)
+        self.index = PagedRows("index_fp8", self.layers, pools, row.device, capacity // row.kpool, row.page_size)
+        self.latent = PagedRows(row.format, self.layers, list(row.contexts), row.device, capacity, row.page_size)
         self.q = self.tokens.queries(row.heads, self.latent.layout.width)
         index_q = self.tokens.queries(row.index_heads, self.index.layout.width).float()
         self.weights = torch.randn(index_q.shape[:2], device=row.device) / _QUERY_GAIN
@@ -75,7 +75,7 @@ class Layer:
         """Keys with a common part score in a narrow band, and similar queries choose alike."""
         common = torch.randn(self.index.layout.width, device=index_q.device)
         for pages in self.index.data:
-            noise = torch.randn(len(pages), PAGE_SIZE, len(common), device=common.device)
+            noise = torch.randn(len(pages), self.row.page_size, len(common), device=common.device)
             self.index.layout.pack(common + 0.25 * noise, pages)
         self.weights = self.weights[:1].abs().expand_as(self.weights).contiguous()
         return index_q[:1] + 0.25 * index_q
@@ -90,7 +90,7 @@ class Layer:
             for request, context in enumerate(self.row.contexts if ascending else ()):
                 slots = self.index.first_slots(layer, request, context // self.row.kpool)
                 ramp = torch.linspace(1, 2, len(slots), device=slots.device)
-                scales[slots // PAGE_SIZE, slots % PAGE_SIZE] *= ramp
+                scales[slots // self.row.page_size, slots % self.row.page_size] *= ramp
 
     def contiguous_rows(self) -> list[Tensor]:
         """The first request's rows in each layer, as bf16 `[context, 1, width]`."""
@@ -124,7 +124,7 @@ class Layer:
 
     def _score(self, token: int, weights: Tensor) -> Tensor:
         count = int(self.candidates[token])
-        pages = self.index.tables[0, int(self.tokens.request[token]), : count // PAGE_SIZE + 1]
+        pages = self.index.tables[0, int(self.tokens.request[token]), : count // self.row.page_size + 1]
         keys = self.index.read_pages(0, pages, torch.float64)[:count]
         return (keys @ self.index_q[token].double().T).relu_() @ weights.double()
 

@@ -26,7 +26,8 @@ def _from_e8m0(exponents: Tensor) -> Tensor:
 class Packing:
     """The bytes of a format's first layout: `quantized` e4m3 channels in scaled `groups`, then `plain` bf16 ones."""
 
-    def __init__(self, format_name: str) -> None:
+    def __init__(self, format_name: str, page_size: int = PAGE_SIZE) -> None:
+        self.page_size = page_size
         self._layout = layout = find_layout(format_name)
         quantized, plain, scales = layout.quantized, layout.plain, layout.scales
         known_values = quantized.dtype == "float8_e4m3fn" and scales.type in ("float32", "e8m0")
@@ -43,18 +44,18 @@ class Packing:
     @property
     def page_stride(self) -> int:
         """Engines pad a DeepSeek-V4 page to a whole number of row strides."""
-        return -(-PAGE_SIZE * self.row_bytes // self.row_stride) * self.row_stride
+        return -(-self.page_size * self.row_bytes // self.row_stride) * self.row_stride
 
     def segments(self, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Byte views `[pages, PAGE_SIZE, n]` of the e4m3 values, the scales and the bf16 values."""
-        rows_end = PAGE_SIZE * self.row_stride
-        rows = pages[:, :rows_end].unflatten(1, (PAGE_SIZE, -1))
+        """Byte views `[pages, page_size, n]` of the e4m3 values, the scales and the bf16 values."""
+        rows_end = self.page_size * self.row_stride
+        rows = pages[:, :rows_end].unflatten(1, (self.page_size, -1))
         values, scales, plain = (
             rows[..., part.offset : part.offset + part.bytes]
             for part in (self._layout.quantized, self._layout.scales, self._layout.plain)
         )
         if self._layout.scales.after_rows:
-            scales = pages[:, rows_end : PAGE_SIZE * self.row_bytes].unflatten(1, (PAGE_SIZE, -1))
+            scales = pages[:, rows_end : self.page_size * self.row_bytes].unflatten(1, (self.page_size, -1))
         return values, scales, plain
 
     def pack(self, rows: Tensor, pages: Tensor, scale_rule: str = "pow2") -> None:
@@ -84,19 +85,23 @@ class Packing:
         return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
 
-def _page_count(entries: int) -> int:
-    return -(-entries // PAGE_SIZE)
-
-
 class PagedRows:
     """One cache a layer, with shuffled pages that hold `lengths[b]` normal rows for request b."""
 
-    def __init__(self, format_name: str, layers: int, lengths: list[int], device: str, capacity: int = 0) -> None:
-        self.format = format_name
-        self.layout = Packing(format_name)
-        counts = [_page_count(length) for length in lengths]
+    def __init__(
+        self,
+        format_name: str,
+        layers: int,
+        lengths: list[int],
+        device: str,
+        capacity: int = 0,
+        page_size: int = PAGE_SIZE,
+    ) -> None:
+        self.format, self.page_size = format_name, page_size
+        self.layout = Packing(format_name, page_size)
+        counts = [-(-length // page_size) for length in lengths]
         self._live_width = max(counts)
-        width = max(*counts, _page_count(capacity))
+        width = max(*counts, -(-capacity // page_size))
         self.lengths = torch.tensor(lengths, device=device)
         self.used = torch.arange(width, device=device) < torch.tensor(counts, device=device)[:, None]
         self.tables = torch.zeros(layers, len(counts), width, dtype=torch.int32, device=device)
@@ -112,7 +117,7 @@ class PagedRows:
             if repeat and chunk is not chunks[0]:
                 chunk.copy_(chunks[0][: len(chunk)])
             else:
-                shape = (len(chunk), PAGE_SIZE, self.layout.width)
+                shape = (len(chunk), self.page_size, self.layout.width)
                 self.layout.pack(torch.randn(shape, device=chunk.device), chunk)
 
     @property
@@ -121,25 +126,25 @@ class PagedRows:
         return self.tables[..., : self._live_width]
 
     def cache(self, layer: int) -> Tensor:
-        """`[pages, PAGE_SIZE, 1, row]`, as sparsemla and the peers take it."""
-        pages = self.data[layer, :, : PAGE_SIZE * self.layout.row_bytes]
-        rows = pages.unflatten(1, (PAGE_SIZE, 1, -1))
+        """`[pages, page_size, 1, row]`, as sparsemla and the peers take it."""
+        pages = self.data[layer, :, : self.page_size * self.layout.row_bytes]
+        rows = pages.unflatten(1, (self.page_size, 1, -1))
         return rows if self.layout.quantized else rows.view(torch.bfloat16)
 
     def slots(self, layer: int, requests: Tensor | int, positions: Tensor) -> Tensor:
-        pages = self.tables[layer][requests, positions // PAGE_SIZE]
-        return (pages * PAGE_SIZE + positions % PAGE_SIZE).int()
+        pages = self.tables[layer][requests, positions // self.page_size]
+        return (pages * self.page_size + positions % self.page_size).int()
 
     def first_slots(self, layer: int, request: int, count: int) -> Tensor:
         return self.slots(layer, request, torch.arange(count, device=self.data.device))
 
     def read(self, layer: int, slots: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        pages, offsets = slots // self.page_size, slots % self.page_size
         values, scales, plain = (s[pages, offsets] for s in self.layout.segments(self.data[layer]))
         return self.layout.unpack(values, scales, plain, dtype)
 
     def read_pages(self, layer: int, pages: Tensor, dtype: torch.dtype) -> Tensor:
-        """Whole pages, much faster than `read`: `[..., n]` ids give `[..., n * PAGE_SIZE, width]`."""
+        """Whole pages, much faster than `read`: `[..., n]` ids give `[..., n * page_size, width]`."""
         segments = self.layout.segments(self.data[layer][pages.flatten()])
         return self.layout.unpack(*segments, dtype).reshape(*pages.shape[:-1], -1, self.layout.width)
 

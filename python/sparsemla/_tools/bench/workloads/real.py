@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..rows import PAGE_SIZE
 from .paged import PagedRows, Tokens
 
 # Without it, the copies of a key would tie. It adds 1% to a channel's variance.
@@ -23,8 +22,8 @@ def fill_indexer(file: dict[str, Tensor], tokens: Tokens, index: PagedRows, head
     device = tokens.contexts.device
     # Each request ends one token earlier in the file than the one before, so that their queries differ.
     earlier = torch.arange(tokens.requests, device=device) % len(file["index_q"])
-    entries = torch.arange(index.used.shape[1] * PAGE_SIZE, device=device)
-    keys = (entries - (index.lengths + earlier)[:, None]).unflatten(1, (-1, PAGE_SIZE))[index.used]
+    entries = torch.arange(index.used.shape[1] * index.page_size, device=device)
+    keys = (entries - (index.lengths + earlier)[:, None]).unflatten(1, (-1, index.page_size))[index.used]
     for pages, table in zip(index.data, index.tables, strict=True):
         index.layout.pack(_repeated(file["index_keys"], keys[table[index.used].argsort()]), pages)
 
