@@ -113,6 +113,15 @@ def test_tokens_that_see_all_of_a_full_page_table(kind, rng):
     assert_attention_close(got, oracle.attention(by_row(q), keys, scale=576**-0.5))
 
 
+def test_a_descaled_query_past_the_range_of_fp16_gives_nan(kind):
+    q, data = np.ones((1, 1, 2, 576), E4M3), np.ones((1, 64, 1, 576), E4M3)
+    q[0, 0, 0, 0], data[0, 1] = 448, 2
+    arguments = (*map(kind.put, (q, data, np.int32([[0]]), np.int32([2]))), 512, FlashMLASchedMeta())
+    descales = {"descale_q": kind.put(np.float32([200])), "descale_k": kind.put(np.float32([1]))}
+    out = flash_mla.flash_mla_with_kvcache(*arguments, **descales)[0]
+    assert out[0, 0, 0].isnan().all() and (out[0, 0, 1] == 2).all()
+
+
 @pytest.mark.parametrize(("descale_q", "descale_k"), [(1, 1), (0.037, 0.011), (2e-3, 3.3)])
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_dense_decode_in_fp8(kind, rng, engine, descale_q, descale_k):

@@ -227,7 +227,8 @@ def _descaled(q: Tensor, k_cache: Tensor, descale_q: Tensor | None, descale_k: T
     check_shape(_DECODE, "descale_q", descale_q, 1)
     check_shape(_DECODE, "descale_k", descale_k, 1)
     assert descale_q is not None and descale_k is not None
-    return q.float().mul_(descale_q * descale_k).half()
+    # An infinite element would give a saturated logit, and so a plausible result.
+    return q.float().mul_(descale_q * descale_k).half().nan_to_num_(torch.nan, torch.nan, torch.nan)
 
 
 def _slots(q: Tensor, is_fp8: bool | None, kv_format: str | None, **named: Tensor | None) -> Keys:
