@@ -122,6 +122,106 @@ def test_compiled_inference_with_parameters_leaves_no_history_on_a_cache(tensors
     assert (cache.data[0, 2] == 2).all() and not cache.data.requires_grad
 
 
+def as_run(how, function):
+    return function if how == "eager" else torch.compile(function, backend=how, fullgraph=True)
+
+
+def store(cache, rows, slots):
+    sparsemla.append(cache, rows * 2, slots=slots)
+
+
+def attend(cache, slots):
+    q = torch.zeros(1, 8, 512, dtype=torch.float16 if cache.format == "fp16" else torch.bfloat16, device=slots.device)
+    return sparsemla.attention(q, sparsemla.Keys(cache, slots[None], physical=True), scale=1.0)[0]
+
+
+EDGES = [("aot_eager", "eager"), ("eager", "aot_eager"), ("aot_eager", "aot_eager")]
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "cache"),
+    [
+        *((*edge, cache) for edge in EDGES for cache in ("floats", "bytes", "one of a pool")),
+        ("inductor", "inductor", "bytes"),
+    ],
+)
+def test_a_caches_history_crosses_the_edge_of_a_compiled_graph(tensors, writer, reader, cache):
+    written, clean, slots = CACHES[cache](tensors.device), CACHES[cache](tensors.device), tensors.put(np.int32([2]))
+    rows, read = torch.ones(1, 512, device=tensors.device, requires_grad=True), as_run(reader, attend)
+    assert not read(written, slots).requires_grad
+    as_run(writer, store)(written, rows, slots)
+    out = read(written, slots)
+    assert (out == 2).all()
+    with no_gradient("attention"):
+        torch.autograd.grad((rows + out).sum(), rows)
+    assert not read(clean, slots).requires_grad
+
+
+@pytest.mark.parametrize(("writer", "reader"), EDGES)
+def test_a_history_follows_views_that_a_compiled_graph_makes(tensors, writer, reader):
+    pool, slots = torch.zeros(2, 1, 4, 584, dtype=torch.uint8, device=tensors.device), tensors.put(np.int32([2]))
+    rows = torch.ones(1, 512, device=tensors.device, requires_grad=True)
+    as_run(writer, lambda pool: store(PagedCache(pool[1], "deepseek_v4"), rows, slots))(pool)
+    out = as_run(reader, lambda pool: attend(PagedCache(pool[0], "deepseek_v4"), slots))(pool[1:].detach())
+    with no_gradient("attention"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("returned", [lambda pool: pool, lambda pool: pool[1:]], ids=["pool", "view"])
+def test_a_cache_that_a_compiled_graph_makes_has_a_history(tensors, returned):
+    def prefill(rows, slots):
+        pool = rows.new_zeros(2, 1, 4, 584, dtype=torch.uint8)
+        store(PagedCache(pool[1], "deepseek_v4"), rows, slots)
+        return returned(pool)
+
+    slots = tensors.put(np.int32([2]))
+    pool = as_run("aot_eager", prefill)(torch.ones(1, 512, device=tensors.device, requires_grad=True), slots)
+    with no_gradient("attention"):
+        attend(PagedCache(pool[-1], "deepseek_v4"), slots).sum().backward()
+
+
+@pytest.mark.parametrize(("writer", "reader"), EDGES)
+def test_the_history_of_pooled_keys_reaches_out_across_an_edge(tensors, rng, writer, reader):
+    arguments, slots = tensors.place(EXAMPLES["append_pooled"](rng)), tensors.put(np.int32([0]))
+    arguments["ape"].requires_grad_()
+    cache, _ = as_run(writer, sparsemla.append_pooled)(**arguments)
+    out = torch.empty_like(sparsemla.gather(cache, slots))
+    as_run(reader, sparsemla.gather)(cache, slots, out=out)
+    with no_gradient("gather"):
+        out.sum().backward()
+
+
+def test_a_compiled_append_leaves_other_gradients_alone(tensors):
+    def loss(cache, rows, slots):
+        store(cache, rows, slots)
+        return (rows * 3).sum()
+
+    rows = torch.ones(1, 512, device=tensors.device, requires_grad=True)
+    as_run("aot_eager", loss)(CACHES["bytes"](tensors.device), rows, tensors.put(np.int32([2]))).backward()
+    assert (rows.grad == 3).all()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_compiled_append_of_constants_leaves_no_history(tensors, mode):
+    cache, slots = CACHES["bytes"](tensors.device), tensors.put(np.int32([2]))
+    rows = torch.ones(1, 512, device=tensors.device, requires_grad=mode is not torch.enable_grad)
+    with mode():
+        as_run("aot_eager", store)(cache, rows, slots)
+    assert not attend(cache, slots).requires_grad
+
+
+def test_compiled_steps_keep_only_the_last_graph_alive_and_do_not_recompile(tensors):
+    cache, slots, steps = CACHES["bytes"](tensors.device), tensors.put(np.int32([2])), []
+    step = as_run("aot_eager", store_and_read)
+    for number in range(5):
+        rows = torch.ones(1, 512, device=tensors.device, requires_grad=True)
+        steps.append(weakref.ref(rows))
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            step(cache, rows, slots)
+    del rows
+    assert [step() is not None for step in steps[2:]] == [False, False, True]
+
+
 def test_backward_does_not_end_silently_at_pooled_keys(tensors, rng):
     arguments = tensors.place(EXAMPLES["append_pooled"](rng))
     arguments["tail"] = arguments["tail"].clone()

@@ -1,5 +1,6 @@
 """The registered operators, and the public functions under torch.compile and torch.export."""
 
+import contextlib
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from conformance.harness.call import Call
 
 from .kinds import TorchTensors
 from .option_examples import CALLS
-from .test_frameworks import ROW
+from .test_frameworks import RETURNING, ROW
 from .test_runtime import run_alone
 
 torch = pytest.importorskip("torch")
@@ -138,6 +139,74 @@ def test_out_is_written_and_returned(tensors):
     results = compiled(sparsemla.top_k)(x, 2, out=out, workspace=x.new_zeros(0, dtype=torch.uint8))
     assert [result is given for result, given in zip(results, out, strict=True)] == [True, True]
     assert [tensor.tolist() for tensor in out] == [[3, 3], [1, 3]]
+
+
+def two_results(x, values, indices):
+    return sparsemla.top_k(x, 4, out=(values, indices))
+
+
+# Each cuts x, values and indices from int32 `[2, 16]`.
+APART = {
+    "side by side": lambda memory: (memory[:, :8], memory[:, 8:12], memory[:, 12:]),
+    "alternating": lambda memory: (memory[:, :8], memory[:, 8::2], memory[:, 9::2]),
+}
+OVERLAPPING = {
+    "out.values overlaps out.indices": lambda memory: (memory[:, :8], memory[:, 8:12], memory[:, 11:15]),
+    "out.values overlaps x": lambda memory: (memory[:, :8], memory[:, 7:11], memory[:, 12:]),
+    "out.values overlaps itself": lambda memory: (memory[:, :8], memory[0, 8:].unfold(0, 4, 2)[:2], memory[:, 12:]),
+}
+
+
+def cutting(cut, inside, **options):
+    """The views are made in the compiled function, or passed to it."""
+    if inside:
+        return torch.compile(lambda memory: two_results(*cut(memory)), **options)
+    return lambda memory: torch.compile(two_results, **options)(*cut(memory))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("message", OVERLAPPING)
+def test_overlapping_outputs_are_refused_as_in_an_eager_call(tensors, message, inside):
+    memory = tensors.put(np.arange(32, dtype=np.int32).reshape(2, 16))
+    with pytest.raises(ValueError, match=message) as eager:
+        two_results(*OVERLAPPING[message](memory))
+    with pytest.raises(ValueError, match="overlaps") as traced:
+        cutting(OVERLAPPING[message], inside, backend="aot_eager")(memory)
+    assert str(traced.value) == str(eager.value)
+    assert memory.flatten().tolist() == list(range(32))
+
+
+@pytest.mark.parametrize("name", RETURNING)
+def test_each_result_is_named_as_in_an_eager_call(tensors, rng, name):
+    call = CALLS[name](rng)
+    operation, arguments, out = getattr(sparsemla, call.op), tensors.place(call), tensors.outputs(call)
+    results = list(out) if isinstance(out, tuple) else [out]
+    for index, result in enumerate(results):
+        given = [*results[:index], result.as_strided(result.shape, [0] * result.ndim), *results[index + 1 :]]
+        messages = []
+        for mode in contextlib.nullcontext(), torch.overrides.BaseTorchFunctionMode():
+            with mode, pytest.raises(ValueError, match=r"overlaps itself|stride of 0") as error:
+                operation(**arguments, out=given if isinstance(out, tuple) else given[0])
+            messages.append(str(error.value).split()[:2])
+        assert messages[0] == messages[1]
+
+
+def test_a_graph_is_not_reused_for_outputs_that_overlap(tensors):
+    function = torch.compile(two_results, backend="aot_eager")
+    x, memory = tensors.put(np.int32([[1, 4, 2, 5, 3]])), tensors.put(np.zeros((1, 8), np.int32))
+    assert function(x, memory.clone()[:, :4], memory.clone()[:, 3:7])[0].tolist() == [[5, 4, 3, 2]]
+    with pytest.raises(ValueError, match="out_values overlaps out_indices"):
+        function(x, memory[:, :4], memory[:, 3:7])
+    assert not memory.any()
+
+
+@pytest.mark.parametrize(("inside", "dynamic"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("layout", APART)
+def test_outputs_may_interleave(tensors, layout, inside, dynamic):
+    memory = tensors.put(np.arange(32, dtype=np.int32).reshape(2, 16))
+    cutting(APART[layout], inside, backend="aot_eager", fullgraph=True, dynamic=dynamic)(memory)
+    _, values, indices = APART[layout](memory)
+    assert (values.tolist(), indices.tolist()) == ([[7, 6, 5, 4], [23, 22, 21, 20]], [[7, 6, 5, 4]] * 2)
 
 
 def test_an_unseeded_draw_follows_the_generator(tensors):

@@ -93,7 +93,7 @@ def test_a_default_device_changes_nothing(tensors):
 def test_one_tensor_for_two_results_of_an_operator(tensors):
     x = tensors.put(np.int32(ROW))
     out = torch.empty_like(x)
-    with DispatchMode(), pytest.raises(ValueError, match=r"out\[1\] overlaps out\[0\]"):
+    with DispatchMode(), pytest.raises(ValueError, match=r"out\.values overlaps out\.indices"):
         sparsemla.top_k(x, 5, out=(out, out))
     with pytest.raises(ValueError, match="overlaps"):
         torch.compile(sparsemla.top_k, backend="aot_eager")(x, 5, out=(out, out))

@@ -6,10 +6,24 @@ from typing import Any, get_type_hints
 
 import torch
 
-from sparsemla._frameworks.torch_operators import PARAMETERS, refuse_shared_outputs
+from sparsemla._frameworks import torch_overlap
+from sparsemla._frameworks.torch_gradients import link
+from sparsemla._frameworks.torch_operators import PARAMETERS, split_tensors
 from sparsemla._frameworks.torch_parameters import OPTIONAL_TENSOR, TENSOR, TEXT, expect
 from sparsemla._registry import OPERATIONS
 from sparsemla._types import Selection
+
+# As the extension calls them in errors. A single result is "out".
+_SELECTION = ("indices", "lengths", "scores")
+_RESULT_NAMES = {
+    "attention": ("out", "lse", "max_logits"),
+    "merge_attention": ("out", "lse"),
+    "merge_top_k": _SELECTION,
+    "quantize_index_queries": ("q", "weights"),
+    "sample": ("tokens", "valid"),
+    "select": _SELECTION,
+    "top_k": ("values", "indices"),
+}
 
 
 def _call_operator(name: str, *arguments: Any) -> Any:
@@ -18,7 +32,51 @@ def _call_operator(name: str, *arguments: Any) -> Any:
     flat = []
     for (key, parameter), value in zip(PARAMETERS[name].items(), own, strict=True):
         flat += parameter.flatten(f"{name}: {key}", value)
-    return getattr(torch.ops.sparsemla, name)(*flat, *TEXT.flatten(f"{name}: backend", backend))
+    results = getattr(torch.ops.sparsemla, name)(*flat, *TEXT.flatten(f"{name}: backend", backend))
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        return _with_histories(name, flat, results)
+    return results
+
+
+def _with_histories(name: str, flat: list[Any], results: list[torch.Tensor] | None) -> list[torch.Tensor] | None:
+    """Takes the histories of caches into the compiled graph, and out of it."""
+    from sparsemla._frameworks import torch_dynamo
+
+    inputs, updated = split_tensors(name, flat)
+    if results is None:
+        torch_dynamo.leave_history(inputs, updated)
+        return None
+    floating = [result.is_floating_point() for result in results]
+    if histories := torch_dynamo.histories_of(inputs if any(floating) else []):
+        return [link(results[i], name, histories) if floating[i] else results[i] for i in range(len(results))]
+    return results
+
+
+def _named_tensors(name: str, value: Any) -> list[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        return [(name, value)]
+    if isinstance(value, (tuple, list)):
+        return [pair for item in value for pair in _named_tensors(name, item)]
+    keys = getattr(type(value), "__match_args__", ())
+    return [pair for key in keys for pair in _named_tensors(f"{name}.{key}", getattr(value, key))]
+
+
+def _refuse_overlap(name: str, arguments: list[Any], out: Any) -> None:
+    written = _named_tensors("out", out)
+    if name in _RESULT_NAMES and isinstance(out, (tuple, list)):
+        given = zip(_RESULT_NAMES[name], out, strict=False)
+        written = [pair for key, value in given for pair in _named_tensors(f"out.{key}", value)]
+    if not written:
+        return
+    read = [pair for key, value in zip(PARAMETERS[name], arguments, strict=True) for pair in _named_tensors(key, value)]
+    if torch.compiler.is_dynamo_compiling():
+        from sparsemla._frameworks import torch_dynamo
+
+        complaint = torch_dynamo.overlap_complaint(written, read)
+    else:
+        complaint = torch_overlap.complaint(written, read)
+    if complaint:
+        raise ValueError(f"{name}: {complaint}")
 
 
 def _store(name: str, result: torch.Tensor, out: Any, may_widen: bool) -> torch.Tensor:
@@ -34,7 +92,8 @@ def _store(name: str, result: torch.Tensor, out: Any, may_widen: bool) -> torch.
 
 def _compute(name: str, *arguments: Any) -> Any:
     *own, out, backend, workspace = arguments
-    refuse_shared_outputs(name, own, out)
+    if out is not None:
+        _refuse_overlap(name, own, out)
     results = _call_operator(name, *own, backend, workspace)
     if len(results) == 1:
         return _store(name, results[0], out, may_widen=False)

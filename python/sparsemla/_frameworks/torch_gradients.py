@@ -14,6 +14,8 @@ from torch.autograd.function import _SingleLevelFunction
 histories: dict[int, torch.Tensor] = {}
 # The same for traced caches, which a compiler keeps alive. Eager calls skip their search while `histories` is empty.
 _traced_histories: dict[int, torch.Tensor] = {}
+# Until this is set, compiled code does not look for histories. It is never cleared, since each change recompiles.
+any_history_yet = False
 
 
 def _refuse(operation: str) -> NoReturn:
@@ -66,12 +68,24 @@ def _is_refusing(tensor: torch.Tensor) -> bool:
 def _mark(tensor: torch.Tensor, operation: str, sources: Sequence[torch.Tensor]) -> torch.Tensor:
     if type(tensor) is torch.Tensor and _is_refusing(tensor) and not tensor._is_view():
         tensor.detach_()  # Or a tensor that every step writes would keep all steps' graphs alive.
+    return _link(tensor, operation, sources)
+
+
+def _link(result: torch.Tensor, operation: str, sources: Sequence[torch.Tensor]) -> torch.Tensor:
     with enable_single_level_autograd_function():
-        return NoGradient.apply(tensor, operation, *sources)  # type: ignore[attr-defined]
+        return NoGradient.apply(result, operation, *sources)  # type: ignore[attr-defined]
+
+
+_library.define("link(Tensor(a!) result, str operation, Tensor[] sources) -> Tensor(a!)")
+_library.impl("link", _link, "CompositeImplicitAutograd")
+# Adds to what backward cannot pass at a result. As an operator, it can be traced.
+link = torch.ops.sparsemla.link
 
 
 def _remember(cache: torch.Tensor, operation: str, sources: Sequence[torch.Tensor]) -> None:
+    global any_history_yet
     storage, table = cache.untyped_storage(), _traced_histories if _is_traced(cache) else histories
+    any_history_yet |= table is histories
     if id(storage) not in table:
         weakref.finalize(storage, table.pop, id(storage))
     table[id(storage)] = _mark(sources[0].new_empty((), dtype=torch.float32), operation, sources)
@@ -84,10 +98,20 @@ def _takes_grad_fn(cache: torch.Tensor) -> bool:
     return cache.is_floating_point() and not (_is_traced(cache) or cache._is_view() or cache.is_inference())
 
 
-def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+        tensor = torch._C._functorch.getunwrapped(tensor)
     return tensor
+
+
+def history_of(cache: torch.Tensor) -> torch.Tensor | None:
+    return histories.get(id(unwrapped(cache).untyped_storage()))
+
+
+def keep_history(cache: torch.Tensor, source: torch.Tensor) -> None:
+    """Notes that compiled code has written to a cache from `source`."""
+    with torch.enable_grad():
+        _remember(cache, "append", [source])
 
 
 def refuse_gradients(
@@ -103,7 +127,7 @@ def refuse_gradients(
         return
     sources = [tensor for tensor in inputs if tensor.requires_grad]
     for table in filter(None, (histories, _traced_histories)):
-        stored = [id(_unwrapped(tensor).untyped_storage()) for tensor in inputs]
+        stored = [id(unwrapped(tensor).untyped_storage()) for tensor in inputs]
         sources += [table[key] for key in stored if key in table]
     if updated and sources and torch._C._are_functorch_transforms_active():
         _refuse(operation)  # A transform wraps a captured cache anew for each call, and would lose the node.

@@ -1,7 +1,6 @@
 """Registers each operation as `torch.ops.sparsemla.<name>`, with the extension as its kernel on every device."""
 
-from collections.abc import Iterable
-from itertools import compress
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,25 +13,20 @@ from sparsemla._registry import OPERATIONS
 
 PARAMETERS = {name: parameters_of(operation) for name, operation in OPERATIONS.items()}
 
+_WRITES: dict[str, list[bool]] = {}
 _DEVICES = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 _library = torch.library.Library("sparsemla", "DEF")
 
 
-def refuse_shared_outputs(name: str, arguments: list[Any], out: Any) -> None:
-    """Results are copied into `out` after the operator, so the extension cannot see that one is given twice."""
-    others = list(zip(PARAMETERS[name], arguments, strict=True))
-    for index, given in enumerate(out if isinstance(out, (tuple, list)) else [out]):
-        if not isinstance(given, torch.Tensor):
-            continue
-        for key, other in others:
-            if isinstance(other, torch.Tensor) and other is given:
-                raise ValueError(f"{name}: out[{index}] overlaps {key}, but the call writes to it")
-        others.append((f"out[{index}]", given))
-
-
 def _tensors_in(arguments: Iterable[Any]) -> list[torch.Tensor]:
-    items = (item for value in arguments for item in (value if isinstance(value, list) else [value]))
+    items = [item for value in arguments for item in (value if isinstance(value, list) else [value])]
     return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def split_tensors(name: str, flat: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The tensors that an operator reads, and those that it updates."""
+    read = [flat[i] for i in range(len(flat)) if not _WRITES[name][i]]
+    return _tensors_in(read), _tensors_in([flat[i] for i in range(len(flat)) if _WRITES[name][i]])
 
 
 def _fake_result(like: torch.Tensor, shape: tuple[Any, ...], dtype: str | torch.dtype) -> torch.Tensor:
@@ -68,8 +62,7 @@ def _register(name: str) -> None:
             return run(*flat)  # Only the extension is left, which sees to backward by itself.
         with torch._C._AutoDispatchBelowAutograd():
             results = operator.redispatch(below, *flat)
-        inputs = _tensors_in([value for value, written in zip(flat, writes, strict=True) if not written])
-        torch_gradients.refuse_gradients(name, inputs, _tensors_in(compress(flat, writes)), results or [])
+        torch_gradients.refuse_gradients(name, *split_tensors(name, flat), results or [])
         return results
 
     declared = [entry for key, parameter in parameters.items() for entry in parameter.declare(key)] + ["str backend"]
@@ -77,7 +70,7 @@ def _register(name: str) -> None:
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     _library.impl(name, run, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.sparsemla, name).default
-    writes = ["!" in entry for entry in declared]
+    _WRITES[name] = ["!" in entry for entry in declared]
     _library.impl(name, record, "Autograd", with_keyset=True)
     torch.library.register_fake(f"sparsemla::{name}", fake, lib=_library)
 
