@@ -12,6 +12,7 @@ from torch import Tensor
 
 import sparsemla
 from sparsemla import Batch, Keys, PagedCache, Selection
+from sparsemla._frameworks import torch_gradients
 from sparsemla.masks import Mask
 
 __all__ = ["attention", "select", "select_by_rows"]
@@ -53,6 +54,8 @@ def select(
     assert own.scores is not None
     scores, indices = _all_gather(torch.stack([own.scores.view(torch.int32), own.indices]), group).unbind(1)
     merged = sparsemla.merge_top_k(scores.view(torch.float32), indices, k, backend=backend)
+    assert merged.scores is not None
+    _keep_refusing("select", own.scores, merged.scores)
     if expand and kpool > 1:
         positions = _positions(merged.indices, batch, kpool, always_select_tail, backend)
         merged = Selection(positions, _count_valid(positions), merged.scores)
@@ -144,14 +147,23 @@ def attention(
         return out[:, :heads], lse[:, :heads]
     sent = out.new_empty((shares, lse_end + -lse_end % _MESSAGE_ALIGNMENT), dtype=torch.uint8)
     for place, result in zip(contents(sent), (out, lse), strict=True):
-        place.copy_(result.unflatten(1, (shares, heads)).transpose(0, 1))
+        place.copy_(result.detach().unflatten(1, (shares, heads)).transpose(0, 1))
     if scatter_heads:
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=group)
         sinks = None if sinks is None else sinks.chunk(shares)[dist.get_rank(group)]
     else:
         received = _all_gather(sent[0], group)
-    return sparsemla.merge_attention(*contents(received), sinks=sinks, backend=backend)
+    merged_out, merged_lse = sparsemla.merge_attention(*contents(received), sinks=sinks, backend=backend)
+    _keep_refusing("attention", out, merged_out, merged_lse)
+    return merged_out, merged_lse
+
+
+def _keep_refusing(call: str, own: Tensor, *merged: Tensor) -> None:
+    """A message has no autograd history, so backward would end at it without an error."""
+    if own.requires_grad:
+        for result in merged:
+            torch_gradients.link(result, f"distributed.{call}", [own])
 
 
 def _check_call(call: str, q: object, group: dist.ProcessGroup | None) -> None:

@@ -179,3 +179,17 @@ def test_drafts_of_a_tree_and_nan_scores(cluster, rng):
     call["weights"][3, 0] = np.nan
     call = call.but(mask=Tree(np.int32([-1, 0, 0, 1, 2])), return_scores=True)
     cluster.assert_selects_as_one_process("select", call, in_turn)
+
+
+def backward_on_rank(group, op, call, trained):
+    arguments = TorchTensors("cpu").place(call)
+    arguments[trained].requires_grad_()
+    result = getattr(distributed, op)(**arguments, group=group)[-1]
+    (arguments[trained].sum() + result.sum()).backward()
+
+
+def test_backward_does_not_end_silently_at_the_collective(ranks, rng):
+    calls = {"attention": (attention_call(rng), "q"), "select": (selection_call(rng, return_scores=True), "weights")}
+    for op, (call, trained) in calls.items():
+        with pytest.raises(RuntimeError, match=f"distributed.{op} has no gradient"):
+            ranks.run("two", backward_on_rank, op, call, trained)
