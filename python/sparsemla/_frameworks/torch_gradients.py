@@ -100,7 +100,7 @@ def _takes_grad_fn(cache: torch.Tensor) -> bool:
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.getunwrapped(tensor)
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 

@@ -26,7 +26,7 @@ def _memory(tensor: torch.Tensor) -> tuple[Any, int, int]:
     return storage._cdata, _FIRST_ADDRESS, _FIRST_ADDRESS + 1
 
 
-def _example(size: Any) -> int | None:
+def _example(size: Any) -> Any:
     """A symbolic size's value in the call that is being traced, unless it depends on data."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
