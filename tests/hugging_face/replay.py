@@ -34,12 +34,15 @@ class Replay:
         self.recorded = deque()
         self.errors, self.overlaps = [], []
         self.mask = None  # Of the unchanged model's current call.
+        self.first_columns = None  # Of each token's sequence, if they are packed.
 
     def record(self, module, inputs, output):
         self.recorded.append(copy.deepcopy(output))
 
     def note_mask(self, module, args, kwargs):
         self.mask = kwargs.get("attention_mask")
+        positions = kwargs.get("position_ids") if kwargs.get("use_cache") is False else None
+        self.first_columns = None if positions is None else torch.arange(positions.shape[1]).to(positions) - positions
 
     def new_tokens(self, like):
         """Which of the last columns are no padding."""
@@ -64,6 +67,8 @@ class Replay:
         if self.mask is not None:  # Our indices do not count padding.
             column_of_token = (1 - self.mask.int()).argsort(dim=1, stable=True)
             columns = column_of_token[is_token.nonzero()[:, :1], columns]
+        if self.first_columns is not None:
+            columns = columns + self.first_columns.flatten()[:, None]
         columns = columns.masked_fill(indices < 0, -1)
         is_shared = (columns[:, :, None] == theirs[is_token][:, None]).any(-1) & (columns >= 0)
         self.overlaps.append((is_shared.sum(1) / lengths)[lengths >= module.index_topk])

@@ -28,7 +28,7 @@ def croppable_model(family, device):
     return tiny_model(family, device, **(ONLY_POOLED_LAYERS if family == "glm5_next" else {}))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "youtu"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_when_every_token_is_selected(family, device):
     model = tiny_model(family, device, index_topk=128)
     ids, _ = prompts([70, 70], device)

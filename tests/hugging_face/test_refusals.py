@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from hugging_face.tiny import CACHE, feed, prompts, tiny_model, torch, transformers
+from hugging_face.tiny import CACHE, FAMILIES, OTHER_FAMILIES, feed, prompts, tiny_model, torch, transformers
 from sparsemla.integrations.transformers import enable
 
 IDS, MASK = prompts([12, 9])
@@ -18,10 +18,10 @@ def model():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kv_lora_rank": 256}, "kv_lora_rank is 256, but must be 512"),
-        ({"qk_rope_head_dim": 32}, "qk_rope_head_dim is 32, but must be 0 or 64"),
-        ({"index_head_dim": 96}, "index_head_dim is 96, but must be 32 or 64 or 128"),
-        ({"index_n_heads": 129}, "index_n_heads is 129, but the limit is 128"),
+        ({"kv_lora_rank": 256}, "kv_lora_rank=256 is not supported; these are: 512"),
+        ({"qk_rope_head_dim": 32}, "qk_rope_head_dim=32 is not supported; these are: 0, 64"),
+        ({"index_head_dim": 96}, "index_head_dim=96 is not supported; these are: 32, 64, 128"),
+        ({"index_n_heads": 129}, "index_n_heads=129 is not supported; these are: 1 to 128"),
     ],
 )
 def test_other_sizes_are_refused_and_the_model_still_works(changes, message):
@@ -35,11 +35,18 @@ def test_other_sizes_are_refused_and_the_model_still_works(changes, message):
 def test_wrong_arguments(model):
     with pytest.raises(TypeError, match=r"torch\.nn\.Module, but is a str"):
         enable("deepseek-ai/DeepSeek-V3.2")
-    with pytest.raises(ValueError, match="'bf16' or 'fp8', but is 'int4'"):
+    with pytest.raises(ValueError, match="cache_format='int4' is not supported; these are: 'bf16', 'fp8'"):
         enable(model, cache_format="int4")
     remote_code = type("DeepseekV3Model", (torch.nn.Module,), {})()
-    with pytest.raises(ValueError, match="DeepseekV3Model holds none of Transformers' own deepseek_v3, "):
+    with pytest.raises(ValueError, match=r"DeepseekV3Model is not supported; these are: .*not trust_remote_code"):
         enable(remote_code)
+
+
+def test_another_model_type():
+    config = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=32, intermediate_size=32, vocab_size=10)
+    with pytest.raises(ValueError, match=r"LlamaModel \(llama\) is not supported; these are: ") as refusal:
+        enable(transformers.LlamaModel(config))
+    assert f"these are: {', '.join(sorted(FAMILIES + OTHER_FAMILIES))}, as " in str(refusal.value)
 
 
 def test_other_releases(model, monkeypatch):
@@ -59,9 +66,7 @@ def test_other_releases(model, monkeypatch):
         ({"attention_mask": torch.ones(2, 1, 12, 12)}, r"= \[2, 12\], not \[2, 1, 12, 12\]"),
         ({"attention_mask": MASK[:, 1:]}, r"= \[2, 12\], not \[2, 11\]"),
         ({"attention_mask": {}}, "not a dict"),
-        ({"position_ids": torch.arange(12)[None] % 5}, "one sequence in each row"),
         ({"position_bias": torch.ones(2, 4, 12, 12)}, "takes no position_bias"),
-        ({"cu_seq_lens_q": torch.tensor([0, 5, 12])}, "one sequence in each row"),
     ],
 )
 def test_calls(model, arguments, message):
@@ -99,11 +104,8 @@ def test_a_cache_is_not_copied_through_its_keys_and_values(model):
 
 def test_other_attention_implementations(model):
     model.config._attn_implementation_internal = "streaming"
-    with pytest.raises(ValueError, match="attn_implementation, 'streaming'"):
+    with pytest.raises(ValueError, match="attn_implementation 'streaming' is not supported"):
         model(IDS)
-    model.config._attn_implementation_internal = "flash_attention_2"
-    with pytest.raises(ValueError, match="one sequence in each row"):
-        model(IDS, attention_mask=torch.ones_like(IDS), position_ids=torch.arange(12)[None] % 5)
 
 
 def test_a_layer_that_is_not_causal(model):

@@ -13,6 +13,21 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 17):
 VOCABULARY, TOP_K = 200, 24
 SPARSE_FAMILIES = ["deepseek_v32", "glm_moe_dsa", "glm5_next"]
 FAMILIES = ["deepseek_v3", *SPARSE_FAMILIES]
+# These share most of their code with the families above, so fewer tests run them. Some need a newer release.
+OTHER_FAMILIES = [
+    "axk1",
+    "bailing_hybrid",
+    "deepseek_v2",
+    "glm4_moe_lite",
+    "hy_v4",
+    "hy_v4_vl",
+    "kimi_k25",
+    "kimi_linear",
+    "longcat_flash",
+    "mistral_large4",
+    "sarvam_mla",
+    "youtu",
+]
 # What this release calls the cache, in arguments and in results.
 CACHE = "cache" if "cache" in inspect.signature(transformers.DeepseekV3Model.forward).parameters else "past_key_values"
 
@@ -38,7 +53,38 @@ INDEXER = {"index_topk": TOP_K, "index_n_heads": 8, "index_head_dim": 128}
 YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 YARN["original_max_position_embeddings"] = 4096
 ROTARY = {"qk_rope_head_dim": 64, "first_k_dense_replace": 9}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
+HY = {**INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "mlp_layer_types": ["dense"] * 3}
 SETTINGS = {
+    "axk1": {**ROTARY, "rope_parameters": YARN},
+    "bailing_hybrid": {**HYBRID, "head_dim": 16, "rope_parameters": YARN},
+    "deepseek_v2": {**ROTARY, "rope_parameters": YARN | {"mscale_all_dim": 0.707}},
+    "glm4_moe_lite": {"mlp_layer_types": ["dense"] * 2},
+    "hy_v4": {**HY, "hc_mult": 2, "rope_parameters": YARN},
+    "hy_v4_vl": {**HY, "hc_mult": 2, "rope_parameters": {"rope_theta": 10000.0, "mrope_section": [12, 10, 10]}},
+    "kimi_k25": ROTARY,
+    "kimi_linear": {**HYBRID, "q_lora_rank": None, "linear_num_heads": 2, "linear_head_dim": 16},
+    # Every layer has experts, so all are chosen. Queries are scaled by (hidden_size / q_lora_rank) ** 0.5.
+    "longcat_flash": {
+        "num_layers": 1,
+        "q_lora_rank": 24,
+        "ffn_hidden_size": 64,
+        "expert_ffn_hidden_size": 16,
+        "n_routed_experts": 1,
+        "zero_expert_num": 1,
+        "moe_topk": 2,
+        "routed_scaling_factor": 1.0,
+    },
+    # Layers with and without rotation store latents. One reuses them with an indexer of its own, and one without.
+    "mistral_large4": {
+        **ROTARY,
+        **INDEXER,
+        "num_hidden_layers": 4,
+        "no_rope_layers": [1, 0, 1, 0],
+        "kv_source_layers": [0, 1, 0, 1],
+        "indexer_types": ["full", "full", "full", "shared"],
+    },
+    "sarvam_mla": ROTARY,
     "deepseek_v3": {**ROTARY, "rope_parameters": YARN},
     "deepseek_v32": {**ROTARY, **INDEXER, "rope_parameters": YARN},
     "glm_moe_dsa": {**ROTARY, **INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
@@ -64,22 +110,40 @@ VISION = {
     "projection_intermediate_size": 32,
     "patch_size": 2,
 }
+SMALL_VISION = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+WITH_VISION = {
+    "hy_v4_vl": {
+        "vision_config": SMALL_VISION | {"out_hidden_size": 64, "patch_size": 2, "max_image_size": 16},
+        "image_token_id": VOCABULARY - 1,
+    },
+    "kimi_k25": {"vision_config": SMALL_VISION, "projection_hidden_size": 32, "tie_word_embeddings": False},
+    "mistral_large4": {"vision_config": SMALL_VISION},
+}
 # glm5_next without linear attention, whose state cannot be cropped.
 ONLY_POOLED_LAYERS = {"layer_types": ["full_attention"] * 3}
 
 
 def tiny_model(family, device="cpu", **changes):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"Transformers {transformers.__version__} has no {family}")
     settings = copy.deepcopy(COMMON | SETTINGS[family] | changes)  # Configurations write to what they are given.
     torch.manual_seed(0)
     if family == "glm5_next":
         special = {"image_token_id": VOCABULARY - 1, "image_start_token_id": VOCABULARY - 2}
         config = transformers.Glm5NextConfig(text_config=settings, vision_config=VISION, **special)
         model = transformers.Glm5NextForConditionalGeneration(config)
+    elif family in WITH_VISION:
+        config = transformers.AutoConfig.for_model(family, text_config=settings, **copy.deepcopy(WITH_VISION[family]))
+        model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     # With the default initialisation attention is nearly uniform and adds little, which would hide its faults.
     for name, parameter in model.named_parameters():
-        if name.endswith(("embed_tokens.weight", "compress_ape", ".bias")):
+        if name.endswith(("softmax_scaling.bias", "sinks")):
+            torch.nn.init.uniform_(parameter, *((1, 4) if name.endswith("sinks") else (0.3, 0.9)))
+        elif name.endswith(("softmax_scaling.scale", "rotary_emb.alpha")):
+            torch.nn.init.uniform_(parameter, -0.2, 0.2)
+        elif name.endswith(("embed_tokens.weight", "compress_ape", ".bias")):
             torch.nn.init.normal_(parameter)
         elif parameter.ndim == 2:
             torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)

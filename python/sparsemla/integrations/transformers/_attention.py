@@ -1,6 +1,6 @@
 """What replaces the `forward` of an attention module."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 import sparsemla
 from sparsemla import Keys, PagedCache, Selection
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PagedLayer, cache_in, paged_layer
-from sparsemla.integrations.transformers._families import Family, Module
+from sparsemla.integrations.transformers._families import Family, Module, keeps_cache
 from sparsemla.integrations.transformers._mask import FOREIGN_MASK, UnbuiltMask
 from sparsemla.integrations.transformers._patches import check_methods, has_hooks
 from sparsemla.integrations.transformers._release import CACHES_EXPANDED_KEYS
@@ -22,6 +22,22 @@ FOREIGN_SELECTION = (
     "a hook or a replaced forward on the indexer of layer {} expects Transformers' arguments or indices, "
     "but sparsemla's indexer has its own"
 )
+
+
+class Projections(NamedTuple):
+    """A layer's input after its projections and norms, each `[requests, new, width]`.
+
+    Attributes:
+        q_resid: What the indexer makes its queries from.
+        q: The heads' queries, before absorption.
+        latents: What `kv_b_proj` would expand.
+        rope: The key channels that all heads share. There may be none.
+    """
+
+    q_resid: Tensor
+    q: Tensor
+    latents: Tensor
+    rope: Tensor
 
 
 class LatentAttention:
@@ -38,7 +54,7 @@ class LatentAttention:
     def __call__(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor] | None = None,
+        position_embeddings: tuple[Tensor, Tensor] | Tensor | None = None,
         attention_mask: Tensor | None = None,
         *,
         prev_topk_indices: Selection | None = None,
@@ -51,51 +67,71 @@ class LatentAttention:
         _check_module(module, attention_mask, kwargs)
         _check_input(hidden_states, sparsemla_step)
         step = sparsemla_step.on(hidden_states.device)
-        if module.q_lora_rank is None:
-            q_resid, q = hidden_states, module.q_proj(hidden_states)
-        else:
-            q_resid = module.q_a_layernorm(module.q_a_proj(hidden_states))
-            q = module.q_b_proj(q_resid)
-        latents, rope = module.kv_a_proj_with_mqa(hidden_states).tensor_split([LATENT_WIDTH], dim=-1)
-        latents = module.kv_a_layernorm(latents)
-        up, up_sources = up_projection(module, latents)
-        rotation = None if position_embeddings is None else rotations(position_embeddings)
+        projected = self._project(hidden_states, position_embeddings, kwargs)
+        up, up_sources = up_projection(module, projected.latents)
+        rotation = None if position_embeddings is None else rotations(position_embeddings).to(hidden_states.device)
+        own_rotation = rotation if self.family.rope else None
+        sinks = module.sinks if self.family.has_sinks else None
 
-        layer = paged_layer(cache_in(kwargs), module.layer_idx, step.cache_format)
-        if CACHES_EXPANDED_KEYS and self.family.indexer and cache_in(kwargs) is not None:
-            _check_same_projection(up, layer, len(latents))
-        layer.advance(step)
+        layer = self._advance(cache_in(kwargs), up, step)
         if len(step.queries) == 0:  # A chunk of a prompt can be all padding.
-            selection, rows = None, q.new_zeros(0, up.matrices.shape[1] * module.v_head_dim)
+            selection, rows = None, projected.q.new_zeros(0, up.matrices.shape[1] * module.v_head_dim)
         else:
-            cache = self._store(latents, rope, rotation, step, layer)
-            selection = self._select(hidden_states, q_resid, rotation, step, layer, prev_topk_indices)
-            rows = self._attend(q, rotation, up, cache, selection, step)
+            cache = self._store(projected, own_rotation, step, layer, kwargs)
+            inputs = hidden_states, projected.q_resid, rotation, kwargs.get("position_ids"), step, layer
+            selection = self._select(inputs, prev_topk_indices)
+            rows = self._attend(projected.q, own_rotation, sinks, up, cache, selection, step)
         values = step.queries.unpack(rows)
         if torch.is_grad_enabled():
-            values = _WithoutGradient.apply(values, q, latents, rope, rotation, *up_sources)
+            values = _WithoutGradient.apply(values, *projected, rotation, sinks, *up_sources)
+        if self.family.gate:
+            gates = getattr(module, self.family.gate)(hidden_states).sigmoid()
+            values = (values.unflatten(2, (gates.shape[2], -1)) * gates[..., None]).flatten(2)
         output = module.o_proj(values)
         return (output, None, selection) if self.family.shares_indices else (output, None)
 
+    def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
+        module = self.module
+        if module.q_lora_rank is None:
+            q_resid, q = hidden, module.q_proj(hidden)
+        else:
+            q_resid = module.q_a_layernorm(module.q_a_proj(hidden))
+            q = module.q_b_proj(q_resid)
+        return Projections(q_resid, q, *self._compress(hidden))
+
+    def _compress(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        latents, rope = self.module.kv_a_proj_with_mqa(hidden).tensor_split([LATENT_WIDTH], dim=-1)
+        return self.module.kv_a_layernorm(latents), rope
+
+    def _advance(self, cache: Any, up: UpProjection, step: Step) -> PagedLayer:
+        """Return this layer's part of the cache, with the step's tokens counted."""
+        if not keeps_cache(self.module):
+            return PagedLayer(step.cache_format)
+        layer = paged_layer(cache, self.module.layer_idx, step)
+        if CACHES_EXPANDED_KEYS and self.family.indexer and cache is not None:
+            _check_same_projection(up, layer, len(step.mask))
+        layer.advance(step)
+        return layer
+
     def _store(
-        self, latents: Tensor, rope: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer
+        self, projected: Projections, rotation: Tensor | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
     ) -> PagedCache:
         tokens = step.tokens
-        rows = tokens.pack(latents)
+        rows, rope = tokens.pack(projected.latents), tokens.pack(projected.rope)
         if rotation is not None:
-            rows = torch.cat([rows, self._rotate(tokens.pack(rope)[:, None], tokens.pack(rotation))[:, 0]], dim=-1)
+            rope = self._rotate(rope[:, None], tokens.pack(rotation))[:, 0]
+        if rope.shape[1] > 0:
+            rows = torch.cat([rows, rope], dim=-1)
         cache = layer.latents(rows.shape[1])
         return sparsemla.append(cache, rows, tokens.batch) if len(tokens) > 0 else cache
 
-    def _select(
-        self, hidden: Tensor, q_resid: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer, earlier: Any
-    ) -> Selection | None:
+    def _select(self, inputs: tuple[Any, ...], earlier: Any) -> Selection | None:
         if self.family.indexer is None:
             return None
         indexer, index, selection = self.module.indexer, self.module.layer_idx, earlier
         if indexer is not None:
             try:
-                selection = indexer(hidden, q_resid, rotation, step, layer)
+                selection = indexer(*inputs)
             except (TypeError, AttributeError, LookupError) as error:
                 if has_hooks(indexer) or indexer.forward is not getattr(indexer, "_sparsemla", None):
                     raise ValueError(f"{FOREIGN_SELECTION.format(index)}: {error}") from error
@@ -110,6 +146,7 @@ class LatentAttention:
         self,
         q: Tensor,
         rotation: Tensor | None,
+        sinks: Tensor | None,
         up: UpProjection,
         cache: PagedCache,
         selection: Selection | None,
@@ -123,17 +160,26 @@ class LatentAttention:
             content, rope = heads[chunk.rows].tensor_split([up.key_width], dim=-1)
             absorbed: Any = up.absorb(content, chunk.requests).bfloat16()
             if rotation is not None:
-                absorbed = absorbed, self._rotate(rope, rotation[chunk.rows]).bfloat16()
+                rope = self._rotate(rope, rotation[chunk.rows])
+            if rope.shape[2] > 0:
+                absorbed = absorbed, rope.bfloat16()
             if selection is None:
                 keys = Keys(cache, lengths=chunk.visible)
             else:
                 keys = Keys(cache, selection.indices[chunk.rows], selection.lengths[chunk.rows])
             latents, lse = sparsemla.attention(absorbed, keys, chunk.batch, scale=self.module.scaling)
-            outputs.append(up.expand(latents, lse, chunk.requests, q.dtype).flatten(1))
+            values = up.expand(latents, lse, chunk.requests, q.dtype)
+            if sinks is not None:
+                # Not attention's own `sinks`: a bias of kv_b_proj shifts the logits, and shrinks with the values.
+                lse = lse + self.module.scaling * up.key_bias_products(content, chunk.requests)
+                values = (values * (lse - sinks.detach()).sigmoid()[:, :, None]).to(q.dtype)
+            outputs.append(values.flatten(1))
         return join(outputs)
 
     def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        return rotate(x, rotation, interleaved=self.family.indexer is not None or self.module.config.rope_interleave)
+        rope = self.family.rope
+        interleaved = self.module.config.rope_interleave if rope == "configured" else rope == "interleaved"
+        return rotate(x, rotation, interleaved=interleaved)
 
 
 class _WithoutGradient(torch.autograd.Function):
@@ -145,7 +191,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError("sparsemla's attention has no backward pass: train a model that was not passed to enable()")
+        raise RuntimeError("sparsemla's attention has no backward pass: call disable(model) before training")
 
 
 def _check_module(module: Module, mask: Tensor | None, options: dict[str, Any]) -> None:

@@ -11,9 +11,8 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 from sparsemla import PagedCache
 from sparsemla._formats import Layout, find_layout, layouts_of
 from sparsemla.integrations.transformers._patches import is_original
-from sparsemla.integrations.transformers._step import Step
+from sparsemla.integrations.transformers._step import PAGE_SIZE, Step
 
-PAGE_SIZE = 64
 # Pooling reads recent keys from a ring, whose length bounds how far a cache with pools can be cropped.
 MAX_POOLED_CROP = 1024
 LATENT_WIDTH = find_layout("bf16").value_width
@@ -156,6 +155,21 @@ class PagedLayer(CacheLayerMixin):
     lazy_initialization = update
 
 
+class PackedLayer(PagedLayer):
+    """Holds packed sequences for the length of one call."""
+
+    def __init__(self, cache_format: str, page_table: Tensor) -> None:
+        super().__init__(cache_format)
+        self.page_table = page_table
+
+    def _pages(self, name: str, layout: Layout, entries: int) -> PagedCache:
+        # Only the last page of a sequence can be partly filled.
+        shape = (self.mask.numel() // PAGE_SIZE + len(self.page_table), PAGE_SIZE, layout.row_length)
+        return PagedCache(
+            self.mask.new_zeros(shape, dtype=getattr(torch, layout.dtype)), layout.format, self.page_table
+        )
+
+
 def cache_in(kwargs: dict[str, Any]) -> Any:
     """Return the cache among a call's arguments. Later releases of Transformers renamed it."""
     return kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
@@ -179,14 +193,16 @@ def cached_mask(cache: Any, layer_indices: list[int], cache_format: str) -> Tens
     return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
 
 
-def paged_layer(cache: DynamicCache | None, index: int, cache_format: str) -> PagedLayer:
+def paged_layer(cache: DynamicCache | None, index: int, step: Step) -> PagedLayer:
     """Return the cache's layer, putting a `PagedLayer` in place of an empty one. Without a cache it is a temporary."""
+    if step.packed_pages is not None:
+        return PackedLayer(step.cache_format, step.packed_pages)
     if cache is None:
-        return PagedLayer(cache_format)
+        return PagedLayer(step.cache_format)
     cache.layers.extend((cache.layer_class_to_replicate or DynamicLayer)() for _ in range(len(cache.layers), index + 1))
     if not isinstance(cache.layers[index], PagedLayer):
         _check_replaceable(cache.layers[index])
-        cache.layers[index] = PagedLayer(cache_format)
+        cache.layers[index] = PagedLayer(step.cache_format)
     return cache.layers[index]
 
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers.masking_utils import create_recurrent_attention_mask
 
 from sparsemla.integrations.transformers._cache import cache_in, cached_mask
-from sparsemla.integrations.transformers._families import Family, Module, latent_attentions
+from sparsemla.integrations.transformers._families import Family, Module, keeps_cache, latent_attentions
 from sparsemla.integrations.transformers._mask import UnbuiltMask, full_mask
+from sparsemla.integrations.transformers._packing import sequence_starts
 from sparsemla.integrations.transformers._patches import check_functions
 from sparsemla.integrations.transformers._release import INDEXERS_DROP_PADDING
 from sparsemla.integrations.transformers._step import Step
@@ -28,7 +29,7 @@ class DecoderForward:
         self.__wrapped__ = forward  # Under this name, `inspect.signature` follows it.
         self.cache_format = "bf16"
         self.argument_names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        self.layer_indices = [attention.layer_idx for attention in latent_attentions(decoder)]
+        self.layer_indices = [module.layer_idx for module in latent_attentions(decoder) if keeps_cache(module)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.argument_names, args, strict=False))
@@ -47,11 +48,15 @@ class DecoderForward:
         if indexer == "pooled" and not INDEXERS_DROP_PADDING and kwargs.get("attention_mask") is not None:
             _check_pools(mask, config.index_kpool, is_padded_step=has_padding and new == 1)
 
-        padding_attends = indexer is None or not (indexer == "pooled" or INDEXERS_DROP_PADDING)
-        step = Step.from_mask(mask, new, self.cache_format, has_padding=has_padding, padding_attends=padding_attends)
+        starts = sequence_starts(self.family, config, kwargs, tokens)
+        if starts is None:
+            attends = indexer is None or not (indexer == "pooled" or INDEXERS_DROP_PADDING)
+            step = Step.from_mask(mask, new, self.cache_format, has_padding=has_padding, padding_attends=attends)
+        else:
+            step = Step.from_starts(starts, self.cache_format)
         unbuilt = mask[:, None, None].clone().as_subclass(UnbuiltMask)
-        masks: Any = unbuilt if indexer is None else dict.fromkeys(config.layer_types, unbuilt)
-        if indexer == "pooled":
+        masks: Any = dict.fromkeys(config.layer_types, unbuilt) if indexer or self.family.is_hybrid else unbuilt
+        if self.family.is_hybrid:
             masks["linear_attention"] = create_recurrent_attention_mask(config, tokens, mask if has_padding else None)
         return kwargs | {"attention_mask": masks, "sparsemla_step": step}
 
@@ -62,22 +67,11 @@ def _check_options(config: Any, kwargs: dict[str, Any]) -> None:
     if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
         raise ValueError("sparsemla's attention in this model is causal, but is_causal is False")
     implementation = config._attn_implementation or "eager"
-    is_flash = "flash" in implementation
-    if not is_flash and implementation not in ("eager", "sdpa", "flex_attention"):
-        raise ValueError(f"sparsemla would never call the model's attn_implementation, {implementation!r}: use 'sdpa'")
-    if kwargs.get("cu_seq_lens_q") is not None or _positions_jump(kwargs, is_flash=is_flash):
+    if "flash" not in implementation and implementation not in ("eager", "sdpa", "flex_attention"):
         raise ValueError(
-            "sparsemla takes one sequence in each row of a batch, but cu_seq_lens_q or position_ids mark several: "
-            "pad the sequences and pass an attention_mask"
+            f"attn_implementation {implementation!r} is not supported, as sparsemla would never call it; "
+            "these are: 'sdpa', 'eager', 'flex_attention' and FlashAttention's"
         )
-
-
-def _positions_jump(kwargs: dict[str, Any], *, is_flash: bool) -> bool:
-    """Without a mask, Transformers can take a jump for a new sequence. FlashAttention drops a mask of ones."""
-    positions, mask = kwargs.get("position_ids"), kwargs.get("attention_mask")
-    if positions is None or positions.shape[-1] == 1 or (mask is not None and not (is_flash and mask.all())):
-        return False
-    return bool((positions.diff() != 1).any())
 
 
 def _check_pools(mask: Tensor, kpool: int, *, is_padded_step: bool) -> None:

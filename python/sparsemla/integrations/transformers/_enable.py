@@ -1,5 +1,7 @@
-"""Checks a model and replaces its attention."""
+"""Checks a model and replaces its attention, or puts the original back."""
 
+from collections.abc import Iterable
+from types import MethodType
 from typing import Any, Literal, TypeVar
 
 from torch import nn
@@ -8,6 +10,7 @@ from sparsemla.integrations.transformers._attention import LatentAttention
 from sparsemla.integrations.transformers._cache import INDEX_LAYOUTS, LATENT_LAYOUTS, LATENT_WIDTH
 from sparsemla.integrations.transformers._decoder import DecoderForward
 from sparsemla.integrations.transformers._families import (
+    ALIASES,
     FAMILIES,
     Family,
     Module,
@@ -18,6 +21,7 @@ from sparsemla.integrations.transformers._families import (
 from sparsemla.integrations.transformers._indexer import Indexer
 from sparsemla.integrations.transformers._patches import check_forward, forward_name
 from sparsemla.integrations.transformers._release import check_release
+from sparsemla.integrations.transformers._variants import ATTENTIONS, INDEXERS
 
 MAX_HEADS = 128
 
@@ -30,27 +34,56 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
     No weight is changed or copied. Calling it again changes the format of the caches made afterwards.
 
     Args:
-        model: A deepseek_v3, deepseek_v32, glm_moe_dsa, glm5_next or youtu model, or a module that holds one.
+        model: A model with latent attention, such as DeepSeek-V3.2, or a module that holds one. An error lists the
+            supported model types.
         cache_format: How cached latents are stored. Index keys are always FP8.
     """
     check_release()
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"enable: model must be a torch.nn.Module, but is a {type(model).__name__}")
-    if cache_format not in ("bf16", "fp8"):
-        raise ValueError(f"enable: cache_format must be 'bf16' or 'fp8', but is {cache_format!r}")
-    decoders = [(module, family) for module in model.modules() if (family := family_of(module))]
-    if not decoders:
-        raise ValueError(
-            f"enable: {type(model).__module__}.{type(model).__name__} holds none of Transformers' own "
-            f"{', '.join(family.name for family in FAMILIES)} models (those of trust_remote_code do not count)"
-        )
+    decoders = _decoders("enable", model)
+    _check_choice("cache_format", cache_format, list(LATENT_LAYOUTS))
     for decoder, family in decoders:
         _check_sizes(decoder.config, family)
-        for module, _ in _replacements(decoder):
+        for module, _ in _replacements(decoder, family):
             check_forward(module)
     for decoder, family in decoders:
         _install(decoder, family, cache_format)
     return model
+
+
+def disable(model: Model) -> Model:
+    """Undo `enable`, in place. Returns the model. Caches that were filled while it was enabled cannot be continued."""
+    decoders = [decoder for decoder, _ in _decoders("disable", model)]
+    modules = [module for decoder in decoders for module in decoder.modules() if "_sparsemla" in vars(module)]
+    for module in modules:
+        if getattr(module, forward_name(module)) is not module._sparsemla:
+            raise ValueError(
+                f"disable: {type(module).__name__}.forward was replaced after enable(), and the replacement would "
+                "be lost or go on calling sparsemla: remove it first"
+            )
+    for module in modules:
+        _restore_forward(module)
+    return model
+
+
+def _decoders(caller: str, model: nn.Module) -> list[tuple[Module, Family]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, but is a {type(model).__name__}")
+    decoders = [(module, family) for module in model.modules() if (family := family_of(module))]
+    if not decoders:
+        model_type = getattr(getattr(model, "config", None), "model_type", None)
+        found = f"{type(model).__module__}.{type(model).__name__}" + f" ({model_type})" * bool(model_type)
+        names = sorted([*(family.name for family in FAMILIES), *ALIASES])
+        raise _unsupported(f"{caller}: {found}", names, ", as Transformers' own classes (not trust_remote_code)")
+    return decoders
+
+
+def _unsupported(found: str, supported: Iterable[str], condition: str = "") -> ValueError:
+    return ValueError(f"{found} is not supported; these are: {', '.join(supported)}{condition}")
+
+
+def _check_choice(name: str, value: object, allowed: list[Any]) -> None:
+    if value not in allowed:
+        raise _unsupported(f"enable: {name}={value!r}", map(repr, allowed))
 
 
 def _check_sizes(config: Any, family: Family) -> None:
@@ -61,25 +94,23 @@ def _check_sizes(config: Any, family: Family) -> None:
         choices["index_head_dim"] = sorted(INDEX_LAYOUTS)
         head_counts.append("index_n_heads")
     for name, allowed in choices.items():
-        if getattr(config, name) not in allowed:
-            expected = " or ".join(map(str, allowed))
-            raise ValueError(f"enable: the model's {name} is {getattr(config, name)}, but must be {expected}")
+        _check_choice(name, getattr(config, name), allowed)
     for name in head_counts:
         if getattr(config, name) > MAX_HEADS:
-            raise ValueError(f"enable: the model's {name} is {getattr(config, name)}, but the limit is {MAX_HEADS}")
+            raise _unsupported(f"enable: {name}={getattr(config, name)}", [f"1 to {MAX_HEADS}"])
 
 
-def _replacements(decoder: Module) -> list[tuple[Module, type]]:
+def _replacements(decoder: Module, family: Family) -> list[tuple[Module, type]]:
     """Return the modules that are not yet enabled, each with the class of its new `forward`."""
     kinds: list[tuple[list[Module], type]] = [
-        (latent_attentions(decoder), LatentAttention),
-        (indexers(decoder), Indexer),
+        (latent_attentions(decoder), ATTENTIONS.get(family.name, LatentAttention)),
+        (indexers(decoder), INDEXERS.get(family.name, Indexer)),
     ]
     return [(module, kind) for modules, kind in kinds for module in modules if "_sparsemla" not in vars(module)]
 
 
 def _install(decoder: Module, family: Family, cache_format: str) -> None:
-    for module, kind in _replacements(decoder):
+    for module, kind in _replacements(decoder, family):
         _replace_forward(module, kind(module, family))
     if "_sparsemla" not in vars(decoder):
         _replace_forward(decoder, DecoderForward(decoder, family, getattr(decoder, forward_name(decoder))))
@@ -89,3 +120,13 @@ def _install(decoder: Module, family: Family, cache_format: str) -> None:
 def _replace_forward(module: Module, forward: object) -> None:
     module._sparsemla = forward  # Found again even after the user has wrapped it.
     setattr(module, forward_name(module), forward)
+
+
+def _restore_forward(module: Module) -> None:
+    name, own = forward_name(module), MethodType(type(module).forward, module)
+    forward = getattr(module._sparsemla, "__wrapped__", own)
+    del module._sparsemla
+    if name == "forward" and forward == own:
+        del module.forward
+    else:
+        setattr(module, name, forward)

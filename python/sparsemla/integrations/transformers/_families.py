@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from sparsemla.integrations.transformers._release import HY_V4_ROTATES_HALVES
+
 # A module of Transformers. To a type checker, every attribute of an nn.Module is a tensor or a module.
 Module: TypeAlias = Any
+Pairing: TypeAlias = Literal["halves", "interleaved"]
 
 
 @dataclass(frozen=True)
@@ -14,27 +17,48 @@ class Family:
     Attributes:
         name: The package under `transformers.models`.
         decoder: The class that holds the layers.
-        indexer: Which channels the indexer's rotary embedding pairs, or "pooled" for one with pools and no rotation.
+        rope: Which channels attention's rotary embedding pairs, "configured" if `rope_interleave` says, or None.
+        indexer: The same for the indexer, or "pooled" for one with pools and no rotation.
         shares_indices: Whether attention hands its selection to the next layer.
+        gate: The projection whose sigmoid multiplies attention's result, for each head or each channel.
+        has_sinks: Whether each head's softmax has a learned logit without a value.
+        is_hybrid: Whether other layers have linear attention.
     """
 
     name: str
     decoder: str
-    indexer: Literal["halves", "interleaved", "pooled"] | None = None
+    rope: Pairing | Literal["configured"] | None = "interleaved"
+    indexer: Pairing | Literal["pooled"] | None = None
     shares_indices: bool = False
+    gate: str | None = None
+    has_sinks: bool = False
+    is_hybrid: bool = False
 
     @property
     def module(self) -> str:
         return f"transformers.models.{self.name}.modeling_{self.name}"
 
 
+_HY: Pairing = "halves" if HY_V4_ROTATES_HALVES else "interleaved"
 FAMILIES = (
-    Family("deepseek_v3", "DeepseekV3Model"),
-    Family("deepseek_v32", "DeepseekV32Model", "halves"),
-    Family("glm_moe_dsa", "GlmMoeDsaModel", "interleaved", shares_indices=True),
-    Family("glm5_next", "Glm5NextTextModel", "pooled", shares_indices=True),
-    Family("youtu", "YoutuModel"),
+    Family("axk1", "AXK1Model", rope="configured"),
+    Family("bailing_hybrid", "BailingHybridModel", gate="g_proj", is_hybrid=True),
+    Family("deepseek_v2", "DeepseekV2Model"),
+    Family("deepseek_v3", "DeepseekV3Model", rope="configured"),
+    Family("deepseek_v32", "DeepseekV32Model", indexer="halves"),
+    Family("glm4_moe_lite", "Glm4MoeLiteModel", rope="configured"),
+    Family("glm5_next", "Glm5NextTextModel", rope=None, indexer="pooled", shares_indices=True, is_hybrid=True),
+    Family("glm_moe_dsa", "GlmMoeDsaModel", indexer="interleaved", shares_indices=True),
+    Family("hy_v4", "HYV4Model", rope=_HY, indexer=_HY, shares_indices=True, gate="gate_proj", has_sinks=True),
+    Family("hy_v4_vl", "HYV4VLTextModel", rope=_HY, indexer=_HY, shares_indices=True, gate="gate_proj", has_sinks=True),
+    Family("kimi_linear", "KimiLinearModel", rope=None, is_hybrid=True),
+    Family("longcat_flash", "LongcatFlashModel"),
+    # Its attention rotates while it projects, because a scale comes after.
+    Family("mistral_large4", "MistralLarge4TextModel", rope=None, indexer="interleaved", shares_indices=True),
+    Family("youtu", "YoutuModel", rope="configured"),
 )
+# Model types that are built on the decoder of deepseek_v3.
+ALIASES = ("kimi_k25", "sarvam_mla")
 
 # With the module's name, because remote code uses the same class names for other code.
 _BY_CLASS = {(f.module, f.decoder): f for f in FAMILIES}
@@ -49,6 +73,11 @@ def family_of(module: Module) -> Family | None:
 def latent_attentions(decoder: Module) -> list[Module]:
     """Return a decoder's attention modules, without those of linear attention."""
     return _parents_of("kv_b_proj", decoder)
+
+
+def keeps_cache(attention: Module) -> bool:
+    """Whether a layer stores anything. In Mistral Large 4, one may reuse both the latents and the selection."""
+    return not getattr(attention, "is_kv_shared_layer", False) or attention.indexer is not None
 
 
 def indexers(decoder: Module) -> list[Module]:

@@ -22,7 +22,13 @@ class Indexer:
 
     @torch.no_grad()
     def __call__(
-        self, hidden_states: Tensor, q_resid: Tensor, rotation: Tensor | None, step: Step, layer: PagedLayer
+        self,
+        hidden_states: Tensor,
+        q_resid: Tensor,
+        rotation: Tensor | None,
+        position_ids: Tensor | None,
+        step: Step,
+        layer: PagedLayer,
     ) -> Selection:
         module, queries = self.module, step.queries
         check_methods(module)
@@ -31,7 +37,7 @@ class Indexer:
         cache = layer.index_keys(module.head_dim, kpool)
         self._store(hidden_states, rotation, step.tokens, layer, cache)
 
-        all_q = queries.pack(module.wq_b(q_resid)).unflatten(1, (-1, module.head_dim))
+        all_q = queries.pack(self._queries(q_resid, position_ids))
         rotation = None if rotation is None else queries.pack(rotation)
         # Transformers may keep this projection in float32.
         weights = queries.pack(module.weights_proj(hidden_states.to(module.weights_proj.weight.dtype))).float()
@@ -47,11 +53,17 @@ class Indexer:
             )
         return Selection(join([part.indices for part in parts]), join([part.lengths for part in parts]))
 
+    def _queries(self, q_resid: Tensor, position_ids: Tensor | None) -> Tensor:
+        return self.module.wq_b(q_resid).unflatten(2, (-1, self.module.head_dim))
+
+    def _keys(self, hidden: Tensor) -> Tensor:
+        return self.module.k_norm(self.module.wk(hidden))
+
     def _store(
         self, hidden: Tensor, rotation: Tensor | None, tokens: Rows, layer: PagedLayer, cache: PagedCache
     ) -> None:
         module = self.module
-        keys = tokens.pack(module.k_norm(module.wk(hidden)))
+        keys = tokens.pack(self._keys(hidden))
         if len(tokens) == 0:
             return
         if rotation is not None:

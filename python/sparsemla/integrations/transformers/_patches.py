@@ -17,7 +17,15 @@ METHODS = (
     "get_pooled_states",
     "append_visible_tail",
 )
-FUNCTIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "eager_attention_forward")
+FUNCTIONS = (
+    "apply_rotary_emb",
+    "apply_rotary_pos_emb",
+    "apply_rotary_pos_emb_interleave",
+    "eager_attention_forward",
+    "prepare_indexer_keys",
+    "select_indexer_tokens",
+    "build_attention_mask_from_topk",
+)
 LIBRARIES = ("transformers", "torch")
 
 

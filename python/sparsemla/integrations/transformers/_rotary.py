@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 
-def rotations(position_embeddings: tuple[Tensor, Tensor]) -> Tensor:
-    """Return complex `[requests or 1, new, 1, pairs]`. Transformers gives each cosine and sine twice."""
+def rotations(position_embeddings: tuple[Tensor, Tensor] | Tensor) -> Tensor:
+    """Return complex `[requests or 1, new, 1, pairs]`. Most models give each cosine and sine twice."""
+    if isinstance(position_embeddings, Tensor):  # DeepSeek-V2's are complex already.
+        return position_embeddings[:, :, None]
     cos, sin = (part.chunk(2, dim=-1)[0].float() for part in position_embeddings)
     return torch.complex(cos, sin)[:, :, None]
 

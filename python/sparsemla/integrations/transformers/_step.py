@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsemla import Batch
 
+PAGE_SIZE = 64
 # Absorbed queries and their results take 272 KiB a token with 128 heads, so long prompts go in pieces.
 CHUNK_ROWS = 2048
 
@@ -76,6 +77,7 @@ class Step:
         tokens: The rows that are stored, which are all but padding.
         queries: The rows that attend. In some models, padding does so to the tokens before it.
         chunks: The queries, in pieces.
+        packed_pages: If rows hold packed sequences, the page table of those. Each is then a request of the batches.
     """
 
     mask: Tensor
@@ -83,6 +85,7 @@ class Step:
     tokens: Rows
     queries: Rows
     chunks: list[Chunk]
+    packed_pages: Tensor | None = None
 
     @classmethod
     def from_mask(cls, mask: Tensor, new: int, cache_format: str, *, has_padding: bool, padding_attends: bool) -> Step:
@@ -95,14 +98,14 @@ class Step:
             with_padding = Rows.where(counts > 0, cache_lengths, is_all=False)
             if len(with_padding) > len(tokens):
                 queries, visible = with_padding, with_padding.pack(counts)
+        return cls(mask, cache_format, tokens, queries, _chunks(queries, visible))
 
-        requests = queries.pack(torch.arange(len(mask), device=mask.device)[:, None])
-        pieces = [slice(start, min(start + CHUNK_ROWS, len(queries))) for start in range(0, len(queries), CHUNK_ROWS)]
-        chunks = []
-        for rows in pieces:
-            batch = _part_of(queries.batch, rows) if len(pieces) > 1 else queries.batch
-            chunks.append(Chunk(rows, batch, requests[rows], None if visible is None else visible[rows]))
-        return cls(mask, cache_format, tokens, queries, chunks)
+    @classmethod
+    def from_starts(cls, starts: Tensor, cache_format: str) -> Step:
+        """Describe packed sequences, without a cache or padding. `starts` is true at the first token of each."""
+        offsets = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+        rows = Rows((len(starts), starts.shape[1]), None, Batch(offsets, torch.zeros_like(offsets[1:])))
+        return cls(torch.ones_like(starts), cache_format, rows, rows, _chunks(rows, None), _pages_of(offsets.diff()))
 
     def on(self, device: torch.device) -> Step:
         """Return the step for a layer on `device`."""
@@ -112,6 +115,23 @@ class Step:
 def join(pieces: list[Tensor]) -> Tensor:
     """Concatenate the results of the chunks."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def _pages_of(lengths: Tensor) -> Tensor:
+    """Give each sequence the pages that it fills, so that short ones beside a long one take little memory."""
+    counts = (lengths[:, None] + PAGE_SIZE - 1) // PAGE_SIZE
+    columns = torch.arange(int(counts.max()), device=lengths.device)
+    return torch.where(columns < counts, counts.cumsum(0) - counts + columns, -1).int()
+
+
+def _chunks(queries: Rows, visible: Tensor | None) -> list[Chunk]:
+    requests = queries.pack(torch.arange(queries.shape[0], device=queries.batch.row_offsets.device)[:, None])
+    pieces = [slice(start, min(start + CHUNK_ROWS, len(queries))) for start in range(0, len(queries), CHUNK_ROWS)]
+    chunks = []
+    for rows in pieces:
+        batch = _part_of(queries.batch, rows) if len(pieces) > 1 else queries.batch
+        chunks.append(Chunk(rows, batch, requests[rows], None if visible is None else visible[rows]))
+    return chunks
 
 
 def _moved(value: Any, device: torch.device) -> Any:

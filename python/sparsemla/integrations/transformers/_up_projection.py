@@ -47,6 +47,12 @@ class UpProjection:
             values = values + biases * ~lse.isneginf()[:, :, None]  # A row that sees no key has no value.
         return values.to(dtype)
 
+    def key_bias_products(self, q: Tensor, requests: Tensor) -> Tensor | float:
+        """Return `[rows, heads]`: what `absorb` leaves out of a head's products. It matters beside a sink."""
+        if self.biases is None:
+            return 0.0
+        return (q.float() * self.biases[requests if len(self.biases) > 1 else 0, :, : self.key_width]).sum(-1)
+
     def fingerprint(self) -> Tensor:
         """Return `[1 or requests, heads, key width + value width]`, the result for a fixed latent."""
         matrices = self.matrices.to(_compute_type(self.matrices.dtype))

@@ -1,0 +1,88 @@
+"""The attention and indexers of families that differ from DeepSeek's in more than a `Family` can say."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemla import PagedCache
+from sparsemla.integrations.transformers._attention import LatentAttention, Projections
+from sparsemla.integrations.transformers._cache import LATENT_LAYOUTS, LATENT_WIDTH, PagedLayer
+from sparsemla.integrations.transformers._indexer import Indexer
+from sparsemla.integrations.transformers._rotary import rotate
+from sparsemla.integrations.transformers._step import Step
+
+
+class LongcatAttention(LatentAttention):
+    """Scales queries and latents."""
+
+    def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
+        q_resid, q, latents, rope = super()._project(hidden, position_embeddings, kwargs)
+        return Projections(q_resid, q * self.module.mla_scale_q_lora, latents * self.module.mla_scale_kv_lora, rope)
+
+
+class HyIndexer(Indexer):
+    """Normalises keys in the type of the norm's weights, and rotates the last channels instead of the first."""
+
+    def _keys(self, hidden: Tensor) -> Tensor:
+        module = self.module
+        return module.k_norm(module.wk(hidden).to(module.k_norm.weight.dtype)).to(hidden.dtype)
+
+    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        rest, trailing = x.tensor_split([x.shape[-1] - self.module.qk_rope_head_dim], dim=-1)
+        return torch.cat([rest, rotate(trailing, rotation, interleaved=self.is_interleaved)], dim=-1)
+
+
+class MistralAttention(LatentAttention):
+    """Scales rotated queries by their position. Some layers do not rotate, and some read an earlier layer's cache.
+
+    A layer hands on its new latents and rope channels, and then its pages and page table, in the model's
+    `shared_kv_states`. That holds tuples of tensors, which Accelerate moves between devices.
+    """
+
+    def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
+        module, shared = self.module, kwargs["shared_kv_states"]
+        q = module.q_proj(hidden).unflatten(2, (-1, module.qk_head_dim)).transpose(1, 2)
+        latents, rope = shared[self._kind][:2] if module.is_kv_shared_layer else self._compress(hidden)
+        if module.use_rope:
+            content, q_rope = q.tensor_split([module.qk_nope_head_dim], dim=-1)
+            apply = sys.modules[self.family.module].apply_rotary_pos_emb_interleave
+            q_rope, rotated = apply(q_rope, rope[:, None], *position_embeddings)
+            q, rope = torch.cat([content, q_rope], dim=-1), rope if module.is_kv_shared_layer else rotated[:, 0]
+        if module.store_full_length_kv:
+            shared[self._kind] = latents, rope
+        q = module.softmax_scaling(q, kwargs["position_ids"], head_dim_first=True)
+        return Projections(hidden, q.transpose(1, 2).flatten(2), latents, rope)
+
+    def _store(
+        self, projected: Projections, rotation: Tensor | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
+    ) -> PagedCache:
+        shared = kwargs["shared_kv_states"]
+        if self.module.is_kv_shared_layer:
+            data, page_table = shared[self._kind][2:]
+            layout = LATENT_LAYOUTS[step.cache_format][LATENT_WIDTH + self.module.qk_rope_head_dim]
+            return PagedCache(data, layout.format, page_table)
+        cache = super()._store(projected, rotation, step, layer, kwargs)
+        if self.module.store_full_length_kv:
+            shared[self._kind] += (cache.data, cache.page_table)
+        return cache
+
+    @property
+    def _kind(self) -> str:
+        return "rope" if self.module.use_rope else "nope"
+
+
+class MistralIndexer(Indexer):
+    """Makes its queries from the layer's input, and scales them by their position. Some layers do not rotate."""
+
+    def _queries(self, q_resid: Tensor, position_ids: Tensor | None) -> Tensor:
+        q = super()._queries(self.module.q_input_norm(q_resid), position_ids)
+        return self.module.softmax_scaling(q, position_ids, head_dim_first=False)
+
+    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+        return super()._rotate(x, rotation) if self.module.use_rope else x
+
+
+ATTENTIONS: dict[str, type[LatentAttention]] = {"longcat_flash": LongcatAttention, "mistral_large4": MistralAttention}
+INDEXERS: dict[str, type[Indexer]] = {"hy_v4": HyIndexer, "hy_v4_vl": HyIndexer, "mistral_large4": MistralIndexer}
