@@ -1,6 +1,11 @@
 """`sparsemla soak`: short runs, and proof that its checks can fail."""
 
+import contextlib
+import os
+import pty
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +19,7 @@ from .test_run import assert_passed
 
 SMALL = ("soak", "--context", 512, "--heads", 2, "--checks", 12)
 BROKEN = (*SMALL, "--backend", "cpu", "--model", "glm-5.3-flash", "--top-k", 16, "--steps", 60)
+BRIEF = (*SMALL, "--backend", "reference", "--model", "kimi-k2", "--steps", 5)
 
 needs_cpu = pytest.mark.skipif("cpu" not in sparsemla.backends(), reason="built without the cpu back end")
 
@@ -28,6 +34,30 @@ def test_a_short_run(command, usable_backend, model):
     assert_passed(run)
     assert f"{steps:,} steps" in run.out
     assert re.search(r"host memory +ok", run.out)
+
+
+def test_progress_goes_to_the_terminal_and_the_report_to_the_pipe():
+    terminal, its_other_end = pty.openpty()
+    arguments = [sys.executable, "-m", "sparsemla", *map(str, BRIEF)]
+    environment = {name: value for name, value in os.environ.items() if "COLOR" not in name} | {"TERM": "xterm"}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=its_other_end, env=environment) as process:
+        os.close(its_other_end)
+        shown = b""
+        with contextlib.suppress(OSError), open(terminal, "rb", buffering=0) as screen:  # EIO marks its end.
+            while piece := screen.read(4096):
+                shown += piece
+        out = process.stdout.read()
+    assert process.returncode == 0
+    assert b"step 5 of 5" in shown
+    assert shown.endswith(b"\x1b[2K")  # The line is erased.
+    assert out.endswith(b"All checks passed.\n")
+    assert not re.search(rb"\x1b|\r|step 5 of", out)
+
+
+def test_no_progress_without_a_terminal_even_if_colour_is_forced(command, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    run = command(*BRIEF)
+    assert (run.code, run.err) == (0, "")
 
 
 def test_requests_write_only_to_pages_of_their_own_and_give_all_back():

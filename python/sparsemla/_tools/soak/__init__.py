@@ -1,8 +1,12 @@
 """`sparsemla soak`: one layer driven as a server drives it, for many steps, and checked along the way."""
 
 import argparse
+import sys
 import time
 from dataclasses import replace
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
 from sparsemla._tools import report, settings, streams
 from sparsemla._tools.engine import BACKENDS, Engine, choose_engine
@@ -52,6 +56,20 @@ def _runner_class(engine: Engine) -> type[HostRunner]:
     return GpuRunner
 
 
+def _progress() -> Progress:
+    """A bar on standard error, if that is a terminal. It is erased before the report."""
+    return Progress(
+        "step {task.completed:,} of {task.total:,}",
+        BarColumn(),
+        TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True, quiet=not sys.stderr.isatty()),
+        refresh_per_second=2,
+        transient=True,
+        redirect_stdout=False,
+    )
+
+
 class _Soak:
     def __init__(self, geometry: Geometry, engine: Engine, seed: int) -> None:
         stock = Stock(geometry.model, seed)
@@ -63,12 +81,15 @@ class _Soak:
 
     def serve(self, steps: int, checks: int) -> None:
         scheduler, runner = self._scheduler, self._runner
-        for step in range(1, steps + 1):
-            results = runner.step(scheduler.plan, scheduler.advance())
-            # A check that is due waits for a step with rows.
-            if step * checks // steps > self.audit.compared and scheduler.plan.row_offsets[-1] > 0:
-                self.audit.compare(scheduler, {name: runner.get(tensor) for name, tensor in results.items()})
-                self._watch.record(runner.memory())
+        with _progress() as progress:
+            task = progress.add_task("", total=steps)
+            for step in range(1, steps + 1):
+                results = runner.step(scheduler.plan, scheduler.advance())
+                # A check that is due waits for a step with rows.
+                if step * checks // steps > self.audit.compared and scheduler.plan.row_offsets[-1] > 0:
+                    self.audit.compare(scheduler, {name: runner.get(tensor) for name, tensor in results.items()})
+                    self._watch.record(runner.memory())
+                progress.advance(task)
 
     def report(self) -> bool:
         """Print the findings so far, and return whether all is well."""
