@@ -50,7 +50,7 @@ FAMILIES = (
     Family("glm5_next", "Glm5NextTextModel", rope=None, indexer="pooled", shares_indices=True, is_hybrid=True),
     Family("glm_moe_dsa", "GlmMoeDsaModel", indexer="interleaved", shares_indices=True),
     Family("hy_v4", "HYV4Model", rope=_HY, indexer=_HY, shares_indices=True, gate="gate_proj", has_sinks=True),
-    Family("hy_v4_vl", "HYV4VLTextModel", rope=_HY, indexer=_HY, shares_indices=True, gate="gate_proj", has_sinks=True),
+    Family("hy_v4_vl", "HYV4VLTextModel", indexer="interleaved", shares_indices=True, gate="gate_proj", has_sinks=True),
     Family("kimi_linear", "KimiLinearModel", rope=None, is_hybrid=True),
     Family("longcat_flash", "LongcatFlashModel"),
     # Its attention rotates while it projects, because a scale comes after.
