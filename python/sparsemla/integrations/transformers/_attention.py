@@ -92,7 +92,7 @@ class LatentAttention:
 
     def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
         module = self.module
-        if module.q_lora_rank is None:
+        if getattr(module, "q_lora_rank", None) is None:  # Early releases of bailing_hybrid lack it.
             q_resid, q = hidden, module.q_proj(hidden)
         else:
             q_resid = module.q_a_layernorm(module.q_a_proj(hidden))
