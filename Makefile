@@ -46,8 +46,9 @@ test-engines: export CUDA_VISIBLE_DEVICES :=
 test-engines: export TRITON_INTERPRET := 1
 test-engines: export VLLM_NO_USAGE_STATS := 1
 test-engines: export HF_HUB_OFFLINE := 1
-test-engines: build $(BUILD)/engines/vllm/installed $(BUILD)/engines/sglang/installed
-	$(BUILD)/engines/vllm/bin/python -m pytest tests/engines/test_vllm.py $(ARGS)
+test-engines: build $(patsubst %,$(BUILD)/engines/%/installed,vllm oldest-vllm sglang)
+	$(BUILD)/engines/vllm/bin/python -m pytest tests/engines/test_vllm*.py $(ARGS)
+	$(BUILD)/engines/oldest-vllm/bin/python -m pytest tests/engines/test_vllm*.py -k 'not fresh_process' $(ARGS)
 	$(BUILD)/engines/sglang/bin/python -m pytest tests/engines/test_sglang.py $(ARGS)
 
 bench: build $(call needs,frameworks)
@@ -108,6 +109,6 @@ site_packages = $$($1 -c 'import sysconfig; print(sysconfig.get_path("purelib"))
 $(BUILD)/engines/%/installed: pyproject.toml $(call needs,test frameworks)
 	$(python) -m venv --clear --without-pip $(@D)
 	echo "$(call site_packages,$(python))" > "$(call site_packages,$(@D)/bin/python)/main.pth"
-	$(@D)/bin/python -m pip install --quiet --no-compile --group $*-imports
+	$(@D)/bin/python -m pip install --quiet --no-compile --group $(*:oldest-%=%)-imports
 	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --group $*
 	touch $@

@@ -9,6 +9,7 @@ from sparsemla.integrations._engines import patching
 def opt_in(monkeypatch):
     """Sets SPARSEMLA_STAGES. What a plugin then replaces is put back after the test."""
     monkeypatch.setattr(patching, "setattr", monkeypatch.setattr, raising=False)
+    monkeypatch.delenv("SPARSEMLA_SHADOW", raising=False)
     monkeypatch.setattr("sys.meta_path", list(patching.sys.meta_path))
     return lambda stages: monkeypatch.setenv("SPARSEMLA_STAGES", stages)
 

@@ -48,6 +48,7 @@ def replace_gpu_parts(monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang.kernels.ops.attention.flash_mla_interface", flash_mla)
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(dsa_backend, "seqlens_expand_triton", _expand_lengths)
     return record
 

@@ -15,6 +15,8 @@ K = 128
 PAGE = 64
 MAX_LENGTH = 512
 INDEX_HEADS = 32
+KPOOL = 4
+POOL_PAGE = 32
 STAGE_SETS = [",".join(c) for n in range(4) for c in itertools.combinations(("scores", "top_k", "attention"), n)]
 
 # Each request is (earlier tokens, new tokens).
@@ -53,13 +55,7 @@ class Step:
         """`positions` holds the choices of `rows`, by default of all. Only scores within the bound may swap."""
         scores = oracle.index_scores(self.index_q, self.weights, self.index_cache, self.batch)
         for chosen, row in zip(positions, scores if rows is None else scores[rows], strict=True):
-            candidates = row[np.isfinite(row)]
-            count = min(K, len(candidates))
-            assert (chosen[count:] == -1).all()
-            assert len(set(chosen[:count]) & set(range(len(candidates)))) == count
-            if len(candidates) > K:
-                slack = SCORE_BOUND * np.sqrt(np.square(candidates).mean())
-                assert candidates[chosen].min() >= np.delete(candidates, chosen).max() - slack
+            _check_row(chosen, row, K)
 
     def attention(self, positions, **options):
         keys = oracle.Keys(self.cache, positions)
@@ -68,6 +64,37 @@ class Step:
     def check(self, positions, out, **options):
         self.check_selection(positions)
         assert_attention_matches(out, self.attention(positions, **options))
+
+
+class PooledStep(Step):
+    """As in GLM-5.3-Flash: the indexer chooses pools, and a row always gets the tokens of its unfinished pool."""
+
+    def __init__(self, rng, requests, padding=0):
+        super().__init__(rng, requests, "glm5_656", padding=padding)
+        # The unfinished pool has a page too.
+        self.index_cache = random_cache(
+            rng, "index_128", -(-self.lengths // KPOOL), POOL_PAGE, capacity=MAX_LENGTH // KPOOL
+        )
+
+    def check_selection(self, positions, rows=None):
+        scores = oracle.index_scores(self.index_q, self.weights, self.index_cache, self.batch, kpool=KPOOL)
+        visible = {token.row: token.visible for token in self.tokens}
+        for chosen, row in zip(positions, range(len(scores)) if rows is None else rows, strict=True):
+            seen = visible.get(row, 0)
+            pools = chosen[: min(K, seen - seen % KPOOL) : KPOOL] // KPOOL
+            _check_row(pools, scores[row], K // KPOOL)
+            tokens = [*(pools[:, None] * KPOOL + np.arange(KPOOL)).ravel(), *range(seen - seen % KPOOL, seen)]
+            assert chosen.tolist() == tokens + [-1] * (len(chosen) - len(tokens))
+
+
+def _check_row(chosen, scores, k):
+    candidates = scores[np.isfinite(scores)]
+    count = min(k, len(candidates))
+    assert (chosen[count:] == -1).all()
+    assert len(set(chosen[:count]) & set(range(len(candidates)))) == count
+    if len(candidates) > k:
+        slack = SCORE_BOUND * np.sqrt(np.square(candidates).mean())
+        assert candidates[chosen].min() >= np.delete(candidates, chosen).max() - slack
 
 
 def assert_attention_matches(out, want):

@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import contextlib
 import itertools
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,8 +11,15 @@ import numpy as np
 import pytest
 
 import sparsemla
+from sparsemla.integrations import sglang as plugin
 
-from .installed import assert_patched_on_import, require_engine
+from .installed import (
+    assert_interface_is_whole,
+    assert_patched_on_import,
+    break_the_library,
+    documented_check,
+    require_engine,
+)
 from .step import DECODE, DRAFTS, MAX_LENGTH, PREFILL, STAGE_SETS, K, Step
 
 require_engine("sglang")
@@ -21,10 +29,18 @@ from sglang.srt import plugins
 from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.runtime_context import get_exec
 
+from . import kernels
 from .kernels import get, put
 from .sglang_layer import Layer, replace_gpu_parts, settings
 
 STEPS = {"DECODE": DECODE, "TARGET_VERIFY": DRAFTS, "DRAFT_EXTEND_V2": DRAFTS, "EXTEND": PREFILL}
+
+
+class Scheduler:
+    """Stands for SGLang's, which needs the whole server's packages."""
+
+    def run_batch(self, run):
+        return run()
 
 
 @pytest.fixture
@@ -32,8 +48,10 @@ def start(opt_in, monkeypatch):
     """Has SGLang load its plugins, and returns the set of stages for which SGLang's own kernels then run."""
     with contextlib.ExitStack() as stack:
 
-        def start(stages, backend="flashmla_kv"):
+        def start(stages, backend="flashmla_kv", shadow=""):
             opt_in(stages)
+            monkeypatch.setenv("SPARSEMLA_SHADOW", shadow)
+            monkeypatch.setitem(sys.modules, "sglang.srt.managers.scheduler", SimpleNamespace(Scheduler=Scheduler))
             monkeypatch.setattr(plugins, "_plugins_loaded", False)
             plugins.load_plugins()
             stack.enter_context(settings(backend, drafts=DRAFTS[0][1]))
@@ -224,10 +242,80 @@ def test_sglang_s_fused_prefill_kernel_does_not_pass_by_a_stage(start, rng, plug
     assert plugin_log() == [f"sparsemla runs {stage}"]
 
 
-def test_another_version_stops_sglang(start, pretend_version):
-    pretend_version("sglang", "0.5.23")
-    with pytest.raises(SystemExit, match=r"sglang 0\.5\.23 is installed, but .* sglang 1\.0\.1"):
+def assert_shadow_agrees(layer, plugin_log):
+    Scheduler().run_batch(layer.check)
+    rows, choices = layer.step.rows, sum(token.visible > K for token in layer.step.tokens)
+    selection, attention = plugin_log()[-2:]
+    assert selection == f"sparsemla shadow step 1 of 1, selection: {rows} rows, {choices} with a choice; all equal"
+    assert attention.startswith(f"sparsemla shadow step 1 of 1, attention: {rows} rows; relative error")
+    assert attention.endswith("at most")
+
+
+@pytest.mark.parametrize("stages", ["all", "scores,attention", "top_k,attention"])
+@pytest.mark.parametrize("mode", STEPS)
+def test_shadow_mode_runs_sglang_s_kernels_too(start, rng, plugin_log, mode, stages):
+    left_to_sglang = start(stages, shadow="1")
+    assert_shadow_agrees(Layer(Step(rng, STEPS[mode]), mode), plugin_log)
+    assert left_to_sglang == {"scores", "top_k", "attention"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "layout", "mode", "is_fused"),
+    [
+        ("fa3", "bf16_576", "DECODE", True),
+        ("flashmla_sparse", "deepseek_v32", "EXTEND", True),
+        ("flashmla_kv", "deepseek_v32", "DECODE", False),
+    ],
+)
+def test_shadow_mode_with_each_back_end_and_kind_of_index(
+    start, rng, plugin_log, monkeypatch, backend, layout, mode, is_fused
+):
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", str(int(is_fused)))
+    start("all", backend, shadow="1")
+    assert_shadow_agrees(Layer(Step(rng, STEPS[mode], layout), mode), plugin_log)
+
+
+def test_shadow_mode_skips_warm_up_and_ends(start, rng):
+    left_to_sglang = start("all", shadow="1")
+    layer = Layer(Step(rng, DECODE), "DECODE")
+    layer.check()
+    assert not left_to_sglang
+    for is_shadowed in (True, False):
+        left_to_sglang.clear()
+        Scheduler().run_batch(layer.check)
+        assert bool(left_to_sglang) == is_shadowed
+
+
+def test_shadow_mode_warns_of_a_wrong_result_and_serves_ours(start, rng, plugin_log, monkeypatch):
+    start("all", shadow="1")
+    right = kernels.attention
+    monkeypatch.setattr(kernels, "top_k", lambda scores, *_: torch.arange(K, dtype=torch.int32).repeat(len(scores), 1))
+    monkeypatch.setattr(kernels, "attention", lambda q, *rest: right(2 * q, *rest))
+    Scheduler().run_batch(Layer(Step(rng, DECODE), "DECODE").check)
+    assert [line.endswith(": more than rounding") for line in plugin_log()[2:]] == [True, True]
+
+
+def test_the_recorded_interface_is_sglang_s(start):
+    assert_interface_is_whole(plugin, "sglang", lambda: start("all", shadow="1"))
+
+
+def test_an_untested_version_that_differs_stops_sglang(start, pretend_version, monkeypatch):
+    pretend_version("sglang", "9.0")
+    monkeypatch.setitem(plugin.INTERFACE["sglang.srt.managers.scheduler"], "Scheduler.run_batch", "self batch")
+    with pytest.raises(SystemExit, match=r"sglang 9\.0 is installed, .*\n.*run_batch gained pp_proxy_tensors"):
         start("top_k")
+
+
+def test_a_library_that_cannot_load_stops_sglang(start, monkeypatch):
+    break_the_library(monkeypatch)
+    with pytest.raises(SystemExit, match="the library cannot load"):
+        start("all")
+
+
+def test_the_documented_check(opt_in):
+    opt_in("all")
+    exec(documented_check("sglang"))
+    assert dsa_indexer.Indexer._get_topk_paged.__code__.co_filename.endswith("patching.py")
 
 
 def test_a_fresh_process_is_patched_as_sglang_imports_its_modules():

@@ -8,21 +8,29 @@ import numpy as np
 import pytest
 
 import sparsemla
+from sparsemla.integrations import vllm as plugin
 
-from .installed import assert_patched_on_import, require_engine
+from .installed import (
+    assert_interface_is_whole,
+    assert_patched_on_import,
+    break_the_library,
+    documented_check,
+    require_engine,
+)
 from .step import DECODE, DRAFTS, PREFILL, STAGE_SETS, K, Step, assert_attention_matches
 
 require_engine("vllm")
 
 import torch
-import vllm.plugins
+from vllm import _custom_ops
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.v1.attention.backends.mla import flashmla_sparse
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from . import kernels
 from .kernels import get, put
-from .vllm_layer import Layer, replace_gpu_parts, split_over_two_ranks
+from .vllm_layer import Layer, as_scheduled_step, split_over_two_ranks, start_vllm
 
 STEPS = {"decode": (DECODE, 0), "drafts": (DRAFTS, 2), "mixed": (DECODE + PREFILL, 0)}
 
@@ -31,11 +39,8 @@ STEPS = {"decode": (DECODE, 0), "drafts": (DRAFTS, 2), "mixed": (DECODE + PREFIL
 def start(opt_in, monkeypatch):
     """Has vLLM load its plugins, and returns the set of stages for which vLLM's own kernels then run."""
 
-    def start(stages):
-        opt_in(stages)
-        monkeypatch.setattr(vllm.plugins, "plugins_loaded", False)
-        vllm.plugins.load_general_plugins()
-        return replace_gpu_parts(monkeypatch).stages_run
+    def start(stages, shadow=""):
+        return start_vllm(opt_in, monkeypatch, stages, shadow).stages_run
 
     return start
 
@@ -55,11 +60,11 @@ def test_a_stage_is_routed_only_if_named(start, rng, name, stages):
 @pytest.mark.parametrize(
     ("backend", "layout", "heads"),
     [
-        ("flashmla_sparse", "deepseek_v32", 64),
-        ("flashmla_sparse", "bf16_576", 16),
-        ("flashmla_sparse", "glm5_656", 8),
-        ("flashattn_mla_sparse", "bf16_576", 12),
-        ("flashinfer_mla_sparse_sm90", "bf16_512", 8),
+        ("FLASHMLA_SPARSE", "deepseek_v32", 64),
+        ("FLASHMLA_SPARSE", "bf16_576", 16),
+        ("FLASHMLA_SPARSE", "glm5_656", 8),
+        ("FLASH_ATTN_MLA_SPARSE", "bf16_576", 12),
+        ("FLASHINFER_MLA_SPARSE_SM90", "bf16_512", 8),
     ],
 )
 def test_back_ends_and_cache_formats(start, rng, plugin_log, backend, layout, heads):
@@ -174,7 +179,30 @@ def test_a_model_s_own_variant_of_a_back_end_keeps_its_kernels(start, rng, plugi
     layer.impl.__class__ = type("WithSinks", (flashmla_sparse.FlashMLASparseImpl,), {})
     check(layer)
     assert "attention" in left_to_vllm
-    assert plugin_log() == ["sparsemla does not run attention: the call uses a model's own variant of the back end"]
+    assert plugin_log() == []
+
+
+def test_another_plugin_s_back_end_is_not_pushed_aside(start):
+    start("attention")
+    register_backend(AttentionBackendEnum.FLASHMLA_SPARSE, "other.Backend")
+    with pytest.raises(RuntimeError, match=r"other\.Backend has replaced FLASHMLA_SPARSE"):
+        plugin.register()
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["one rank", "two ranks"])
+def test_only_a_step_s_first_layer_launches_kernels_for_metadata(start, rng, monkeypatch, is_shared):
+    start("all")
+    if is_shared:
+        split_over_two_ranks(monkeypatch, 0)
+    layer = Layer(Step(rng, DECODE + PREFILL))
+    metadata = layer.build_metadata()
+    with mock.patch("torch.searchsorted", wraps=torch.searchsorted) as search:
+        first, _ = layer.run(metadata)
+        assert search.call_count == 1 + is_shared
+        first = first.copy()
+        layer.topk_indices_buffer.fill_(-1)
+        assert (layer.run(metadata)[0] == first).all()
+        assert search.call_count == 1 + is_shared
 
 
 def test_context_parallelism_keeps_vllm_s_scores_and_attention(start, rng, plugin_log):
@@ -187,19 +215,93 @@ def test_context_parallelism_keeps_vllm_s_scores_and_attention(start, rng, plugi
     assert "sparsemla does not run attention: the call uses context parallelism" in plugin_log()
 
 
-def test_another_version_stops_vllm(start, pretend_version):
-    pretend_version("vllm", "0.34.0")
-    with pytest.raises(RuntimeError, match=r"vllm 0\.34\.0 is installed, but .* vllm 0\.35\.0"):
+@pytest.mark.parametrize("stages", ["all", "scores,attention", "top_k,attention"])
+@pytest.mark.parametrize("name", STEPS)
+def test_shadow_mode_runs_vllm_s_kernels_too_and_serves_ours(start, rng, plugin_log, name, stages):
+    left_to_vllm, (requests, drafts) = start(stages, shadow="1"), STEPS[name]
+    step = Step(rng, requests)
+    layer, plain_layer = Layer(step, drafts=drafts), Layer(step, drafts=drafts)
+    shadowed = as_scheduled_step(lambda: layer.run(layer.build_metadata()))
+    assert left_to_vllm == {"scores", "top_k", "attention"}
+    np.testing.assert_equal(shadowed, plain_layer.run(plain_layer.build_metadata()))
+    choices = sum(token.visible > K for token in step.tokens)
+    selection, attention = plugin_log()[-2:]
+    assert selection == f"sparsemla shadow step 1 of 1, selection: {step.rows} rows, {choices} with a choice; all equal"
+    assert attention.startswith(f"sparsemla shadow step 1 of 1, attention: {step.rows} rows; relative error")
+    assert attention.endswith("at most")
+
+
+def test_shadow_mode_counts_only_scheduled_steps_that_reach_a_stage(start, rng, plugin_log):
+    left_to_vllm = start("all", shadow="2")
+    layer = Layer(Step(rng, DECODE))
+    check(layer)  # As in warm-up.
+    as_scheduled_step(lambda: layer.run(None))
+    as_scheduled_step(lambda: None)  # As when a graph is replayed.
+    assert not left_to_vllm
+    for is_shadowed in (True, True, False):
+        left_to_vllm.clear()
+        as_scheduled_step(lambda: check(layer))
+        assert bool(left_to_vllm) == is_shadowed
+    assert [line.split(",")[0][-6:] for line in plugin_log()[2:]] == ["1 of 2"] * 2 + ["2 of 2"] * 2
+
+
+def test_shadow_mode_warns_of_a_wrong_result(start, rng, plugin_log, monkeypatch):
+    start("all", shadow="1")
+    monkeypatch.setattr(_custom_ops, "top_k_per_row_decode", lambda _, n, ends, out, *rest: out.copy_(torch.arange(K)))
+    monkeypatch.setattr(_custom_ops, "concat_mla_q", lambda latent, rope, out: out.zero_())
+    as_scheduled_step(lambda: check(Layer(Step(rng, DECODE))))
+    assert [line.endswith(": more than rounding") for line in plugin_log()[2:]] == [True, True]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_shadow_mode_with_a_shared_prefill_in_chunks(start, rng, plugin_log, monkeypatch, rank):
+    start("all", shadow="1")
+    monkeypatch.setenv("VLLM_SPARSE_INDEXER_MAX_LOGITS_MB", "0")
+    split_over_two_ranks(monkeypatch, rank)
+    layer = Layer(Step(rng, DECODE + PREFILL))
+    metadata = layer.build_metadata()
+    as_scheduled_step(lambda: layer.run(metadata))
+    selection, attention = plugin_log()[2:]
+    assert f" {len(metadata['indexer'].prefill.shardq_gather_indices)} rows" in selection
+    assert selection.endswith("all equal")
+    assert attention.endswith("at most")
+
+
+def test_the_recorded_interface_is_vllm_s(start):
+    assert_interface_is_whole(plugin, "vllm", lambda: start("all", shadow="1"))
+
+
+def test_an_untested_version_that_differs_stops_vllm(start, pretend_version, monkeypatch):
+    pretend_version("vllm", "9.0")
+    monkeypatch.setitem(plugin.INTERFACE["vllm.model_executor.layers.indexer_topk"], "get_indexer_topk", "old")
+    with pytest.raises(RuntimeError, match=r"vllm 9\.0 is installed, .*\n.*get_indexer_topk lost old and gained"):
         start("top_k")
 
 
+def test_a_library_that_cannot_load_stops_vllm(start, monkeypatch):
+    break_the_library(monkeypatch)
+    with pytest.raises(RuntimeError, match="the library cannot load"):
+        start("all")
+
+
+def test_the_documented_check(start, opt_in):
+    start("")
+    opt_in("all")
+    exec(documented_check("vllm"))
+    assert AttentionBackendEnum.FLASHMLA_SPARSE.is_overridden()
+
+
 def test_a_fresh_process_is_patched_as_vllm_imports_its_modules():
-    load = "import vllm.plugins; vllm.plugins.load_general_plugins()"
+    load = """
+import vllm.plugins; vllm.plugins.load_general_plugins()
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+assert AttentionBackendEnum.FLASHMLA_SPARSE.is_overridden()
+assert "vllm.v1.attention.backends.mla.flashmla_sparse" not in sys.modules
+"""
     assert_patched_on_import(
         load,
         {
             "vllm.models.deepseek_v32.attention": "sparse_attn_indexer",
             "vllm.model_executor.layers.indexer_topk": "SparseIndexerTopk.forward",
-            "vllm.v1.attention.backends.mla.flashmla_sparse": "FlashMLASparseImpl.forward_mqa",
         },
     )

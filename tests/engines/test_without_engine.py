@@ -10,11 +10,11 @@ import pytest
 from api.kinds import TorchTensors
 from conformance.harness.cases import SOFTMAX_SCALE
 
-from .step import DECODE, DRAFTS, MAX_LENGTH, PAGE, PREFILL, K, Step
+from .step import DECODE, DRAFTS, KPOOL, MAX_LENGTH, PAGE, PREFILL, K, PooledStep, Step
 
 torch = pytest.importorskip("torch")
 
-from sparsemla import PagedCache
+from sparsemla import Batch, PagedCache, expand_pools
 from sparsemla.compat._top_k import top_k_into
 from sparsemla.integrations._engines import routing, tensors
 from sparsemla.integrations.sglang import _attention as sglang_attention
@@ -22,6 +22,7 @@ from sparsemla.integrations.sglang import _indexer as sglang_indexer
 from sparsemla.integrations.sglang import _top_k as sglang_top_k
 from sparsemla.integrations.vllm import _attention as vllm_attention
 from sparsemla.integrations.vllm import _indexer as vllm_indexer
+from sparsemla.integrations.vllm import _pools as vllm_pools
 
 
 class Selector:
@@ -67,8 +68,7 @@ def vllm_layer(t, cache_format, is_prefill, is_fused):
     positions = t.table.new_empty((rows, K))
     choose = vllm_indexer.select_step if is_fused else functools.partial(vllm_indexer.score_step, selector=Selector())
     choose(t.index_q, t.weights, t.index_data, metadata, positions)
-    cache = PagedCache(t.data, cache_format, t.table)
-    return positions, vllm_attention.attend(query(t), cache, positions, metadata, SOFTMAX_SCALE, False)
+    return positions, vllm_attention.attend(query(t), t.data, cache_format, positions, metadata, SOFTMAX_SCALE, False)
 
 
 def sglang_layer(t, cache_format, is_prefill, is_fused):
@@ -76,10 +76,10 @@ def sglang_layer(t, cache_format, is_prefill, is_fused):
     metadata = SimpleNamespace(
         dsa_extend_seq_lens_list=[1] * rows, cache_seqlens_int32=t.lengths, dsa_seqlens_expanded=t.visible,
         dsa_cu_seqlens_q=torch.arange(rows + 1, dtype=torch.int32, device=t.q.device), token_to_batch_idx=t.requests,
-        real_page_table=t.table if is_prefill else t.table[t.requests],
+        real_page_table=t.table if is_prefill else t.table[t.requests], cu_seqlens_q=t.offsets,
     )  # fmt: skip
     if is_prefill:
-        index_rows = sglang_indexer.prefill_rows(*indexer_inputs, metadata, slice(0, rows))
+        index_rows = sglang_indexer.prefill_rows(*indexer_inputs, metadata, 0, rows)
     else:
         index_rows = sglang_indexer.decode_rows(*indexer_inputs, metadata, rows > len(t.lengths))
     slots = t.table.new_empty((rows, K))
@@ -88,8 +88,8 @@ def sglang_layer(t, cache_format, is_prefill, is_fused):
     else:
         top_k_into(slots, index_rows.scores(), torch.zeros_like(t.visible), t.visible)
         slots = sglang_top_k.slots_of(slots, metadata.real_page_table, t.requests if is_prefill else None, PAGE)
-    backend, data = SimpleNamespace(num_splits=int(is_fused)), t.data.flatten(0, 1)[:, None]
-    return slots, sglang_attention.attend(backend, query(t), data, slots, SOFTMAX_SCALE, t.visible.clamp(max=K))
+    backend, cache = SimpleNamespace(num_splits=int(is_fused)), PagedCache(t.data.flatten(0, 1)[:, None], cache_format)
+    return slots, sglang_attention.attend(backend, query(t), cache, slots, SOFTMAX_SCALE, t.visible.clamp(max=K))
 
 
 def check(kind, step, layer, results):
@@ -132,6 +132,42 @@ def test_a_cuda_graph_of_a_layer_replays_with_other_lengths_pages_and_data(rng, 
     check(kind, step, layer, results)
 
 
+def expand_at_positions(pools, positions, kpool, seq_offset, out):
+    """Stands for vLLM's kernel. Each row is a request of its own."""
+    batch = Batch(torch.arange(len(pools) + 1, device=pools.device), positions + seq_offset, lengths_include_new=True)
+    out[:, : K + kpool - 1] = expand_pools(pools, batch, kpool, always_select_tail=True, packed=True)
+
+
+@pytest.mark.parametrize("requests", [DECODE, DRAFTS, ((0, 2), *PREFILL, (0, 3))], ids=["decode", "drafts", "prefill"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_selection_of_pools_matches_the_oracle(rng, device, requests):
+    kind, step, is_prefill = TorchTensors(device), PooledStep(rng, requests), len(requests) > len(DECODE)
+    t, table = tensors_of(kind, step), kind.put(step.index_cache.page_table)
+    key_offsets = torch.nn.functional.pad((t.lengths // KPOOL).cumsum(0, dtype=torch.int32), (1, 0))
+    starts = key_offsets[t.requests]
+    chunk = SimpleNamespace(
+        token_start=0, token_end=step.rows, cu_seq_lens=key_offsets, cu_seqlen_ks=starts, block_table=table,
+        cu_seqlen_ke=starts + t.visible // KPOOL, max_seqlen_k=int(step.lengths.max()) // KPOOL,
+    )  # fmt: skip
+    prefill = SimpleNamespace(chunks=[chunk], shardq_gather_indices=None, max_prefill_seq_len=step.lengths.max())
+    metadata = SimpleNamespace(
+        num_decodes=len(requests), num_decode_tokens=0 if is_prefill else step.rows, seq_lens=t.lengths,
+        block_table=table, decode=SimpleNamespace(query_start_loc=t.offsets), prefill=prefill if is_prefill else None,
+    )  # fmt: skip
+    buffer = table.new_full((step.rows, 2 * K), -1)
+    call = vllm_pools.Call("indexer", t.index_data, t.index_q, t.weights, K, buffer, KPOOL, t.visible - 1, None)
+    vllm_pools.select_step(call, metadata, expand_at_positions)
+    step.check_selection(kind.get(buffer))
+
+
+def test_what_is_derived_from_metadata_lasts_for_one_step():
+    derive, cache = tensors.once_a_step(lambda metadata, _: [metadata.rows]), torch.empty(1)
+    first, second = SimpleNamespace(rows=1), SimpleNamespace(rows=1)
+    derived = derive(first, cache)
+    assert derive(first, cache) is derived
+    assert derive(second, cache) is not derived
+
+
 @pytest.mark.parametrize(
     ("dtype", "width", "row", "row_dtype"),
     [
@@ -151,7 +187,7 @@ def test_other_queries_and_caches_have_no_format(dtype, width, row, row_dtype):
 def test_of_the_gpus_only_hopper_is_taken_over(monkeypatch, plugin_log, capability, hip, accepted):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(routing, "_device_obstacle", routing._device_obstacle.__wrapped__)
+    monkeypatch.setattr(routing, "device_obstacle", routing.device_obstacle.__wrapped__)
     assert [routing.accepts("sglang", "top_k", torch.device("cuda", 0)) for _ in range(2)] == [accepted] * 2
     refusal = "sparsemla does not run top_k: the call uses a device other than a Hopper GPU"
     assert plugin_log() == ["sparsemla runs top_k" if accepted else refusal]

@@ -3,24 +3,27 @@
 The metadata builders, the back ends and the layer's method are vLLM's. Its Triton kernels run in Triton's interpreter.
 """
 
+import inspect
 import sys
-from importlib import import_module
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
-from vllm import _custom_ops, forward_context
+from vllm import _custom_ops, forward_context, plugins
 from vllm.config import CUDAGraphMode, DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.model_executor.layers.attention import sparse_mla_attention
 from vllm.models.deepseek_v32 import attention as model
 from vllm.utils import torch_utils
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.mla import flashmla_sparse, index_group, indexer
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
-from vllm.v1.worker import workspace
+from vllm.v1.worker import worker_base, workspace
 
 import oracle
 from conformance.harness.cases import SOFTMAX_SCALE
@@ -31,18 +34,16 @@ from .step import INDEX_HEADS, MAX_LENGTH, PAGE, K
 
 CPU = torch.device("cpu")
 MAX_ROWS = 64
-BACKENDS = {
-    "flashmla_sparse": "FlashMLASparse",
-    "flashattn_mla_sparse": "FlashAttnMLASparse",
-    "flashinfer_mla_sparse_sm90": "FlashInferMLASparseSM90",
-}
+# vLLM 0.36 added the layer's name.
+_NAME_ARGUMENT = {"layer_name": "attention"}
+if "layer_name" not in inspect.signature(model.DeepseekV32Attention._sparse_indexer_and_attn).parameters:
+    _NAME_ARGUMENT = {}
 
 
 def replace_gpu_parts(monkeypatch):
     """Returns the record of which of vLLM's kernels ran."""
     record = kernels.Kernels(monkeypatch)
-    record.install("scores", sparse_attn_indexer, "fp8_fp4_paged_mqa_logits", _paged_scores)
-    record.install("scores", sparse_attn_indexer, "fp8_fp4_mqa_logits", _compressed_scores)
+    replace_scores(record, sparse_attn_indexer)
     record.install("scores", _custom_ops, "cp_gather_indexer_k_quant_cache", _gather_index_keys)
     record.install("top_k", _custom_ops, "top_k_per_row_prefill", _prefill_top_k)
     record.install("top_k", _custom_ops, "top_k_per_row_decode", _decode_top_k)
@@ -66,6 +67,11 @@ def replace_gpu_parts(monkeypatch):
     monkeypatch.setattr(sparse_mla_attention, "get_tensor_model_parallel_world_size", lambda: 1)
     monkeypatch.setattr(workspace, "_manager", workspace.WorkspaceManager(CPU))
     return record
+
+
+def replace_scores(record, module):
+    record.install("scores", module, "fp8_fp4_paged_mqa_logits", _paged_scores)
+    record.install("scores", module, "fp8_fp4_mqa_logits", _compressed_scores)
 
 
 def _paged_scores(q, data, weights, lengths, page_table, schedule, **_):
@@ -95,6 +101,23 @@ def _decode_top_k(scores, next_n, lengths, out, *_):
 
 def _concatenate_query(latent, rope, out):
     out[:, : latent.shape[1]] = torch.cat([latent, rope], dim=-1)
+
+
+def start_vllm(opt_in, monkeypatch, stages, shadow=""):
+    """Has vLLM load its plugins, and returns the record of which of vLLM's own kernels then run."""
+    opt_in(stages)
+    monkeypatch.setenv("SPARSEMLA_SHADOW", shadow)
+    monkeypatch.setattr(plugins, "plugins_loaded", False)
+    monkeypatch.setattr(registry, "_ATTN_OVERRIDES", {})
+    plugins.load_general_plugins()
+    return replace_gpu_parts(monkeypatch)
+
+
+def as_scheduled_step(run):
+    """Returns what `run` does when vLLM's scheduler has asked for it."""
+    wrapper = worker_base.WorkerWrapperBase()
+    wrapper.worker, wrapper.mm_receiver_cache = SimpleNamespace(execute_model=lambda _: run()), None
+    return wrapper.execute_model(None)
 
 
 def split_over_two_ranks(monkeypatch, rank):
@@ -147,14 +170,16 @@ class Layer:
     skip_topk = use_pcp = pcp_shard_decode_requests = _fp8_kv_needs_view = _fp8_query = use_shardq = False
     dcp_manager = prefill_backend = None
     kv_lora_rank = v_head_dim = 512
+    buffer_width = K
     _use_sparse_mha = model.DeepseekV32Attention._use_sparse_mha
+    _forward_sparse_mqa = getattr(model.DeepseekV32Attention, "_forward_sparse_mqa", None)
 
-    def __init__(self, step, backend="flashmla_sparse", drafts=0):
+    def __init__(self, step, backend="FLASHMLA_SPARSE", drafts=0):
         self.step, self._vllm_config = step, _config(step, drafts)
         _, self.num_local_heads, width = step.q.shape
         # With this the layer's last product leaves attention's result as it is.
         self.W_UV = torch.eye(512, dtype=torch.bfloat16).expand(self.num_local_heads, -1, -1)
-        self.topk_indices_buffer = torch.full((MAX_ROWS, K), -1, dtype=torch.int32)
+        self.topk_indices_buffer = torch.full((MAX_ROWS, self.buffer_width), -1, dtype=torch.int32)
         self.kv_cache = put(step.cache.data)
         self.indexer = SimpleNamespace(
             k_cache=SimpleNamespace(prefix="indexer", kv_cache=put(step.index_cache.data)),
@@ -162,9 +187,8 @@ class Layer:
             quant_block_size=128, scale_fmt="ue8m0", topk_tokens=K, head_dim=128, max_model_len=MAX_LENGTH,
             max_total_seq_len=8 * MAX_LENGTH,
         )  # fmt: skip
-        self.backend = getattr(
-            import_module(f"vllm.v1.attention.backends.mla.{backend}"), f"{BACKENDS[backend]}Backend"
-        )
+        # As vLLM's platform and selector do it.
+        self.backend = resolve_obj_by_qualname(".".join(AttentionBackendEnum[backend].get_class().full_cls_name()))
         self._vllm_config.compilation_config.static_forward_context.update(attention=self, indexer=self)
         with set_current_vllm_config(self._vllm_config):
             self.impl = self.backend.get_impl_cls()(
@@ -187,18 +211,29 @@ class Layer:
         )  # fmt: skip
         spec = MLAAttentionSpec(block_size=PAGE, num_kv_heads=1, head_size=step.q.shape[-1], dtype=torch.bfloat16)
         with set_current_vllm_config(self._vllm_config):
-            builders = {
-                "indexer": indexer.DeepseekV32IndexerMetadataBuilder(
-                    spec, ["indexer"], self._vllm_config, CPU, block_table_width=step.page_table.shape[1]
-                ),
-                "attention": self._attention_builder()(spec, ["attention"], self._vllm_config, CPU),
-            }
-            return {name: builder.build(0, common) for name, builder in builders.items()}
+            attention = self._attention_builder()(spec, ["attention"], self._vllm_config, CPU).build(0, common)
+            return {"attention": attention, "indexer": self._indexer_metadata(spec, common)}
+
+    def _indexer_metadata(self, spec, common):
+        width = common.block_table_tensor.shape[1]
+        builder = indexer.DeepseekV32IndexerMetadataBuilder(
+            spec, ["indexer"], self._vllm_config, CPU, block_table_width=width
+        )
+        return builder.build(0, common)
 
     def _attention_builder(self):
         # FlashInfer's builder plans on the GPU, and adds only that plan to what FlashMLA's builder makes.
-        is_flashinfer = self.backend.get_name().startswith("FLASHINFER")
-        return flashmla_sparse.FlashMLASparseMetadataBuilder if is_flashinfer else self.backend.get_builder_cls()
+        if not self.backend.get_name().startswith("FLASHINFER"):
+            return self.backend.get_builder_cls()
+        self.impl.fp8_use_mixed_batch = False
+        return flashmla_sparse.FlashMLASparseMetadataBuilder
+
+    def forward_context(self, metadata):
+        context = forward_context.ForwardContext(
+            no_compile_layers={"attention": self}, attn_metadata=metadata, slot_mapping={},
+            cudagraph_runtime_mode=CUDAGraphMode.NONE,
+        )  # fmt: skip
+        return forward_context.override_forward_context(context)
 
     def run(self, metadata):
         """Returns the chosen positions and attention's result."""
@@ -207,12 +242,9 @@ class Layer:
         out = q.new_full((len(q), self.num_local_heads * 512), torch.nan)
         # vLLM's product of the queries has the heads outermost.
         latent, rope = q[..., :512].transpose(0, 1).contiguous().transpose(0, 1), q[..., 512:].contiguous()
-        context = forward_context.ForwardContext(
-            no_compile_layers={"attention": self}, attn_metadata=metadata, slot_mapping={},
-            cudagraph_runtime_mode=CUDAGraphMode.NONE,
-        )  # fmt: skip
-        with forward_context.override_forward_context(context):
+        with self.forward_context(metadata):
             model.DeepseekV32Attention._sparse_indexer_and_attn(
-                self, None, q, None, None, put(step.index_q), None, put(step.weights), None, None, latent, rope, out
-            )
+                self, None, q, None, None, put(step.index_q), None, put(step.weights), None, None, latent, rope, out,
+                **_NAME_ARGUMENT,
+            )  # fmt: skip
         return get(self.topk_indices_buffer[: len(q)]), get(out).reshape(len(q), -1, 512)

@@ -1,10 +1,10 @@
 """Whether a plugin acts, and on which stages. Imports neither PyTorch nor an engine."""
 
 import os
-from importlib import metadata
 from typing import NamedTuple
 
 VARIABLE = "SPARSEMLA_STAGES"
+SHADOW_VARIABLE = "SPARSEMLA_SHADOW"
 
 
 class Stages(NamedTuple):
@@ -13,18 +13,21 @@ class Stages(NamedTuple):
     attention: bool
 
 
-def chosen_stages(engine: str, tested_version: str) -> Stages:
-    """Return the stages that the environment asks for. If there are any, the engine must have the tested version."""
+def chosen_stages() -> Stages:
     names = {name.strip() for name in os.environ.get(VARIABLE, "").split(",")} - {""}
     if unknown := names - {*Stages._fields, "all"}:
         raise ValueError(
             f"sparsemla: {VARIABLE} names {', '.join(sorted(unknown))}, "
             f"but takes a comma-separated list of {', '.join(Stages._fields)}, or all"
         )
-    # What follows a plus sign names a build of the same sources, as in 1.2.3+cu129.
-    if names and (version := metadata.version(engine)).partition("+")[0] != tested_version:
-        raise RuntimeError(
-            f"sparsemla: {engine} {version} is installed, but the plugin is tested with {engine} {tested_version} "
-            f"only. Install that version, or unset {VARIABLE}"
-        )
     return Stages(*(stage in names or "all" in names for stage in Stages._fields))
+
+
+def shadow_steps(stages: Stages) -> int:
+    """In how many steps to compare with the engine's own kernels."""
+    text = os.environ.get(SHADOW_VARIABLE, "").strip() or "0"
+    if not text.isdecimal():
+        raise ValueError(f"sparsemla: {SHADOW_VARIABLE} is {text!r}, but takes a number of steps")
+    if int(text) and not any(stages):
+        raise ValueError(f"sparsemla: {SHADOW_VARIABLE} is set, but {VARIABLE} names no stage to compare")
+    return int(text)

@@ -25,7 +25,7 @@ def wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def on_import(name: str, patch: Patch) -> None:
-    """Call `patch` on a package's module once that is imported. An error in it fails the import."""
+    """Call `patch` on a package's module once that is imported. An error in it ends the process."""
     if name in sys.modules:
         patch(sys.modules[name])
     else:
@@ -50,4 +50,8 @@ class _PatchingLoader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        self._patch(module)
+        try:
+            self._patch(module)
+        except Exception as error:
+            # After a failed import, the engines go on with another back end or implementation of the model.
+            raise SystemExit(f"sparsemla: cannot patch {self.name}: {error}") from error

@@ -1,6 +1,7 @@
 """Describes the engines' tensors to the library. Nothing here copies a cache or waits for the device."""
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from sparsemla import Batch, PagedCache, index_scores, select
 from sparsemla._formats import PLAIN_FORMATS, find_layout, layouts_of, widths_of
 
 Query: TypeAlias = Tensor | tuple[Tensor, Tensor]
+Derived = TypeVar("Derived")
 
 _PLAIN_FORMATS = {getattr(torch, dtype): name for dtype, name in PLAIN_FORMATS.items()}
 _PLAIN_WIDTHS = widths_of(*PLAIN_FORMATS.values())
@@ -32,8 +34,37 @@ class IndexRows(NamedTuple):
     def select_into(self, indices: Tensor, *, as_slots: bool = False) -> None:
         select(
             self.q, self.weights, self.cache, self.batch, indices.shape[1], causal=self.ends is None, ends=self.ends,
-            slots_in=self.cache if as_slots else None, out=(indices, indices.new_empty(len(indices))),
+            slots_in=self.cache if as_slots else None, out=(indices, indices.new_empty(indices.shape[0])),
         )  # fmt: skip
+
+
+def rows_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """`tensor[start:stop]`. A slice costs the host over a microsecond, and most would be the whole tensor."""
+    return tensor if start == 0 and stop >= tensor.shape[0] else tensor[start:stop]
+
+
+def once_a_step(derive: Callable[[Any, Tensor], Derived]) -> Callable[[Any, Tensor], Derived]:
+    """Share `derive(metadata, cache)` among a step's layers. The engine must make `metadata` anew for each step."""
+    latest: tuple[Any, Derived] | None = None
+
+    def shared(metadata: Any, cache: Tensor) -> Derived:
+        nonlocal latest
+        if cache.is_cuda and torch.cuda.is_current_stream_capturing():
+            return derive(metadata, cache)  # A replay has to derive it again.
+        if latest is None or latest[0] is not metadata:
+            latest = metadata, derive(metadata, cache)
+        return latest[1]
+
+    return shared
+
+
+def visible_counts(batch: Batch, count: int) -> Tensor:
+    """How many keys each of the first `count` rows sees, and 0 for padding."""
+    rows = torch.arange(count, dtype=torch.int32, device=batch.row_offsets.device)
+    row_ends = batch.row_offsets[1:]
+    request = torch.searchsorted(row_ends, rows, right=True).clamp_(max=len(row_ends) - 1)
+    later_rows = row_ends[request] - rows - 1
+    return (batch.cache_lengths[request] - later_rows).masked_fill_(later_rows < 0, 0).clamp_(min=0)
 
 
 def batch_of_rows(request_of_row: Tensor, lengths: Tensor) -> Batch:
@@ -52,7 +83,7 @@ def without_empty_rope(q: Query) -> Query:
 
 def latent_format(q: Query, cache: Tensor) -> str | None:
     """The format of a latent cache, or None if the library cannot attend to it with these queries."""
-    width = sum(part.shape[-1] for part in q) if isinstance(q, tuple) else q.shape[-1]
+    width = q[0].shape[-1] + q[1].shape[-1] if isinstance(q, tuple) else q.shape[-1]
     if first_part(q).dtype not in _PLAIN_FORMATS or width not in _PLAIN_WIDTHS:
         return None
     if cache.element_size() == 1:

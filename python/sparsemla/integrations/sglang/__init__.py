@@ -1,22 +1,23 @@
-"""The plugin for SGLang, which finds it through an entry point. `SPARSEMLA_STAGES` switches it on."""
+"""The plugin for SGLang, which finds it through `sparsemla_plugins`. `SPARSEMLA_STAGES` switches it on."""
 
-from sparsemla.integrations._engines.opt_in import chosen_stages
+from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
+from sparsemla.integrations._engines.release import check_release
+from sparsemla.integrations.sglang._interface import INTERFACE
 
-__all__ = ["TESTED_VERSION", "register"]
+__all__ = ["TESTED_VERSIONS", "register"]
 
-TESTED_VERSION = "1.0.1"
+TESTED_VERSIONS = ("1.0.1",)
 
 
 def register() -> None:
     """Route the stages that `SPARSEMLA_STAGES` names. SGLang calls this in each of its processes."""
-    try:
-        stages = chosen_stages("sglang", TESTED_VERSION)
-    except (ValueError, RuntimeError) as refusal:
-        # SGLang logs a plugin's exception and carries on, which would serve without what was asked for.
-        raise SystemExit(str(refusal)) from refusal
+    stages = chosen_stages()
+    steps = shadow_steps(stages)
     if not any(stages):
         return
-    from sparsemla.integrations.sglang import _attention, _indexer, _top_k
+    check_release("sglang", TESTED_VERSIONS, INTERFACE)
+    # Not through SGLang's HookRegistry, which serves on after a hook fails, and imports its targets in every process.
+    from sparsemla.integrations.sglang import _attention, _indexer, _shadow, _top_k
 
     if stages.scores or stages.top_k:
         _indexer.route(stages)
@@ -24,3 +25,5 @@ def register() -> None:
         _top_k.route()
     if stages.top_k or stages.attention:
         _attention.route(stages)
+    if steps:
+        _shadow.watch(stages, steps)

@@ -9,10 +9,18 @@ from typing import Any
 from torch import Tensor
 
 from sparsemla import Keys, PagedCache, attention
+from sparsemla.integrations._engines import shadow
 from sparsemla.integrations._engines.opt_in import Stages
 from sparsemla.integrations._engines.patching import on_import, wrap
 from sparsemla.integrations._engines.routing import accepts
-from sparsemla.integrations._engines.tensors import VALUE_WIDTH, Query, first_part, latent_format, without_empty_rope
+from sparsemla.integrations._engines.tensors import (
+    VALUE_WIDTH,
+    Query,
+    first_part,
+    latent_format,
+    rows_of,
+    without_empty_rope,
+)
 
 
 def route(stages: Stages) -> None:
@@ -22,18 +30,16 @@ def route(stages: Stages) -> None:
 def attend(
     backend: Any,
     q: Query,
-    data: Tensor,
+    cache: PagedCache,
     slots: Tensor,
     scale: float,
     lengths: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend to `data`, which is `[slots, 1, row]` and so has pages of one entry."""
-    rows, cache_format = len(first_part(q)), latent_format(q, data)
-    assert cache_format is not None
+    rows = first_part(q).shape[0]
     # Data and context parallelism pad the queries and their lengths separately.
-    lengths = lengths[:rows] if lengths is not None and len(lengths) >= rows else None
-    keys = Keys(PagedCache(data, cache_format), slots[:rows], lengths, physical=True)
+    lengths = rows_of(lengths, 0, rows) if lengths is not None and lengths.shape[0] >= rows else None
+    keys = Keys(cache, rows_of(slots, 0, rows), lengths, physical=True)
     is_deterministic = backend.num_splits == 1
     return attention(without_empty_rope(q), keys, scale=scale, sinks=sinks, batch_invariant=is_deterministic)[0]
 
@@ -49,13 +55,23 @@ def _patch(stages: Stages, module: ModuleType) -> None:
         wrap(backend, "_flashmla_kv_q", _keep_query_parts)
 
 
-def _accepts(backend: Any, q: Query, data: Tensor, value_width: int, logit_cap: float = 0) -> bool:
-    obstacles = {
-        "decode context parallelism": backend.attn_dcp_size > 1,
-        "a cap on logits": bool(logit_cap),
-        "another format of cache or queries": value_width != VALUE_WIDTH or latent_format(q, data) is None,
-    }
-    return accepts("sglang", "attention", data.device, obstacles)
+def _accepted_cache(backend: Any, q: Query, data: Tensor, value_width: int, logit_cap: float = 0) -> PagedCache | None:
+    """None leaves the call to SGLang. `data` is `[slots, 1, row]`, and so has pages of one entry."""
+    cache_format, obstacle = latent_format(q, data), None
+    if backend.attn_dcp_size > 1:
+        obstacle = "decode context parallelism"
+    elif logit_cap:
+        obstacle = "a cap on logits"
+    elif value_width != VALUE_WIDTH or cache_format is None:
+        obstacle = "another format of cache or queries"
+    is_accepted = accepts("sglang", "attention", data.device, obstacle)
+    return PagedCache(data, cache_format) if is_accepted and cache_format else None
+
+
+def _shadowed(out: Tensor, slots: Tensor, run_original: Callable[[], Tensor]) -> Tensor:
+    if findings := shadow.findings_for(out):
+        findings.outputs.add(out, run_original(), slots)
+    return out
 
 
 def _fa3_without_holes(original: Callable[..., Tensor], self: Any, *, page_table: Tensor, **call: Any) -> Tensor:
@@ -64,10 +80,11 @@ def _fa3_without_holes(original: Callable[..., Tensor], self: Any, *, page_table
 
 
 def _fa3(original: Callable[..., Tensor], self: Any, **call: Any) -> Tensor:
-    q, data = (call["q_nope"], call["q_rope"]), call["kv_cache"]
-    if not _accepts(self, q, data, call["v_head_dim"], call["logit_cap"]):
-        return original(self, **call)
-    return attend(self, q, data, call["page_table"], call["sm_scale"], call["cache_seqlens"])
+    q, slots, run_original = (call["q_nope"], call["q_rope"]), call["page_table"], lambda: original(self, **call)
+    cache = _accepted_cache(self, q, call["kv_cache"], call["v_head_dim"], call["logit_cap"])
+    if cache is None:
+        return run_original()
+    return _shadowed(attend(self, q, cache, slots, call["sm_scale"], call["cache_seqlens"]), slots, run_original)
 
 
 def _flashmla_sparse(
@@ -82,9 +99,14 @@ def _flashmla_sparse(
     attn_sink: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    if not _accepts(self, q_all, kv_cache, v_head_dim):
+    def run_original() -> Tensor:
         return original(self, q_all, kv_cache, v_head_dim, page_table_1, sm_scale, topk_length, attn_sink, **options)
-    return attend(self, q_all, kv_cache, page_table_1, sm_scale, topk_length, attn_sink)
+
+    cache = _accepted_cache(self, q_all, kv_cache, v_head_dim)
+    if cache is None:
+        return run_original()
+    out = attend(self, q_all, cache, page_table_1, sm_scale, topk_length, attn_sink)
+    return _shadowed(out, page_table_1, run_original)
 
 
 def _keep_query_parts(original: Callable[..., Tensor], self: Any, q_nope: Tensor, q_rope: Tensor) -> Query:
@@ -95,6 +117,10 @@ def _keep_query_parts(original: Callable[..., Tensor], self: Any, q_nope: Tensor
 def _flashmla_kv(
     join_query: Callable[..., Tensor], original: Callable[..., Any], self: Any, *, q_all: Query, **call: Any
 ) -> Any:
-    if not _accepts(self, q_all, call["kv_cache"], call["v_head_dim"]):
+    def run_original() -> Any:
         return original(self, q_all=join_query(self, *q_all) if isinstance(q_all, tuple) else q_all, **call)
-    return attend(self, q_all, call["kv_cache"], call["page_table_1"], call["sm_scale"]).unsqueeze(1)
+
+    cache, slots = _accepted_cache(self, q_all, call["kv_cache"], call["v_head_dim"]), call["page_table_1"]
+    if cache is None:
+        return run_original()
+    return _shadowed(attend(self, q_all, cache, slots, call["sm_scale"]), slots, run_original).unsqueeze(1)

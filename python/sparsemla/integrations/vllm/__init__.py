@@ -1,22 +1,31 @@
-"""The plugin for vLLM, which finds it through an entry point. `SPARSEMLA_STAGES` switches it on."""
+"""The plugin for vLLM, which finds it through `sparsemla_plugins`. `SPARSEMLA_STAGES` switches it on."""
 
-from sparsemla.integrations._engines.opt_in import chosen_stages
+from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
+from sparsemla.integrations._engines.release import check_release
+from sparsemla.integrations.vllm._interface import INTERFACE
 
-__all__ = ["TESTED_VERSION", "register"]
+__all__ = ["TESTED_VERSIONS", "register"]
 
-TESTED_VERSION = "0.35.0"
+TESTED_VERSIONS = ("0.35.0", "0.36.0")
 
 
 def register() -> None:
     """Route the stages that `SPARSEMLA_STAGES` names. vLLM calls this in each of its processes."""
-    stages = chosen_stages("vllm", TESTED_VERSION)
+    stages = chosen_stages()
+    steps = shadow_steps(stages)
     if not any(stages):
         return
-    from sparsemla.integrations.vllm import _attention, _indexer
+    check_release("vllm", TESTED_VERSIONS, INTERFACE)
+    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _shadow, _top_k
 
     if stages.scores:
-        _indexer.route_scores(with_top_k=stages.top_k)
+        _indexer.route(with_top_k=stages.top_k)
+        _pools.route(with_top_k=stages.top_k)
     if stages.top_k:
-        _indexer.route_top_k()
+        _top_k.route()
     if stages.attention:
-        _attention.route()
+        _backends.register()
+    if stages.attention or steps:
+        _pools.keep_indices_in_buffer()
+    if steps:
+        _shadow.watch(stages, steps)

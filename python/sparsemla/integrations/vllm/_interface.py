@@ -1,0 +1,74 @@
+"""What the plugin replaces, calls or reads in vLLM, as the tested releases have it."""
+
+from sparsemla.integrations._engines.release import Interface
+
+INTERFACE: Interface = {
+    "vllm.model_executor.layers.sparse_attn_indexer": {
+        "sparse_attn_indexer": (
+            "hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt topk_tokens "
+            "head_dim max_model_len total_seq_lens topk_indices_buffer skip_k_cache_insert use_pcp "
+            "pcp_shard_decode_requests dense_mha_metadata_layer_name use_fp4_cache dcp_rank dcp_world_size "
+            "cp_kv_cache_interleave_size skip_topk_buffer_clear candidate_blocks candidate_block_size candidate_write "
+            "topk_backend logits_dtype dcp_direct_topk_max_rows"
+        ),
+        "should_skip_indexer_scoring": "mla_metadata cudagraph_runtime_mode",
+    },
+    "vllm.model_executor.layers.indexer_topk": {
+        "get_indexer_topk": "backend",
+        "SparseIndexerTopk.forward": "self logits seq_lens next_n topk_indices topk_tokens max_seq_len",
+        "SparseIndexerTopk.forward_prefill": "self logits row_starts row_ends topk_indices topk_tokens",
+        "SparseIndexerTopk._row_ends": "seq_lens next_n num_rows",
+    },
+    "vllm.model_executor.layers.attention.sparse_mla_attention": {
+        "SparseMLACommonImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+        "SparseMLACommonMetadata": (
+            "num_reqs num_actual_tokens query_start_loc seq_lens block_table req_id_per_token topk_start"
+        ),
+    },
+    "vllm.models.deepseek_v32.attention": {
+        "DeepseekV32Attention": "",
+    },
+    "vllm.models.glm5next.nvidia.sparse_indexer": {
+        "sparse_attn_indexer_kpool": (
+            "hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt topk_tokens "
+            "head_dim max_pool_len total_seq_lens topk_indices_buffer skip_k_cache_insert use_fp4_cache gate_score "
+            "compress_ape index_kpool positions tail_kv_cache tail_prefix topk_backend dcp_rank dcp_world_size "
+            "cp_kv_cache_interleave_size logits_dtype"
+        ),
+    },
+    "vllm.models.glm5next.common.sparse_indexer": {
+        "_fill_short_decode_causal_indices": "topk_indices_buffer positions num_decode_tokens max_seq_len topk_tokens",
+    },
+    "vllm.models.glm5next.nvidia.ops.kpool_compress": {
+        "expand_pools_and_append_tail": "pool_ids seq_lens pool_size * seq_offset out",
+    },
+    "vllm.models.glm5next.nvidia.specialized_decode.kpool": {
+        "KpoolStage.defers": "self layer rows topk pool_size width",
+    },
+    "vllm.v1.attention.backends.mla.flashmla_sparse": {
+        "FlashMLASparseImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+    },
+    "vllm.v1.attention.backends.mla.flashattn_mla_sparse": {
+        "FlashAttnMLASparseImpl": "",
+    },
+    "vllm.v1.attention.backends.mla.flashinfer_mla_sparse_sm90": {
+        "FlashInferMLASparseSM90Impl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+    },
+    "vllm.v1.attention.backends.mla.index_group": {
+        "HiSparseMLAIndexGroup": "",
+    },
+    "vllm.v1.attention.backends.mla.indexer": {
+        "DeepseekV32IndexerMetadata": "seq_lens max_seq_len block_table num_decodes num_decode_tokens decode prefill",
+        "DeepSeekV32IndexerDecodeMetadata": "query_start_loc seq_lens requires_padding",
+        "DeepseekV32IndexerPrefillMetadata": "chunks max_prefill_seq_len shardq_gather_indices",
+        "DeepseekV32IndexerPrefillChunkMetadata": (
+            "token_start token_end cu_seq_lens cu_seqlen_ks cu_seqlen_ke max_seqlen_k block_table"
+        ),
+    },
+    "vllm.v1.attention.backends.registry": {
+        "register_backend": "backend class_path is_mamba",
+    },
+    "vllm.v1.worker.worker_base": {
+        "WorkerWrapperBase.execute_model": "self scheduler_output",
+    },
+}
