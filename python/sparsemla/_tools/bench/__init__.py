@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,16 +12,23 @@ from pathlib import Path
 from sparsemla._tools import destination
 from sparsemla._tools.streams import printable
 
+from . import engine
 from .activations import read_activations
+from .engine.cases import CASES
+from .engine.server import COMMANDS
 from .records import IMPLEMENTATIONS, LOGIT_SHAPES, SCORE_SHAPES, Options, Results, load
 from .report import report
 from .rows import GROUPS, ROWS, STAGES, Row, rows_named
 from .worker import Run
 
 
-def _row_list(text: str) -> list[Row]:
+def _row_list(text: str) -> list[Row] | list[str]:
+    """The E rows, which need an engine, stay names."""
+    names = text.split(",")
+    if all(name.upper() in (*CASES, "E") for name in names):
+        return [row for row in CASES if {row, "E"} & set(map(str.upper, names))]
     try:
-        return rows_named(text.split(","))
+        return rows_named(names)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -76,12 +84,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_positive, default=600, help="seconds allowed for one measurement")
     add(
         "--output",
-        default="sparsemla-bench",
         metavar="PREFIX",
-        help="write PREFIX.json, PREFIX.md and PREFIX.png (default: %(default)s)",
+        help="write PREFIX.json, PREFIX.md and PREFIX.png (default: sparsemla-bench)",
     )
     add("--no-plot", action="store_true", help="do not write the plot")
     add("--load", type=Path, nargs="+", metavar="JSON", help="report saved results; measure nothing")
+
+    add = parser.add_argument_group("a live engine", "The E rows, without the plugin and with it.").add_argument
+    add("--engine", choices=COMMANDS, help="start this engine's server on 127.0.0.1, and time requests to it")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="the model to serve (default: a random one, written anew)")
+    add("--layers", type=_positive, help=f"of the random checkpoint (default: {engine.DEFAULT_LAYERS})")
+    add("--runs", type=_positive, help=f"how many to take the median of (default: {engine.DEFAULT_RUNS})")
+    add("--engine-args", type=shlex.split, metavar="TEXT", help="for the server, as in --engine-args='--enforce-eager'")
+
+
+def _check_mode(args: argparse.Namespace) -> None:
+    """Refuse options that would have no effect."""
+    if args.engine:
+        defaults = vars(Options()) | {"input": None, "load": None}
+        unused = [name for name, default in defaults.items() if getattr(args, name) != default]
+    else:
+        unused = [name for name in ("checkpoint", "layers", "runs", "engine_args") if getattr(args, name) is not None]
+    if unused:
+        raise ValueError(f"--{unused[0].replace('_', '-')} {'excludes' if args.engine else 'needs'} --engine")
+    if args.rows and (args.rows[0] in list(CASES)) != bool(args.engine):
+        raise ValueError(f"--rows: {', '.join(CASES)} need --engine, which has no other rows")
 
 
 def _measure(args: argparse.Namespace) -> Results:
@@ -118,6 +145,11 @@ def _check_output(args: argparse.Namespace, loaded: Results | None, *, with_plot
 
 def main(args: argparse.Namespace) -> int:
     """Returns 1 if sparsemla failed in a row."""
+    _check_mode(args)
+    if args.output is None:
+        args.output = f"sparsemla-bench-{args.engine}" if args.engine else "sparsemla-bench"
+    if args.engine:
+        return engine.main(args)
     with_plot = not args.no_plot and importlib.util.find_spec("matplotlib") is not None
     loaded = load(args.load) if args.load else None
     _check_output(args, loaded, with_plot=with_plot)
