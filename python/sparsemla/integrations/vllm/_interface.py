@@ -21,9 +21,7 @@ INTERFACE: Interface = {
     },
     "vllm.model_executor.layers.attention.sparse_mla_attention": {
         "SparseMLACommonImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
-        "SparseMLACommonMetadata": (
-            "num_reqs num_actual_tokens query_start_loc seq_lens block_table req_id_per_token topk_start"
-        ),
+        "SparseMLACommonMetadata": ("seq_lens block_table req_id_per_token topk_start"),
     },
     "vllm.models.deepseek_v32.attention": {
         "DeepseekV32Attention": "",
