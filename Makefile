@@ -41,15 +41,16 @@ test-newest-transformers: build $(call needs,test frameworks)
 	$(python) -m pip install --quiet --no-compile --upgrade --target $(BUILD)/transformers --group newest-transformers
 	PYTHONPATH=$(abspath $(BUILD))/transformers:$$PYTHONPATH $(python) -m pytest tests/hugging_face $(ARGS)
 
-# The engines run on the CPU even where there is a GPU, and report no usage.
+# The engines run on the CPU even where there is a GPU, and report no usage. The oldest vLLM runs beside the others.
+engine_tests = $(BUILD)/engines/$1/bin/python -m pytest tests/engines/test_$2*.py $(ARGS)
 test-engines: export CUDA_VISIBLE_DEVICES :=
 test-engines: export TRITON_INTERPRET := 1
 test-engines: export VLLM_NO_USAGE_STATS := 1
 test-engines: export HF_HUB_OFFLINE := 1
 test-engines: build $(patsubst %,$(BUILD)/engines/%/installed,vllm oldest-vllm sglang)
-	$(BUILD)/engines/vllm/bin/python -m pytest tests/engines/test_vllm*.py $(ARGS)
-	$(BUILD)/engines/oldest-vllm/bin/python -m pytest tests/engines/test_vllm*.py -k 'not fresh_process' $(ARGS)
-	$(BUILD)/engines/sglang/bin/python -m pytest tests/engines/test_sglang.py $(ARGS)
+	$(call engine_tests,oldest-vllm,vllm) > $(BUILD)/engines/oldest-vllm/log 2>&1 & \
+	$(call engine_tests,vllm,vllm) && $(call engine_tests,sglang,sglang); status=$$?; \
+	wait $$! || status=1; cat $(BUILD)/engines/oldest-vllm/log; exit $$status
 
 bench: build $(call needs,frameworks)
 	$(python) -m sparsemla bench $(ARGS)
