@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include "ops/backends.h"
+#include "ops/overlap.h"
 
 #include <string>
 
@@ -123,11 +124,20 @@ Tensor Call::optional_input(const Argument& argument, const Needs& needs) {
 }
 
 Tensor Call::indices(const Argument& argument, bool contiguous) {
+  return as_int32(argument, add(argument, Role::kInput), contiguous);
+}
+
+Tensor Call::optional_wide_indices(const Argument& argument) {
+  if (argument.is_none()) return {};
   const View& found = add(argument, Role::kInput);
-  if (found.type != nullptr && found.type->dtype == DType::kInt32) {
-    return suits(found, {.contiguous = contiguous}) ? found.tensor : plan_copy(*found.type);
+  return found.is("int64") && suits(found, kInt32) ? found.tensor : as_int32(argument, found, /*contiguous=*/false);
+}
+
+Tensor Call::as_int32(const Argument& argument, const View& view, bool contiguous) {
+  if (view.type != nullptr && view.type->dtype == DType::kInt32) {
+    return suits(view, {.contiguous = contiguous}) ? view.tensor : plan_copy(*view.type);
   }
-  if (!found.is("int64") && !found.is("uint32")) raise_wrong_dtype(argument, "int32, int64 or uint32");
+  if (!view.is("int64") && !view.is("uint32")) raise_wrong_dtype(argument, "int32, int64 or uint32");
   operands_.last().saturate = true;
   return plan_copy(element_type(DType::kInt32));
 }
@@ -180,6 +190,13 @@ Tensor Call::output(const char* name, Shape shape, DType dtype, const Needs& nee
   operand.view.set_layout(shape, /*strides=*/shape);  // Any will do, as a placeholder has its own.
   operand.result_index = index;
   return operands_.placeholder(dtype);
+}
+
+void Call::allow_in_place() {
+  Operand& input = operands_.all().front();
+  const View& result = operands_.last().view;
+  input.is_also_result =
+      input.view.strides_known && result.strides_known && ops::same_elements(input.view.tensor, result.tensor);
 }
 
 Status Call::check_own_backend() const {

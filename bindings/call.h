@@ -38,6 +38,7 @@ inline constexpr Needs kFloat32{"float32"};
 inline constexpr Needs kAnyFloat{"float32, bfloat16 or float16"};
 inline constexpr Needs kInt32{"int32"};
 inline constexpr int kVectorBytes = 16;
+inline constexpr Needs kAlignedFloats{kAnyFloat.types, kVectorBytes};
 
 class Call {
  public:
@@ -58,8 +59,9 @@ class Call {
   Tensor optional_input(const Argument& argument, const Needs& needs);
   Tensor indices(const Argument& argument, bool contiguous = false);
   Tensor optional_indices(const Argument& argument, bool contiguous = false);
-  Tensor contiguous_as(const View& view, DType dtype);  // For the tensor that was viewed last.
-  Seed random_seed();                                   // Asks `run` to draw `args.seed`.
+  Tensor optional_wide_indices(const Argument& argument);  // Leaves int64 as it is.
+  Tensor contiguous_as(const View& view, DType dtype);     // For the tensor that was viewed last.
+  Seed random_seed();                                      // Asks `run` to draw `args.seed`.
 
   // A tensor that the call writes. If the C++ API cannot do so directly, a copy stands in and is written back.
   Tensor updated(const Argument& argument, const Needs& needs) { return written(argument, needs, Role::kUpdated); }
@@ -71,6 +73,9 @@ class Call {
   Tensor output(const char* name, std::initializer_list<int64_t> shape, DType dtype, const Needs& needs) {
     return output(name, Shape(shape), dtype, needs);
   }
+
+  // Lets the last output be the very elements of the first input.
+  void allow_in_place();
 
   // Has `run` return `wrap(tuple of results)`.
   void wrap_results(nb::object (*wrap)(const nb::tuple&)) { wrap_ = wrap; }
@@ -131,6 +136,7 @@ class Call {
   void adopt(const Framework& framework, const Argument& first);
   const View& add(const Argument& argument, Role role);
   View view_memory(const Argument& argument, const Framework& framework, bool is_first);
+  Tensor as_int32(const Argument& argument, const View& view, bool contiguous);
   Tensor plan_copy(const ElementType& type);
   Tensor written(const Argument& argument, const Needs& needs, Role role);
   void check_memory();

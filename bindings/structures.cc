@@ -17,11 +17,13 @@ nb::handle cache_class;
 nb::handle keys_class;
 nb::handle mask_class;
 nb::handle selection_class;
+nb::handle norm_class;
+nb::handle rotation_class;
 
 // A macro, so that nanobind sees a literal and interns it once.
 #define MEMBER(owner, name) call.member(owner, nb::getattr((owner).value, name), name)
 
-// The same for a `batch`, `cache` or `keys`, with a reader for each place of use.
+// The same for a structure whose class is above, with a reader for each place of use.
 #define SLOT(owner, name)                                        \
   [&] {                                                          \
     static const SlotReader reader(owner##_class, name);         \
@@ -65,6 +67,10 @@ std::optional<float> optional_real(const Argument& number) {
   return number.is_none() ? std::nullopt : std::optional(number.real());
 }
 
+std::optional<int> optional_channel(const Argument& number) {
+  return number.is_none() ? std::nullopt : std::optional(number.integer(0));
+}
+
 MaskStep mask_step(Call& call, const Argument& mask) {
   using enum MaskStep::Kind;
   const std::string_view kind = MEMBER(mask, "_kind").text();
@@ -103,12 +109,23 @@ nb::object to_selection(const nb::tuple& given) {
 
 }  // namespace
 
-void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection) {
+void set_structure_classes(nb::handle batch, nb::handle cache, nb::handle keys, nb::handle mask, nb::handle selection,
+                           nb::handle norm, nb::handle rotation) {
   batch_class = batch.inc_ref();
   cache_class = cache.inc_ref();
   keys_class = keys.inc_ref();
   mask_class = mask.inc_ref();
   selection_class = selection.inc_ref();
+  norm_class = norm.inc_ref();
+  rotation_class = rotation.inc_ref();
+}
+
+bool is_pair(const Argument& argument, const char* members) {
+  if (!PyTuple_Check(argument.value.ptr()) && !PyList_Check(argument.value.ptr())) return false;
+  if (const size_t count = nb::len(argument.value); count != 2) {
+    argument.raise_value_error("has " + std::to_string(count) + " entries, but must be a tensor or " + members);
+  }
+  return true;
 }
 
 Batch to_batch(Call& call, const Argument& batch) {
@@ -144,6 +161,31 @@ Mask to_mask(Call& call, const Argument& mask) {
   if (mask.is_none()) return {};
   add_mask_steps(call, mask, 0, call.mask_steps());
   return build_mask(call.mask_steps());
+}
+
+Norm to_norm(Call& call, const Argument& norm) {
+  if (norm.is_none()) return {};
+  if (!nb::isinstance(norm.value, norm_class)) norm.raise_wrong_class("a Norm");
+  const auto kind = SLOT(norm, "kind").choice<NormKind>({{"rms", NormKind::kRms}, {"layer", NormKind::kLayer}});
+  return EVERY_FIELD(Norm, {.kind = kind,
+                            .weight = call.optional_input(SLOT(norm, "weight"), kAlignedFloats),
+                            .bias = call.optional_input(SLOT(norm, "bias"), kAlignedFloats),
+                            .eps = SLOT(norm, "eps").real(),
+                            .unit_offset = SLOT(norm, "unit_offset").flag(),
+                            .start = SLOT(norm, "start").integer(0),
+                            .end = optional_channel(SLOT(norm, "end"))});
+}
+
+Rotation to_rotation(Call& call, const Argument& rotation) {
+  using enum RotatedChannels;
+  if (rotation.is_none()) return {};
+  if (!nb::isinstance(rotation.value, rotation_class)) rotation.raise_wrong_class("a Rotation");
+  const auto channels = SLOT(rotation, "channels").choice<RotatedChannels>({{"first", kFirst}, {"last", kLast}});
+  return EVERY_FIELD(Rotation, {.table = call.input(SLOT(rotation, "table"), {kFloat32.types, kVectorBytes}),
+                                .positions = call.optional_wide_indices(SLOT(rotation, "positions")),
+                                .interleaved = SLOT(rotation, "interleaved").flag(),
+                                .channels = channels,
+                                .inverse = SLOT(rotation, "inverse").flag()});
 }
 
 ScaleRule to_scale_rule(const Argument& rule) {

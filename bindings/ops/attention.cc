@@ -1,5 +1,4 @@
 #include <array>
-#include <string>
 
 #include "operation.h"
 
@@ -8,18 +7,10 @@ namespace {
 
 constexpr Needs kHeads{"bfloat16 or float16", kVectorBytes};
 
-bool is_pair(const Argument& q) {
-  if (!PyTuple_Check(q.value.ptr()) && !PyList_Check(q.value.ptr())) return false;
-  if (const size_t count = nb::len(q.value); count != 2) {
-    q.raise_value_error("has " + std::to_string(count) + " entries, but must be a tensor or (q_latent, q_rope)");
-  }
-  return true;
-}
-
 AttentionArgs read_arguments(Call& call, handle q, handle keys, handle batch, handle scale, handle extra, handle mask,
                              handle sinks, handle splits, handle batch_invariant, handle return_max_logits,
                              handle out) {
-  const bool pair = is_pair(ARG(q));
+  const bool pair = is_pair(ARG(q), "(q_latent, q_rope)");
   auto args = EVERY_FIELD(
       AttentionArgs, {.q = call.input(pair ? call.member(ARG(q), nb::object(q[0]), "q_latent") : ARG(q), kHeads),
                       .q_rope = pair ? call.input(call.member(ARG(q), nb::object(q[1]), "q_rope"), kHeads) : Tensor{},

@@ -3,14 +3,20 @@
 namespace sparsemla::python {
 namespace {
 
-QuantizeIndexQueriesArgs read_arguments(Call& call, handle q, handle weights, handle scale_rule, handle hadamard,
+QuantizeIndexQueriesArgs read_arguments(Call& call, handle q, handle weights, handle batch, handle norm,
+                                        handle rotation, handle weight_scale, handle scale_rule, handle hadamard,
                                         handle out) {
-  auto args = EVERY_FIELD(QuantizeIndexQueriesArgs, {.q = call.input(ARG(q), kAnyFloat),
+  const Needs& needs = norm.is_none() && rotation.is_none() ? kAnyFloat : kAlignedFloats;
+  auto args = EVERY_FIELD(QuantizeIndexQueriesArgs, {.q = call.input(ARG(q), needs),
                                                      .weights = call.input(ARG(weights), kAnyFloat),
                                                      .scale_rule = to_scale_rule(ARG(scale_rule)),
                                                      .hadamard = ARG(hadamard).flag(),
                                                      .out_q = {},
-                                                     .out_weights = {}});
+                                                     .out_weights = {},
+                                                     .batch = batch.is_none() ? Batch{} : to_batch(call, ARG(batch)),
+                                                     .norm = to_norm(call, ARG(norm)),
+                                                     .rotation = to_rotation(call, ARG(rotation)),
+                                                     .weight_scale = ARG(weight_scale).real()});
   const int64_t rows = extent(args.q, 0);
   const int64_t heads = extent(args.q, 1);
   call.expect_outputs(out, 2);

@@ -29,7 +29,7 @@ void Operands::refuse_lazy() const {
 void Operands::refuse_overlap() const {
   ops::OverlapCheck check;
   for (const Operand& operand : all_) {
-    if (operand.role == Role::kNewResult || operand.view.tensor.data == nullptr) continue;
+    if (operand.role == Role::kNewResult || operand.is_also_result || operand.view.tensor.data == nullptr) continue;
     const Argument& argument = operand.argument;
     const ops::Name name = argument.owner != nullptr ? ops::Name(argument.owner, ".", argument.name) : argument.name;
     check.add(name, operand.view.footprint(), operand.written());  // The C++ API refuses a call with too many.

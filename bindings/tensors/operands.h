@@ -36,6 +36,7 @@ struct Operand {
   size_t result_index = 0;
   const ElementType* copy_type = nullptr;  // Null if the call uses the tensor itself.
   bool saturate = false;                   // Whether the copy clamps to int32.
+  bool is_also_result = false;             // Whether another operand writes these very elements, as it may.
   nb::object made;                         // The copy or the new result.
   void* address = nullptr;                 // Of `made`.
 };

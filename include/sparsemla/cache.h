@@ -6,6 +6,7 @@
 
 #include "sparsemla/batch.h"
 #include "sparsemla/execution.h"
+#include "sparsemla/norm_rope.h"
 #include "sparsemla/status.h"
 #include "sparsemla/tensor.h"
 
@@ -36,13 +37,17 @@ Status validate(const Batch& batch, const PagedCache& cache, int kpool, const Ex
 
 enum class ScaleRule { kPow2, kAmax };
 
+// With `rope`, `norm` or `rotation`, the rows must be 16-byte aligned.
 struct AppendArgs {
   PagedCache cache;
-  Tensor rows;   // f32, bf16 or fp16 [T, width]
+  Tensor rows;   // f32, bf16 or fp16 [T, width], or [T, 512] with `rope`
   Batch batch;   // Needed without `slots`.
-  Tensor slots;  // Optional int32 [T]
+  Tensor slots;  // Optional int32 or int64 [T]
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
+  Tensor rope;        // Optional [T, 64] in the type of `rows`
+  Norm norm;          // Optional.
+  Rotation rotation;  // Optional.
 };
 Status append(const AppendArgs& args, const Execution& execution = {});
 

@@ -9,12 +9,16 @@
 namespace sparsemla {
 
 struct QuantizeIndexQueriesArgs {
-  Tensor q;        // f32, bf16 or fp16 [T, heads, width]
+  Tensor q;        // f32, bf16 or fp16 [T, heads, width]; 16-byte aligned with `norm` or `rotation`.
   Tensor weights;  // f32, bf16 or fp16 [T, heads]
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
   Tensor out_q;        // e4m3 [T, heads, width]
   Tensor out_weights;  // f32 [T, heads]
+  Batch batch;         // Needed for a rotation without positions.
+  Norm norm;           // Optional.
+  Rotation rotation;   // Optional.
+  float weight_scale = 1.0F;
 };
 Status quantize_index_queries(const QuantizeIndexQueriesArgs& args, const Execution& execution = {});
 

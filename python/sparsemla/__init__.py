@@ -13,29 +13,34 @@ from sparsemla._native import __version__
 from sparsemla._ops.append import append
 from sparsemla._ops.append_pooled import append_pooled
 from sparsemla._ops.attention import attention
+from sparsemla._ops.copy_entries import copy_entries
 from sparsemla._ops.expand_pools import expand_pools
 from sparsemla._ops.gather import gather
 from sparsemla._ops.index_scores import index_scores
 from sparsemla._ops.merge_attention import merge_attention
 from sparsemla._ops.merge_top_k import merge_top_k
+from sparsemla._ops.norm_rope import norm_rope
 from sparsemla._ops.quantize_index_queries import quantize_index_queries
 from sparsemla._ops.sample import sample
 from sparsemla._ops.select import select
 from sparsemla._ops.top_k import top_k
 from sparsemla._ops.validate import validate
 from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
-from sparsemla._types import Batch, Keys, PagedCache, Selection
+from sparsemla._types import Batch, Keys, Norm, PagedCache, Rotation, Selection
 
 __all__ = [
     "Batch",
     "Keys",
+    "Norm",
     "PagedCache",
+    "Rotation",
     "Selection",
     "__version__",
     "append",
     "append_pooled",
     "attention",
     "backends",
+    "copy_entries",
     "cpu_threads",
     "expand_pools",
     "gather",
@@ -43,6 +48,7 @@ __all__ = [
     "masks",
     "merge_attention",
     "merge_top_k",
+    "norm_rope",
     "quantize_index_queries",
     "sample",
     "select",

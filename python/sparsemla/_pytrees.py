@@ -7,7 +7,7 @@ import jax
 
 from sparsemla._registry import STRUCTURES
 
-_STATIC = (bool, int, str, float | None)
+_STATIC = (bool, int, float, str, int | None, float | None)
 
 
 def _register(structure: type) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sparsemla import _frameworks, _native
-from sparsemla._types import Batch, Keys, PagedCache, Selection
+from sparsemla._types import Batch, Keys, Norm, PagedCache, Rotation, Selection
 from sparsemla.masks import Mask
 
 _native.set_framework_finder(_frameworks.find)
-_native.set_structure_classes(Batch, PagedCache, Keys, Mask, Selection)
+_native.set_structure_classes(Batch, PagedCache, Keys, Mask, Selection, Norm, Rotation)
 
 
 def backends() -> list[str]:

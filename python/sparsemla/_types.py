@@ -78,7 +78,52 @@ class Keys(Structure):
     physical: bool = False
 
 
-STRUCTURES.extend([Batch, PagedCache, Keys])
+@dataclass(eq=False, slots=True)
+class Norm(Structure):
+    """A norm over the `n` channels from `start` up to `end`, which are multiples of 8. The others stay as they are.
+
+    Attributes:
+        kind: "rms" for RMSNorm, or "layer" for LayerNorm, which subtracts the mean first.
+        weight: float32, bfloat16 or float16 `[n]`, the gain.
+        bias: Likewise, added after the gain.
+        eps: Added to the mean square.
+        unit_offset: Whether the gain is `1 + weight`.
+        start: The first channel.
+        end: The row's width unless given.
+    """
+
+    kind: str
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    _: KW_ONLY
+    eps: float
+    unit_offset: bool = False
+    start: int = 0
+    end: int | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Rotation(Structure):
+    """A rotary position embedding (RoPE) of `n` channels, a multiple of 16.
+
+    Attributes:
+        table: float32 `[positions, n]`: for each position `n / 2` cosines, then `n / 2` sines.
+        positions: `[T]`, in place of the batch's. A negative one leaves its row unrotated, and one past the table
+            makes the `n` channels NaN.
+        interleaved: Whether pair `i` is the channels `2 * i` and `2 * i + 1`, or else `i` and `i + n / 2`.
+        channels: Whether the "first" or the "last" `n` channels are rotated.
+        inverse: Rotate by the opposite angles.
+    """
+
+    table: Tensor
+    positions: Tensor | None = None
+    _: KW_ONLY
+    interleaved: bool
+    channels: str = "last"
+    inverse: bool = False
+
+
+STRUCTURES.extend([Batch, PagedCache, Keys, Norm, Rotation])
 
 
 class Selection(NamedTuple):

@@ -7,7 +7,9 @@
 
 #include "backends/problems/attention.h"
 #include "backends/problems/cache.h"
+#include "backends/problems/copy_entries.h"
 #include "backends/problems/indexer.h"
+#include "backends/problems/norm_rope.h"
 #include "backends/problems/sample.h"
 #include "backends/problems/top_k.h"
 #include "backends/problems/trees.h"
@@ -51,7 +53,7 @@ class KernelTable {
   std::tuple<Kernel<AppendProblem>, Kernel<GatherProblem>, Kernel<AppendPooledProblem>, Kernel<ExpandPoolsProblem>,
              Kernel<QuantizeQueriesProblem>, Kernel<IndexScoresProblem>, Kernel<SelectProblem>,
              Kernel<MergeTopKProblem>, Kernel<TopKProblem>, Kernel<AttentionProblem>, Kernel<MergeAttentionProblem>,
-             Kernel<SampleProblem>, Kernel<TraceTreeProblem>>
+             Kernel<SampleProblem>, Kernel<TraceTreeProblem>, Kernel<NormRopeProblem>, Kernel<CopyEntriesProblem>>
       kernels_;
 };
 

@@ -1,23 +1,41 @@
 #include "ops/batch_checks.h"
 #include "ops/cache_checks.h"
 #include "ops/dispatch.h"
+#include "ops/norm_rope_checks.h"
 #include "sparsemla/cache.h"
 
 namespace sparsemla {
 namespace ops {
 namespace {
 
+void describe_pair(Checker& check, const AppendArgs& args, Axis& rows, AppendProblem& problem) {
+  const HeadShape head = problem.cache.layout.head_shape();
+  const Name kind = width_of(args.cache, problem.cache).source;
+  check.require(head.value_width > 0 && head.rope_width() > 0, "rows is a pair, but the entries of ", kind,
+                " of width ", head.key_width, " have no separate rotary part");
+  Axis latent = Axis::fixed("width", head.value_width, "the latent part of an entry");
+  Axis rope = Axis::fixed("width", head.rope_width(), "the rotary part of an entry");
+  problem.values = check.input("rows.latent", args.rows, kFloats, {rows, latent}, kVectorAlignment).any_rows();
+  problem.rope = check.input("rows.rope", args.rope, args.rows.dtype, {rows, rope}, kVectorAlignment).any_rows();
+}
+
 bool describe(Checker& check, const AppendArgs& args, AppendProblem& problem) {
   problem.cache = check_cache(check, "cache", args.cache);
   Axis rows = Axis::rows();
   Axis width = width_of(args.cache, problem.cache);
-  problem.values = check.input("rows", args.rows, kFloats, {rows, width}).any_rows();
+  if (args.rope.given()) {
+    describe_pair(check, args, rows, problem);
+  } else {
+    const int alignment = args.norm.given() || args.rotation.given() ? kVectorAlignment : 1;
+    problem.values = check.input("rows", args.rows, kFloats, {rows, width}, alignment).any_rows();
+  }
   problem.rows = rows.size;
-  problem.slots = check.optional_ints("slots", args.slots, rows);
+  problem.slots = check_index_vector(check, "slots", args.slots, rows);
 
   check.require(args.batch.given() || args.slots.given(), "batch or slots is required");
   if (args.batch.given()) problem.batch = check_batch(check, args.batch);
   if (!args.slots.given()) check_page_table(check, "cache", args.cache, problem.batch, problem.cache);
+  problem.norm_rope = check_norm_rope(check, args.norm, args.rotation, args.batch, rows, width.size);
 
   check_write_options(check, args.cache, problem.cache, args.scale_rule, args.hadamard);
   problem.scale_rule = args.scale_rule;

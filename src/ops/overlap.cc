@@ -140,6 +140,14 @@ bool overlaps_itself(const Footprint& footprint) {
   return false;
 }
 
+bool same_elements(const Tensor& a, const Tensor& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.device != b.device || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis] || (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis])) return false;
+  }
+  return true;
+}
+
 void OverlapCheck::mark_written(const Tensor& tensor) {
   for (Entry& entry : std::span(entries_, count_)) {
     if (entry.footprint.shape.data() == tensor.shape.data()) entry.written = true;

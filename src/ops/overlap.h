@@ -33,6 +33,9 @@ struct Footprint {
 bool overlap(const Footprint& a, const Footprint& b);
 bool overlaps_itself(const Footprint& footprint);
 
+// Whether two tensors are the same view of the same memory.
+bool same_elements(const Tensor& a, const Tensor& b);
+
 // The arguments of one call.
 class OverlapCheck {
  public:

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <cmath>
 
 #include "formats/index_fp8.h"
 #include "ops/cache_checks.h"
 #include "ops/dispatch.h"
+#include "ops/norm_rope_checks.h"
 #include "sparsemla/indexer.h"
 
 namespace sparsemla {
@@ -22,12 +24,17 @@ bool describe(Checker& check, const QuantizeIndexQueriesArgs& args, QuantizeQuer
   Axis rows = Axis::rows();
   Axis heads = Axis::heads();
   Axis width{"width"};
-  problem.q = check.input("q", args.q, kFloats, {rows, heads, width}).any_rows();
+  const int alignment = args.norm.given() || args.rotation.given() ? kVectorAlignment : 1;
+  problem.q = check.input("q", args.q, kFloats, {rows, heads, width}, alignment).any_rows();
   check_width(check, width.size);
   problem.weights = check.input("weights", args.weights, kFloats, {rows, heads}).any_rows();
   problem.rows = rows.size;
   problem.heads = heads.size;
   problem.width = width.size;
+  problem.norm_rope = check_norm_rope(check, args.norm, args.rotation, args.batch, rows, width.size);
+  problem.batch = check_batch_of_rotation(check, args.batch, problem.norm_rope.rotation);
+  check.require(std::isfinite(args.weight_scale), "weight_scale is ", args.weight_scale, ", but must be finite");
+  problem.weight_scale = args.weight_scale;
   check_scale_rule(check, args.scale_rule);
   problem.scale_rule = args.scale_rule;
   problem.hadamard = args.hadamard;

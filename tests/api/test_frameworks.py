@@ -6,13 +6,12 @@ import pytest
 
 import sparsemla
 from conformance.harness import assert_same_bits
-from conformance.harness.examples import EXAMPLES
+from conformance.harness.examples import EXAMPLES, RETURNING
 from sparsemla import _device
 
 from .kinds import DeviceArrays, NumpyArrays, TorchTensors
 
 ROW = np.float32([1, 3, 2, 3, 0])
-RETURNING = [name for name in EXAMPLES if not name.startswith("append")]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -77,7 +77,7 @@ def test_a_program_runs_again_on_other_values(arrays, rng, name):
         assert_same_bits(arrays.fetch(program(as_function(arrays, call)[1])), arrays.peer.run(call))
 
 
-@pytest.mark.parametrize("name", ["append", "append_to_slots", "append_pooled_split"])
+@pytest.mark.parametrize("name", ["append", "append_to_slots", "append_pooled_split", "copy_entries"])
 def test_an_update_reuses_donated_memory_and_spares_any_other(arrays, rng, name):
     call = CALLS[name](rng)
     placed = arrays.place(call)

@@ -35,7 +35,8 @@ def test_each_written_tensor_against_each_other_one(rng, name):
     others = [array for array in arrays_in(call.arguments) if not any(array is item for item in unread)]
 
     for pair in itertools.product(written, others):
-        if pair[0] is pair[1]:
+        in_place = pair[0] is call.get("out") and pair[1] is call.get("x")
+        if pair[0] is pair[1] or (in_place and call.op == "norm_rope"):
             continue
         shared = np.full(max(array.nbytes for array in pair), 3, np.uint8)
 

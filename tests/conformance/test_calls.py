@@ -10,7 +10,7 @@ import sparsemla
 from .harness import Call, assert_same_bits
 from .harness.caches import normal
 from .harness.cases import append_call, attention_call, indexer_call, make_batch, pooled_call
-from .harness.examples import BATCH_EXAMPLES, EXAMPLES
+from .harness.examples import BATCH_EXAMPLES, EXAMPLES, RETURNING
 
 every_example = pytest.mark.parametrize("name", EXAMPLES)
 
@@ -29,7 +29,7 @@ def test_the_workspace_may_hold_anything(lib, rng, name):
         assert_same_bits(staged.results(), expected)
 
 
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if not name.startswith("append")])
+@pytest.mark.parametrize("name", RETURNING)
 def test_results_are_the_same_without_out_and_workspace(lib, rng, name):
     call = EXAMPLES[name](rng)
     staged = lib.stage(call)
@@ -103,20 +103,24 @@ def test_graph_replay_with_other_lengths_tables_and_data(lib, rng, name):
         lib.compare(call, staged.results())
 
 
+def launch_after_a_late_write(lib, staged, vector):
+    """Kernels read some vectors early, to plan or prefetch. top_k lets them start long before it stores this one."""
+    torch, vector = lib.memory.torch, vector[:, None]
+    haystack = torch.full((len(vector), 200_000), -9, dtype=torch.int32, device="cuda")
+    haystack[:, :1] = vector
+    columns = torch.empty_like(vector)
+    graph = captured(lib, lambda: sparsemla.top_k(haystack, 1, out=(vector, columns)), staged.launch)
+    vector.fill_(1)
+    graph.replay()
+    lib.memory.synchronize()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BATCH_EXAMPLES)
 def test_lengths_that_the_kernel_just_before_writes(lib, rng, name):
-    """Kernels read the lengths early, to plan or prefetch. top_k lets them start long before it stores its result."""
-    torch = lib.memory.torch
     call = BATCH_EXAMPLES[name](rng)
     staged = lib.stage(call)
-    lengths = staged.arguments["batch"].cache_lengths[:, None]
-    haystack = torch.full((len(lengths), 200_000), -9, dtype=torch.int32, device="cuda")
-    haystack[:, :1] = lengths
-    columns = torch.empty_like(lengths)
-    graph = captured(lib, lambda: sparsemla.top_k(haystack, 1, out=(lengths, columns)), staged.launch)
-    lengths.fill_(1)
-    graph.replay()
+    launch_after_a_late_write(lib, staged, staged.arguments["batch"].cache_lengths)
     lib.compare(call, staged.results())
 
 

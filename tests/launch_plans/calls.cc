@@ -108,10 +108,43 @@ MergeAttentionArgs merge_attention_args(Case& c) {
           .lse = c.tensor(kFloat, {rows, heads})};
 }
 
+// Of the first `norm` channels, if that option is given.
+Norm make_norm(Case& c) {
+  if (!c.has("norm")) return {};
+  return {.kind = NormKind::kRms, .eps = 1e-6F, .end = c.number("norm", 0)};
+}
+
+// Of the last `rotate` channels, if that option is given.
+Rotation make_rotation(Case& c, int rows) {
+  if (!c.has("rotate")) return {};
+  return {.table = c.tensor(kFloat, {4096, c.number("rotate", 0)}),
+          .positions = c.tensor(kInt, {rows}),
+          .interleaved = true};
+}
+
 AppendArgs append_args(Case& c) {
   const PagedCache cache = main_cache(c);
-  return {
-      .cache = cache, .rows = c.tensor(c.dtype("type", "bf16"), {rows_of(c), width_of(cache)}), .batch = make_batch(c)};
+  return {.cache = cache,
+          .rows = c.tensor(c.dtype("type", "bf16"), {rows_of(c), width_of(cache)}),
+          .batch = make_batch(c),
+          .norm = make_norm(c),
+          .rotation = make_rotation(c, rows_of(c))};
+}
+
+NormRopeArgs norm_rope_args(Case& c) {
+  const int rows = c.number("rows", 1);
+  const auto heads = [&] {
+    return c.tensor(c.dtype("type", "bf16"), {rows, c.number("heads", 128), c.number("width", 64)});
+  };
+  return {.x = heads(), .norm = make_norm(c), .rotation = make_rotation(c, rows), .out = heads()};
+}
+
+CopyEntriesArgs copy_entries_args(Case& c) {
+  const int rows = c.number("rows", 1);
+  return {.cache = main_cache(c),
+          .sources = c.tensor(kInt, {rows}),
+          .destinations = c.tensor(kInt, {rows}),
+          .disjoint = c.has("disjoint")};
 }
 
 GatherArgs gather_args(Case& c) {
@@ -150,7 +183,8 @@ QuantizeIndexQueriesArgs quantize_args(Case& c) {
   return {.q = c.tensor(c.dtype("type", "bf16"), {rows, heads, width}),
           .weights = c.tensor(kFloat, {rows, heads}),
           .out_q = c.tensor(DType::kFloat8E4M3, {rows, heads, width}),
-          .out_weights = c.tensor(kFloat, {rows, heads})};
+          .out_weights = c.tensor(kFloat, {rows, heads}),
+          .rotation = make_rotation(c, rows)};
 }
 
 IndexScoresArgs index_scores_args(Case& c) {
@@ -218,6 +252,8 @@ LaunchPlan plan_of(const std::string& line) {
   if (name == "attention") return record(c, attention, attention_args(c));
   if (name == "merge_attention") return record(c, merge_attention, merge_attention_args(c));
   if (name == "append") return record(c, append, append_args(c));
+  if (name == "norm_rope") return record(c, norm_rope, norm_rope_args(c));
+  if (name == "copy_entries") return record(c, copy_entries, copy_entries_args(c));
   if (name == "gather") return record(c, gather, gather_args(c));
   if (name == "append_pooled") return record(c, append_pooled, append_pooled_args(c));
   if (name == "expand_pools") return record(c, expand_pools, expand_pools_args(c));

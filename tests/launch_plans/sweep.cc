@@ -78,12 +78,20 @@ void add_selection(Sweep& sweep, const std::string& gpu) {
 
 void add_caches(Sweep& sweep, const std::string& gpu) {
   for (const Axis& caches : {kCaches, kIndexCaches}) {
-    sweep.add(gpu + " append", {caches, kFloats, {"", "requests=64", "tokens=16384"}, kAlignments});
+    sweep.add(gpu + " append", {caches, kFloats, {"", "requests=64", "tokens=16384"}, kAlignments, {"", "rotate=32"}});
+    sweep.add(gpu + " copy_entries", {caches, {"", "rows=70000"}, kAlignments, {"", "disjoint"}});
     sweep.add(gpu + " gather", {caches, {"", "rows=70000"}, kAlignments});
   }
   sweep.add(gpu + " append_pooled", {kIndexCaches, kFloats, kBatches, {"", "kpool=128", "unaligned"}});
   sweep.add(gpu + " expand_pools", {kBatches, {"k=1", "", "k=65536"}, {"kpool=1", "kpool=3", ""}});
-  sweep.add(gpu + " quantize_index_queries", {kFloats, kRows, {"width=32", "width=64", ""}});
+  sweep.add(gpu + " quantize_index_queries", {kFloats, kRows, {"width=32", "width=64", ""}, {"", "rotate=32"}});
+  sweep.add(gpu + " norm_rope",
+            {kFloats,
+             kRows,
+             {"heads=1", ""},
+             {"width=8 norm=8", "rotate=64", "width=512 norm=512", "width=576 rotate=64", "width=2048 norm=2048"}});
+  sweep.add(gpu + " append", {{"norm=512", "cache=index_fp8/132 norm=128"}, kBatches, {"", "rotate=64"}});
+  sweep.add(gpu + " append norm=512 tokens=16384", {kCaches});
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .norm_rope import prepared
 from .numbers import BF16, E4M3_VALUES, dequantize, encode_e4m3, quantize, walsh_hadamard
 
 PLAIN_TYPES = {"bf16": BF16, "fp16": np.dtype(np.float16)}
@@ -86,7 +87,7 @@ class PagedCache:
         if "codes" in parts:
             pieces.append(dequantize(parts["codes"], self.scales_in(parts)))
         if "plain" in parts:
-            pieces.append(parts["plain"].view(self._plain_type).astype(np.float64))
+            pieces.append(parts["plain"].view(self.plain_type).astype(np.float64))
         return np.concatenate(pieces, axis=1)
 
     def read_index_keys(self, slots):
@@ -108,7 +109,7 @@ class PagedCache:
         quantised = planes["codes"].shape[-1] if "codes" in planes else 0
         parts = {}
         if "plain" in planes:
-            plain = rows[:, quantised:].astype(self._plain_type, order="C")
+            plain = rows[:, quantised:].astype(self.plain_type, order="C")
             if quantised:
                 plain.view(np.uint16)[np.isinf(rows[:, quantised:])] = BF16_NAN
             parts["plain"] = plain.view(np.uint8)
@@ -123,7 +124,7 @@ class PagedCache:
         return parts
 
     @property
-    def _plain_type(self):
+    def plain_type(self):
         return PLAIN_TYPES.get(self.format, BF16)
 
 
@@ -135,17 +136,33 @@ def _split_pages(rows, first):
     return head.reshape(pages, page_size, first), rest.reshape(pages, page_size, row - first)
 
 
-def append(cache, rows, batch=None, *, slots=None, scale_rule="pow2", hadamard=False):
+def joined(rows):
+    return np.concatenate(rows, axis=-1) if isinstance(rows, tuple) else rows
+
+
+def destinations(cache, count, batch=None, slots=None):
+    """The slot that each of `count` rows is appended to, or -1."""
     if slots is None:
-        slots = np.full(len(rows), -1)
+        slots = np.full(count, -1)
         for token in batch.tokens():
             slots[token.row] = cache.slots_of(token.request, [token.position])[0]
     elif batch is not None:
-        is_live = np.isin(np.arange(len(rows)), list(batch.tokens_by_row()))
+        is_live = np.isin(np.arange(count), list(batch.tokens_by_row()))
         slots = np.where(is_live, slots, -1)
-    slots = cache.valid_slots(slots)
+    return cache.valid_slots(slots)
+
+
+def append(cache, rows, batch=None, *, slots=None, norm=None, rotation=None, scale_rule="pow2", hadamard=False):
+    rows = prepared(joined(rows), batch, norm, rotation)
+    slots = destinations(cache, len(rows), batch, slots)
     rows = rows[slots >= 0]
     cache.write_parts(slots[slots >= 0], cache.encode(walsh_hadamard(rows) if hadamard else rows, scale_rule))
+    return cache
+
+
+def copy_entries(cache, sources, destinations):
+    valid = (cache.valid_slots(sources) >= 0) & (cache.valid_slots(destinations) >= 0)
+    cache.write_parts(destinations[valid], cache.read_parts(sources[valid]))
     return cache
 
 

@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from .norm_rope import prepared
 from .numbers import E4M3, quantize, walsh_hadamard
 from .pools import expand_pools
 
 
-def quantize_index_queries(q, weights, *, scale_rule="pow2", hadamard=False):
+def quantize_index_queries(
+    q, weights, batch=None, *, norm=None, rotation=None, weight_scale=1.0, scale_rule="pow2", hadamard=False
+):
+    q = prepared(q, batch, norm, rotation)
     codes, scales = quantize(walsh_hadamard(q) if hadamard else q, q.shape[-1], scale_rule)
-    return codes.view(E4M3), weights.astype(np.float32) * scales[..., 0]
+    return codes.view(E4M3), weights.astype(np.float32) * scales[..., 0] * np.float32(weight_scale)
 
 
 def candidates(count, cache, batch, *, kpool=1, causal=True, starts=None, ends=None, mask=None):

@@ -14,6 +14,7 @@ from conformance.harness.cases import (
     pooled_call,
 )
 from conformance.harness.examples import EXAMPLES
+from conformance.harness.prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm
 
 
 def _attention_kernels(rng):
@@ -102,6 +103,24 @@ def _cache(rng):
         yield Call("quantize_index_queries", q=normal(rng, (3, 5, 128), dtype), weights=normal(rng, (3, 5)))
 
 
+def _prepared(rng):
+    for dtype in FLOAT_TYPES.values():
+        for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576"):
+            yield latent_call(rng, layout=layout, dtype=dtype)
+        for width in (128, 32):
+            yield key_call(rng, layout=f"index_{width}", dtype=dtype).but(hadamard=True)
+            yield queries_call(rng, width=width, dtype=dtype)
+        for width in (24, 576, 1536):
+            yield heads_call(rng, width=width, dtype=dtype).but(norm=random_norm(rng, width, "layer"))
+    yield heads_call(rng, width=512).but(norm=random_norm(rng, 512))
+    yield latent_call(rng, offset=4)
+    yield latent_call(rng, [(0, 2049)])
+    yield queries_call(rng, [(0, 131)], heads=63)
+    for layout in ("bf16_576", "deepseek_v4", "split_32"):
+        yield copy_call(rng, layout, disjoint=True)
+        yield copy_call(rng, layout, offset=4)
+
+
 def _examples(rng):
     return (example(rng) for example in EXAMPLES.values())
 
@@ -115,6 +134,7 @@ FAMILIES = {
     "many-rows": _many_rows,
     "sampling": _sampling,
     "cache": _cache,
+    "prepared": _prepared,
     "examples": _examples,
     "hostile": _examples,  # Corrupted before they run.
 }

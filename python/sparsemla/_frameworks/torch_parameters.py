@@ -140,18 +140,19 @@ class E4m3(Parameter):
         return q.view(torch.float8_e4m3fn) if q.dtype == torch.uint8 else q
 
 
-class Queries(Composite):
-    """A tensor, or the pair `(q_latent, q_rope)`."""
+class LatentAndRope(Composite):
+    """A tensor, or the pair `(latent, rope)`. Errors name its members with `prefix`."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str) -> None:
         super().__init__({"latent": TENSOR, "rope": OPTIONAL_TENSOR})
+        self.latent, self.rope = f"{prefix}latent", f"{prefix}rope"
 
     def flatten(self, name: str, value: Any) -> list[Any]:
         if not isinstance(value, (tuple, list)):
             return [*TENSOR.flatten(name, value), None]
         if len(value) != 2:
-            raise ValueError(f"{name} has {len(value)} entries, but must be a tensor or (q_latent, q_rope)")
-        return TENSOR.flatten(f"{name}.q_latent", value[0]) + TENSOR.flatten(f"{name}.q_rope", value[1])
+            raise ValueError(f"{name} has {len(value)} entries, but must be a tensor or ({self.latent}, {self.rope})")
+        return TENSOR.flatten(f"{name}.{self.latent}", value[0]) + TENSOR.flatten(f"{name}.{self.rope}", value[1])
 
     def rebuild(self, arguments: Iterator[Any]) -> Any:
         latent, rope = next(arguments), next(arguments)
@@ -225,7 +226,6 @@ _BY_ANNOTATION: dict[Any, Parameter] = {
     str: TEXT,
     Bits64: Word(),
     IndexQueries: E4m3(),
-    Tensor | tuple[Tensor, Tensor]: Queries(),
     masks.Mask | None: MaskSteps(),
 }
 
@@ -233,6 +233,8 @@ _BY_ANNOTATION: dict[Any, Parameter] = {
 def _parameter(path: str, annotation: Any, updates: tuple[str, ...]) -> Parameter:
     if annotation in _BY_ANNOTATION:
         return _BY_ANNOTATION[annotation]
+    if annotation == Tensor | tuple[Tensor, Tensor]:
+        return LatentAndRope("q_" if path == "q" else "")
     if annotation is Tensor:
         return tensor(chr(ord("a") + updates.index(path))) if path in updates else TENSOR
     if annotation in STRUCTURES:

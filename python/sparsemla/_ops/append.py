@@ -3,16 +3,18 @@
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import CACHE_TENSORS, holding
 from sparsemla._registry import operation
-from sparsemla._types import Batch, PagedCache, Tensor
+from sparsemla._types import Batch, Norm, PagedCache, Rotation, Tensor
 
 
 @operation(updates=CACHE_TENSORS)
 def append(
     cache: PagedCache,
-    rows: Tensor,
+    rows: Tensor | tuple[Tensor, Tensor],
     batch: Batch | None = None,
     *,
     slots: Tensor | None = None,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
     scale_rule: str = "pow2",
     hadamard: bool = False,
     backend: str = "auto",
@@ -23,11 +25,13 @@ def append(
     An "fp8" cache must have a `scale`. Every FP8 format stores an infinity as NaN.
 
     Args:
-        rows: float32, bfloat16 or float16 `[T, width]`.
+        rows: float32, bfloat16 or float16 `[T, width]`, or the pair `(latent, rope)`.
         batch: Gives each row its position. Not needed with `slots`.
         slots: `[T]`, where to write each row instead. A negative slot is skipped.
+        norm: Applied first. From there on the row stays in float32 until it is encoded.
+        rotation: Applied next, likewise.
         scale_rule: "pow2" rounds each scale up to a power of two, and "amax" leaves it.
-        hadamard: Apply the Walsh-Hadamard transform first. For index keys only.
+        hadamard: Apply the Walsh-Hadamard transform last. For index keys only.
     """
-    updated = operations().append(cache, rows, batch, slots, scale_rule, hadamard, backend, workspace)
+    updated = operations().append(cache, rows, batch, slots, norm, rotation, scale_rule, hadamard, backend, workspace)
     return cache if updated is None else holding(cache, updated)

@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._registry import Results, operation
-from sparsemla._types import Tensor
+from sparsemla._types import Batch, Norm, Rotation, Tensor
 
 
 def _results(q: Tensor, **_: Any) -> Results:
@@ -15,7 +15,11 @@ def _results(q: Tensor, **_: Any) -> Results:
 def quantize_index_queries(
     q: Tensor,
     weights: Tensor,
+    batch: Batch | None = None,
     *,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+    weight_scale: float = 1.0,
     scale_rule: str = "pow2",
     hadamard: bool = False,
     out: tuple[Tensor, Tensor] | None = None,
@@ -24,6 +28,13 @@ def quantize_index_queries(
 ) -> tuple[Tensor, Tensor]:
     """Return `q` (`[T, heads, width]`) as e4m3, and `weights` (`[T, heads]`) times each head's scale as float32.
 
-    `scale_rule` and `hadamard` are as for `append`, and `hadamard` must match whatever wrote the cache.
+    `norm`, `rotation`, `scale_rule` and `hadamard` are as for `append`, and `hadamard` must match whatever wrote the
+    cache.
+
+    Args:
+        batch: Gives each row its position, if the rotation has none.
+        weight_scale: One more factor of the weights that are returned.
     """
-    return operations().quantize_index_queries(q, weights, scale_rule, hadamard, out, backend, workspace)
+    return operations().quantize_index_queries(
+        q, weights, batch, norm, rotation, weight_scale, scale_rule, hadamard, out, backend, workspace
+    )

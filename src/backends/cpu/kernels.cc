@@ -12,13 +12,18 @@
 namespace sparsemla::cpu {
 namespace {
 
-// Spreads an operation's rows over the threads, kGrain at a time, so that a few light rows wake none.
+// Spreads rows over the threads, `grain` at a time, so that a few light rows wake none.
+template <class RunRow>
+void for_each_row(int32_t rows, int32_t grain, const RunRow& run_row) {
+  parallel_for(ceil_div(rows, grain), [&](int64_t task) {
+    const auto first = static_cast<int32_t>(task * grain);
+    for (int32_t row = first; row < std::min(first + grain, rows); ++row) run_row(row);
+  });
+}
+
 template <auto kRunRow, int32_t kGrain, class Problem>
 Status by_rows(const Problem& problem, const Launch& /*launch*/) {
-  parallel_for(ceil_div(problem.rows, kGrain), [&](int64_t task) {
-    const auto first = static_cast<int32_t>(task * kGrain);
-    for (int32_t row = first; row < std::min(first + kGrain, problem.rows); ++row) kRunRow(problem, row);
-  });
+  for_each_row(problem.rows, kGrain, [&](int32_t row) { kRunRow(problem, row); });
   return {};
 }
 
@@ -36,6 +41,15 @@ Status append_pooled(const AppendPooledProblem& problem, const Launch& launch) {
   SPARSEMLA_TRY((by_rows<reference::append_pools_row, 16>(problem, launch)));
   parallel_for(problem.batch.requests,
                [&](int64_t request) { reference::append_tail_request(problem, static_cast<int32_t>(request)); });
+  return {};
+}
+
+Status copy_entries(const CopyEntriesProblem& problem, const Launch& launch) {
+  constexpr int32_t kGrain = 256;
+  for (const CopyPass pass : problem.passes()) {
+    for_each_row(problem.rows, kGrain,
+                 [&](int32_t row) { reference::copy_entry(problem, pass, launch.workspace, row); });
+  }
   return {};
 }
 
@@ -66,6 +80,8 @@ const KernelTable& kernels() {
       Kernel<AppendProblem>{.run = by_rows<reference::append_row, 16>},
       Kernel<GatherProblem>{.supports = supports, .run = by_rows<gather_row, 128>},
       Kernel<QuantizeQueriesProblem>{.run = by_rows<reference::quantize_queries_row, 1>},
+      Kernel<NormRopeProblem>{.run = by_rows<reference::norm_rope_row, 4>},
+      Kernel<CopyEntriesProblem>{.workspace_size = copy_entries_workspace, .run = copy_entries},
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = by_rows<reference::expand_pools_row, 16>},
       Kernel<MergeAttentionProblem>{.run = by_rows<reference::merge_attention_row, 1>},

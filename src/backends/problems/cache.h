@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
+#include "backends/problems/norm_rope.h"
 #include "core/batch_view.h"
+#include "core/index_vector.h"
 #include "core/pools.h"
 #include "core/views.h"
 #include "formats/cache_view.h"
@@ -12,20 +14,22 @@ namespace sparsemla {
 
 struct AppendProblem {
   CacheView cache;
-  AnyRows values;  // [rows, width]
+  AnyRows values;  // [rows, width], or the value's channels alone with `rope`
+  AnyRows rope;    // Optional: the other channels, in the same type.
   int32_t rows = 0;
   BatchView batch;  // May be left out with `slots`.
-  const int32_t* slots = nullptr;
+  IndexVector slots;
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
+  NormRopeView norm_rope;
 
-  SPARSEMLA_PORTABLE Entry destination(int32_t row) const { return destination(row, batch.token(row)); }
+  // Whether the rows need more than encoding. They are then 16-byte aligned.
+  SPARSEMLA_PORTABLE bool needs_preparing() const { return rope.data != nullptr || norm_rope.given(); }
 
-  // For callers that have found the row's token themselves.
   SPARSEMLA_PORTABLE Entry destination(int32_t row, const Token& token) const {
-    if (!batch.given()) return cache.slot_entry(slots[row]);
-    if (token.is_padding()) return {};
-    return slots != nullptr ? cache.slot_entry(slots[row]) : cache.logical_entry(token.request.index, token.position());
+    if (batch.given() && token.is_padding()) return {};
+    if (!slots.given()) return cache.logical_entry(token.request.index, token.position());
+    return slots.high_word(row) == 0 ? cache.slot_entry(*slots.low_word(row)) : Entry{};
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/problems/norm_rope.h"
 #include "core/batch_view.h"
 #include "core/views.h"
 #include "formats/cache_view.h"
@@ -11,7 +12,7 @@
 namespace sparsemla {
 
 struct QuantizeQueriesProblem {
-  AnyRows q;        // [rows, heads, width]
+  AnyRows q;        // [rows, heads, width]; 16-byte aligned with a norm or a rotation.
   AnyRows weights;  // [rows, heads]
   int32_t rows = 0;
   int32_t heads = 0;
@@ -20,6 +21,9 @@ struct QuantizeQueriesProblem {
   bool hadamard = false;
   Cube<uint8_t> out_q;
   Matrix<float> out_weights;
+  float weight_scale = 1.0F;
+  BatchView batch;  // Only if the rotation takes its positions from it.
+  NormRopeView norm_rope;
 };
 
 struct ScoringView {

@@ -55,6 +55,8 @@ void store_plain(const CacheView& cache, Entry entry, const float* values) {
   }
 }
 
+DType type_after(const NormRopeView& norm_rope, DType given) { return norm_rope.given() ? DType::kFloat32 : given; }
+
 }  // namespace
 
 void load_entry(const CacheView& cache, Entry entry, float* values) {
@@ -76,12 +78,17 @@ void store_entry(const CacheView& cache, Entry entry, const float* values, Scale
 }
 
 void append_row(const AppendProblem& problem, int32_t row) {
-  const Entry entry = problem.destination(row);
+  const Token token = problem.batch.token(row);
+  const Entry entry = problem.destination(row, token);
   if (!entry.valid()) return;
   const int32_t width = problem.cache.layout.width();
   float values[formats::kWidestEntry];
-  load_floats(problem.values.row(row), problem.values.dtype, width, values);
-  if (problem.hadamard) hadamard_transform(values, width, problem.values.dtype);
+  const int32_t leading = problem.rope.data != nullptr ? problem.cache.layout.value_width : width;
+  load_floats(problem.values.row(row), problem.values.dtype, leading, values);
+  if (leading < width) load_floats(problem.rope.row(row), problem.rope.dtype, width - leading, values + leading);
+  const NormRopeView& norm_rope = problem.norm_rope;
+  apply_norm_rope(norm_rope, norm_rope.rotation.table_row(problem.batch, token, row), values);
+  if (problem.hadamard) hadamard_transform(values, width, type_after(norm_rope, problem.values.dtype));
   store_entry(problem.cache, entry, values, problem.scale_rule);
 }
 
@@ -105,14 +112,18 @@ Status gather(const GatherProblem& problem, const Launch& /*launch*/) {
 }
 
 void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
+  const NormRopeView& norm_rope = problem.norm_rope;
+  const int32_t table_row = norm_rope.rotation.table_row(problem.batch, problem.batch.token(row), row);
   for (int32_t head = 0; head < problem.heads; ++head) {
     float values[kMaxIndexWidth];
     load_floats(problem.q.row(row, head), problem.q.dtype, problem.width, values);
-    if (problem.hadamard) hadamard_transform(values, problem.width, problem.q.dtype);
+    apply_norm_rope(norm_rope, table_row, values);
+    if (problem.hadamard) hadamard_transform(values, problem.width, type_after(norm_rope, problem.q.dtype));
     const float scale = scale_of_group<E4m3Codec>(values, problem.width, problem.scale_rule);
     uint8_t* out = problem.out_q.row(row, head);
     for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = quantize_value(values[channel], scale);
-    problem.out_weights.row(row)[head] = load_float(problem.weights.row(row), problem.weights.dtype, head) * scale;
+    const float weight = load_float(problem.weights.row(row), problem.weights.dtype, head);
+    problem.out_weights.row(row)[head] = weight * scale * problem.weight_scale;
   }
 }
 

@@ -15,6 +15,8 @@ const KernelTable& kernels() {
       Kernel<AppendProblem>{.run = append},
       Kernel<GatherProblem>{.run = gather},
       Kernel<QuantizeQueriesProblem>{.run = quantize_queries},
+      Kernel<NormRopeProblem>{.run = norm_rope},
+      Kernel<CopyEntriesProblem>{.workspace_size = copy_entries_workspace, .run = copy_entries},
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = expand_pools},
       Kernel<IndexScoresProblem>{.run = index_scores},

@@ -10,6 +10,8 @@ namespace sparsemla::reference {
 Status append(const AppendProblem& problem, const Launch& launch);
 Status gather(const GatherProblem& problem, const Launch& launch);
 Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
+Status norm_rope(const NormRopeProblem& problem, const Launch& launch);
+Status copy_entries(const CopyEntriesProblem& problem, const Launch& launch);
 
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
@@ -33,6 +35,8 @@ size_t sample_workspace(const SampleProblem& problem, int device);
 void append_row(const AppendProblem& problem, int32_t row);
 void gather_row(const GatherProblem& problem, int32_t row);
 void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row);
+void norm_rope_row(const NormRopeProblem& problem, int32_t row);
+void copy_entry(const CopyEntriesProblem& problem, CopyPass pass, std::byte* workspace, int32_t row);
 void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row);
 void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads);
 void merge_attention_row(const MergeAttentionProblem& problem, int32_t row);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/problems/norm_rope.h"
 #include "core/numbers.h"
 #include "formats/cache_view.h"
 
@@ -27,6 +28,9 @@ void load_entry(const CacheView& cache, Entry entry, float* values);
 
 // Quantises `values` into a valid entry.
 void store_entry(const CacheView& cache, Entry entry, const float* values, ScaleRule rule);
+
+// In place, for one row. `table_row` is RotationView's.
+void apply_norm_rope(const NormRopeView& norm_rope, int32_t table_row, float* values);
 
 // `count` is a multiple of 4. Four sums keep the check of a long context from waiting on one chain of additions.
 inline double dot(const float* a, const float* b, int32_t count) {

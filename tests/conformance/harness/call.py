@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 
 # These may change how a result is computed, or which are returned, but never a value.
-NOT_FOR_THE_ORACLE = ("splits", "batch_invariant", "return_max_logits", "return_scores")
+NOT_FOR_THE_ORACLE = ("splits", "batch_invariant", "return_max_logits", "return_scores", "disjoint")
 
 
 class Call:
@@ -35,7 +35,7 @@ class Call:
 
     def written(self):
         """The arguments that the call updates in place."""
-        names = {"append": ["cache"], "append_pooled": ["cache", "tail"]}.get(self.op, [])
+        names = {"append": ["cache"], "append_pooled": ["cache", "tail"], "copy_entries": ["cache"]}.get(self.op, [])
         return [self[name] for name in names]
 
     def empty_outputs(self):
@@ -113,11 +113,13 @@ OUTPUTS = {
     "append": lambda c: [],
     "append_pooled": lambda c: [],
     "attention": _attention_outputs,
+    "copy_entries": lambda c: [],
     "expand_pools": _expansion_outputs,
     "gather": lambda c: [((len(c["slots"]), c["cache"].width), np.float32)],
     "index_scores": lambda c: [((len(c["q"]), c["cache"].capacity), np.float32)],
     "merge_attention": lambda c: [(c[name].shape[1:], c[name].dtype) for name in ("outs", "lses")],
     "merge_top_k": lambda c: _selection_outputs(c["scores"].shape[1], c["k"], c["k"]),
+    "norm_rope": lambda c: [(c["x"].shape, c["x"].dtype)],
     "quantize_index_queries": lambda c: [
         (c["q"].shape, oracle.E4M3),
         (c["weights"].shape, np.float32),

@@ -6,7 +6,10 @@ import numpy as np
 
 import oracle
 from oracle.attention import as_keys
+from oracle.caches import destinations, joined
 from oracle.indexer import candidates, select_from_scores
+from oracle.norm_rope import with_sizes
+from oracle.numbers import E4M3_VALUES, encode_e4m3, group_scales, walsh_hadamard
 
 from .call import Call
 from .report import Mismatch, assert_equal, describe, fail, spans
@@ -24,6 +27,8 @@ FEW_CANDIDATES = 32
 SAMPLING_SLACK = 1e-5
 # A pooled key is summed in f32, so a rare value may land on the neighbouring e4m3 number.
 POOLED_MISMATCHES = 2e-3
+# Of the f32 result of a norm and a rotation, relative to the same sums with every term's magnitude.
+NORM_ROPE_BOUND = 2e-6
 
 CACHE_AXES = ("pages", "nominal rows", "bytes")
 
@@ -220,8 +225,66 @@ def _assert_same_cache(got, want):
         assert_equal("cache scales", got.scales, want.scales, ("pages", "rows"))
 
 
+def _is_prepared(call):
+    return call.get("norm") or call.get("rotation")
+
+
+def _f32_bounds(call, x):
+    """The least and the greatest f32 values that a call with a norm or a rotation may go on to encode."""
+    values, sizes = with_sizes(x, **call.only("batch", "norm", "rotation"))
+    if call.get("hadamard"):
+        matrix = walsh_hadamard(np.eye(x.shape[-1], dtype=np.float32)).astype(np.float64)
+        values, sizes = values @ matrix, sizes @ np.abs(matrix)
+    slack = NORM_ROPE_BOUND * np.where(np.isfinite(sizes), sizes, 0)
+    return (values - slack).astype(np.float32), (values + slack).astype(np.float32)
+
+
+def _assert_between(name, got, low, high):
+    got, low, high = (array.astype(np.float64) for array in (got, low, high))
+    wrong = ~(((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)))
+    if wrong.any():
+        fail(describe(name, got, (low + high) / 2, wrong, ("rows",)))
+
+
+def _scale_bounds(low, high, groups, rule):
+    low, high = (bound.reshape(*bound.shape[:-1], groups, bound.shape[-1] // groups) for bound in (low, high))
+    return group_scales(np.clip(0, low, high), rule), group_scales(np.maximum(-low, high), rule)
+
+
+def _assert_codes_between(codes, scales, low, high):
+    """The codes are exactly those of some values within the bounds, under the scales that came with them."""
+    scales = np.repeat(scales, codes.shape[-1] // scales.shape[-1], axis=-1)
+    _assert_between("codes", E4M3_VALUES[codes], *(E4M3_VALUES[encode_e4m3(bound, scales)] for bound in (low, high)))
+
+
 def _append(lib, call, cache):
+    want = call.expected()
+    if _is_prepared(call):
+        rows = joined(call["rows"])
+        slots = destinations(cache, len(rows), **call.only("batch", "slots"))
+        low, high = (bound[slots >= 0] for bound in _f32_bounds(call, rows))
+        slots = slots[slots >= 0]
+        parts = cache.read_parts(slots)
+        if "codes" in parts:
+            scales, own = cache.scales_in(parts).astype(np.float32), np.s_[:, : parts["codes"].shape[1]]
+            if cache.format != "fp8":
+                bounds = _scale_bounds(low[own], high[own], scales.shape[1], call.get("scale_rule", "pow2"))
+                _assert_between("scales", scales, *bounds)
+            _assert_codes_between(parts["codes"], scales, low[own], high[own])
+        if "plain" in parts:
+            plain = (each["plain"].view(cache.plain_type) for each in (parts, cache.encode(low), cache.encode(high)))
+            _assert_between("plain channels", *plain)
+        want.write_parts(slots, parts)
+    _assert_same_cache(cache, want)
+
+
+def _copy_entries(lib, call, cache):
     _assert_same_cache(cache, call.expected())
+
+
+def _norm_rope(lib, call, out, rows=slice(None)):
+    with np.errstate(over="ignore"):
+        _assert_between("out", out[rows], *(bound[rows].astype(out.dtype) for bound in _f32_bounds(call, call["x"])))
 
 
 def _append_pooled(lib, call, cache, tail):
@@ -250,8 +313,25 @@ def _expand_pools(lib, call, indices, rows=slice(None)):
     assert_equal("indices", indices[rows], call.expected()[rows])
 
 
-def _quantize_index_queries(lib, call, q, weights):
-    want_q, want_weights = call.expected()
+def _prepared_queries(call, q, weights, rows):
+    """The scales come back only as factors of the weights, so the codes may follow from any that are within bounds."""
+    low, high = (bound[rows] for bound in _f32_bounds(call, call["q"]))
+    scales = _scale_bounds(low, high, 1, call.get("scale_rule", "pow2"))
+    factor = np.float32(call.get("weight_scale", 1))
+    products = [call["weights"][rows].astype(np.float32) * scale[..., 0] * factor for scale in scales]
+    _assert_between("weights", weights, np.minimum(*products), np.maximum(*products))
+    if call.get("scale_rule", "pow2") == "pow2":
+        scales = [np.where((weights == products[0])[..., None], *scales)]
+    codes = [E4M3_VALUES[encode_e4m3(bound, scale)] for bound in (low, high) for scale in scales]
+    _assert_between("codes", q, np.min(codes, axis=0), np.max(codes, axis=0))
+
+
+def _quantize_index_queries(lib, call, q, weights, rows=slice(None)):
+    q, weights = q[rows], weights[rows]
+    if _is_prepared(call):
+        _prepared_queries(call, q, weights, rows)
+        return
+    want_q, want_weights = (result[rows] for result in call.expected())
     assert_equal("weights", weights, want_weights, ("rows", "heads"))
     assert_equal("q bytes", q.view(np.uint8), want_q.view(np.uint8), ("rows", "heads", "channels"))
 
@@ -260,11 +340,13 @@ COMPARISONS = {
     "append": _append,
     "append_pooled": _append_pooled,
     "attention": _attention,
+    "copy_entries": _copy_entries,
     "expand_pools": _expand_pools,
     "gather": _gather,
     "index_scores": _index_scores,
     "merge_attention": _merge_attention,
     "merge_top_k": _merge_top_k,
+    "norm_rope": _norm_rope,
     "quantize_index_queries": _quantize_index_queries,
     "sample": _sample,
     "select": _select,

@@ -22,6 +22,7 @@ from .cases import (
     random_parents,
     row_count,
 )
+from .prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm, random_rotation
 
 ROWS, REQUESTS = 8, 4
 
@@ -71,6 +72,19 @@ def _append(rng):
     return append_call(rng, requests, **padding)
 
 
+def _prepared(rng, build, has_cache=True):
+    requests, padding = _ragged(rng, 128)
+    return build(rng, requests, **(padding if has_cache else {"spare_rows": padding["spare_rows"]}))
+
+
+def _norm_rope_at_positions(rng):
+    rotation = random_rotation(
+        rng, 32, False, "first", positions=rng.integers(-9, 256, ROWS, dtype=np.int32), inverse=True
+    )
+    norm = random_norm(rng, 64, "layer", unit_offset=True, start=8, end=72)
+    return Call("norm_rope", x=normal(rng, (ROWS, 3, 96)), norm=norm, rotation=rotation)
+
+
 def _append_pooled(rng):
     requests, padding = _ragged(rng, 128)
     call = pooled_call(rng, requests, **padding)
@@ -117,6 +131,10 @@ def _sample(rng):
 BATCH_EXAMPLES = {
     "append": _append,
     "append_pooled": _append_pooled,
+    "append_latent_pair": lambda rng: _prepared(rng, latent_call),
+    "append_rotated_key": lambda rng: _prepared(rng, key_call),
+    "quantize_rotated": lambda rng: _prepared(rng, queries_call, has_cache=False).but(weight_scale=0.125),
+    "norm_rope": lambda rng: _prepared(rng, heads_call, has_cache=False),
     "expand_pools": _expand_pools,
     "index_scores": lambda rng: _indexer(rng, 2048),
     "select": lambda rng: _indexer(rng, 4096, heads=64, k=512),
@@ -130,8 +148,12 @@ BATCH_EXAMPLES = {
 EXAMPLES = BATCH_EXAMPLES | {
     "gather": _gather,
     "quantize_index_queries": _quantize_index_queries,
+    "norm_rope_at_positions": _norm_rope_at_positions,
+    "copy_entries": copy_call,
     "top_k": _top_k,
     "sample": _sample,
     "merge_attention": lambda rng: merge_attention_call(rng, 3),
     "merge_top_k": lambda rng: merge_top_k_call(rng, 3, 200, 256),
 }
+# Those that return new tensors.
+RETURNING = [name for name in EXAMPLES if not name.startswith(("append", "copy"))]

@@ -47,6 +47,19 @@ AppendArgs Layer::append_to_slots() const {
   return {.cache = index_cache(), .rows = new_keys, .slots = slots, .scale_rule = ScaleRule::kAmax, .hadamard = true};
 }
 
+AppendArgs Layer::append_prepared() const {
+  AppendArgs args = append();
+  args.norm = {.kind = NormKind::kRms, .weight = gains, .eps = 1e-6F, .end = 512};
+  args.rotation = {.table = angles, .interleaved = true};
+  return args;
+}
+
+NormRopeArgs Layer::norm_rope() const {
+  return {.x = q, .rotation = {.table = angles, .positions = ends}, .out = rotated_q};
+}
+
+CopyEntriesArgs Layer::copy_entries() const { return {.cache = index_cache(), .sources = ends, .destinations = slots}; }
+
 GatherArgs Layer::gather() const { return {.cache = latent_cache(), .slots = slots, .out = gathered}; }
 
 AppendPooledArgs Layer::append_pooled() const {

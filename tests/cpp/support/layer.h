@@ -30,6 +30,9 @@ struct Layer {
   void for_each_call(const Visit& visit) const {
     visit(sparsemla::append, append());
     visit(sparsemla::append, append_to_slots());
+    visit(sparsemla::append, append_prepared());
+    visit(sparsemla::norm_rope, norm_rope());
+    visit(sparsemla::copy_entries, copy_entries());
     visit(sparsemla::gather, gather());
     visit(sparsemla::append_pooled, append_pooled());
     visit(sparsemla::expand_pools, expand_pools());
@@ -54,6 +57,9 @@ struct Layer {
 
   AppendArgs append() const;
   AppendArgs append_to_slots() const;
+  AppendArgs append_prepared() const;
+  NormRopeArgs norm_rope() const;
+  CopyEntriesArgs copy_entries() const;
   GatherArgs gather() const;
   AppendPooledArgs append_pooled() const;
   ExpandPoolsArgs expand_pools() const;
@@ -100,8 +106,11 @@ struct Layer {
   const Array part_outs{random, DType::kBFloat16, {2, kRows, kHeads, 512}};
   const Array part_lses{random, DType::kFloat32, {2, kRows, kHeads}};
   const Array logits{random, DType::kFloat32, {kRows, kVocabulary}};
+  const Array gains{random, DType::kBFloat16, {512}};
+  const Array angles{random, DType::kFloat32, {kCapacity, 64}};
 
   const Array gathered{DType::kFloat32, {kRows, 576}};
+  const Array rotated_q{DType::kBFloat16, {kRows, kHeads, 576}};
   const Array quantized_q{DType::kFloat8E4M3, {kRows, kHeads, 128}};
   const Array scaled_weights{DType::kFloat32, {kRows, kHeads}};
   const Array scores{DType::kFloat32, {kRows, kCapacity}};

@@ -1,8 +1,7 @@
 // A CTA's address warp finds out where its rows go, while the workers load and convert them.
-#include "backends/cuda/cache/addressing.cuh"
+#include "backends/cuda/cache/append_lookup.cuh"
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/row_writers.cuh"
-#include "backends/cuda/primitives/request_lookup.h"
 
 namespace sparsemla::gpu::cache {
 namespace {
@@ -14,26 +13,18 @@ struct Params {
   float hadamard_factor;
 };
 
-__device__ __forceinline__ EntryLookup lookup_of(const AppendProblem& problem, const Token& token, int32_t row) {
-  if (problem.batch.given() && token.is_padding()) return {};
-  if (problem.slots != nullptr) return EntryLookup(problem.slots + row);
-  return {problem.cache, token.request.index, token.position()};
-}
-
 // Finds the row's request before pdl_wait, and once more if the previous kernel has changed that request.
 __device__ __forceinline__ Destination find_destination(const Params& params, int32_t row) {
   const AppendProblem& problem = params.problem;
   const BatchView& batch = problem.batch;
-  const auto guess = static_cast<int32_t>((static_cast<float>(row) + 0.5F) * params.requests_per_row);
 #pragma unroll 1
   for (bool is_final = batch.requests == 0;; is_final = true) {
-    Owner owner;
-    if (batch.requests > 0) owner = find_owner(batch, row, guess, [](int32_t, int32_t first_row) { return first_row; });
-    EntryLookup lookup = lookup_of(problem, BatchView::token_in(owner.request(batch), row), row);
+    const Owner owner = owner_of_row(batch, row, params.requests_per_row);
+    AppendLookup lookup(problem, BatchView::token_in(owner.request(batch), row), row);
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
-    lookup.load();
-    if (is_final || owner.is_unchanged(batch)) return lookup.destination(problem.cache);
+    lookup.load(problem);
+    if (is_final || owner.is_unchanged(batch)) return lookup.destination(problem);
   }
 }
 
@@ -84,6 +75,7 @@ Status launch_append(const AppendProblem& problem, const Launch& launch) {
 }  // namespace
 
 Status append(const AppendProblem& problem, const Launch& launch) {
+  if (problem.needs_preparing()) return prepare_and_append(problem, launch);
   const bool aligned = problem.cache.rows_aligned() && rows_aligned(problem.values);
   return with_float_type(problem.values.dtype, [&](auto type) {
     return aligned ? launch_append<type(), true>(problem, launch) : launch_append<type(), false>(problem, launch);

@@ -159,12 +159,14 @@ __device__ __noinline__ E4m3Chunk<kChannels> divided_slowly(StoredChunk<kType, k
   return bytes;
 }
 
+__device__ __forceinline__ bool needs_slow_division(float largest, float scale) {
+  return fmaxf(largest, scale) >= kFastDivisionLimit || scale <= 1.0F / kFastDivisionLimit;
+}
+
 // For a scale that does not follow from the values. Unlike the others, this function needs no other lane.
 template <DType kType, int kChannels>
 __device__ __forceinline__ E4m3Chunk<kChannels> quantized_by(const StoredChunk<kType, kChannels>& stored, float scale) {
-  if (fmaxf(max_abs(stored), scale) >= kFastDivisionLimit || scale <= 1.0F / kFastDivisionLimit) {
-    return divided_slowly(stored, scale);
-  }
+  if (needs_slow_division(max_abs(stored), scale)) return divided_slowly(stored, scale);
   return divided(stored, Divider::by(scale));
 }
 
@@ -185,17 +187,28 @@ __device__ __noinline__ Quantized<kChannels> quantized_slowly(StoredChunk<kType,
   return {divided_slowly(stored, scale), scale};
 }
 
+// A group's scale before the rule rounds it. `largest` is a chunk's max_abs, and below kFastDivisionLimit in all lanes.
+template <int kChannels>
+__device__ __forceinline__ float exact_group_scale(float largest, int32_t group_channels) {
+  const float amax = fmaxf(group_max<kChannels>(largest, group_channels), E4m3Codec::kLeastAmax);
+  return Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
+}
+
+template <DType kType, int kChannels>
+__device__ __forceinline__ Quantized<kChannels> quantized_quickly(const StoredChunk<kType, kChannels>& stored,
+                                                                  float exact_scale, ScaleRule rule) {
+  if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
+  const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);
+  const float reciprocal = reciprocal_of_pow2(scale);
+  return {divided(stored, [&](float value) { return value * reciprocal; }), scale};
+}
+
 template <DType kType, int kChannels>
 __device__ __forceinline__ Quantized<kChannels> quantized(const StoredChunk<kType, kChannels>& stored,
                                                           int32_t group_channels, ScaleRule rule) {
   const float largest = max_abs(stored);
   if (__any_sync(kAllLanes, largest >= kFastDivisionLimit)) return quantized_slowly(stored, group_channels, rule);
-  const float amax = fmaxf(group_max<kChannels>(largest, group_channels), E4m3Codec::kLeastAmax);
-  const float exact_scale = Divider{kE4m3Max, 1.0F / kE4m3Max}(amax);
-  if (rule == ScaleRule::kAmax) return {divided(stored, Divider::by(exact_scale)), exact_scale};
-  const float scale = rounded_scale(exact_scale, ScaleRule::kPow2);
-  const float reciprocal = reciprocal_of_pow2(scale);
-  return {divided(stored, [&](float value) { return value * reciprocal; }), scale};
+  return quantized_quickly(stored, exact_group_scale<kChannels>(largest, group_channels), rule);
 }
 
 }  // namespace sparsemla::gpu::cache

@@ -25,12 +25,13 @@ __global__ void __launch_bounds__(RowThreads::kCtaThreads)
   const auto [bytes, scale] = quantized(stored, problem.width, problem.scale_rule);
   if (!live) return;
   bytes.store(problem.out_q.row(row, head), channel);
-  if (channel == 0) problem.out_weights.row(row)[head] = weight * (scale * headroom);
+  if (channel == 0) problem.out_weights.row(row)[head] = weight * (scale * headroom) * problem.weight_scale;
 }
 
 }  // namespace
 
 Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch) {
+  if (problem.norm_rope.given()) return prepare_and_quantize_queries(problem, launch);
   const RowThreads threads(problem.width / kWideChunk);
   return with_float_type(problem.q.dtype, [&](auto type) {
     return launch_kernel<quantize_queries_kernel<type()>>(launch, threads.grid(problem.rows * problem.heads), problem,

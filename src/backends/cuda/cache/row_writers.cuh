@@ -87,6 +87,16 @@ struct ConvertTo {
   }
 };
 
+// For the group that starts at `channel`.
+__device__ __forceinline__ void store_group_scale(const Scales& scales, Destination to, uint32_t channel, float scale) {
+  const uint32_t group = channel >> (31 - __clz(scales.group_channels));
+  if (scales.type == ScaleType::kE8m0) {
+    in_global(to.scales)[group] = std::byte{float_to_e8m0(scale)};
+  } else {
+    reinterpret_cast<float*>(in_global(to.scales))[group] = scale;
+  }
+}
+
 // For layouts that treat all channels alike.
 template <DType kType, bool kAligned>
 class UniformWriter {
@@ -155,13 +165,7 @@ class GroupWriter {
       return;
     }
     runs_.store(in_global(to.row), group_.bytes);
-    if ((runs_.first & (scales.group_channels - 1)) != 0) return;
-    const uint32_t group = runs_.first >> (31 - __clz(scales.group_channels));
-    if (scales.type == ScaleType::kE8m0) {
-      in_global(to.scales)[group] = std::byte{float_to_e8m0(group_.scale)};
-    } else {
-      reinterpret_cast<float*>(in_global(to.scales))[group] = group_.scale;
-    }
+    if ((runs_.first & (scales.group_channels - 1)) == 0) store_group_scale(scales, to, runs_.first, group_.scale);
   }
 
  private:

@@ -18,6 +18,13 @@ inline constexpr int kMaxGroupChannels = 128;
 // A thread of gather stores 16 bytes of f32 at a time, next to its neighbour's.
 inline constexpr int kGatherChannels = 4;
 
+// Half a warp holds this many consecutive channels of a latent row, and a rotation's pairs meet through shuffles.
+inline constexpr int kLatentRotationSpan = 128;
+
+// Of an entry that copy_entries holds in a warp's registers.
+inline constexpr int kMaxCopiedRowBytes = 1536;
+inline constexpr int kMaxCopiedScaleBytes = 16;
+
 inline Status refusal(const std::string& reason) { return {StatusCode::kUnsupported, reason}; }
 
 inline Status can_convert(const Layout& layout) {
@@ -80,7 +87,28 @@ constexpr bool is_key(const Layout& layout) { return layout.width() <= kMaxGroup
 
 inline Status supports(const AppendProblem& problem) {
   const Layout& layout = problem.cache.layout;
-  return is_key(layout) ? can_write_key(layout) : can_write_latent(layout);
+  if (is_key(layout)) return can_write_key(layout);
+  const Range rotated = problem.norm_rope.rotation.channels;
+  if (!rotated.empty() && rotated.begin / kLatentRotationSpan != (rotated.end - 1) / kLatentRotationSpan) {
+    return refusal("the rotation has " + std::to_string(rotated.size()) + " channels, but it rotates at most " +
+                   std::to_string(kLatentRotationSpan) +
+                   " of an entry, and at most 64 at the end of an entry of width 576");
+  }
+  const int32_t quantized = layout.quantized.channels;
+  if (problem.needs_preparing() && quantized > 0 && quantized < kMlaHead.value_width - kLatentRotationSpan) {
+    return refusal("with a norm, a rotation or a pair, it needs all but the last " +
+                   std::to_string(kLatentRotationSpan) + " latent channels quantised, or none");
+  }
+  return can_write_latent(layout);
+}
+
+inline Status supports(const CopyEntriesProblem& problem) {
+  if (problem.row_bytes <= kMaxCopiedRowBytes && problem.scale_bytes <= kMaxCopiedScaleBytes &&
+      (problem.row_bytes | problem.scale_bytes) % 4 == 0) {
+    return {};
+  }
+  return refusal("it needs rows of up to " + std::to_string(kMaxCopiedRowBytes) + " bytes, with up to " +
+                 std::to_string(kMaxCopiedScaleBytes) + " bytes of scales behind the page, both in multiples of 4");
 }
 
 inline Status supports(const AppendPooledProblem& problem) { return can_write_key(problem.cache.layout); }

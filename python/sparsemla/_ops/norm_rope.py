@@ -1,0 +1,38 @@
+"""The norm and the rotation of attention's queries and results."""
+
+from typing import Any
+
+from sparsemla import _native
+from sparsemla._frameworks.dispatch import operations
+from sparsemla._registry import Results, operation
+from sparsemla._types import Batch, Norm, Rotation, Tensor
+
+
+def _results(x: Tensor, **_: Any) -> Results:
+    return [(x.shape, x.dtype)]
+
+
+@operation(results=_results)
+def norm_rope(
+    x: Tensor,
+    batch: Batch | None = None,
+    *,
+    norm: Norm | None = None,
+    rotation: Rotation | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Apply a norm, a rotation or both to each head, in that order and in float32, and round once to `x`'s type.
+
+    Args:
+        x: float32, bfloat16 or float16 `[T, heads, width]` or `[T, width]`.
+        batch: Gives each row its position, if the rotation has none.
+        out: May be `x` itself. The call then touches only the channels that change.
+    """
+    callee = operations()
+    if callee is not _native and out is x and hasattr(x, "shape"):
+        # On the way to a PyTorch operator, a tensor that is passed twice is refused. A view of it is not.
+        callee.norm_rope(x, batch, norm, rotation, x[...], backend, workspace)
+        return x
+    return callee.norm_rope(x, batch, norm, rotation, out, backend, workspace)
