@@ -114,6 +114,7 @@ def _prepared(rng):
             yield heads_call(rng, width=width, dtype=dtype).but(norm=random_norm(rng, width, "layer"))
     yield heads_call(rng, width=512).but(norm=random_norm(rng, 512))
     yield latent_call(rng, offset=4)
+    yield latent_call(rng).but(norm=None, rotation=None)
     yield latent_call(rng, [(0, 2049)])
     yield queries_call(rng, [(0, 131)], heads=63)
     for layout in ("bf16_576", "deepseek_v4", "split_32"):

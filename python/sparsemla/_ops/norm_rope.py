@@ -31,7 +31,7 @@ def norm_rope(
         out: May be `x` itself. The call then touches only the channels that change.
     """
     callee = operations()
-    if callee is not _native and out is x and hasattr(x, "shape"):
+    if callee is not _native and out is not None and out is x and hasattr(x, "shape"):
         # On the way to a PyTorch operator, a tensor that is passed twice is refused. A view of it is not.
         callee.norm_rope(x, batch, norm, rotation, x[...], backend, workspace)
         return x

@@ -21,10 +21,7 @@ struct AppendProblem {
   IndexVector slots;
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
-  NormRopeView norm_rope;
-
-  // Whether the rows need more than encoding. They are then 16-byte aligned.
-  SPARSEMLA_PORTABLE bool needs_preparing() const { return rope.data != nullptr || norm_rope.given(); }
+  NormRopeView norm_rope;  // If it is given, `values` and `rope` are 16-byte aligned.
 
   SPARSEMLA_PORTABLE Entry destination(int32_t row, const Token& token) const {
     if (batch.given() && token.is_padding()) return {};

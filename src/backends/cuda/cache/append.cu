@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(CtaRows::kMaxThreads, /*minBlocksPerMultiproce
     const Destination found = find_destination(params, min(row, problem.rows - 1));
     destinations[threadIdx.x] = row < problem.rows ? found : Destination{};
   } else {
-    const std::byte* source =
-        problem.values.row(static_cast<uint32_t>(min(rows.row_at(rows.local_row()), problem.rows - 1)));
+    const auto row = static_cast<uint32_t>(min(rows.row_at(rows.local_row()), problem.rows - 1));
+    const SourceRow source{problem.values.row(row), problem.rope.row(row)};
     ptx::pdl_wait();
     ptx::pdl_launch_dependents();
     writer = Writer(rules, source, rows.thread_in_row());
@@ -72,11 +72,20 @@ Status launch_append(const AppendProblem& problem, const Launch& launch) {
   return launch_writer<UniformWriter<kType, kAligned>>(problem, launch);
 }
 
+// So that no kernel needs to tell one tensor from a pair.
+AppendProblem as_pair(AppendProblem problem) {
+  if (problem.rope.data != nullptr) return problem;
+  problem.rope = problem.values;
+  problem.rope.data += problem.cache.layout.value_width * size_of(problem.values.dtype);
+  return problem;
+}
+
 }  // namespace
 
-Status append(const AppendProblem& problem, const Launch& launch) {
-  if (problem.needs_preparing()) return prepare_and_append(problem, launch);
-  const bool aligned = problem.cache.rows_aligned() && rows_aligned(problem.values);
+Status append(const AppendProblem& given, const Launch& launch) {
+  const AppendProblem problem = as_pair(given);
+  if (problem.norm_rope.given()) return prepare_and_append(problem, launch);
+  const bool aligned = problem.cache.rows_aligned() && rows_aligned(problem.values) && rows_aligned(problem.rope);
   return with_float_type(problem.values.dtype, [&](auto type) {
     return aligned ? launch_append<type(), true>(problem, launch) : launch_append<type(), false>(problem, launch);
   });

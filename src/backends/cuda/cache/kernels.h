@@ -6,7 +6,7 @@
 
 namespace sparsemla::gpu::cache {
 
-Status append(const AppendProblem& problem, const Launch& launch);
+Status append(const AppendProblem& given, const Launch& launch);
 Status gather(const GatherProblem& problem, const Launch& launch);
 Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
@@ -14,7 +14,7 @@ Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 Status norm_rope(const NormRopeProblem& problem, const Launch& launch);
 Status copy_entries(const CopyEntriesProblem& problem, const Launch& launch);
 
-// What append and quantize_queries turn to for rows that need more than encoding.
+// What append and quantize_queries turn to for a norm or a rotation. `rope` must be set.
 Status prepare_and_append(const AppendProblem& problem, const Launch& launch);
 Status prepare_and_quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
 

@@ -1,4 +1,4 @@
-// append with a norm, a rotation or a (latent, rope) pair.
+// append with a norm or a rotation.
 #include "backends/cuda/cache/kernels.h"
 #include "backends/cuda/cache/prepare.cuh"
 #include "backends/cuda/cache/row_writers.cuh"
@@ -8,7 +8,8 @@ namespace {
 
 using Params = PrepareParams<AppendProblem>;
 
-// A cache is only sure to be aligned to 4 bytes.
+// A cache is only sure to be aligned to 4 bytes. The words are volatile so that the two paths cannot be merged into the
+// narrow one.
 template <DType kType>
 __device__ __forceinline__ void store_run(const StoredRun<kType>& run, std::byte* row, int32_t channel, bool aligned) {
   if (aligned) return run.template store<true>(row, channel);
@@ -67,12 +68,9 @@ class LatentWorker {
   static constexpr int kMinCtasPerSm = kIsSpecial<Pattern> && kLanes == kWarpSize ? 7 : 5;
 
   __device__ __forceinline__ LatentWorker(const Params& params, const TaskIndex& task, int /*lanes*/, int lane)
-      : own_(LaneRuns<kRuns>::in_order(kLanes, lane, params.problem.norm_rope.rotation)) {
-    const AppendProblem& problem = params.problem;
-    latent_ = problem.values.row(static_cast<uint32_t>(task.row));
-    rope_ = problem.rope.data != nullptr ? problem.rope.row(static_cast<uint32_t>(task.row))
-                                         : latent_ + kMlaHead.value_width * size_of(kType);
-  }
+      : own_(LaneRuns<kRuns>::in_order(kLanes, lane, params.problem.norm_rope.rotation)),
+        latent_(params.problem.values.row(static_cast<uint32_t>(task.row))),
+        rope_(params.problem.rope.row(static_cast<uint32_t>(task.row))) {}
 
   __device__ __forceinline__ int32_t rotated_channel() const { return own_.rotated_channel; }
 
@@ -216,9 +214,10 @@ class KeyWorker {
     const auto [bytes, scale] = quantized_head(params, own_, runs);
     const Destination to = destination;
     if (to.row == nullptr) return;
+    const bool aligned = kIsSpecial<Pattern> || params.problem.cache.rows_aligned();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      store_run(bytes.template run<kRunChannels>(run), in_global(to.row), own_.channels[run], kIsSpecial<Pattern>);
+      store_run(bytes.template run<kRunChannels>(run), in_global(to.row), own_.channels[run], aligned);
     }
     if (own_.channels[0] == 0) *reinterpret_cast<float*>(in_global(to.scales)) = scale;
   }

@@ -18,6 +18,11 @@ struct WriteRules {
   float hadamard_factor;
 };
 
+struct SourceRow {
+  const std::byte* values;
+  const std::byte* rope;  // Read only if the layout has a rotary part.
+};
+
 // The position in a row of a chunk that is made of kRuns runs of kRun consecutive channels, `step` apart. Neighbouring
 // lanes take neighbouring runs, so that their accesses coalesce.
 template <int kRun, int kRuns, bool kAligned>
@@ -58,9 +63,9 @@ class RopeRun {
  public:
   RopeRun() = default;
 
-  __device__ __forceinline__ RopeRun(const Layout& layout, const std::byte* source, uint32_t thread_in_row)
+  __device__ __forceinline__ RopeRun(const Layout& layout, const SourceRow& source, uint32_t thread_in_row)
       : run_{kMlaHead.value_width + thread_in_row * kRun}, exists_(run_.first < layout.width()), values_{} {
-    if (exists_) values_ = run_.template load<kType>(source);
+    if (exists_) values_ = StoredChunk<kType, kRun>::template load<kAligned>(source.rope, thread_in_row * kRun);
   }
 
   template <class Convert>
@@ -105,9 +110,9 @@ class UniformWriter {
 
   UniformWriter() = default;
 
-  __device__ __forceinline__ UniformWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
+  __device__ __forceinline__ UniformWriter(const WriteRules& rules, const SourceRow& source, uint32_t thread_in_row)
       : runs_{thread_in_row * kRun, kMlaHead.value_width / 2},
-        values_(runs_.template load<kType>(source)),
+        values_(runs_.template load<kType>(source.values)),
         rope_(rules.cache.layout, source, thread_in_row) {}
 
   __device__ __forceinline__ void store(const WriteRules& rules, Destination to) const {
@@ -143,12 +148,12 @@ class GroupWriter {
 
   GroupWriter() = default;
 
-  __device__ __forceinline__ GroupWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
-      : source_(source) {
+  __device__ __forceinline__ GroupWriter(const WriteRules& rules, const SourceRow& source, uint32_t thread_in_row)
+      : source_(source.values) {
     const uint32_t group_channels = rules.cache.layout.scales.group_channels;
     const uint32_t in_group = thread_in_row * kChannels & (group_channels - 1);
     runs_ = {thread_in_row * kChannels - in_group + in_group / kRuns, group_channels / kRuns};
-    const auto values = runs_.template load<kType>(source);
+    const auto values = runs_.template load<kType>(source.values);
     rope_ = {rules.cache.layout, source, thread_in_row};
     group_ = quantized(values, group_channels, rules.scale_rule);
   }
@@ -187,8 +192,8 @@ class KeyWriter {
 
   KeyWriter() = default;
 
-  __device__ __forceinline__ KeyWriter(const WriteRules& rules, const std::byte* source, uint32_t thread_in_row)
-      : KeyWriter(rules, runs_of(rules, thread_in_row).template load<kType>(source), thread_in_row) {}
+  __device__ __forceinline__ KeyWriter(const WriteRules& rules, const SourceRow& source, uint32_t thread_in_row)
+      : KeyWriter(rules, runs_of(rules, thread_in_row).template load<kType>(source.values), thread_in_row) {}
 
   __device__ __forceinline__ KeyWriter(const WriteRules& rules, StoredChunk<kType, KeyRuns::kChannels> values,
                                        uint32_t thread_in_row)

@@ -95,9 +95,9 @@ inline Status supports(const AppendProblem& problem) {
                    " of an entry, and at most 64 at the end of an entry of width 576");
   }
   const int32_t quantized = layout.quantized.channels;
-  if (problem.needs_preparing() && quantized > 0 && quantized < kMlaHead.value_width - kLatentRotationSpan) {
-    return refusal("with a norm, a rotation or a pair, it needs all but the last " +
-                   std::to_string(kLatentRotationSpan) + " latent channels quantised, or none");
+  if (problem.norm_rope.given() && quantized > 0 && quantized < kMlaHead.value_width - kLatentRotationSpan) {
+    return refusal("with a norm or a rotation, it needs all but the last " + std::to_string(kLatentRotationSpan) +
+                   " latent channels quantised, or none");
   }
   return can_write_latent(layout);
 }
