@@ -41,13 +41,13 @@ std::string short_name(const char* mangled) {
   const std::unique_ptr<char, void (*)(void*)> demangled(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr),
                                                          std::free);
   std::string name = demangled ? demangled.get() : mangled;
-  erase_all(name, "(anonymous namespace)::");
+  for (const char* bracketed : {"(anonymous namespace)::", "(sparsemla::DType)"}) erase_all(name, bracketed);
   name = name.substr(0, name.rfind('('));
   for (size_t at = name.find("::"); at != std::string::npos; at = name.find("::")) {
     const size_t start = name.find_last_of(" <({", at) + 1;
     name.erase(start, at + 2 - start);
   }
-  for (const char* noise : {"void ", "(DType)", " "}) erase_all(name, noise);
+  for (const char* noise : {"void ", " "}) erase_all(name, noise);
   return name;
 }
 
