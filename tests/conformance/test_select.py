@@ -144,6 +144,46 @@ def test_a_page_table_far_wider_than_the_context(lib, rng):
     lib.check(indexer_call(rng, [(900, 2), (5, 1)], k=256, capacity=2**20, pages=20))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("return_scores", [False, True])
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(0, 700)],
+        [(100, 1)] * 200,
+        [(3000, 1)] * 90 + [(2**20 - 2, 2)] + [(5, 1)] * 70 + [(40_000, 333), (0, 0), (400_000, 21), (0, 301)],
+        [(300_000, 500)],
+    ],
+    ids=["prompt", "all short", "mixed", "long"],
+)
+def test_chunks_follow_the_lengths_in_a_wide_table(lib, rng, requests, return_scores):
+    call = indexer_call(rng, requests, heads=16, k=256, capacity=2**20, pages=1500, spare_rows=3)
+    call = call.but(return_scores=return_scores)
+    results = lib.run(call)
+    for request in sorted({0, len(requests) - 1, *range(89, min(len(requests), 92)), *range(len(requests))[-4::2]}):
+        alone, rows = with_requests(call, [request])
+        if len(rows):
+            lib.compare(alone, [result[rows] for result in results], sorted({0, len(rows) // 2, len(rows) - 1}))
+    seen = [token.visible for token in call["batch"].tokens()]
+    assert results[1].tolist() == [*np.minimum(seen, 256), 0, 0, 0]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("kpool", [1, 4])
+def test_rows_on_both_sides_of_k(lib, rng, kpool, causal):
+    requests = [(50 * kpool - 5, 12), (50 * kpool - 3, 3), (51 * kpool - 1, 1), (0, 2)]
+    lib.check(indexer_call(rng, requests, k=50, kpool=kpool).but(causal=causal))
+
+
+@pytest.mark.parametrize("page_size", [16, 32, 48])
+@pytest.mark.parametrize("new", [1, 3, 5, 6, 11])
+@pytest.mark.parametrize("heads", [32, 64])
+def test_drafts_on_small_pages_with_holes(lib, rng, heads, new, page_size):
+    call = indexer_call(rng, [(5000, new), (700, new)], heads=heads, k=300, page_size=page_size)
+    punch_holes(rng, call["cache"])
+    lib.check(call)
+
+
 def test_strided_outputs(lib, rng):
     call = indexer_call(rng, k=33).but(return_scores=True)
     indices, lengths, scores = call.empty_outputs()

@@ -17,7 +17,7 @@ class ScoreColumns : public testing::Test {};
 
 using Layouts = testing::Types<Columns<16, 64>, Columns<16, 128>, Columns<16, 256>, Columns<32, 64>, Columns<32, 128>,
                                Columns<32, 256>, Columns<64, 64>, Columns<64, 128>, Columns<64, 256>, Columns<128, 128>,
-                               Columns<128, 256>>;
+                               Columns<128, 256>, Columns<32, 192>, Columns<64, 192>>;
 TYPED_TEST_SUITE(ScoreColumns, Layouts);
 
 TYPED_TEST(ScoreColumns, EachLaneFindsTheHeadsThatItSums) {
@@ -28,7 +28,7 @@ TYPED_TEST(ScoreColumns, EachLaneFindsTheHeadsThatItSums) {
     for (int lane_column = 0; lane_column < Layout::kLaneColumns; ++lane_column) {
       const int token = Layout::first_token(lane) + lane_column / kLaneHeads;
       const int head = lane % Layout::kTokenLanes * kLaneHeads + lane_column % kLaneHeads;
-      const int column = column_of(token * Layout::kHeads + head, Layout::kCount);
+      const int column = column_of(Layout::place_of(token * Layout::kHeads + head), Layout::kCount);
       columns.insert(column);
       for (int key = 0; key < 2; ++key) {
         EXPECT_EQ(accumulator_column(lane, register_of(lane_column, key)), column);

@@ -20,18 +20,14 @@ Status run_job(const ScoreJob& job, LaunchScores launch_scores, const Launch& la
 
 Status run(const IndexScoresProblem& problem, LaunchScores launch_scores, const Launch& launch) {
   const ScoringView& scoring = problem.scoring;
-  const ScoreJob job{.scoring = scoring,
-                     .target = {{0, scoring.rows}, problem.out, {}},
-                     .columns = static_cast<uint32_t>(scoring.cache.capacity()),
-                     .fills_rest = true};
-  return run_job(job, launch_scores, launch);
+  const ScoreTarget target{{0, scoring.rows}, problem.out, {}, static_cast<uint32_t>(scoring.cache.capacity())};
+  return run_job({.scoring = scoring, .chunk = {target}, .fills_rest = true}, launch_scores, launch);
 }
 
 }  // namespace index_scores
 
-Status ScoreRows::operator()(const ScoringView& scoring, const ScoreTarget& target, const Launch& launch) const {
-  const auto columns = static_cast<uint32_t>(round_up(int64_t{scoring.cache.capacity()}, kScoreBlock));
-  return index_scores::run_job({.scoring = scoring, .target = target, .columns = columns}, launch_scores, launch);
+Status ScoreRows::operator()(const ScoringView& scoring, const ScoreChunk& chunk, const Launch& launch) const {
+  return index_scores::run_job({.scoring = scoring, .chunk = chunk}, launch_scores, launch);
 }
 
 }  // namespace sparsemla::gpu

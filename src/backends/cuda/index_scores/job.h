@@ -10,9 +10,12 @@ namespace sparsemla::gpu::index_scores {
 
 struct ScoreJob {
   ScoringView scoring;
-  ScoreTarget target;
-  uint32_t columns = 0;     // How many columns of a row of scores may be written.
+  ScoreChunk chunk;
   bool fills_rest = false;  // Whether the columns that are no candidates must be set to -inf too.
+
+  SPARSEMLA_PORTABLE bool needs_maxima(const ScoreTarget& target, const Request& request) const {
+    return target.maxima.data != nullptr && scoring.kpool.quotient(request.length()) > chunk.most_without_maxima;
+  }
 };
 
 // Runs after a score kernel, which ignores draft trees. It launches nothing if the job has no tree.

@@ -59,6 +59,22 @@ class ScoreSchedule {
   ScoreSchedule(Range rows, int32_t group_rows, ScoreCosts costs)
       : rows_(rows), group_rows_(group_rows), costs_(costs) {}
 
+  // The same without the rows that see at most `entries` entries.
+  ScoreSchedule without_short_rows(const ScoringView& scoring, int32_t entries) const {
+    ScoreSchedule schedule = *this;
+    const int64_t tokens =
+        entries < scoring.cache.capacity() ? (entries + int64_t{1}) * scoring.kpool.value() : INT32_MAX;
+    schedule.least_seen_ = static_cast<int32_t>(min_of<int64_t>(tokens, INT32_MAX));
+    schedule.causal_ = scoring.causal;
+    return schedule;
+  }
+
+  SPARSEMLA_PORTABLE ScoreSchedule for_rows(Range rows) const {
+    ScoreSchedule schedule = *this;
+    schedule.rows_ = rows;
+    return schedule;
+  }
+
   // A CTA's share, counted from the first request. CTAs start in order, and only the last ones are much delayed. So the
   // share of the CTA at fraction x of the grid is shorter than the first one's by head_start * x^2.
   SPARSEMLA_PORTABLE ScoreShare share_of_cta(int64_t total_cost, int cta, int ctas) const {
@@ -102,17 +118,17 @@ class ScoreSchedule {
   // `share`. If the request has more than one group of rows, it changes nothing and the item has no tiles.
   SPARSEMLA_PORTABLE ScoreItem take_first_item(const ScoringView& scoring, const Request& request, int64_t whole,
                                                ScoreShare& share) const {
-    if (rereads_keys(request)) return {};
     const Range rows = rows_of(request);
+    if (rows.size() > group_rows_.value()) return {};
     const Range tiles = tiles_of(scoring, request, rows);
     const Range part = part_of(share, whole);
     share = {share.first_request + 1, share.begin - whole, share.end - whole};
     return {request, rows, {tile_at(tiles, part.begin), tile_at(tiles, part.end)}};
   }
 
-  // Whether several items of a request read the same keys.
+  // Whether several items of a request may read the same keys.
   SPARSEMLA_PORTABLE bool rereads_keys(const Request& request) const {
-    return rows_of(request).size() > group_rows_.value();
+    return request.new_tokens > group_rows_.value();
   }
 
   // ScoringView::candidates for a row that is known to be the request's. It has fewer branches, which counts in a CTA
@@ -145,7 +161,10 @@ class ScoreSchedule {
   }
 
   SPARSEMLA_PORTABLE Range rows_of(const Request& request) const {
-    return rows_.intersect({request.first_row, request.first_row + request.new_tokens});
+    const int32_t surplus = request.length() - least_seen_;
+    const int32_t scored = surplus < 0 ? 0 : causal_ && surplus < request.new_tokens ? surplus + 1 : request.new_tokens;
+    const int32_t end = request.first_row + request.new_tokens;
+    return rows_.intersect({end - scored, end});
   }
 
   SPARSEMLA_PORTABLE int32_t groups_in(Range rows) const { return group_rows_.quotient(rows.size() - 1) + 1; }
@@ -190,6 +209,8 @@ class ScoreSchedule {
   Range rows_;
   Divisor group_rows_;
   ScoreCosts costs_;
+  int32_t least_seen_ = 0;  // The tokens that a row must see to be scored.
+  bool causal_ = false;
 };
 
 }  // namespace sparsemla::gpu::index_scores

@@ -52,6 +52,7 @@ __device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint
 #define SPARSEMLA_ACC_16(s, i) SPARSEMLA_ACC_8(s, i), SPARSEMLA_ACC_8(s, (i) + 8)
 #define SPARSEMLA_ACC_32(s, i) SPARSEMLA_ACC_16(s, i), SPARSEMLA_ACC_16(s, (i) + 16)
 #define SPARSEMLA_ACC_64(s, i) SPARSEMLA_ACC_32(s, i), SPARSEMLA_ACC_32(s, (i) + 32)
+#define SPARSEMLA_ACC_96(s, i) SPARSEMLA_ACC_64(s, i), SPARSEMLA_ACC_32(s, (i) + 64)
 #define SPARSEMLA_ACC_128(s, i) SPARSEMLA_ACC_64(s, i), SPARSEMLA_ACC_64(s, (i) + 64)
 
 #define SPARSEMLA_FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -62,10 +63,12 @@ __device__ __forceinline__ uint64_t advance_descriptor(uint64_t descriptor, uint
   SPARSEMLA_FIRST_32                                                                 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SPARSEMLA_FIRST_96                                                           \
+  SPARSEMLA_FIRST_64                                                                 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SPARSEMLA_FIRST_128                                                                      \
-  SPARSEMLA_FIRST_64                                                                             \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+  SPARSEMLA_FIRST_96                                                                             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -130,7 +133,7 @@ __device__ __forceinline__ void wgmma_rs_transposed(float (&acc)[kAccs], const u
 
 inline constexpr int kWgmmaE4m3K = 32;
 
-// acc[64 x n] = a[64 x 32] * b[n x 32]^T, plus the old acc if kAdd, for n = 64, 128 or 256.
+// acc[64 x n] = a[64 x 32] * b[n x 32]^T, plus the old acc if kAdd, for n = 64, 128, 192 or 256.
 template <bool kAdd, int kAccs>
 __device__ __forceinline__ void wgmma_e4m3(float (&acc)[kAccs], uint64_t a, uint64_t b) {
 #define SPARSEMLA_WGMMA(n, count, inputs)                                                                        \
@@ -142,6 +145,8 @@ __device__ __forceinline__ void wgmma_e4m3(float (&acc)[kAccs], uint64_t a, uint
     SPARSEMLA_WGMMA(64, 32, "%32, %33, %34");
   } else if constexpr (kAccs == 64) {
     SPARSEMLA_WGMMA(128, 64, "%64, %65, %66");
+  } else if constexpr (kAccs == 96) {
+    SPARSEMLA_WGMMA(192, 96, "%96, %97, %98");
   } else {
     static_assert(kAccs == 128);
     SPARSEMLA_WGMMA(256, 128, "%128, %129, %130");

@@ -59,24 +59,8 @@ int cluster_size_for(int32_t rows, const Arch& arch, int device);
 
 Plan plan_selection(const Workload& workload, const Arch& arch, int device);
 
-// select's rows of scores are padded to L2 lines of 128 bytes.
-inline constexpr int kLineFloats = 32;
-
 // The quick search lists as many groups as a tile holds, in 16 bits each.
 inline constexpr int kQuickListBytes = kTileItems / kGroupColumns * sizeof(uint16_t);
-
-// select's workspace holds the scores of `rows` rows, then their maxima.
-struct Chunking {
-  int64_t score_stride = 0;
-  int64_t maxima_stride = 0;
-  int32_t rows = 0;
-  Plan plan;
-  bool tries_quick_search = false;
-
-  size_t bytes() const { return static_cast<size_t>(rows * (score_stride + maxima_stride)) * sizeof(float); }
-};
-
-Chunking plan_chunks(const SelectProblem& problem, const Arch& arch, int device);
 
 // The kernel for a small k keeps a key for each span of columns in shared memory.
 inline constexpr int kMaxSmallK = 100;

@@ -155,7 +155,7 @@ class QuickSearch {
   template <bool kHasMaxima, class Sink>
   __device__ bool select(const Row<float>& row, const float* maxima, const Sink& sink) {
     clear_counts();
-    if (kHasMaxima && searches_by_groups(row.columns.size(), wanted_, cluster_.size)) {
+    if (kHasMaxima && maxima != nullptr && searches_by_groups(row.columns.size(), wanted_, cluster_.size)) {
       return select_by_groups(row, maxima, sink);
     }
     ScoreTile tile(slice_of({row.data, row.columns}), shared_.tile());

@@ -1,26 +1,18 @@
-// Plans select: how many rows a launch takes, and which search it runs.
+// Plans select: how many rows a launch takes, and the clusters that search them.
 #include <algorithm>
 
 #include "backends/cuda/runtime/device.h"
+#include "backends/cuda/top_k/chunks.h"
 #include "backends/cuda/top_k/kernels.h"
-#include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::top_k {
 namespace {
 
-// The scoring kernel handles up to this many rows in one pass over the keys.
-constexpr int32_t kRowsPerPass = 16;
-
 // More than half of a Hopper SM's shared memory.
 constexpr int32_t kOneCtaPerSmBytes = 116 << 10;
 
-// The quick search saves latency. Where CTAs run in many waves, its failures on short rows cost more.
-bool suits_quick_search(const SelectProblem& problem, int device) {
-  return problem.scoring.rows <= 4 * device_info(device).sm_count &&
-         problem.scoring.cache.capacity() - problem.k >= problem.k / 2;
-}
-
-Plan fit_to_quick_search(Plan plan, const Workload& workload, const Arch& arch, int device) {
+Plan plan_search(const Workload& workload, bool has_all_rows, const Arch& arch, int device) {
+  Plan plan = plan_selection(workload, arch, device);
   if (plan.by_groups) plan.shared_bytes = std::max(plan.shared_bytes, kListOffset + kQuickListBytes);
   if (!arch.has_clusters) return plan;
 
@@ -33,37 +25,35 @@ Plan fit_to_quick_search(Plan plan, const Workload& workload, const Arch& arch, 
     plan.cluster_size /= 2;
   if (!can_spread() && plan.cluster_size > 2 && workload.columns <= plan.cluster_size / 2 * kTileItems)
     plan.cluster_size /= 2;
-  if (can_spread()) plan.shared_bytes = kOneCtaPerSmBytes;
+  if (can_spread() && has_all_rows) plan.shared_bytes = kOneCtaPerSmBytes;
   return plan;
-}
-
-Chunking chunk(const SelectProblem& problem, const Arch& arch, int device, bool with_maxima) {
-  const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
-  Chunking chunking{.score_stride = round_up(capacity, kLineFloats),
-                    .maxima_stride = with_maxima ? round_up(ceil_div(capacity, kGroupColumns), kLineFloats) : 0,
-                    .rows = 1};
-  auto most_rows = static_cast<int32_t>(kWorkspaceLimit / chunking.bytes());
-  if (most_rows >= kRowsPerPass && most_rows < problem.scoring.rows) {
-    const int32_t chunks = ceil_div(problem.scoring.rows, most_rows / kRowsPerPass * kRowsPerPass);
-    most_rows = round_up(ceil_div(problem.scoring.rows, chunks), kRowsPerPass);
-  }
-  chunking.rows = std::min(problem.scoring.rows, most_rows);
-  const Workload workload{chunking.rows, capacity, problem.k, with_maxima};
-  chunking.plan = plan_selection(workload, arch, device);
-  chunking.tries_quick_search = suits_quick_search(problem, device);
-  if (chunking.tries_quick_search) chunking.plan = fit_to_quick_search(chunking.plan, workload, arch, device);
-  return chunking;
 }
 
 }  // namespace
 
-Chunking plan_chunks(const SelectProblem& problem, const Arch& arch, int device) {
-  const Chunking chunking = chunk(problem, arch, device, true);
-  return chunking.plan.by_groups ? chunking : chunk(problem, arch, device, false);
+SelectPlan plan_select(const SelectProblem& problem, const Arch& arch, int device) {
+  const int32_t rows = problem.scoring.rows;
+  const int32_t capacity = std::max(problem.scoring.cache.capacity(), 1);
+  const auto longest_without_groups = [&](int cluster_size) {
+    return problem.k > kMaxListedGroups ? INT32_MAX : std::max(cluster_size * kTileItems, problem.k * kGroupColumns);
+  };
+  ScoreSpace space{.most_unscored = problem.out.scores.data == nullptr ? problem.k : 0};
+  space.most_without_maxima =
+      longest_without_groups(plan_selection({rows, capacity, problem.k}, arch, device).cluster_size);
+  const size_t bytes = sizeof(float) * rows * space.row_floats(capacity);
+  const auto workload = [&](int32_t chunk_rows) {
+    return Workload{chunk_rows, capacity, problem.k, space.maxima_stride(capacity) > 0};
+  };
+  if (bytes <= kWorkspaceLimit) return {space, rows, bytes, plan_search(workload(rows), true, arch, device)};
+
+  space.most_without_maxima = longest_without_groups(1);
+  space.floats = (kWorkspaceLimit - kPlanBytes) / sizeof(float);
+  const int32_t full_rows = ScoreSpace::whole_passes(space.floats / space.row_floats(capacity));
+  return {space, full_rows, kWorkspaceLimit, plan_search(workload(full_rows), false, arch, device)};
 }
 
 size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device) {
-  return plan_chunks(problem, arch, device).bytes();
+  return plan_select(problem, arch, device).workspace_bytes;
 }
 
 }  // namespace sparsemla::gpu::top_k

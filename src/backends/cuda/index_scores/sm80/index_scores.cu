@@ -7,6 +7,7 @@
 #include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/swizzle.h"
+#include "backends/cuda/index_scores/target.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
 #include "backends/cuda/ptx/math.cuh"
@@ -78,6 +79,7 @@ struct Storage {
   Queries queries;
   KeyBuffer keys[kWarps];
   CtaPlan<kThreads> plan;
+  ScoreTarget target;
 };
 static_assert(sizeof(Storage) <= 99 * 1024, "the most that a CTA gets on the smallest GPUs");
 
@@ -122,7 +124,9 @@ class WarpKeys {
         sums[i] = fmaf(weights.y, twice_relu(acc[i][1]), fmaf(weights.x, twice_relu(acc[i][0]), sums[i]));
       }
     }
-    return reduce_scatter(reduce_scatter(sums[0], sums[1], 1), reduce_scatter(sums[2], sums[3], 1), 2) *
+    const bool odd = (lane_index() & 1) != 0;
+    return reduce_scatter(reduce_scatter(sums[0], sums[1], odd, 1), reduce_scatter(sums[2], sums[3], odd, 1),
+                          (lane_index() & 2) != 0, 2) *
            (kUpconvertScale / 2);
   }
 
@@ -130,12 +134,6 @@ class WarpKeys {
   __device__ __forceinline__ void multiply(float (&acc)[4][2], int step, uint32_t even, uint32_t odd) const {
     ptx::mma_m16n8k16<DType::kFloat16>(&acc[0][0], fragments_[0][step], even, odd);
     ptx::mma_m16n8k16<DType::kFloat16>(&acc[2][0], fragments_[1][step], even, odd);
-  }
-
-  // Of two lanes `distance` apart, the lower gets the sum of their `first` and the upper that of their `second`.
-  __device__ __forceinline__ static float reduce_scatter(float first, float second, int distance) {
-    const bool upper = (lane_index() & distance) != 0;
-    return (upper ? second : first) + __shfl_xor_sync(kAllLanes, upper ? first : second, distance);
   }
 
   uint32_t fragments_[2][kSteps][4];
@@ -170,13 +168,14 @@ __device__ __forceinline__ void load_queries(const Params& params, const ScoreIt
 }
 
 // Each lane has a column of its own, laid out as WarpKeys::own_key says.
-__device__ __forceinline__ void write_score(const ScoreJob& job, int32_t row, uint32_t column, float score) {
-  row -= job.target.rows.begin;
-  if (column < job.columns) job.target.scores.row(row)[column] = score;
-  if (job.target.maxima.data == nullptr) return;
+__device__ __forceinline__ void write_score(const ScoreTarget& target, bool with_maxima, int32_t row, uint32_t column,
+                                            float score) {
+  row -= target.rows.begin;
+  if (column < target.columns) target.scores.row(row)[column] = score;
+  if (!with_maxima) return;
   const float largest = max_over_lanes<kQuadLanes, kWarpSize>(max_over_lanes<1, 2>(score));
-  if (column % kScoreBlock == 0 && column < job.columns) {
-    job.target.maxima.row(row)[column / kScoreBlock] = largest;
+  if (column % kScoreBlock == 0 && column < target.columns) {
+    target.maxima.row(row)[column / kScoreBlock] = largest;
   }
 }
 
@@ -196,6 +195,7 @@ __device__ __forceinline__ void score_item(const Params& params, const ScoreItem
     return (present >> WarpKeys::own_key() & 1) != 0;
   };
 
+  const bool with_maxima = params.job.needs_maxima(shared.target, item.request);
   uint32_t run = item.tiles.begin * kScoreTile + warp_index() * kWarpKeys;
   bool next_present = run < end && start_copy(look_up(run));
   Entry later = look_up(run + kCtaKeys);
@@ -218,7 +218,7 @@ __device__ __forceinline__ void score_item(const Params& params, const ScoreItem
       const int head_groups = params.row_head_groups.value();
       const float score = keys.sum_heads(shared.queries, {token * head_groups, (token + 1) * head_groups}) * scale;
       const bool wanted = present && shared.queries.candidates[token].contains(static_cast<int32_t>(column));
-      write_score(params.job, item.rows.begin + token, column, wanted ? score : -kInfinity);
+      write_score(shared.target, with_maxima, item.rows.begin + token, column, wanted ? score : -kInfinity);
     }
   }
 }
@@ -227,8 +227,12 @@ __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constan
   auto& shared = shared_storage<Storage>();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  find_share(params.job.scoring, params.schedule, shared.plan);
-  params.schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const ScoreItem& item) {
+  const ScoreTarget target = load_target(params.job.chunk);
+  if (target.rows.empty()) return;
+  if (threadIdx.x == 0) shared.target = target;
+  const ScoreSchedule schedule = params.schedule.for_rows(target.rows);
+  find_share(params.job.scoring, schedule, shared.plan);
+  schedule.for_each_item(params.job.scoring, shared.plan.share, [&](const ScoreItem& item) {
     score_item(params, item, shared);
     return true;
   });
@@ -240,9 +244,9 @@ __global__ void __launch_bounds__(kThreads, 1) score_kernel(const __grid_constan
 Status launch_scores(const ScoreJob& job, const Launch& launch) {
   constexpr int kLoadCost = 8;  // An estimate: loading a tile takes as long as its MMAs for this many head groups.
   const int head_groups = ceil_div(job.scoring.heads, kGroupHeads);
-  const Params params{job,
-                      {job.target.rows, kMaxHeadGroups / head_groups, {.row = head_groups, .load = kLoadCost}},
-                      Divisor(head_groups)};
+  const ScoreSchedule schedule(job.chunk.target.rows, kMaxHeadGroups / head_groups,
+                               {.row = head_groups, .load = kLoadCost});
+  const Params params{job, schedule.without_short_rows(job.scoring, job.chunk.most_unscored), Divisor(head_groups)};
   const Grid grid{dim3(device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
   return launch_kernel<score_kernel>(launch, grid, params);
 }

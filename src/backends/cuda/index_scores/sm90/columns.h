@@ -11,10 +11,10 @@ namespace sparsemla::gpu::index_scores::sm90 {
 
 inline constexpr int kQuadLanes = 4;
 
-// The column for `flat_head` = token * heads + head, in an MMA that is `columns` wide.
-SPARSEMLA_PORTABLE constexpr int column_of(int flat_head, int columns) {
-  const int lane = flat_head / (columns / kQuadLanes);
-  const int lane_column = flat_head % (columns / kQuadLanes);
+// The column at `place` of the lanes' columns, laid end to end, in an MMA that is `columns` wide.
+SPARSEMLA_PORTABLE constexpr int column_of(int place, int columns) {
+  const int lane = place / (columns / kQuadLanes);
+  const int lane_column = place % (columns / kQuadLanes);
   return lane_column / 2 * 8 + lane * 2 + lane_column % 2;
 }
 
@@ -32,11 +32,23 @@ struct Columns {
   static constexpr int kTokens = kCount / kHeads;
   static constexpr int kLaneColumns = kCount / kQuadLanes;
   static constexpr int kQuarterHeads = kHeads / 4;
-  static constexpr int kLaneTokens = max_of(kTokens / kQuadLanes, 1);  // Tokens that one lane works on.
-  static constexpr int kTokenLanes = max_of(kQuadLanes / kTokens, 1);  // Lanes that work on one token.
-  static constexpr int kLaneQuarters = 4 / kTokenLanes;                // Of each of a lane's tokens.
+  // Three or six tokens do not divide among four lanes, so each lane has one quarter of every token.
+  static constexpr bool kInQuarters = kTokens % 3 == 0;
+  // The tokens that one lane works on, and the lanes that work on one token.
+  static constexpr int kLaneTokens = kInQuarters ? kTokens : max_of(kTokens / kQuadLanes, 1);
+  static constexpr int kTokenLanes = kInQuarters ? kQuadLanes : max_of(kQuadLanes / kTokens, 1);
+  static constexpr int kLaneQuarters = 4 / kTokenLanes;  // Of each of a lane's tokens.
 
-  SPARSEMLA_PORTABLE static constexpr int first_token(int quad_lane) { return quad_lane * kLaneColumns / kHeads; }
+  // Where token * heads + head comes in the lanes' columns, laid end to end.
+  SPARSEMLA_PORTABLE static constexpr int place_of(int flat_head) {
+    if (!kInQuarters) return flat_head;
+    const int head = flat_head % kHeads;
+    return head / kQuarterHeads * kLaneColumns + flat_head / kHeads * kQuarterHeads + head % kQuarterHeads;
+  }
+
+  SPARSEMLA_PORTABLE static constexpr int first_token(int quad_lane) {
+    return kInQuarters ? 0 : quad_lane * kLaneColumns / kHeads;
+  }
 };
 
 }  // namespace sparsemla::gpu::index_scores::sm90

@@ -49,7 +49,12 @@ template <class Config, int kHeads>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Params& params, Storage<Config>& shared, int index)
-      : params_(params), stages_(shared.stages), queries_(shared.queries), mma_order_(index), index_(index) {}
+      : params_(params),
+        target_(shared.target),
+        stages_(shared.stages),
+        queries_(shared.queries),
+        mma_order_(index),
+        index_(index) {}
 
   __device__ __forceinline__ void score(const ScoreItem& item, Speculation& speculation) {
     score_with_narrowest_mma<max_of(kHeads, kMinColumns)>(item, speculation);
@@ -71,6 +76,12 @@ class Consumer {
     if constexpr (kColumns < Config::kColumns) {
       if (item.rows.size() * kHeads > kColumns) return score_with_narrowest_mma<2 * kColumns>(item, speculation);
     }
+    // Three quarters of the widest, for one consumer's rows or for each one's.
+    if constexpr (kColumns == 256 && (kHeads == 32 || kHeads == 64)) {
+      const int columns = item.rows.size() * kHeads;
+      if (columns <= 192 || (columns > 256 && columns <= kConsumers * 192))
+        return score_tiles<Columns<kHeads, 192>>(item, speculation);
+    }
     score_tiles<Columns<kHeads, kColumns>>(item, speculation);
   }
 
@@ -89,8 +100,8 @@ class Consumer {
   __device__ __forceinline__ void load_queries(const ScoreItem& item, int mmas, const Speculation& speculation) {
     const Range rows = item.rows;
     const ScoringView& scoring = params_.job.scoring;
-    const int thread = static_cast<int>(threadIdx.x);
-    const int piece = thread % kScorePieces;
+    const auto thread = static_cast<int>(opaque(threadIdx.x));  // Keeps what follows from it out of the mainloop.
+    const int piece = thread & (kScorePieces - 1);
     const bool in_width = piece * kPieceBytes < scoring.cache.layout.width();
     prefetch_queries(rows);
     speculation.wait_for_inputs();
@@ -101,13 +112,14 @@ class Consumer {
       const int32_t row = rows.begin + flat_head / kHeads;
       const int head = flat_head % kHeads;
       const bool wanted = row < rows.end && head < scoring.heads;
-      const int column =
-          flat_head - flat_head % Columns::kCount + column_of(flat_head % Columns::kCount, Columns::kCount);
+      const int first_column = flat_head - flat_head % Columns::kCount;
+      const int place = Columns::place_of(flat_head % Columns::kCount);
+      const int column = first_column + column_of(place, Columns::kCount);
       ptx::cp_async<kPieceBytes>(shared_address(queries_.heads + swizzled_offset(column, piece)),
                                  scoring.q.row(row, head) + piece * kPieceBytes, wanted && in_width);
       if (piece == 0) {
-        ptx::cp_async<sizeof(float)>(shared_address(queries_.weights + flat_head), scoring.weights.row(row) + head,
-                                     wanted);
+        ptx::cp_async<sizeof(float)>(shared_address(queries_.weights + first_column + place),
+                                     scoring.weights.row(row) + head, wanted);
       }
     }
     ptx::cp_async_commit();
@@ -134,15 +146,16 @@ class Consumer {
 
   template <class Columns>
   __device__ __forceinline__ void score_tiles(const ScoreItem& item, Speculation& speculation) {
-    const bool own_rows = Columns::kCount == Config::kColumns && item.rows.size() > Columns::kTokens;
+    const bool own_rows = 2 * Columns::kCount > Config::kColumns && item.rows.size() > Columns::kTokens;
     load_queries<Columns>(item, own_rows ? kConsumers : 1, speculation);
     if (!speculation.confirm_item()) return;
     const int first_column = own_rows ? index_ * Columns::kCount : 0;
     const uint64_t queries = opaque_descriptor(queries_.heads + first_column * kScoreRowBytes);
     const int first_token = first_column / kHeads;
     HeadSums<Columns> heads(queries_.weights + first_column, params_.job.scoring.overruns(item.request));
-    const Epilogue<Columns> epilogue(params_.job, {item.rows.begin + first_token, item.rows.end},
-                                     queries_.candidates + first_token);
+    const Epilogue<Columns> epilogue(
+        {target_, params_.job.needs_maxima(target_, item.request), params_.job.chunk.holds_in_l2},
+        {item.rows.begin + first_token, item.rows.end}, queries_.candidates + first_token);
     mainloop(item.tiles, own_rows, queries, heads, epilogue);
   }
 
@@ -182,6 +195,7 @@ class Consumer {
   }
 
   const Params& params_;
+  const ScoreTarget& target_;
   Stages& stages_;
   QueryTiles<kConsumers * Config::kColumns>& queries_;
   uint64_t first_keys_ = opaque_descriptor(stages_.keys[0]);

@@ -116,40 +116,40 @@ __device__ __forceinline__ float* opaque(float* pointer) {
   return pointer;
 }
 
-// For MMAs in which two or four lanes share a token, as in decoding. They exchange partial sums so that each lane
-// finishes a single score.
-template <class Columns>
-class SplitTokenEpilogue {
+// Where an item's results go.
+struct ItemTarget {
+  const ScoreTarget& target;  // In shared memory.
+  bool with_maxima;
+  bool holds_in_l2;
+};
+
+// Finishes and stores the score of one token against one of the quad's keys: the first in even lanes.
+class LaneWriter {
  public:
   using Keys = LaneKeys<1>;
 
+  LaneWriter() = default;
+
   // `rows` begin with the MMA's tokens, whose `candidates` are in shared memory.
-  __device__ __forceinline__ SplitTokenEpilogue(const ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
-    const int token = Columns::first_token(lane_index() % kQuadLanes);
-    const int token_lane = lane_index() % Columns::kTokenLanes;
-    const int32_t row = rows.begin + token - job.target.rows.begin;
-    scores_ = opaque(job.target.scores.row(row));
-    maxima_ = opaque(job.target.maxima.row(row));
+  __device__ __forceinline__ LaneWriter(const ItemTarget& item, Range rows, const Range* candidates, int token,
+                                        bool stores)
+      : with_maxima_(opaque_uniform(item.with_maxima) != 0), holds_in_l2_(item.holds_in_l2) {
+    const ScoreTarget& target = item.target;
+    const int32_t row = rows.begin + token - target.rows.begin;
+    scores_ = opaque(target.scores.row(row));
+    maxima_ = opaque(target.maxima.row(row));
     candidates_ = candidates[token];
-    takes_second_ = opaque(token_lane % 2) != 0;
-    key_ = opaque(first_key_of_quad() + token_lane % 2 * kKeyDistance);
-    key_bit_ = opaque(1U << key_ % kScoreBlock);
-    score_columns_ = opaque(token_lane < 2 && token < rows.size() ? job.columns : 0);
-    maximum_columns_ = opaque(key_ % kScoreBlock == 0 ? score_columns_ : 0);
+    score_columns_ = opaque(stores && token < rows.size() ? target.columns : 0);
+    maximum_columns_ = opaque(own_key() % kScoreBlock == 0 ? score_columns_ : 0);
   }
 
-  __device__ __forceinline__ Keys read_keys(const TileMeta& meta, int32_t tile) const {
-    return Keys::read(meta, tile, block_, key_);
-  }
+  __device__ __forceinline__ static uint32_t own_key() { return first_key_of_quad() + lane_index() % 2 * kKeyDistance; }
 
-  __device__ __forceinline__ void write(const LaneValues<Columns>& sums, const Keys& keys) const {
-    const auto [first, second] = sums.of[0];
-    float total = (takes_second_ ? second : first) + __shfl_xor_sync(kAllLanes, takes_second_ ? first : second, 1);
-    if constexpr (Columns::kTokenLanes == 4) total += __shfl_xor_sync(kAllLanes, total, 2);
-    const bool wanted = (keys.present & key_bit_) != 0 && candidates_.contains(static_cast<int32_t>(keys.column));
-    const float score = wanted ? total * keys.scales[0] : -kInfinity;
+  __device__ __forceinline__ void write(float sum, const Keys& keys, uint32_t key_bit) const {
+    const bool wanted = (keys.present & key_bit) != 0 && candidates_.contains(static_cast<int32_t>(keys.column));
+    const float score = wanted ? sum * keys.scales[0] : -kInfinity;
     const bool stores = keys.column < score_columns_;
-    if (job_.target.maxima.data == nullptr) return ptx::store_if(stores, scores_ + keys.column, score);
+    if (!with_maxima_) return ptx::store_if(stores, scores_ + keys.column, score);
     store_by_policy_if(stores, scores_ + keys.column, score);
     const float of_pair = fmaxf(score, __shfl_xor_sync(kAllLanes, score, 1));
     store_by_policy_if(keys.column < maximum_columns_, maxima_ + keys.column / kScoreBlock,
@@ -157,25 +157,69 @@ class SplitTokenEpilogue {
   }
 
  private:
-  __device__ __forceinline__ static uint64_t policy_for(const ScoreTarget& target) {
+  __device__ __forceinline__ uint64_t policy() const {
     const uint64_t held = ptx::l2_evict_last();
-    return target.holds_in_l2 ? held : ptx::l2_policy(true);
+    return holds_in_l2_ ? held : ptx::l2_policy(true);
   }
 
   __device__ __forceinline__ void store_by_policy_if(bool condition, float* to, float value) const {
-    ptx::store_with_policy_if(condition, to, value, [&] { return policy_for(job_.target); });
+    ptx::store_with_policy_if(condition, to, value, [&] { return policy(); });
   }
 
-  const ScoreJob& job_;
-  float* scores_;  // The output rows of the lane's token.
+  bool with_maxima_;
+  bool holds_in_l2_;
+  float* scores_;  // The output rows of the token.
   float* maxima_;
   Range candidates_;
-  bool takes_second_;  // Of its quad's keys.
-  uint32_t block_ = opaque_uniform(own_block());
-  uint32_t key_;
-  uint32_t key_bit_;
   uint32_t score_columns_;  // How many columns of each matrix this lane may store: all or none.
   uint32_t maximum_columns_;
+};
+
+// For MMAs in which two or four lanes share a token, as in decoding. They exchange partial sums so that each lane
+// finishes a single score, or one for every other token.
+template <class Columns>
+class SplitTokenEpilogue {
+  static constexpr int kWriters = ceil_div(Columns::kLaneTokens, 2);
+
+ public:
+  using Keys = LaneWriter::Keys;
+
+  __device__ __forceinline__ SplitTokenEpilogue(const ItemTarget& item, Range rows, const Range* candidates) {
+    const int quad_lane = lane_index() % kQuadLanes;
+#pragma unroll
+    for (int i = 0; i < kWriters; ++i) {
+      const int token = Columns::kInQuarters ? 2 * i + quad_lane / 2 : Columns::first_token(quad_lane);
+      const bool stores = Columns::kInQuarters ? token < Columns::kTokens : quad_lane % Columns::kTokenLanes < 2;
+      writers_[i] = {item, rows, candidates, token, stores};
+    }
+  }
+
+  __device__ __forceinline__ Keys read_keys(const TileMeta& meta, int32_t tile) const {
+    return Keys::read(meta, tile, block_, key_);
+  }
+
+  __device__ __forceinline__ void write(const LaneValues<Columns>& sums, const Keys& keys) const {
+    float of_key[2 * kWriters] = {};
+#pragma unroll
+    for (int token = 0; token < Columns::kLaneTokens; ++token)
+      of_key[token] = reduce_scatter(sums.of[token][0], sums.of[token][1], takes_second_, 1);
+    if constexpr (Columns::kInQuarters) {
+#pragma unroll
+      for (int i = 0; i < kWriters; ++i)
+        writers_[i].write(reduce_scatter(of_key[2 * i], of_key[2 * i + 1], takes_odd_tokens_, 2), keys, key_bit_);
+    } else {
+      if constexpr (Columns::kTokenLanes == 4) of_key[0] += __shfl_xor_sync(kAllLanes, of_key[0], 2);
+      writers_[0].write(of_key[0], keys, key_bit_);
+    }
+  }
+
+ private:
+  LaneWriter writers_[kWriters];
+  bool takes_second_ = opaque(lane_index() % 2) != 0;  // Of its quad's keys.
+  bool takes_odd_tokens_ = Columns::kInQuarters && opaque(lane_index() & 2) != 0;
+  uint32_t block_ = opaque_uniform(own_block());
+  uint32_t key_ = opaque(LaneWriter::own_key());
+  uint32_t key_bit_ = opaque(1U << key_ % kScoreBlock);
 };
 
 // For MMAs in which each lane has all heads of its tokens. It finishes their scores for both its keys.
@@ -185,13 +229,14 @@ class WholeTokenEpilogue {
   using Keys = LaneKeys<2>;
 
   // `rows` begin with the MMA's tokens, whose `candidates` are in shared memory.
-  __device__ __forceinline__ WholeTokenEpilogue(const ScoreJob& job, Range rows, const Range* candidates) : job_(job) {
+  __device__ __forceinline__ WholeTokenEpilogue(const ItemTarget& item, Range rows, const Range* candidates)
+      : target_(item.target), with_maxima_(opaque_uniform(item.with_maxima) != 0) {
     const int first_token = Columns::first_token(lane_index() % kQuadLanes);
     live_tokens_ = rows.size() - first_token;
     candidates_ = candidates + first_token;
-    const int32_t row = rows.begin + first_token - job.target.rows.begin;
-    scores_ = opaque(job.target.scores.row(row));
-    maxima_ = opaque(job.target.maxima.row(row + maximum_token()));
+    const int32_t row = rows.begin + first_token - item.target.rows.begin;
+    scores_ = opaque(item.target.scores.row(row));
+    maxima_ = opaque(item.with_maxima ? item.target.maxima.row(row + maximum_token()) : nullptr);
     const Range own =
         lane_index() < min(rows.size(), Columns::kTokens) ? candidates[lane_index()] : Range{0, INT32_MAX};
     common_.begin = __reduce_max_sync(kAllLanes, own.begin);
@@ -209,15 +254,20 @@ class WholeTokenEpilogue {
       pair[1] *= keys.scales[1];
     }
     const bool all_wanted = keys.present == 0xFFFF && common_.contains(static_cast<int32_t>(keys.column));
-    if (!__all_sync(kAllLanes, all_wanted)) pad_unwanted(values, keys);
+    bool has_room[2] = {true, true};
+    if (!__all_sync(kAllLanes, all_wanted)) {
+      pad_unwanted(values, keys);
+      for (const int key : {0, 1}) has_room[key] = keys.column + key * kKeyDistance < target_.columns;
+    }
     float* out = scores_ + keys.column;
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token, out += job_.target.scores.stride) {
-      ptx::store_if(token < live_tokens_ && keys.column < job_.columns, out, values.of[token][0]);
-      ptx::store_if(token < live_tokens_ && keys.column + kKeyDistance < job_.columns, out + kKeyDistance,
-                    values.of[token][1]);
+    for (int token = 0; token < kTokens; ++token, out += target_.scores.stride) {
+      ptx::store_if(token < live_tokens_ && has_room[0], out, values.of[token][0]);
+      ptx::store_if(token < live_tokens_ && has_room[1], out + kKeyDistance, values.of[token][1]);
     }
-    if (job_.target.maxima.data != nullptr) write_maxima(values, keys.column);
+    // With four tokens no register is left for the flag.
+    if (kTokens < 4 ? with_maxima_ : __any_sync(kAllLanes, maxima_ != nullptr) != 0)
+      write_maxima(values, keys.column, has_room[0]);
   }
 
  private:
@@ -242,7 +292,8 @@ class WholeTokenEpilogue {
 
   // A transposing reduction: at each step a lane gives away half of its tokens and reduces the other half. That takes
   // fewer shuffles than a reduction for each token.
-  __device__ __forceinline__ void write_maxima(const LaneValues<Columns>& values, uint32_t column) const {
+  __device__ __forceinline__ void write_maxima(const LaneValues<Columns>& values, uint32_t column,
+                                               bool has_room) const {
     float largest[kTokens];
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) largest[token] = fmaxf(values.of[token][0], values.of[token][1]);
@@ -258,10 +309,11 @@ class WholeTokenEpilogue {
     }
     const float maximum = max_over_lanes<kTokens * kQuadLanes, kWarpSize>(largest[0]);
     const bool stores = lane_index() / kQuadLanes < min(live_tokens_, kTokens);
-    ptx::store_if(stores && column < job_.columns, maxima_ + column / kScoreBlock, maximum);
+    ptx::store_if(stores && has_room, maxima_ + column / kScoreBlock, maximum);
   }
 
-  const ScoreJob& job_;
+  const ScoreTarget& target_;
+  bool with_maxima_;
   const Range* candidates_;
   float* scores_;        // The row of the lane's first token.
   float* maxima_;        // The row of its maximum_token.

@@ -1,5 +1,7 @@
 // Index scores on Hopper. docs/kernels/index_scores.md explains the design.
+#include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/schedule.h"
@@ -18,6 +20,11 @@ namespace {
 template <class Config, int kHeads>
 __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid_constant__ Params params) {
   auto& shared = shared_storage<Storage<Config>>();
+  if (params.job.chunk.planned != nullptr && !params.job.chunk.follows_plan) ptx::pdl_launch_dependents();
+  const ScoreTarget target = load_target(params.job.chunk);
+  // The vote tells the compiler that a warp stays together.
+  if (__all_sync(kAllLanes, target.rows.empty())) return leave_early();
+  const ScoreSchedule schedule = params.schedule.for_rows(target.rows);
   // The consumers plan while the other warps initialise the mbarriers and branch to their own code. One barrier would
   // do, but then racecheck of CUDA 13.0 reports the producers' reads of the plan.
   const auto await_plan = [] {
@@ -35,7 +42,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
   // The shuffle tells the compiler that the value is the same in all lanes.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   if (warp < Config::kConsumerWarps) {
-    make_plan(params, shared);
+    make_plan(params, schedule, shared);
     __syncwarp();
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
     Consumer<Config, kHeads> consumer(params, shared, warp / kWarpgroupWarps);
@@ -56,6 +63,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
       if (lane_index() == 0) {
         shared.items.init(Config::kConsumerWarps + kProducerWarps);
         shared.plan_check.init();
+        shared.target = target;
+        shared.schedule = schedule;
       }
       __syncwarp();
       prefetch_page_table(params);
@@ -66,16 +75,16 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
   }
 }
 
-bool has_whole_tiles(const CacheView& cache) {
+// Describes the keys as [pages, page size, 128] for TMA, if it can load them. A box is a tile, or as much of one as
+// always lies in one page.
+void map_keys(const CacheView& cache, Params& params) {
+  constexpr int kLeastBoxKeys = 16;
+  const int box_keys = std::gcd(cache.page_size.value(), kScoreTile);
   const bool scales_aligned = ((reinterpret_cast<uintptr_t>(cache.scales) | cache.scale_page_stride) & 15) == 0;
-  return cache.layout.width() == kScoreRowBytes && cache.page_size.value() % kScoreTile == 0 && scales_aligned &&
-         cache.scale_row_stride == sizeof(float);
-}
-
-// Describes the keys as [pages, page size, 128] with one tile as the box. False if TMA cannot load this cache a tile at
-// a time.
-bool map_key_tiles(const CacheView& cache, CUtensorMap& map) {
-  return has_whole_tiles(cache) && map_cache_rows(cache, kScoreRowBytes, kScoreTile, map);
+  params.box_shift = std::countr_zero(static_cast<unsigned>(kScoreTile / box_keys));
+  params.uses_tma = cache.layout.width() == kScoreRowBytes && box_keys >= kLeastBoxKeys && scales_aligned &&
+                    cache.scale_row_stride == sizeof(float) &&
+                    map_cache_rows(cache, kScoreRowBytes, box_keys, params.key_map);
 }
 
 // The unit is one MMA column of one tile. The values are estimates, and only steer the balance.
@@ -92,9 +101,11 @@ ScoreCosts costs_for(const ScoringView& scoring, int padded_heads) {
 template <class Config, int kHeads>
 Status launch_padded(const ScoreJob& job, const Launch& launch) {
   constexpr int kItemRows = Config::kConsumers * Config::kColumns / kHeads;
-  Params params{.key_map = {}, .job = job, .schedule = {job.target.rows, kItemRows, costs_for(job.scoring, kHeads)}};
+  const ScoreSchedule schedule(job.chunk.target.rows, kItemRows, costs_for(job.scoring, kHeads));
+  Params params{
+      .key_map = {}, .job = job, .schedule = schedule.without_short_rows(job.scoring, job.chunk.most_unscored)};
   params.table_prefetch = small_table_size(job.scoring);
-  params.uses_tma = map_key_tiles(job.scoring.cache, params.key_map);
+  map_keys(job.scoring.cache, params);
   const Grid grid{.blocks = dim3(device_info(launch.device).sm_count),
                   .threads = Config::kThreads,
                   .shared_bytes = sizeof(Storage<Config>)};

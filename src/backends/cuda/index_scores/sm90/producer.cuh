@@ -39,44 +39,62 @@ class Producer {
     KeyStages<kStages>::advance(at_, kProducerWarps);
   }
 
-  // For a tile that begins within the capacity.
-  __device__ __forceinline__ const int32_t* page_id_of(const Request& request, int32_t tile) const {
-    return cache_.page_table + request.index * cache_.table_stride + cache_.page_size.quotient(tile * kScoreTile);
-  }
-
-  // Each lane looks up the page of one tile, 32 tiles ahead, and issues that tile's TMA loads when its stage is free.
+  // Each lane looks up the page of one box, 32 boxes ahead, and issues that box's TMA loads when its stage is free.
   // Both ways of loading return false if the item was dropped.
   __device__ __forceinline__ bool load_with_tma(const Request& request, Range tiles, Speculation& speculation) {
     const uint64_t policy = ptx::l2_policy(params_.schedule.rereads_keys(request));
-    constexpr int kBatchTiles = kWarpSize * kProducerWarps;
-    const auto page_of = [&](int32_t tile) {
-      return ptx::load_or(tile < tiles.end, page_id_of(request, min(tile, tiles.end - 1)), -1);
+    const int batch_tiles = kWarpSize >> params_.box_shift;
+    const int32_t end = min(tiles.end * kScoreTile, cache_.capacity());
+    const auto page_id_of = [&](int32_t key) {
+      return cache_.page_table + request.index * cache_.table_stride + cache_.page_size.quotient(key);
     };
-    int32_t tile = tiles.begin + lane_index() * kProducerWarps;
-    if (tile < tiles.end) ptx::prefetch_l2(page_id_of(request, tile));
+    int32_t key = (tiles.begin + own_tile() * kProducerWarps) * kScoreTile + first_key_of_box();
+    if (key < end) ptx::prefetch_l2(page_id_of(key));
     speculation.wait_for_inputs();
-    int32_t page = page_of(tile);
+    int32_t page = ptx::load_or(key < end, page_id_of(key), -1);
     if (!speculation.confirm_item()) return false;
-    for (; !tiles.empty(); tiles.begin += kBatchTiles) {
-      const int count = min(ceil_div(tiles.size(), kProducerWarps), kWarpSize);
-      const int32_t key = min(tile, tiles.end - 1) * kScoreTile;
+    for (; !tiles.empty(); tiles.begin += batch_tiles * kProducerWarps) {
+      const int count = min(ceil_div(tiles.size(), kProducerWarps), batch_tiles);
       const Entry entry{cache_.has_page(page) ? page : -1, cache_.page_size.remainder(key)};
-      tile += kBatchTiles;
-      page = page_of(tile);
-      const std::byte* scales = cache_.row_scales(entry);
-#pragma unroll 1
-      for (int owner = 0; owner < count; ++owner) {
-        fill_stage([&](TileMeta& meta, SharedAddress keys, Mbarrier& full) {
-          if (lane_index() != owner) return;
-          meta.present = entry.valid() ? ~uint64_t{0} : 0;
-          full.arrive_expect_tx(entry.valid() ? sizeof(stages_.keys[0]) + sizeof(meta.scales) : 0);
-          if (!entry.valid()) return;
-          ptx::tma_load_3d(keys, params_.key_map, {0, entry.row, entry.page}, full, policy);
-          ptx::tma_load_1d(shared_address(meta.scales), scales, sizeof(meta.scales), full, policy);
-        });
-      }
+      key += batch_tiles * kProducerWarps * kScoreTile;
+      page = ptx::load_or(key < end, page_id_of(key), -1);
+      load_boxes(entry, count, policy);
     }
     return true;
+  }
+
+  // The lane's tile within a batch, and its box within that tile.
+  __device__ __forceinline__ int own_tile() const { return lane_index() >> params_.box_shift; }
+  __device__ __forceinline__ int first_key_of_box() const { return lane_index() * box_keys() & (kScoreTile - 1); }
+  __device__ __forceinline__ int box_keys() const { return kScoreTile >> params_.box_shift; }
+
+  // From a bit for each box of a tile, and for those after it.
+  __device__ __forceinline__ uint64_t keys_present(uint32_t missing_boxes) const {
+    uint64_t present = ~uint64_t{0};
+#pragma unroll 1
+    for (uint32_t rest = missing_boxes & ((1U << (1 << params_.box_shift)) - 1); rest != 0; rest &= rest - 1)
+      present ^= ~uint64_t{0} >> (kScoreTile - box_keys()) << (__ffs(static_cast<int>(rest)) - 1) * box_keys();
+    return present;
+  }
+
+  __device__ __forceinline__ void load_boxes(Entry entry, int tiles, uint64_t policy) {
+    const std::byte* scales = cache_.row_scales(entry);
+    const uint32_t missing = __ballot_sync(kAllLanes, !entry.valid());
+#pragma unroll 1
+    for (int tile = 0; tile < tiles; ++tile) {
+      const uint64_t present = keys_present(missing >> (tile << params_.box_shift));
+      fill_stage([&](TileMeta& meta, SharedAddress keys, Mbarrier& full) {
+        if (own_tile() != tile) return;
+        const int first_key = first_key_of_box();
+        if (first_key == 0) {
+          meta.present = present;
+          full.arrive_expect_tx(__popcll(present) * (kScoreRowBytes + sizeof(float)));
+        }
+        if (!entry.valid()) return;
+        ptx::tma_load_3d(keys + first_key * kScoreRowBytes, params_.key_map, {0, entry.row, entry.page}, full, policy);
+        ptx::tma_load_1d(shared_address(meta.scales + first_key), scales, box_keys() * sizeof(float), full, policy);
+      });
+    }
   }
 
   __device__ __forceinline__ bool load_with_cp_async(const Request& request, Range tiles, Speculation& speculation) {

@@ -19,7 +19,8 @@ __device__ __forceinline__ bool plans_before_pdl_wait(const ScoringView& scoring
 
 // Called by all consumer threads.
 template <class Config>
-__device__ __forceinline__ void make_plan(const Params& params, Storage<Config>& shared) {
+__device__ __forceinline__ void make_plan(const Params& params, const ScoreSchedule& schedule,
+                                          Storage<Config>& shared) {
   const ScoringView& scoring = params.job.scoring;
   if (plans_before_pdl_wait<Config>(scoring)) [[likely]] {
     ScoringView unbounded = scoring;
@@ -29,10 +30,10 @@ __device__ __forceinline__ void make_plan(const Params& params, Storage<Config>&
       shared.requests[index] = copy;
       return copy.request(scoring.batch, index);
     };
-    write_cta_plan<Config::kConsumerThreads, true>(unbounded, params.schedule, request_at, shared.plan);
+    write_cta_plan<Config::kConsumerThreads, true>(unbounded, schedule, request_at, shared.plan);
   } else {
     ptx::pdl_wait();
-    find_share(scoring, params.schedule, shared.plan);
+    find_share(scoring, schedule, shared.plan);
   }
 }
 
@@ -76,8 +77,8 @@ __device__ __forceinline__ void schedule_items(const Params& params, Storage<Con
   __syncwarp();
 
   PipelineState at;
-  const ScoreShare share = valid ? shared.plan.share : find_share_by_warp(scoring, params.schedule);
-  params.schedule.for_each_item(scoring, share, [&](const ScoreItem& item) {
+  const ScoreShare share = valid ? shared.plan.share : find_share_by_warp(scoring, shared.schedule);
+  shared.schedule.for_each_item(scoring, share, [&](const ScoreItem& item) {
     shared.items.push(at, item);
     return true;
   });

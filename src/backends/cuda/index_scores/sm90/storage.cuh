@@ -9,6 +9,7 @@
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/swizzle.h"
+#include "backends/cuda/index_scores/target.cuh"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/primitives/request_lookup.h"
 #include "backends/cuda/ptx/barrier.cuh"
@@ -47,6 +48,7 @@ using WideConfig = Config<2, 256, 12, 224>;
 struct Params {
   CUtensorMap key_map;
   bool uses_tma = false;       // Whether TMA loads the keys.
+  int32_t box_shift = 0;       // A tile is 2 to this power of its boxes.
   int32_t table_prefetch = 0;  // How many of the page table's ids the first CTAs prefetch into L2.
   ScoreJob job;
   ScoreSchedule schedule;
@@ -178,6 +180,8 @@ struct Storage {
   CtaPlan<Config::kConsumerThreads> plan;
   RequestWords requests[Config::kConsumerThreads];  // What the plan was made from.
   PlanCheck plan_check;
+  ScoreTarget target;  // These two may be read once the plan is.
+  ScoreSchedule schedule;
 };
 
 }  // namespace sparsemla::gpu::index_scores::sm90
