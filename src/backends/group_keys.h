@@ -37,22 +37,27 @@ class GroupKeys {
   // Several tokens make a group only where the keys are dense and there are no extra ones.
   SPARSEMLA_PORTABLE GroupKeys(const AttentionProblem& problem, const Token& first, int32_t tokens)
       : first_(first), tokens_(tokens) {
-    if (problem.mask.has_bias()) shown_to_all_ = {};
     SPARSEMLA_KEEP_LOOP
     for (int32_t member = 0; member < tokens; ++member) include(problem, token(member));
+    if (!problem.extra.given && (places_.empty() || places_.begin - second_places_ < kLeastGap)) {
+      places_ = places(problem);
+      second_places_ = 0;
+    }
   }
 
   SPARSEMLA_PORTABLE Token token(int32_t member) const { return {first_.request, first_.index + member}; }
   SPARSEMLA_PORTABLE uint32_t all_tokens() const { return (1U << tokens_) - 1; }
 
   // The places in the main list that any token may see.
-  SPARSEMLA_PORTABLE Range places() const { return places_; }
+  SPARSEMLA_PORTABLE Range places(const AttentionProblem& problem) const {
+    return problem.extra.given ? places_ : places_.hull({0, second_places_});
+  }
 
-  // They start at the first key that any token may see.
-  SPARSEMLA_PORTABLE int32_t tiles(int32_t tile_keys) const { return count_tiles(places_, extra_places_, tile_keys); }
+  SPARSEMLA_PORTABLE int32_t tiles(int32_t tile_keys) const { return count_tiles(places_, second_places_, tile_keys); }
 
-  SPARSEMLA_PORTABLE KeyTile tile(int32_t index, int32_t tile_keys) const {
-    return find_tile(places_, extra_places_, index, tile_keys);
+  SPARSEMLA_PORTABLE KeyTile tile(const AttentionProblem& problem, int32_t index, int32_t tile_keys) const {
+    const KeyTile tile = find_tile(places_, second_places_, index, tile_keys);
+    return {tile.extra && problem.extra.given, tile.places};
   }
 
   // Whether the mask hides a whole tile of dense keys from every token.
@@ -69,34 +74,45 @@ class GroupKeys {
 
   // Bit m is set if token m sees the main key with this non-negative index.
   SPARSEMLA_PORTABLE uint32_t seen_by(const AttentionProblem& problem, int32_t index) const {
-    if (shown_to_all_.contains(index)) return all_tokens();
+    const bool shown = shown_to_all_.contains(index);
+    if (shown && !problem.mask.has_bias()) return all_tokens();
     uint32_t seen = 0;
     SPARSEMLA_KEEP_LOOP
     for (int32_t member = 0; member < tokens_; ++member) {
-      if (sees(problem, token(member), index)) seen |= 1U << member;
+      if ((shown || shows(problem, token(member), index)) && bias_shows(problem, token(member), index))
+        seen |= 1U << member;
     }
     return seen;
   }
 
  private:
+  // With a gap of a tile or more, two ranges have no more tiles than their hull.
+  static constexpr int32_t kLeastGap = 64;
+
   SPARSEMLA_PORTABLE void include(const AttentionProblem& problem, const Token& query) {
     if (query.is_padding()) {
       shown_to_all_ = {};
       return;
     }
     const Range list{0, problem.keys.list_length(query.request, query.row())};
-    extra_places_ = problem.extra.list_length(query.request, query.row());
     const masks::VisibleKeys visible = problem.mask.visible_keys(problem.batch, query);
     const bool sparse = problem.keys.sparse;
-    places_ = places_.hull(sparse ? list : list.intersect(visible.possible));
+    const bool in_two_parts = !sparse && !problem.extra.given;
+    second_places_ = in_two_parts ? max_of(second_places_, min_of(visible.first_keys, list.end))
+                                  : problem.extra.list_length(query.request, query.row());
+    places_ =
+        places_.hull(sparse ? list : list.intersect(visible.others.hull({0, in_two_parts ? 0 : visible.first_keys})));
     shown_to_all_ = shown_to_all_.intersect(sparse ? visible.certain : list.intersect(visible.certain));
   }
 
-  SPARSEMLA_PORTABLE static bool sees(const AttentionProblem& problem, const Token& query, int32_t index) {
+  SPARSEMLA_PORTABLE static bool shows(const AttentionProblem& problem, const Token& query, int32_t index) {
     if (query.is_padding()) return false;
     if (!problem.keys.sparse && index >= problem.keys.list_length(query.request, query.row())) return false;
-    if (!problem.mask.shows(problem.batch, query, index)) return false;
-    // A key that the bias hides from every head must not be loaded, for it may hold NaN.
+    return problem.mask.shows(problem.batch, query, index);
+  }
+
+  // A key that the bias hides from every head must not be loaded, for it may hold NaN.
+  SPARSEMLA_PORTABLE static bool bias_shows(const AttentionProblem& problem, const Token& query, int32_t index) {
     if (!problem.mask.has_bias()) return true;
     const masks::BiasPlace place = problem.mask.bias_place(query, index);
     SPARSEMLA_KEEP_LOOP
@@ -109,7 +125,8 @@ class GroupKeys {
   Token first_;
   int32_t tokens_ = 0;
   Range places_;
-  int32_t extra_places_ = 0;
+  // The places of the extra list. Without one, those of the first main keys, if a window has left them far behind.
+  int32_t second_places_ = 0;
   Range shown_to_all_{0, masks::kNoEnd};
 };
 

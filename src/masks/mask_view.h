@@ -25,6 +25,9 @@ struct Rule {
 struct VisibleKeys {
   Range certain;
   Range possible;
+  // `possible` in two parts, which a union may leave apart: the first keys, and any others.
+  int32_t first_keys = 0;
+  Range others;
 };
 
 enum class TileClass { kHidden, kPartial, kVisible };
@@ -67,13 +70,15 @@ struct MaskView {
   // Biases aside. For intervals joined by & the two ranges are equal.
   SPARSEMLA_PORTABLE VisibleKeys visible_keys(const BatchView& batch, const Token& query) const {
     // The usual masks skip the loops, which take a GPU thread half a microsecond.
-    if (shows_all()) return {{0, kNoEnd}, {0, kNoEnd}};
-    if (is_causal()) return {causal_keys(query.position()), causal_keys(query.position())};
+    if (shows_all()) return {{0, kNoEnd}, {0, kNoEnd}, kNoEnd, {}};
+    if (is_causal()) return {causal_keys(query.position()), causal_keys(query.position()), query.visible(), {}};
     VisibleKeys keys;
     SPARSEMLA_KEEP_LOOP
     for (int term = 0; term < term_count; ++term) {
       const VisibleKeys shown = term_keys(terms[term], batch, query);
       keys.possible = keys.possible.hull(shown.possible);
+      if (shown.possible.begin == 0) keys.first_keys = max_of(keys.first_keys, shown.possible.end);
+      if (shown.possible.begin != 0) keys.others = keys.others.hull(shown.possible);
       if (shown.certain.size() > keys.certain.size()) keys.certain = shown.certain;
     }
     return keys;

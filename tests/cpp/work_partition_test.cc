@@ -136,7 +136,7 @@ class Walk {
   }
 
   void read_tile(const GroupKeys& group, int32_t index, int32_t member, Places& places) const {
-    const KeyTile tile = group.tile(index, partition_.tile_keys);
+    const KeyTile tile = group.tile(problem_, index, partition_.tile_keys);
     if (group.hides(problem_, tile)) return;
     for (int32_t place = tile.places.begin; place < tile.places.end; ++place) {
       if (tile.extra || ((group.seen_by(problem_, place) >> member) & 1) != 0) places.insert({tile.extra, place});
@@ -209,6 +209,46 @@ TEST(WorkPartition, ABalancedOneCoversEachKeyOnceAndSharesTheTilesEqually) {
     expect_exact_cover(drawn, partition, WorkPartition::balanced_partials(partition.cta_groups));
     EXPECT_LE(Walk(problem, partition).most_tiles, stretch);
   }
+}
+
+TEST(WorkPartition, AListedOneCoversEachKeyOnce) {
+  for (uint32_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomProblem drawn(seed);
+    const AttentionProblem& problem = drawn.problem;
+    const bool can_group = !problem.keys.sparse && !problem.extra.given;
+    WorkPartition partition{.rows = {0, problem.rows},
+                            .cta_groups = drawn.draw(2, 40),
+                            .tile_keys = 64,
+                            .group_tokens = can_group ? drawn.draw(1, kMaxGroupTokens) : 1};
+    std::vector<WorkItem> items;
+    for (int32_t row = 0; row < problem.rows; ++row) {
+      const PlannedRow group = partition.measure(problem, row);
+      if (group.tokens > 0) items.push_back({.first_row = row, .tokens = group.tokens, .share = {0, group.tiles}});
+    }
+    const auto count = static_cast<int32_t>(items.size());
+    std::vector<WorkItem> listed(count + 2 * partition.cta_groups, items[0]);
+    partition.listed_items = listed.data();
+    std::vector<RowPartials> partials(partition.combined_rows(), {0, 0, 1, 0});
+    partition.listed_partials = partials.data();
+    for (int32_t rank = 0; rank < count; ++rank) partition.list_item(items[rank], rank, count);
+    for (int32_t thread = 0; thread < 3; ++thread) partition.end_lists(count, thread, 3);
+    expect_exact_cover(drawn, partition, partition.cta_groups);
+  }
+}
+
+TEST(WorkPartition, FirstTokensBesideAWindowAddOneTile) {
+  const int32_t offsets[] = {0, 1};
+  const int32_t context = 1 << 20;
+  const int32_t first_tokens = 4;
+  AttentionProblem problem{.rows = 1, .heads = 1, .batch = {offsets, &context, nullptr, 1, true}};
+  problem.keys = {.given = true, .bounded_by_request = true, .cache = {.table_width = context}};
+  problem.mask = {.rules = {{.kind = masks::RuleKind::kCausalWindow, .size = Divisor(1024)},
+                            {.kind = masks::RuleKind::kPadding, .values = &first_tokens}},
+                  .terms = {0b01, 0b10},
+                  .rule_count = 2,
+                  .term_count = 2};
+  EXPECT_EQ(GroupKeys(problem, problem.token(0), 1).tiles(64), 17);
 }
 
 TEST(WorkPartition, ARehearsalIsOneTileOfTheFirstItem) {

@@ -44,6 +44,13 @@ def _attention_paths(rng):
     yield call.but(extra=extra_keys(rng, call, "deepseek_v4", k=20))
 
 
+def _prefill(rng):
+    """Neighbouring tokens share the keys of a prompt, and the decode row stays with the general kernel."""
+    yield attention_call(rng, [(3000, 1), (0, 40)], k=512, heads=8, spare_rows=471)
+    yield attention_call(rng, [(300, 9)], k=512, heads=8, layout="bf16_576", spare_rows=503)
+    yield indexer_call(rng, [(9000, 2), (0, 20)], heads=16, k=16, capacity=1 << 22, pages=8)
+
+
 def _long_rows(rng):
     for layout in ("deepseek_v32", "bf16_576"):  # The accumulators are flushed to the workspace.
         yield attention_call(rng, [(66_000, 1)], heads=64, layout=layout, pages=4).but(splits=1, batch_invariant=True)
@@ -53,6 +60,7 @@ def _scores(rng):
     for heads in (16, 32, 64, 128):
         yield indexer_call(rng, [(700, 1), (70, 1)], heads=heads)
         yield indexer_call(rng, [(300, 9), (0, 11)], heads=heads)
+    yield indexer_call(rng, [(300, 3), (20, 6)], heads=64, page_size=16)
     yield indexer_call(rng, [(300, 2), (20, 1)], heads=20, page_size=61)
     yield indexer_call(rng, [(300, 2), (20, 1)], layout="split_32", page_size=1)
     yield indexer_call(rng, [(300, 2), (20, 1)], offset=4, page_gap=4)
@@ -129,6 +137,7 @@ def _examples(rng):
 FAMILIES = {
     "attention": _attention_kernels,
     "attention-paths": _attention_paths,
+    "prefill": _prefill,
     "long-rows": _long_rows,
     "scores": _scores,
     "selection": _selection,

@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1) combine_kernel(co
   const int way = static_cast<unsigned>(warp) % Shape::kWays;
   const bool live = params.heads.quotient(q_row) < params.partition.combined_rows();
 
-  // A balanced partition has a plan in memory. An even one gives the addresses before the partials are written.
-  if (params.partition.balanced()) ptx::pdl_wait();
+  // An even partition gives the addresses before the partials are written.
+  if (params.partition.is_made_on_device()) ptx::pdl_wait();
   const RowPartials range = live ? params.partition.combined_row(params.heads.quotient(q_row)) : RowPartials{};
   const int64_t first_q_row = params.partials.q_row(range.first + way, range.member * problem.heads + head);
   const RowPartialsView partials{

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "backends/cuda/attention/scheduler/schedule.h"
+#include "backends/cuda/attention/sharing/sharing.h"
 #include "backends/cuda/runtime/device.h"
 #include "core/status_macros.h"
 
@@ -35,6 +36,9 @@ constexpr float kItemQRowMicroseconds = 0.08F;
 constexpr int kTokensATile = 4;
 constexpr float kCombineMicroseconds = 2.0F;
 constexpr float kSecondLaunchMicroseconds = 10.0F;  // The first drains before the second fills.
+// The wide kernel is bound by power. A union's tile is masked and fills all Q rows; one token's is mostly zeros.
+constexpr float kUnionSlowdown = 1.15F;
+constexpr float kPaddedSlowdown = 0.9F;
 
 constexpr masks::MaskView kNoMask;
 
@@ -162,13 +166,13 @@ class PassChooser {
     return best;
   }
 
- private:
   Pass narrowest_for(int q_rows) const {
     int index = 0;
     while (index + 1 < count_ && fitting_[index].variant.q_rows < q_rows) ++index;
     return fitting_[index];
   }
 
+ private:
   // Whether a full wave of rows reads mostly keys that are in L2 already.
   bool reads_from_l2(int32_t rows) const { return rows >= sm_count_ && is_prefill(problem_); }
 
@@ -269,13 +273,14 @@ bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
          arch.attention_kernels(layout)->launch_low_latency != nullptr;
 }
 
-// The low-latency kernel takes a call if all of its splits run at once, with at most four tiles each.
-std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem, const Arch& arch, int sm_count) {
+// The low-latency kernel takes some rows if all of their splits run at once, with at most four tiles each.
+std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem, Range rows, const Arch& arch,
+                                                 int sm_count) {
   using namespace low_latency;
   if (!can_run_low_latency(problem, arch)) return {};
   const int64_t keys = int64_t{problem.keys.columns} + problem.extra.columns;
   const auto most_splits = [&](int q_rows) {
-    return sm_count / (int64_t{problem.rows} * ceil_div(problem.heads, q_rows));
+    return sm_count / (int64_t{rows.size()} * ceil_div(problem.heads, q_rows));
   };
   // Narrower CTAs finish sooner but read each key more often, which pays while they have one tile each.
   const bool narrow = problem.heads <= kFewestQRows || most_splits(kFewestQRows) * kTileKeys >= keys;
@@ -284,7 +289,45 @@ std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem
   const int64_t split_keys = max_of<int64_t>(round_up(ceil_div(keys, most_splits(q_rows)), kHalfTileKeys), kTileKeys);
   // A row that needs no split is faster in the general kernel, which then needs no combine.
   if (split_keys > int64_t{kMostTiles} * kTileKeys || split_keys >= keys) return {};
-  return LowLatencyPlan{q_rows, static_cast<int32_t>(split_keys), static_cast<int32_t>(ceil_div(keys, split_keys))};
+  return LowLatencyPlan{rows, q_rows, static_cast<int32_t>(split_keys),
+                        static_cast<int32_t>(ceil_div(keys, split_keys))};
+}
+
+// Sharing keys takes several more launches, so it is for large calls. A union must not need two-level accumulation.
+bool suits_sharing(const AttentionProblem& problem) {
+  constexpr int32_t kLeastRows = 512;
+  constexpr int32_t kLeastColumns = 512;
+  constexpr int64_t kMostDrafts = 4;
+  const KeysView& keys = problem.keys;
+  return problem.splits == 0 && !problem.batch_invariant && problem.is_plainly_sparse() && !problem.extra.given &&
+         !keys.physical && problem.rows >= kLeastRows && problem.rows > kMostDrafts * problem.batch.requests &&
+         problem.batch.requests > 0 && keys.columns >= kLeastColumns && keys.columns <= kFlushKeys / kMaxGroupTokens &&
+         keys.cache.capacity() > 0 && keys.cache.capacity() <= 1 << kUnionIndexBits;
+}
+
+ItemCost item_cost(const Variant& variant, float slowdown = 1.0F) {
+  return {item_microseconds(variant), slowdown * variant.tile_microseconds / static_cast<float>(variant.tile_keys)};
+}
+
+std::optional<SharingPlan> choose_sharing(const AttentionProblem& problem, const Arch& arch, int sm_count) {
+  if (!suits_sharing(problem)) return {};
+  const Layout& layout = problem.keys.cache.layout;
+  const bool dequantizes = layout.quantized.channels > 0;
+  AttentionProblem of_wide = problem;
+  if (dequantizes) of_wide.keys.cache.layout = formats::plain_rows(DType::kBFloat16, layout.head_shape()).layout;
+  const Variant& variant = arch.attention_kernels(of_wide.keys.cache.layout)->variants.back();
+  SharingPlan plan{.wide = fit(of_wide, variant, false, sm_count), .wide_layout = of_wide.keys.cache.layout};
+  if (!variant.takes_unions || plan.wide.half_stages == 0) return {};
+  plan.wide.group_tokens = std::clamp(variant.q_rows / problem.heads, 1, kMaxGroupTokens);
+  plan.wide_cost = item_cost(variant, plan.wide.group_tokens > 1 ? kUnionSlowdown : 1.0F);
+  plan.apart_cost = item_cost(variant, kPaddedSlowdown);
+  if (!dequantizes) return plan.wide.group_tokens > 1 ? std::optional(plan) : std::nullopt;
+
+  plan.general = PassChooser(problem, arch, sm_count).narrowest_for(problem.heads);
+  plan.apart_cost = item_cost(plan.general.variant);
+  const int key_bytes = layout.quantized.bytes() + layout.plain.bytes() + plan.wide_layout.plain.bytes();
+  plan.copy_cost = static_cast<float>(key_bytes * plan.wide.cta_groups) / kMemoryBytesPerMicrosecond;
+  return plan;
 }
 
 }  // namespace
@@ -299,21 +342,33 @@ Status supports(const AttentionProblem& problem, const Arch& arch) {
 
 size_t workspace_size(const AttentionProblem& problem, const Arch& arch, int device) {
   const int sm_count = device_info(device).sm_count;
-  const auto plan = choose_low_latency(problem, arch, sm_count);
-  // Which of the two runs also depends on the caches' addresses, and the size must not.
-  return std::max(plan ? workspace_size(problem, *plan) : 0,
-                  choose_schedules(problem, arch, sm_count).workspace_bytes());
+  const auto low_latency_bytes = [&](Range rows) {
+    const auto plan = choose_low_latency(problem, rows, arch, sm_count);
+    return plan ? workspace_size(problem, *plan) : 0;
+  };
+  const auto sharing = choose_sharing(problem, arch, sm_count);
+  const Schedules schedules = choose_schedules(problem, arch, sm_count);
+  // Which of them run also depends on the caches' addresses, and the size must not.
+  return std::max({low_latency_bytes({0, problem.rows}), schedules.tail ? low_latency_bytes(schedules.tail->rows) : 0,
+                   sharing ? workspace_size(problem, *sharing) : 0, schedules.workspace_bytes()});
 }
 
 Status run(const AttentionProblem& problem, const Arch& arch, const Launch& launch) {
   const int sm_count = device_info(launch.device).sm_count;
-  const auto plan = choose_low_latency(problem, arch, sm_count);
-  if (plan && problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned()) {
+  const bool aligned = problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned();
+  const auto run_low_latency = [&](Range rows) -> std::optional<Status> {
+    const auto plan = choose_low_latency(problem, rows, arch, sm_count);
+    if (!plan || !aligned) return {};
     return run(problem, *plan, *arch.attention_kernels(problem.keys.cache.layout), launch);
-  }
+  };
+  if (const auto status = run_low_latency({0, problem.rows})) return *status;
+  if (const auto sharing = choose_sharing(problem, arch, sm_count); sharing && aligned)
+    return run(problem, *sharing, launch);
   const auto [main, tail] = choose_schedules(problem, arch, sm_count);
   SPARSEMLA_TRY(run(problem, main, launch));
-  return tail ? run(problem, *tail, launch) : Status();
+  if (!tail) return {};
+  const auto status = run_low_latency(tail->rows);
+  return status ? *status : run(problem, *tail, launch);
 }
 
 }  // namespace sparsemla::gpu::attention

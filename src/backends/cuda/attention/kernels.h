@@ -23,7 +23,8 @@ struct Variant {
   bool uses_pdl = false;             // Then an idle SM can warm up the instruction cache.
   bool combines_in_cluster = false;  // Whether two CTAs can combine a row's two splits themselves.
   bool halves_stages = false;
-  int thread_accs = 0;  // The PV accumulators of one thread.
+  bool takes_unions = false;  // Of several tokens' lists.
+  int thread_accs = 0;        // The PV accumulators of one thread.
   int fixed_bytes = 0;
   int second_term_bytes = 0;
   int stage_bytes = 0;
@@ -45,6 +46,7 @@ inline constexpr int kMostQRows = 16;
 
 // A CTA of the low-latency kernel takes `q_rows` heads of one row, and `split_keys` places of its lists.
 struct LowLatencyPlan {
+  Range rows;
   int32_t q_rows = 0;
   int32_t split_keys = 0;  // A multiple of half a tile.
   int32_t splits = 0;

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/scheduler/work_partition.h"
+#include "backends/cuda/attention/sharing/params.h"
 #include "backends/problems/attention.h"
 #include "core/divisor.h"
 
@@ -51,7 +52,8 @@ struct Params {
   uint32_t half_stages = 0;  // 2 * key_stages, or one fewer.
   bool paired = false;       // The two splits of a row are combined within a cluster.
   bool plainly_sparse = false;
-  bool two_term_queries = false;  // fp16 queries meet bf16 keys as the sum of two bf16 terms.
+  const SharingGroup* sharing_groups = nullptr;  // If the lists are unions, for the wide kernel.
+  bool two_term_queries = false;                 // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
   bool reads_keys_once = false;  // Then they are loaded with L2's evict-first policy.
 

@@ -222,7 +222,8 @@ class PvMma {
   // Two adjacent channels of one Q row, from the channel that `pair_channel` gives. `entry` is the accumulator of the
   // fragment's upper row.
   __device__ __forceinline__ float2 channel_pair(int m_tile, int entry, float factor) const {
-    if (Config::kQuantizedValues && !is_quantized(m_tile)) factor *= power_of_two(-kMixedProbShift);
+    // The factor has the shift of FP8 values in it, which most have.
+    if (!is_quantized(m_tile)) factor *= power_of_two(-kSumShift<Config>);
     const float upper = acc_[m_tile][entry] * factor;
     const float lower = acc_[m_tile][entry + 2] * factor;
     return is_quantized(m_tile) ? float2{upper, lower} : trade_with_next_row(coord_, upper, lower);

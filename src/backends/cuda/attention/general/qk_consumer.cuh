@@ -45,7 +45,7 @@ class QkMma {
   __device__ __forceinline__ int exponent(int key) const { return scales_[key].exponent(); }
 
   __device__ __forceinline__ uint32_t inverse_scales() const {
-    return __byte_perm(scales_[0].inverse(), scales_[1].inverse(), 0x5410);
+    return __byte_perm(scales_[0].inverse(kSumShift<Config>), scales_[1].inverse(kSumShift<Config>), 0x5410);
   }
 
   // What a key's accumulators must be multiplied by.
@@ -60,8 +60,9 @@ class QkMma {
     GroupAcc group_acc;
     const SharedAddress plain_queries = queries + Row::kQuantizedChunks * Config::kOperandBytes;
     // The 16-bit chunks need no conversion, so they go first and give the tensor cores work at once. In a chain they go
-    // last, since it ends in their units.
-    if constexpr (!kChainsGroups) add_plain(acc, plain_queries, true);
+    // last, since it ends in their units. They do too where they alone must wait for the scales.
+    constexpr bool kPlainLast = kScalesAcc && kInKeyUnits;
+    if constexpr (!kChainsGroups && !kPlainLast) add_plain(acc, plain_queries, true);
     add_quantized(acc, group_acc, queries);
     if constexpr (kChainsGroups) {
       add_plain(acc, plain_queries, false, [&] {
@@ -69,6 +70,7 @@ class QkMma {
         leave_group(acc, Row::kGroups - 1);
       });
     } else {
+      if constexpr (kPlainLast) add_plain(acc, plain_queries, true);
       share_scales(group_scales);
     }
     if constexpr (kScalesAcc) {
@@ -275,12 +277,13 @@ class QkConsumer {
     for (int key = 0; key < 2; ++key) {
       const PlainChannels<Config> channels(shared_.warp_rows(params_, position_, coord.warp) +
                                            Config::tile_offset(coord.row() + 8 * key, 0));
-      int exponent = -exponent_of(__uint_as_float(inverse_scales >> 16 * key << 16));
+      int exponent = kSumShift<Config> - exponent_of(__uint_as_float(inverse_scales >> 16 * key << 16));
       const int least = channels.least_exponent();
       if (exponent >= least) continue;
       if constexpr (Config::kPlainValues) {
         exponent = least;
-        inverse_scales = __byte_perm(inverse_scales, ptx::bf16_power_twice(-exponent), key == 0 ? 0x3254 : 0x5410);
+        inverse_scales = __byte_perm(inverse_scales, ptx::bf16_power_twice(kSumShift<Config> - exponent),
+                                     key == 0 ? 0x3254 : 0x5410);
 #pragma unroll 1
         for (int group = coord.lane / 2 % 2; group < Config::Row::kGroups && key == coord.lane % 2; group += 2)
           shared_.group_scales[position_.stage].of(group, coord, key) = 0;

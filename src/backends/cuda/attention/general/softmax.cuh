@@ -15,10 +15,6 @@
 
 namespace sparsemla::gpu::attention::general {
 
-// Beside FP8 values, the probs of 16-bit values are raised by 2 to this power. They are divided by their keys' scales,
-// and the largest of those would leave them no bits.
-inline constexpr int kMixedProbShift = 12;
-
 template <class Config>
 class Softmax {
   using Row = typename Config::Row;
@@ -36,7 +32,9 @@ class Softmax {
 
  public:
   // What puts the accumulators in the units of the row_sum that `finish` returns.
-  __device__ __forceinline__ static float acc_unit() { return power_of_two(kPlainShift - kRowSumShift); }
+  __device__ __forceinline__ static float acc_unit() {
+    return power_of_two(kPlainShift - kRowSumShift + kSumShift<Config>);
+  }
 
   __device__ __forceinline__ Softmax(Storage<Config>& shared, const ThreadCoord& coord)
       : shared_(shared), coord_(coord) {}
@@ -100,7 +98,7 @@ class Softmax {
     SoftmaxState own;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
-      const SoftmaxState state{states_[set].row_max + kRowSumShift,
+      const SoftmaxState state{states_[set].row_max + (kRowSumShift - kSumShift<Config>),
                                sum_over_keys(states_[set].row_sum) * power_of_two(-kRowSumShift)};
       if (set == 0 || coord_.row() == set) own = state;
     }
@@ -174,7 +172,8 @@ class Softmax {
                                                    const uint32_t (&inverses)[kKeyPairs]) {
     constexpr float kLeastExponent = -126.0F;
     constexpr int kLift = 30;  // The sum may be subnormal.
-    if (__builtin_expect(fminf(states_[0].row_sum, states_[kSets - 1].row_sum) >= 0x1p-20F, 1)) return;
+    const float usual = power_of_two(kSumShift<Config> - 20);
+    if (__builtin_expect(fminf(states_[0].row_sum, states_[kSets - 1].row_sum) >= usual, 1)) return;
 #pragma unroll
     for (int set = 0; set < kSets; ++set) {
       const auto count = [&](float logit, float inverse) {
@@ -196,7 +195,7 @@ class Softmax {
   }
 
   __device__ __forceinline__ void track_max_logits() const {
-    const auto log_of = [](float power) { return static_cast<float>(exponent_of(power)); };
+    const auto log_of = [](float power) { return static_cast<float>(exponent_of(power) - kSumShift<Config>); };
     const ThreadCoord coord = with_pinned_lane(coord_);
 #pragma unroll 1
     for (int set = 0; set < kSets; ++set) {
@@ -228,7 +227,7 @@ class Softmax {
         if constexpr (Config::kQuantizedValues)
           probs.pairs[0][set][pair] = ptx::pack_pair<DType::kFloat16>(upper, lower);
         if constexpr (Config::kPlainValues) {
-          const float unit = power_of_two(Config::kQuantizedValues ? kMixedProbShift : -kPlainShift);
+          const float unit = power_of_two(-kPlainShift);
           probs.pairs[Config::kProbTypes - 1][set][pair] =
               ptx::pack_pair<Row::kPlainType>(upper * (inverse.x * unit), lower * (inverse.y * unit));
         }

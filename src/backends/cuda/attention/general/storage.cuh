@@ -12,11 +12,16 @@
 
 namespace sparsemla::gpu::attention::general {
 
+// Beside FP8 values, row_sum and the probs of 16-bit values are raised by 2 to this power. They are divided by their
+// keys' scales, and the largest of those would leave the probs no bits.
+template <class Config>
+inline constexpr int kSumShift = Config::kQuantizedValues&& Config::kPlainValues ? 12 : 0;
+
 // The QK consumer fills this once both PV consumers have arrived on `taken`. Each pair is for a lane's two keys.
 template <class Config>
 struct Handover {
   float2 logits[Config::kQRowSets][Config::kRoleWarps][kWarpSize];  // In base 2, each plus its key's exponent.
-  alignas(16) uint32_t inverse_scales[8][Config::kRoleWarps];       // 2 to minus that exponent, in bf16.
+  alignas(16) uint32_t inverse_scales[8][Config::kRoleWarps];       // 2^(kSumShift - that exponent), in bf16.
   Mbarrier taken;
 };
 

@@ -99,7 +99,7 @@ class Producer {
 
   __device__ __forceinline__ void run(const Params& params) const {
     const bool in_split = own_key_ < split_keys_;
-    const ListedKey listed(params, own_row(), in_split ? own_split() * split_keys_ + own_key_ : -1);
+    const ListedKey listed(params, own_row(params), in_split ? own_split() * split_keys_ + own_key_ : -1);
     listed.pdl_wait_after_addresses();
     const FoundKey key = listed.find();
     const uint32_t seen = __ballot_sync(kAllLanes, key.seen);
@@ -176,11 +176,11 @@ __device__ __forceinline__ void stage_queries(const Params& params, Storage<Shap
   constexpr int kWarpQRows = Shape::kQRows / kStagingWarps;
   coord.warp -= kProducerWarps;
   const AttentionProblem& problem = params.problem;
-  prefetch_request(params, own_row(), (own_split() * kStagingWarps + coord.warp) * kWarpSize + coord.lane);
+  prefetch_request(params, own_row(params), (own_split() * kStagingWarps + coord.warp) * kWarpSize + coord.lane);
   const int32_t lane_head = coord.first_q_row + coord.warp * kWarpQRows + coord.lane / 8;
   if (coord.lane / 8 < kWarpQRows && lane_head < problem.heads) {
-    ptx::prefetch_l2(problem.q_latent.row(own_row(), lane_head) + coord.lane % 8 * kChunkChannels);
-    if (Shape::kHasRope && coord.lane % 8 == 0) ptx::prefetch_l2(problem.q_rope.row(own_row(), lane_head));
+    ptx::prefetch_l2(problem.q_latent.row(own_row(params), lane_head) + coord.lane % 8 * kChunkChannels);
+    if (Shape::kHasRope && coord.lane % 8 == 0) ptx::prefetch_l2(problem.q_rope.row(own_row(params), lane_head));
   }
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -189,8 +189,8 @@ __device__ __forceinline__ void stage_queries(const Params& params, Storage<Shap
       params, shared, coord.warp * kWarpQRows, coord.lane, [&](int q_row) {
         const int32_t head = coord.first_q_row + q_row;
         if (head >= problem.heads) return QueryFragment<Shape>();
-        return QueryFragment<Shape>::read(problem.q_latent.row(own_row(), head), problem.q_rope.row(own_row(), head),
-                                          coord.lane);
+        return QueryFragment<Shape>::read(problem.q_latent.row(own_row(params), head),
+                                          problem.q_rope.row(own_row(params), head), coord.lane);
       });
 }
 
@@ -208,9 +208,9 @@ __device__ __forceinline__ void attend(const Params& params, Storage<Shape>& sha
       if (shared.overruns) logits[0] = kNaN;
     });
   }
-  const int32_t partial = own_row() * params.partition.row_partials + own_split();
+  const int32_t partial = static_cast<int32_t>(blockIdx.z) * params.partition.row_partials + own_split();
   __builtin_assume(partial >= 0);
-  steps.store({.first_row = own_row(), .tokens = 1, .partial = partial});
+  steps.store({.first_row = own_row(params), .tokens = 1, .partial = partial});
 }
 
 template <class Shape>
@@ -235,7 +235,7 @@ __global__ void __maxnreg__(kRegisters)
 
 template <class Shape>
 Status launch_shape(const Launch& launch, const Params& params, const LowLatencyPlan& plan) {
-  const Grid grid{dim3(plan.splits, ceil_div(params.problem.heads, Shape::kQRows), params.problem.rows), kThreads,
+  const Grid grid{dim3(plan.splits, ceil_div(params.problem.heads, Shape::kQRows), plan.rows.size()), kThreads,
                   static_cast<int>(sizeof(Storage<Shape>)) + plan.split_keys * Shape::Row::kStride};
   return launch_kernel<low_latency_attention_kernel<Shape>>(launch, grid, params, plan.split_keys);
 }

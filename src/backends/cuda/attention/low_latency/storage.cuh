@@ -53,7 +53,9 @@ struct Storage {
 
 // The grid's axes are the KV splits, the blocks of heads and the rows.
 __device__ __forceinline__ int32_t own_split() { return static_cast<int32_t>(blockIdx.x); }
-__device__ __forceinline__ int32_t own_row() { return static_cast<int32_t>(blockIdx.z); }
+__device__ __forceinline__ int32_t own_row(const Params& params) {
+  return params.partition.rows.begin + static_cast<int32_t>(blockIdx.z);
+}
 
 // A B operand: 32 values of each of 8 Q rows.
 struct FragmentB {

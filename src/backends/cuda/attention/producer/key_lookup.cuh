@@ -60,7 +60,7 @@ class RowLists {
     return count_tiles({0, main_places_}, extra_places_, tile_keys);
   }
 
-  __device__ __forceinline__ KeyTile tile(int32_t index, int32_t tile_keys) const {
+  __device__ __forceinline__ KeyTile tile(const AttentionProblem& /*problem*/, int32_t index, int32_t tile_keys) const {
     return find_tile({0, main_places_}, extra_places_, index, tile_keys);
   }
 
@@ -72,6 +72,32 @@ class RowLists {
   Token token_;
   int32_t main_places_ = 0;
   int32_t extra_places_ = 0;
+};
+
+// The same for the union of a token group's lists. Its entries are checked already, and say who sees them.
+class UnionList {
+ public:
+  UnionList() = default;
+
+  __device__ __forceinline__ UnionList(const Params& params, int32_t row) : group_(params.sharing_groups[row]) {}
+
+  __device__ __forceinline__ Token token(int32_t /*member*/) const { return group_.token; }
+  __device__ __forceinline__ uint32_t all_tokens() const { return (1U << group_.tokens) - 1; }
+  __device__ __forceinline__ int32_t tiles(int32_t tile_keys) const { return ceil_div(group_.union_length, tile_keys); }
+
+  __device__ __forceinline__ KeyTile tile(const AttentionProblem& /*problem*/, int32_t index, int32_t tile_keys) const {
+    return {false, {index * tile_keys, min((index + 1) * tile_keys, group_.union_length)}};
+  }
+
+  __device__ __forceinline__ static uint32_t seen_by(int32_t entry) {
+    return static_cast<uint32_t>(entry) >> kUnionIndexBits;
+  }
+  __device__ __forceinline__ int32_t index_of(int32_t entry) const {
+    return group_.first_slot + (entry & ((1 << kUnionIndexBits) - 1));
+  }
+
+ private:
+  SharingGroup group_;
 };
 
 // Four dependent loads lie between a work item and its first keys: its request, its length, its indices and their page

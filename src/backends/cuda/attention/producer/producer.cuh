@@ -48,11 +48,12 @@ class PairBits {
   uint32_t bits_ = 0;
 };
 
-// `Group` is GroupKeys or RowLists.
+// `Group` is GroupKeys, RowLists or UnionList.
 template <class Config, class Loader, class Group>
 class Producer {
   using Header = TileHeader<Config::kTileKeys>;
-  static constexpr bool kPlain = std::is_same_v<Group, RowLists>;
+  static constexpr bool kPlain = !std::is_same_v<Group, GroupKeys>;
+  static constexpr bool kUnion = std::is_same_v<Group, UnionList>;
 
  public:
   __device__ __forceinline__ Producer(const Params& params, const Loader& loader)
@@ -60,7 +61,7 @@ class Producer {
 
   __device__ __forceinline__ void run() {
     const WorkPartition& partition = params_.partition;
-    if (partition.balanced()) ptx::pdl_wait();
+    if (partition.is_made_on_device()) ptx::pdl_wait();
     WorkItem item = partition.first_item(coord_.cta_group);
     await_first_loads(item);
     Group group;
@@ -141,7 +142,7 @@ class Producer {
   __device__ __forceinline__ int32_t skip_hidden(const Group& group, int32_t tile, int32_t end) const {
     if constexpr (!kPlain) {
       for (; problem_.mask.term_count > 1 && tile < end; tile += kWarpSize) {
-        const bool shown = !group.hides(problem_, group.tile(tile + coord_.lane, Config::kTileKeys));
+        const bool shown = !group.hides(problem_, group.tile(problem_, tile + coord_.lane, Config::kTileKeys));
         const uint32_t shown_tiles = __ballot_sync(kAllLanes, shown);
         if (shown_tiles != 0) return tile + __ffs(static_cast<int>(shown_tiles)) - 1;
       }
@@ -152,12 +153,12 @@ class Producer {
   // Takes the next pair off `tiles`. Past the last item it has no tiles at all.
   __device__ __forceinline__ Listed read_list(const Group& group, Range& tiles, bool in_item, bool overruns) const {
     const int32_t own_tile = tiles.begin + coord_.lane / kWarpKeys;
-    const KeyTile tile = group.tile(own_tile, Config::kTileKeys);
+    const KeyTile tile = group.tile(problem_, own_tile, Config::kTileKeys);
     const KeysView& keys = source(tile.extra);
     const bool present = (own_tile < tiles.end) & (key_in_tile() < tile.places.end - tile.places.begin);
     const int32_t place = present ? tile.places.begin + key_in_tile() : -1;
-    const int32_t index =
-        ptx::load_or(present & (kPlain || keys.sparse), keys.indices.row(group.token(0).row()) + place, place);
+    const int32_t index = ptx::load_or(present & (kPlain || keys.sparse),
+                                       keys.indices.row(group.token(0).row()) + place, kUnion ? 0 : place);
     const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
     tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
     const bool last = (tiles.begin >= tiles.end) & (coord_.lane / kWarpKeys == count - 1);
@@ -173,7 +174,10 @@ class Producer {
   // With registers to spare, the mask is evaluated while the page id is on its way.
   __device__ __forceinline__ Paged read_page_id(const Group& group, Listed listed) const {
     const KeysView& keys = source(listed.pair.extra());
-    if constexpr (!Loader::kFewRegisters) {
+    if constexpr (kUnion) {
+      listed.pair.set_seen_by(group.seen_by(listed.index), group.all_tokens());
+      listed.index = group.index_of(listed.index);
+    } else if constexpr (!Loader::kFewRegisters) {
       const Entry entry = read_entry(keys, group.token(0).request, listed.index,
                                      names_a_key(keys, group.token(0).request, listed.index));
       find_visibility(group, listed);

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int32_t row = rows.begin + static_cast<int32_t>(blockIdx.x);
   const Token token = problem.token(row);
   const GroupKeys group(problem, token, 1);
-  const Range places = group.places();
+  const Range places = group.places(problem);
 
   int32_t length = 0;
   for (int32_t first = places.begin; first < places.end; first += kThreads * kThreadPlaces) {

@@ -42,7 +42,7 @@ int32_t even_cta_groups(const Pass& pass, Range rows) {
 Params params_for(const AttentionProblem& problem, const Launch& launch, const Schedule& schedule, int pass_index,
                   Range rows) {
   const Pass& pass = schedule.passes[pass_index];
-  Params params{.problem = problem_of_pass(problem, schedule.pass_count, pass_index)};
+  Params params = attention::params_for(problem_of_pass(problem, schedule.pass_count, pass_index), pass);
   params.partition = {
       .rows = rows,
       .cta_groups = schedule.balanced ? pass.cta_groups : even_cta_groups(pass, rows),
@@ -61,22 +61,11 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
   params.partials = {in_workspace<float>(launch, 0), in_workspace<SoftmaxState>(launch, schedule.workspace.states),
                      pass.group_tokens * problem.heads};
   params.outer_acc = in_workspace<float>(launch, schedule.workspace.outer_acc);
-  params.outer_acc_floats = pass.outer_acc_floats;
-  params.heads = Divisor(problem.heads);
-  params.group_ctas = Divisor(pass.group_ctas);
-  params.paired = pass.paired;
   const int cluster_size = pass.paired ? 2 : 1;
   const bool has_idle_sm = params.partition.cta_groups + cluster_size <= pass.cta_groups;
   params.warm_up_ctas = pass.variant.uses_pdl && has_idle_sm ? cluster_size : 0;
-  params.key_stages = ceil_div(pass.half_stages, 2);
-  params.half_stages = pass.half_stages;
-  params.two_term_queries = pass.two_term_queries;
-  params.rows_aligned = params.problem.keys.cache.rows_aligned() && params.problem.extra.cache.rows_aligned();
-  params.reads_keys_once = !is_prefill(problem);
-  params.plainly_sparse = params.problem.is_plainly_sparse();
   const KeysView& keys = params.problem.keys;
   params.guesses_first_loads = !schedule.balanced && !pass.packs_keys;
-  params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
   params.usual_split_keys =
       round_up(ceil_div(keys.columns + params.problem.extra.columns, pass.splits), pass.variant.tile_keys);
   params.usual_split_pages = keys.cache.table_width / pass.splits;
@@ -115,7 +104,7 @@ Status run_rows(const AttentionProblem& problem, const Launch& launch, const Sch
 }
 
 size_t count_partial_rows(const AttentionProblem& problem, const LowLatencyPlan& plan) {
-  return static_cast<size_t>(problem.rows) * plan.splits * problem.heads;
+  return static_cast<size_t>(plan.rows.size()) * plan.splits * problem.heads;
 }
 
 Params params_for(const AttentionProblem& problem, const Launch& launch, const LowLatencyPlan& plan) {
@@ -123,7 +112,7 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const L
   auto* states =
       reinterpret_cast<SoftmaxState*>(values + count_partial_rows(problem, plan) * problem.head_shape().value_width);
   return {.problem = problem,
-          .partition = {.rows = {0, problem.rows}, .row_partials = plan.splits},
+          .partition = {.rows = plan.rows, .row_partials = plan.splits},
           .partials = {values, states, problem.heads},
           .heads = Divisor(problem.heads),
           .two_term_queries = problem.dtype == DType::kFloat16 && problem.keys.cache.layout.plain.channels > 0,
@@ -131,6 +120,22 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const L
 }
 
 }  // namespace
+
+Params params_for(const AttentionProblem& problem, const Pass& pass) {
+  Params params{.problem = problem};
+  params.outer_acc_floats = pass.outer_acc_floats;
+  params.heads = Divisor(problem.heads);
+  params.group_ctas = Divisor(pass.group_ctas);
+  params.paired = pass.paired;
+  params.key_stages = ceil_div(pass.half_stages, 2);
+  params.half_stages = pass.half_stages;
+  params.two_term_queries = pass.two_term_queries;
+  params.rows_aligned = problem.keys.cache.rows_aligned() && problem.extra.cache.rows_aligned();
+  params.reads_keys_once = !is_prefill(problem);
+  params.plainly_sparse = problem.is_plainly_sparse();
+  params.requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows);
+  return params;
+}
 
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass) {
   AttentionProblem subproblem = problem;

@@ -69,6 +69,9 @@ inline size_t partial_value_bytes(const AttentionProblem& problem) {
 // What one pass computes of `problem`.
 AttentionProblem problem_of_pass(const AttentionProblem& problem, int pass_count, int pass);
 
+// All that does not depend on the partition or the workspace.
+Params params_for(const AttentionProblem& problem, const Pass& pass);
+
 // Fills in `launch_rows` and `workspace`.
 void size_workspace(const AttentionProblem& problem, Schedule& schedule);
 Status run(const AttentionProblem& problem, const Schedule& schedule, const Launch& launch);

@@ -6,7 +6,8 @@
 //
 // An even partition cuts every row into the same number of splits, and gives them to the CTA groups round-robin. It
 // needs no look at the lengths, and suits lists of about one length. A balanced partition is stream-K: it lays all
-// tiles end to end, and gives each CTA group an equal stretch, from a plan that is made on the device.
+// tiles end to end, and gives each CTA group an equal stretch, from a plan that is made on the device. A listed
+// partition is round-robin too, but over items that a kernel lists. Only those of its last wave are split.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +28,7 @@ struct WorkItem {
   int32_t first_row = 0;
   int32_t tokens = 0;  // 0 once the CTA group has no more work.
   int32_t partial = kNoPartial;
-  Range share;  // Even: its split's number. Balanced: its tiles.
+  Range share;  // Even: its split's number. Otherwise its tiles.
 
   SPARSEMLA_PORTABLE explicit operator bool() const { return tokens > 0; }
   SPARSEMLA_PORTABLE bool is_warm_up() const { return number < 0; }
@@ -73,21 +74,30 @@ struct WorkPartition {
   PlannedRow* planned_rows = nullptr;
   PlannedCtaGroup* planned_cta_groups = nullptr;
 
+  // Listed. It has a partial for each CTA group.
+  static constexpr int32_t kMostListedSplits = 8;
+  WorkItem* listed_items = nullptr;        // Room for all items and two more waves.
+  RowPartials* listed_partials = nullptr;  // `combined_rows()` of them.
+
   SPARSEMLA_PORTABLE bool balanced() const { return planned_rows != nullptr; }
+  SPARSEMLA_PORTABLE bool listed() const { return listed_items != nullptr; }
+  SPARSEMLA_PORTABLE bool is_made_on_device() const { return balanced() || listed(); }
   SPARSEMLA_PORTABLE static int32_t balanced_partials(int32_t cta_groups) { return 2 * cta_groups; }
 
   SPARSEMLA_PORTABLE WorkItem first_item(int32_t cta_group) const {
+    if (listed()) return listed_items[cta_group];
     return balanced() ? planned_item(cta_group, planned_cta_groups[cta_group].rows.begin) : even_item(cta_group);
   }
 
   SPARSEMLA_PORTABLE WorkItem next_item(int32_t cta_group, const WorkItem& item) const {
     if (item.is_warm_up()) return {};
+    if (listed()) return listed_items[item.number + cta_groups];
     return balanced() ? planned_item(cta_group, item.number + item.tokens) : even_item(item.number + cta_groups);
   }
 
   // The item's share of its group's tiles.
   SPARSEMLA_PORTABLE Range tiles_of(const WorkItem& item, int32_t group_tiles) const {
-    if (balanced()) return item.share;
+    if (is_made_on_device()) return item.share;
     if (item.is_warm_up()) return {0, min_of(group_tiles, 1)};
     // Divisions by anything but `splits` are slow on a GPU, and rarely needed.
     const bool uses_all = group_tiles > (int64_t{splits.value()} - 1) * least_split_tiles;
@@ -102,11 +112,13 @@ struct WorkPartition {
 
   // Every row that has partial results is `combined_row(i)` for one i below this.
   SPARSEMLA_PORTABLE int32_t combined_rows() const {
+    if (listed()) return cta_groups / 2 * group_tokens;
     if (balanced()) return min_of(rows.size(), cta_groups * group_tokens);
     return row_partials > 0 ? rows.size() : 0;
   }
 
   SPARSEMLA_PORTABLE RowPartials combined_row(int32_t index) const {
+    if (listed()) return listed_partials[index];
     if (!balanced()) return {rows.begin + index, index * row_partials, row_partials, 0};
     if (combined_rows() == rows.size()) {
       const int32_t member = planned_rows[rows.begin + index].member;
@@ -153,7 +165,45 @@ struct WorkPartition {
     return {{first, past}, begin, end};
   }
 
+  // Listing: `threads` threads end the lists of so many items, and each item is listed, with all of its tiles. No two
+  // of these calls write the same entry.
+  SPARSEMLA_PORTABLE void end_lists(int32_t items, int32_t thread, int32_t threads) const {
+    const int32_t last_items = items % cta_groups;
+    const int32_t last_splits = listed_splits(last_items);
+    for (int32_t i = last_items * last_splits + thread; i < 2 * cta_groups; i += threads)
+      listed_items[listed_number(items / cta_groups + i / cta_groups, i % cta_groups)] = {};
+    for (int32_t i = (last_splits > 1 ? last_items * group_tokens : 0) + thread; i < combined_rows(); i += threads)
+      listed_partials[i] = {};
+  }
+
+  SPARSEMLA_PORTABLE void list_item(WorkItem item, int32_t rank, int32_t items) const {
+    const int32_t wave = rank / cta_groups;
+    const int32_t in_wave = rank % cta_groups;
+    const int32_t tiles = item.share.end;
+    const int32_t item_splits = listed_splits(items - wave * cta_groups);
+    for (int32_t split = 0; split < item_splits; ++split) {
+      item.number = listed_number(wave, in_wave * item_splits + split);
+      item.partial = item_splits > 1 ? in_wave * item_splits + split : kNoPartial;
+      item.share = {tiles * split / item_splits, tiles * (split + 1) / item_splits};
+      listed_items[item.number] = item;
+    }
+    for (int32_t member = 0; member < group_tokens && item_splits > 1; ++member) {
+      listed_partials[in_wave * group_tokens + member] =
+          member < item.tokens ? RowPartials{item.first_row + member, in_wave * item_splits, item_splits, member}
+                               : RowPartials{};
+    }
+  }
+
  private:
+  SPARSEMLA_PORTABLE int32_t listed_splits(int32_t items_left) const {
+    return clamp_to(cta_groups / max_of(items_left, 1), 1, kMostListedSplits);
+  }
+
+  // Every other wave runs backward, which evens out items that shrink or grow with their rank.
+  SPARSEMLA_PORTABLE int32_t listed_number(int32_t wave, int32_t in_wave) const {
+    return wave * cta_groups + (wave % 2 == 0 ? in_wave : cta_groups - 1 - in_wave);
+  }
+
   // A token group that CTA groups a to b share takes partials 2a + 1 to a + b + 1. The next one starts at CTA group b
   // or later, and so finds its own free.
   SPARSEMLA_PORTABLE static int32_t first_planned_partial(const PlannedRow& group) {

@@ -156,7 +156,12 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     PvConsumer<Config>(params, runs, shared, coord).run();
   } else {
     ptx::setmaxnreg_dec<88>();
-    run_producer<Config>(params, SliceLoader<Config>(params, runs, shared));
+    const SliceLoader<Config> loader(params, runs, shared);
+    if (params.sharing_groups != nullptr) {
+      Producer<Config, SliceLoader<Config>, UnionList>(params, loader).run();
+    } else {
+      run_producer<Config>(params, loader);
+    }
   }
   // The other CTA may still be freeing stages here.
   if (runs.paired) Cluster::current().sync();
@@ -166,9 +171,9 @@ template <class Config>
 Status launch_wide(const Launch& launch, int ctas, int shared_bytes, const Params& params) {
   const KeysView& keys = params.problem.keys;
   KeyRuns runs;
-  runs.mapped = !keys.sparse && keys.cache.page_size.value() >= kWarpKeys &&
+  runs.mapped = (!keys.sparse || params.sharing_groups != nullptr) && keys.cache.page_size.value() >= kWarpKeys &&
                 map_cache_rows(keys.cache, Config::Row::kCopiedBytes, kWarpKeys, runs.map);
-  runs.paired = runs.mapped && params.group_ctas.value() % 2 == 0 && params.warm_up_ctas == 0;
+  runs.paired = runs.mapped && !keys.sparse && params.group_ctas.value() % 2 == 0 && params.warm_up_ctas == 0;
   return launch_kernel<wide_attention_kernel<Config>>(
       launch, {ctas, Config::kThreads, shared_bytes, runs.paired ? 2 : 1}, params, runs);
 }
@@ -181,6 +186,7 @@ constexpr Variant describe() {
           .shared_limit = Config::Traits::kSharedBytes,
           .converts_queries = false,
           .uses_pdl = true,
+          .takes_unions = true,
           .thread_accs = Config::kQRows * Config::Row::kValueWidth / kAccThreads,
           .fixed_bytes = sizeof(Storage<Config>),
           .stage_bytes = Config::kStageBytes,

@@ -149,7 +149,7 @@ class QkPvConsumer {
   }
 
   __device__ __forceinline__ void attend(const WorkItem& item, Output& output, Softmax (&softmax)[2]) {
-    const HeldQueries<Config> held(queries(), coord_);
+    HeldQueries<Config> held(queries(), coord_);
     uint32_t flags = 0;
     do {
       flags = await_flags();
@@ -160,14 +160,15 @@ class QkPvConsumer {
 
   // Goes on to the item's last tile, or up to one in which no key is seen, and returns that tile's flags.
   __device__ __forceinline__ uint32_t attend_to_seen_tiles(const WorkItem& item, uint32_t flags,
-                                                           const HeldQueries<Config>& held, Output& output,
+                                                           HeldQueries<Config>& held, Output& output,
                                                            Softmax (&softmax)[2]) {
     for (bool follows_tile = false;; follows_tile = true) {
       Logits logits;
-      score(logits, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
+      const uint32_t seen = score(logits, item, held, follows_tile, (flags & Header::kWrittenByThreads) != 0);
       output.wait_mmas();
+      if ((flags & Header::kSomeKeyHidden) != 0) lower_hidden(logits, seen);
       Probs probs;
-      const float2 factors = add_tile(probs, logits, item, flags, output, softmax);
+      const float2 factors = add_tile(probs, logits, item, flags, held, output, softmax);
       position_.advance(kStages);
       // Each exit waits for the MMAs itself. If the two paths meet first, ptxas 13.0 serialises all MMAs.
       if ((flags & Header::kLastOfItem) != 0) {
@@ -203,9 +204,9 @@ class QkPvConsumer {
   }
 
   // These MMAs queue behind the PV MMAs of the tile before. The PV consumer is then signalled to queue its own behind
-  // these, so that the tensor cores have work during the softmax.
-  __device__ __forceinline__ void score(Logits& logits, const HeldQueries<Config>& held, bool follows_tile,
-                                        bool fenced) {
+  // these, so that the tensor cores have work during the softmax. Returns `seen_logits`, which is ready by then.
+  __device__ __forceinline__ uint32_t score(Logits& logits, const WorkItem& item, const HeldQueries<Config>& held,
+                                            bool follows_tile, bool fenced) {
     constexpr int kBackEnd = 32;
     constexpr int kSignalStep = 28;  // The last four steps take as long as the PV consumer needs to start.
     start_slice(fenced);
@@ -215,6 +216,8 @@ class QkPvConsumer {
     ptx::wgmma_fence();
     multiply<4, 16>(logits, held);
     multiply<kBackEnd, 4 * Config::Row::kChunks>(logits, held);
+    uint32_t seen = seen_logits(item);
+    ptx::make_opaque(seen);
     shared_.key_rings[kMiddle].consumer_wait(position_);
     start_slice(fenced);
     multiply<16, 24>(logits, held);
@@ -226,6 +229,7 @@ class QkPvConsumer {
     signal_pv_start();
     ptx::wgmma_wait<0>();
     ptx::pin_registers(logits);
+    return seen;
   }
 
   __device__ __forceinline__ void start_slice(bool fenced) const {
@@ -253,14 +257,14 @@ class QkPvConsumer {
 
   // Leaves the MMAs running. Returns what the accumulators so far were multiplied by.
   __device__ __forceinline__ float2 add_tile(Probs& probs, Logits& logits, const WorkItem& item, uint32_t flags,
-                                             Output& output, Softmax (&softmax)[2]) {
+                                             HeldQueries<Config>& held, Output& output, Softmax (&softmax)[2]) {
     // A prob's exponent is its entry of `logits` times `scale`, plus its Q row's offset.
     float scale = params_.base_2_scale;
     float offsets[2] = {softmax[0].offset(), softmax[1].offset()};
     float2 factors{1.0F, 1.0F};
     // One comparison decides, since a chain of predicates would hold up the tensor cores.
     const bool is_plain =
-        ((flags & (Header::kBiased | Header::kSomeKeyHidden)) == 0) & (scale > 0.0F) & !output.two_level.is_due();
+        ((flags & (Header::kBiased | Header::kOverruns)) == 0) & (scale > 0x1p-64F) & !output.two_level.is_due();
     const float tops[2] = {largest(logits, 0), largest(logits, 1)};
     const auto excess = [&](int side) { return fmaf(tops[side], scale, -softmax[side].fusing_limit(is_plain)); };
     if (__builtin_expect(__all_sync(kAllLanes, ptx::max_nan(excess(0), excess(1)) <= 0.0F), 1)) {
@@ -268,6 +272,7 @@ class QkPvConsumer {
     } else {
       scale_and_mask(logits, item, flags, softmax);
       factors = find_exponents(logits, output, softmax);
+      held = {queries(), thread_coord<Config>(params_)};  // Loading them again leaves their registers to the biases.
       scale = 1.0F;
       offsets[0] = offsets[1] = 0.0F;
     }
@@ -291,6 +296,33 @@ class QkPvConsumer {
     }
     await_pv_consumer();
     return factors;
+  }
+
+  // A bit for each of the thread's logits whose key its token sees. The thread's 16 keys have a byte each in four
+  // words. Byte j of the result has the bits of byte j of those, for one side and then for the other.
+  __device__ __forceinline__ uint32_t seen_logits(const WorkItem& item) const {
+    const auto* pairs = reinterpret_cast<const uint16_t*>(shared_.headers[position_.stage].seen_by + coord_.column());
+    uint32_t words[4];
+#pragma unroll
+    for (int word = 0; word < 4; ++word) words[word] = __byte_perm(pairs[8 * word], pairs[8 * word + 4], 0x5410);
+    uint32_t seen = 0;
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const int member = member_of(params_, item, q_row(coord_, side));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) seen += (words[word] >> member & 0x01010101) << (4 * side + word);
+    }
+    return seen;
+  }
+
+  // All the masking that the usual path needs. The lowest float gives a prob of 0 there, and is no overflow to the
+  // other.
+  __device__ __forceinline__ static void lower_hidden(Logits& logits, uint32_t seen) {
+#pragma unroll
+    for (int i = 0; i < Config::kTileKeys / 2; ++i) {
+      const int byte = i / 4 * 2 + i % 2;
+      if ((seen & 1U << (byte % 4 * 8 + i / 2 % 2 * 4 + byte / 4)) == 0) logits[i] = -FLT_MAX;
+    }
   }
 
   __device__ __forceinline__ void scale_and_mask(Logits& logits, const WorkItem& item, uint32_t flags,
