@@ -25,33 +25,39 @@ def wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
 
 
 def on_import(name: str, patch: Patch) -> None:
-    """Call `patch` on a package's module once that is imported. An error in it ends the process."""
+    """Call `patch` on a package's module once that is imported, after earlier patches. An error ends the process."""
     if name in sys.modules:
         patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _PatchingFinder(name, patch))
+        return
+    # Python asks only the first finder that knows a module, so that one has to hold all of its patches.
+    for finder in sys.meta_path:
+        if isinstance(finder, _PatchingFinder) and finder.name == name:
+            finder.patches.append(patch)
+            return
+    sys.meta_path.insert(0, _PatchingFinder(name, patch))
 
 
 class _PatchingFinder:
     def __init__(self, name: str, patch: Patch) -> None:
-        self._name, self._patch = name, patch
+        self.name, self.patches = name, [patch]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == self._name else None
+        spec = PathFinder.find_spec(name, path, target) if name == self.name else None
         if spec is not None and spec.origin is not None:
-            spec.loader = _PatchingLoader(name, spec.origin, self._patch)
+            spec.loader = _PatchingLoader(name, spec.origin, self.patches)
         return spec
 
 
 class _PatchingLoader(SourceFileLoader):
-    def __init__(self, name: str, path: str, patch: Patch) -> None:
+    def __init__(self, name: str, path: str, patches: list[Patch]) -> None:
         super().__init__(name, path)
-        self._patch = patch
+        self._patches = patches
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         try:
-            self._patch(module)
+            for patch in self._patches:
+                patch(module)
         except Exception as error:
             # After a failed import, the engines go on with another back end or implementation of the model.
             raise SystemExit(f"sparsemla: cannot patch {self.name}: {error}") from error
