@@ -24,10 +24,11 @@ PLUGINS = {"vllm": vllm, "sglang": sglang}
 @pytest.mark.parametrize(
     ("value", "stages"),
     [
-        ("", Stages(False, False, False)),
-        ("top_k", Stages(False, True, False)),
-        (" attention, scores,", Stages(True, False, True)),
-        ("all", Stages(True, True, True)),
+        ("", Stages(False, False, False, False)),
+        ("top_k", Stages(False, True, False, False)),
+        (" attention, scores,", Stages(True, False, True, False)),
+        ("queries", Stages(False, False, False, True)),
+        ("all", Stages(True, True, True, True)),
     ],
 )
 def test_the_variable_names_the_stages(opt_in, value, stages):
@@ -38,7 +39,7 @@ def test_the_variable_names_the_stages(opt_in, value, stages):
 @pytest.mark.parametrize(
     ("stages", "shadow", "message"),
     [
-        ("scores,topk", "", "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, or all"),
+        ("scores,topk", "", "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, or all"),
         ("all", "yes", "SPARSEMLA_SHADOW is 'yes', but takes a number of steps"),
         ("all", "-1", "SPARSEMLA_SHADOW is '-1'"),
         ("", "5", "SPARSEMLA_SHADOW is set, but SPARSEMLA_STAGES names no stage"),
@@ -133,15 +134,16 @@ assert before == (set(sys.modules), sys.meta_path) and "sparsemla" not in sys.mo
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
-def test_a_module_is_patched_whenever_it_is_imported(opt_in, tmp_path, monkeypatch, is_imported):
+def test_a_module_gets_its_patches_in_order_whenever_it_is_imported(opt_in, tmp_path, monkeypatch, is_imported):
     name = f"engine_{is_imported}"
     (tmp_path / f"{name}.py").write_text("def kernel(x):\n    return x + 1\n")
     monkeypatch.syspath_prepend(tmp_path)
     if is_imported:
         importlib.import_module(name)
     on_import(name, lambda module: wrap(module, "kernel", lambda original, x: 10 * original(x)))
+    on_import(name, lambda module: wrap(module, "kernel", lambda original, x: original(x) + 3))
     assert (name in sys.modules) == is_imported
-    assert importlib.import_module(name).kernel(1) == 20
+    assert importlib.import_module(name).kernel(1) == 23
 
 
 def test_a_function_that_is_gone_ends_the_process(opt_in, tmp_path, monkeypatch):

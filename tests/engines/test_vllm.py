@@ -1,6 +1,9 @@
 """The vLLM plugin, loaded by vLLM and called from vLLM's own code."""
 
 # ruff: noqa: E402
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -289,6 +292,20 @@ def test_the_documented_check(start, opt_in):
     opt_in("all")
     exec(documented_check("vllm"))
     assert AttentionBackendEnum.FLASHMLA_SPARSE.is_overridden()
+
+
+def test_a_fresh_process_gets_every_patch_of_the_layer_s_module():
+    program = """
+from vllm import plugins
+plugins.load_general_plugins()
+from vllm.models.deepseek_v32 import attention
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+for function in attention.fused_q, attention.sparse_attn_indexer.__wrapped__, WorkerWrapperBase.execute_model:
+    print(function.__code__.co_filename)
+"""
+    environment = os.environ | {"SPARSEMLA_STAGES": "all", "SPARSEMLA_SHADOW": "1"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.stdout.count("_engines/patching.py") == 3, result.stderr
 
 
 def test_a_fresh_process_is_patched_as_vllm_imports_its_modules():

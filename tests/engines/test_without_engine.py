@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 import functools
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,6 +24,10 @@ from sparsemla.integrations.sglang import _top_k as sglang_top_k
 from sparsemla.integrations.vllm import _attention as vllm_attention
 from sparsemla.integrations.vllm import _indexer as vllm_indexer
 from sparsemla.integrations.vllm import _pools as vllm_pools
+from sparsemla.integrations.vllm import _queries as vllm_queries
+
+from .queries import arguments as query_arguments
+from .queries import assert_same_bits
 
 
 class Selector:
@@ -158,6 +163,47 @@ def test_a_selection_of_pools_matches_the_oracle(rng, device, requests):
     call = vllm_pools.Call("indexer", t.index_data, t.index_q, t.weights, K, buffer, KPOOL, t.visible - 1, None)
     vllm_pools.select_step(call, metadata, expand_at_positions)
     step.check_selection(kind.get(buffer))
+
+
+def vllm_prepares(given, by_vllm=None):
+    return vllm_queries.fused_q(by_vllm, *given.values(), quantize_mqa=False)
+
+
+def test_a_table_of_rotations_is_converted_once_and_freed_with_vllm_s(rng):
+    given = query_arguments(rng)
+    vllm_prepares(given)
+    copy = weakref.ref(vllm_queries._copies[given["table"]])
+    vllm_prepares(given)
+    assert vllm_queries._copies[given["table"]] is copy()
+    del given
+    assert copy() is None
+
+
+def test_compiled_code_leaves_the_queries_to_vllm(rng):
+    given = query_arguments(rng)
+    compiled = torch.compile(vllm_prepares, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(given, lambda positions, *_, **__: positions + 1), given["positions"] + 1)
+
+
+@pytest.mark.parametrize("index_heads", [32, 64])
+def test_a_cuda_graph_of_the_queries_replays_and_converts_no_table(rng, index_heads):
+    kind = TorchTensors("cuda")
+    captured = query_arguments(rng, 70, index_heads, device=kind.put(np.int32([0])).device)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        left_to_vllm = vllm_prepares(captured, lambda positions, *_, **__: positions + 1)
+    assert isinstance(left_to_vllm, torch.Tensor)
+    vllm_prepares(captured)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        codes, weights, rotated = vllm_prepares(captured)
+    given = query_arguments(rng, 70, index_heads)
+    for name in ("positions", "q_rope", "index_q", "weights"):
+        captured[name].copy_(given[name])
+    graph.replay()
+    # Products of bf16 values are exact in f32, so the back ends round the same sums.
+    want = vllm_prepares(given)
+    assert_same_bits(codes.cpu(), want[0])
+    torch.testing.assert_close(weights.cpu(), want[1], rtol=2**-21, atol=0)
+    assert_same_bits(rotated.cpu(), want[2])
 
 
 def test_what_is_derived_from_metadata_lasts_for_one_step():

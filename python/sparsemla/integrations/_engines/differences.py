@@ -13,7 +13,11 @@ from sparsemla.integrations._engines.tensors import IndexRows, visible_counts
 ROUNDING_GAP = 1e-3
 # FlashMLA rounds the scales of an FP8 cache, which alone moves a row by up to 1e-2.
 ROUNDING_ERROR = 2e-2
+# A query's value may round to the next code, but few do.
+E4M3_STEP = 1 / 8
+MEAN_QUERY_ERROR = 1e-3
 _SCORES_AT_ONCE = 2**23
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass
@@ -82,26 +86,51 @@ def _membership(positions: Tensor, columns: int) -> Tensor:
 
 
 @dataclass
-class Outputs:
+class _RelativeErrors:
+    name: str
     rows: int = 0
     total_error: float = 0.0
     largest_error: float = 0.0
 
+    def _add_rows(self, ours: Tensor, theirs: Tensor) -> None:
+        want = theirs.flatten(1).float()
+        distances = (ours.flatten(1) - want).norm(dim=1)
+        errors = torch.where(distances == 0, 0, distances / want.norm(dim=1)).nan_to_num(inf, inf)
+        self.rows += len(errors)
+        self.total_error += float(errors.sum())
+        self.largest_error = max(self.largest_error, float(errors.max()))
+
+    def __str__(self) -> str:
+        mean = self.total_error / self.rows
+        return f"{self.name}: {self.rows} rows; relative error {mean:.1e} on average, {self.largest_error:.1e} at most"
+
+
+@dataclass
+class Outputs(_RelativeErrors):
+    name: str = "attention"
+
     def add(self, ours: Tensor, theirs: Tensor, indices: Tensor) -> None:
         """Rows without a key in `indices` are padding, for which the engines' kernels may return anything."""
         live = (indices[: len(ours)] >= 0).flatten(1).any(1).nonzero().squeeze(1)
-        for rows in live.split(1024) if len(live) else ():
-            want = theirs[rows].flatten(1).float()
-            distances = (ours[rows].flatten(1) - want).norm(dim=1)
-            errors = torch.where(distances == 0, 0, distances / want.norm(dim=1)).nan_to_num(inf, inf)
-            self.rows += len(rows)
-            self.total_error += float(errors.sum())
-            self.largest_error = max(self.largest_error, float(errors.max()))
+        for rows in live.split(_ROWS_AT_ONCE) if len(live) else ():
+            self._add_rows(ours[rows], theirs[rows])
 
     @property
     def is_rounding(self) -> bool:
         return self.largest_error <= ROUNDING_ERROR
 
-    def __str__(self) -> str:
-        mean = self.total_error / self.rows
-        return f"attention: {self.rows} rows; relative error {mean:.1e} on average, {self.largest_error:.1e} at most"
+
+class Queries(_RelativeErrors):
+    def add(self, ours: tuple[Tensor, Tensor | None], theirs: tuple[Tensor, Tensor | None]) -> None:
+        """Each is the queries and any weights of their heads. Only the product counts, as a scale is in both."""
+        for first in range(0, len(ours[0]), _ROWS_AT_ONCE):
+            span = slice(first, first + _ROWS_AT_ONCE)
+            got, want = (q[span].float() * (1 if w is None else w[span, :, None]) for q, w in (ours, theirs))
+            # A padding row's input may be anything.
+            live = got.isfinite().flatten(1).all(1) | want.isfinite().flatten(1).all(1)
+            if live.any():
+                self._add_rows(got[live], want[live])
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.largest_error <= E4M3_STEP and self.total_error <= MEAN_QUERY_ERROR * self.rows

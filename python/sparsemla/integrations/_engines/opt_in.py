@@ -11,6 +11,7 @@ class Stages(NamedTuple):
     scores: bool
     top_k: bool
     attention: bool
+    queries: bool
 
 
 def chosen_stages() -> Stages:

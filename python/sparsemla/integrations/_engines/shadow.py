@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemla.integrations._engines.differences import Outputs, Selections
+from sparsemla.integrations._engines.differences import Outputs, Queries, Selections
 from sparsemla.integrations._engines.routing import device_obstacle, logger_of
 
 
 @dataclass
 class Findings:
+    queries: Queries = field(default_factory=lambda: Queries(name="queries"))
+    index_queries: Queries = field(default_factory=lambda: Queries(name="index queries"))
     selections: Selections = field(default_factory=Selections)
     outputs: Outputs = field(default_factory=Outputs)
     was_reached: bool = False
@@ -52,7 +54,7 @@ class Steps:
         return result
 
     def _report(self, findings: Findings) -> None:
-        for part in (findings.selections, findings.outputs):
+        for part in (findings.queries, findings.index_queries, findings.selections, findings.outputs):
             if part.rows:
                 level, verdict = (logging.INFO, "") if part.is_rounding else (logging.WARNING, ": more than rounding")
                 self._logger.log(level, "sparsemla shadow step %d of %d, %s%s", self._done, self._count, part, verdict)

@@ -16,8 +16,10 @@ def register() -> None:
     if not any(stages):
         return
     check_release("vllm", TESTED_VERSIONS, INTERFACE)
-    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _shadow, _top_k
+    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _queries, _shadow, _top_k
 
+    if stages.queries:
+        _queries.route()
     if stages.scores:
         _indexer.route(with_top_k=stages.top_k)
         _pools.route(with_top_k=stages.top_k)

@@ -26,6 +26,12 @@ INTERFACE: Interface = {
     "vllm.models.deepseek_v32.attention": {
         "DeepseekV32Attention": "",
     },
+    "vllm.models.deepseek_v32.common.kernels": {
+        "fused_q": (
+            "positions q_pe q_pe_cos_sin_cache index_q index_q_cos_sin_cache ql_nope q_scale index_weights "
+            "index_weights_softmax_scale index_weights_head_scale has_indexer index_rope_interleave quantize_mqa"
+        ),
+    },
     "vllm.models.glm5next.nvidia.sparse_indexer": {
         "sparse_attn_indexer_kpool": (
             "hidden_states k_cache_prefix kv_cache q_quant q_scale k weights quant_block_size scale_fmt topk_tokens "

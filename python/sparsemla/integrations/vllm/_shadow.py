@@ -1,4 +1,4 @@
-"""Shadow mode for vLLM: its steps, and its selections. Attention compares in the back end."""
+"""Shadow mode for vLLM: its steps, and its selections. Queries and attention compare where they run."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
