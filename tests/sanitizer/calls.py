@@ -28,7 +28,7 @@ def _attention_kernels(rng):
 
 def _attention_paths(rng):
     requests = [(130, 1), (0, 0), (70, 3)]
-    for layout in ("deepseek_v32", "deepseek_v4", "glm5_528"):  # The low-latency kernel, at both widths.
+    for layout in ("deepseek_v32", "deepseek_v4", "glm5_528", "bf16_576", "bf16_512"):  # The low-latency kernels.
         yield attention_call(rng, requests, k=100, heads=7, layout=layout)
         yield attention_call(rng, requests, k=700, heads=36, layout=layout)
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)

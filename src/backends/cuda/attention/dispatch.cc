@@ -270,10 +270,11 @@ bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
   const Layout& layout = problem.keys.cache.layout;
   return problem.splits == 0 && !problem.batch_invariant && problem.is_plainly_sparse() &&
          (!problem.extra.given || problem.extra.cache.layout == layout) &&
+         (layout.quantized.channels > 0 || problem.dtype == layout.plain.dtype) &&
          arch.attention_kernels(layout)->launch_low_latency != nullptr;
 }
 
-// The low-latency kernel takes some rows if all of their splits run at once, with at most four tiles each.
+// The low-latency kernel takes some rows if all of their splits run at once, with all their keys in shared memory.
 std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem, Range rows, const Arch& arch,
                                                  int sm_count) {
   using namespace low_latency;
@@ -288,7 +289,7 @@ std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem
   if (most_splits(q_rows) == 0) return {};
   const int64_t split_keys = max_of<int64_t>(round_up(ceil_div(keys, most_splits(q_rows)), kHalfTileKeys), kTileKeys);
   // A row that needs no split is faster in the general kernel, which then needs no combine.
-  if (split_keys > int64_t{kMostTiles} * kTileKeys || split_keys >= keys) return {};
+  if (split_keys > arch.attention_kernels(problem.keys.cache.layout)->low_latency_keys || split_keys >= keys) return {};
   return LowLatencyPlan{rows, q_rows, static_cast<int32_t>(split_keys),
                         static_cast<int32_t>(ceil_div(keys, split_keys))};
 }

@@ -57,6 +57,7 @@ struct LayoutKernels {
   Layout layout;
   std::array<Variant, kMaxVariants> variants{};  // Narrowest first. Without the first, there are none at all.
   Status (*launch_low_latency)(const Launch&, const Params&, const LowLatencyPlan&) = nullptr;  // Optional.
+  int low_latency_keys = 0;  // The most that one of its CTAs takes.
 };
 
 using FormatKernels = std::array<LayoutKernels, FormatSpec::kMaxVariants>;

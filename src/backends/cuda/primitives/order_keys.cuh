@@ -32,7 +32,6 @@ class FloatOrder {
 
   __device__ Key key(T value) const { return float_key(static_cast<float>(value), sign_); }
   __device__ T worst() const { return static_cast<T>(-sign_ * kInfinity); }
-  __device__ bool beats(T a, T b) const { return approx(a) > approx(b); }
 
   // A float that never falls as the key rises.
   __device__ float approx(T value) const { return sign_ * static_cast<float>(value); }
@@ -61,7 +60,6 @@ class IntegerOrder {
 
   __device__ Key key(T value) const { return static_cast<Key>(value) ^ flip_; }
   __device__ T worst() const { return static_cast<T>(flip_); }
-  __device__ bool beats(T a, T b) const { return key(a) > key(b); }
   __device__ float approx(T value) const { return static_cast<float>(static_cast<T>(key(value) ^ kSignBit)); }
 
   template <int kCount>

@@ -36,7 +36,8 @@ constexpr LayoutKernels layout_kernels() {
     using Row = RowShape<kFormat, kVariant>;
     kernels.layout = Row::kLayout;
     kernels.variants = {variant_for<Traits, Row, 16>(), variant_for<Traits, Row, 32>(), variant_for<Traits, Row, 64>()};
-    if constexpr (Traits::kTma && Row::kGroupScales && Row::kPlainChunks <= 1) {
+    if constexpr (Traits::kTma && (Row::kGroupScales || Row::kPlainType == DType::kBFloat16)) {
+      kernels.low_latency_keys = low_latency::most_split_keys<Traits, Row>();
       kernels.launch_low_latency = low_latency::launch_low_latency<Traits, Row>;
     }
   }

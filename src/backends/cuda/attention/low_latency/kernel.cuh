@@ -240,6 +240,13 @@ Status launch_shape(const Launch& launch, const Params& params, const LowLatency
   return launch_kernel<low_latency_attention_kernel<Shape>>(launch, grid, params, plan.split_keys);
 }
 
+// The keys of a split must all fit in shared memory.
+template <class Traits, class Row>
+constexpr int most_split_keys() {
+  constexpr int kRoom = Traits::kSharedBytes - static_cast<int>(sizeof(Storage<Config<Traits, Row, kMostQRows>>));
+  return min_of(kRoom / Row::kStride / kHalfTileKeys * kHalfTileKeys, kMostTiles * kTileKeys);
+}
+
 template <class Traits, class Row>
 Status launch_low_latency(const Launch& launch, const Params& params, const LowLatencyPlan& plan) {
   return plan.q_rows == kFewestQRows ? launch_shape<Config<Traits, Row, kFewestQRows>>(launch, params, plan)

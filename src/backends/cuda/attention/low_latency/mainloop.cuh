@@ -20,19 +20,19 @@ class QkMma {
   using Row = typename Shape::Row;
   static constexpr int kQRowBlocks = Shape::kQRows / 8;
   static constexpr int kChunks = 2;
-  static_assert(Row::kQuantizedChunks <= kQuarters * kChunks && Row::kPlainChunks <= 1);
+  static_assert(Row::kQuantizedChunks <= kQuarters * kChunks);
 
  public:
-  // QK: a warp multiplies a quarter of the channels of 16 keys by the queries, which it holds in registers. A quarter
-  // is two chunks of e4m3 and 16 of the 16-bit channels. The warps of one warp scheduler have different keys, so half a
-  // tile takes half as long. The queries must be staged by now.
+  // QK: a warp multiplies a quarter of the channels of 16 keys by the queries, whose part for e4m3 it holds in
+  // registers. A quarter is two chunks of e4m3 and 16 of every 16-bit chunk. The warps of one warp scheduler have
+  // different keys, so half a tile takes half as long. The queries must be staged by now.
   __device__ __forceinline__ QkMma(Storage<Shape>& shared, const ThreadCoord& coord)
       : shared_(shared),
         coord_(coord),
         quarter_(coord.warp % kQuarters),
         first_key_(coord.warp / kQuarters * kWarpKeys) {
 #pragma unroll
-    for (int step = 0; step < 2 * kChunks; ++step) {
+    for (int step = 0; step < 2 * kChunks && Shape::kQuantizedValues; ++step) {
 #pragma unroll
       for (int block = 0; block < kQRowBlocks; ++block)
         queries_[step][block] = load_fragment_b(shared.queries[first_chunk() + step / 2], block, step % 2, coord.lane);
@@ -46,20 +46,21 @@ class QkMma {
     const SharedAddress lane_row = shared_address(rows) + coord_.lane % 16 * Row::kStride + coord_.lane / 16 * 16;
     ByteBlocks bytes[2 * kChunks];
 #pragma unroll
-    for (int step = 0; step < 2 * kChunks; ++step)
+    for (int step = 0; step < 2 * kChunks && Shape::kQuantizedValues; ++step)
       ptx::ldmatrix_x4(bytes[step].blocks,
                        lane_row + Row::kQuantizedOffset + first_chunk() * kChunkChannels + step * 32);
 
     float logits[Shape::kAccs] = {};
-    if constexpr (Row::kPlainChunks > 0) {
+#pragma unroll
+    for (int chunk = 0; chunk < Row::kPlainChunks; ++chunk) {
       uint32_t keys[4];
-      ptx::ldmatrix_x4(keys, lane_row + Row::kPlainOffset + quarter_ * 32);
-      add_plain(logits, keys, shared_.queries[Row::kQuantizedChunks]);
-      if (two_term_queries) add_plain(logits, keys, *shared_.second_terms());
+      ptx::ldmatrix_x4(keys, lane_row + Row::kPlainOffset + chunk * 2 * kChunkChannels + quarter_ * 32);
+      add_plain(logits, keys, shared_.queries[Row::kQuantizedChunks + chunk]);
+      if (Shape::kQuantizedValues && two_term_queries) add_plain(logits, keys, *shared_.second_terms());
     }
     constexpr int kGroupChunks = min_of(Row::kGroupChunks, kChunks);
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += kGroupChunks) {
+    for (int chunk = 0; chunk < kChunks && Shape::kQuantizedValues; chunk += kGroupChunks) {
       if (Row::kQuantizedChunks < kQuarters * kChunks && first_chunk() + chunk >= Row::kQuantizedChunks) break;
       const int group = (first_chunk() + chunk) / Row::kGroupChunks;
       const float upper = group_scale(rows + coord_.row() * Row::kStride, group) * power_of_two(-Row::kAccShift);
@@ -144,6 +145,12 @@ class Softmax {
     const float factor = ptx::exp2_approx(before - state_.row_max);
     state_.row_sum = fmaf(state_.row_sum, factor, plain.x + plain.y);
 
+    if constexpr (Shape::kPlainValues) {
+      store<Row::kPlainType>(Row::kGroups, plain.x, plain.y);
+      if (lane_ == 0) shared_.acc_factors[Shape::kProbTypes - 1][q_row_] = factor;
+    }
+    if constexpr (!Shape::kQuantizedValues) return;
+
     const float2 raised = {logs.x + static_cast<float>(first.exponent()),
                            logs.y + static_cast<float>(second.exponent())};
     const float unit_before = unit_log_ + (before - state_.row_max);
@@ -153,10 +160,6 @@ class Softmax {
     for (int group = 0; group < Row::kGroups; ++group)
       store<DType::kFloat16>(group, probs.x * first.remainder(group), probs.y * second.remainder(group));
     if (lane_ == 0) shared_.acc_factors[0][q_row_] = ptx::exp2_approx(unit_before - unit_log_);
-    if constexpr (Shape::kPlainValues) {
-      store<Row::kPlainType>(Row::kGroups, plain.x, plain.y);
-      if (lane_ == 0) shared_.acc_factors[1][q_row_] = factor;
-    }
   }
 
   // What puts the accumulators of FP8 values in the units of row_sum, which those of 16-bit values have already.
@@ -233,7 +236,7 @@ class PvMma {
     const int lane_channel = first_channel_ + (is_plain() ? traded_channel(coord_) : 2 * coord_.row());
 #pragma unroll
     for (int i = 0; i < Shape::kAccs / 2; ++i) {
-      const OutputRow q_row = shared_.output_rows[is_plain()][i / 2 * 8 + coord_.column() + i % 2];
+      const OutputRow q_row = shared_.output_rows[prob_type()][i / 2 * 8 + coord_.column() + i % 2];
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         const float* entry = acc_[m_tile] + i / 2 * 4 + i % 2;
@@ -245,8 +248,10 @@ class PvMma {
 
  private:
   __device__ __forceinline__ bool is_plain() const {
-    return Shape::kPlainValues && first_channel_ >= kQuantizedChannels;
+    return !Shape::kQuantizedValues || (Shape::kPlainValues && first_channel_ >= kQuantizedChannels);
   }
+
+  __device__ __forceinline__ int prob_type() const { return is_plain() ? Shape::kProbTypes - 1 : 0; }
 
   // 16-bit values leave a thread with channels 8 apart, so neighbouring rows trade one.
   __device__ __forceinline__ float2 adjacent_channels(float upper, float lower) const {
@@ -256,7 +261,7 @@ class PvMma {
   __device__ __forceinline__ void rescale() {
 #pragma unroll
     for (int i = 0; i < Shape::kAccs; ++i) {
-      const float2 factors = q_row_pair(shared_.acc_factors[is_plain()], coord_, i / 4);
+      const float2 factors = q_row_pair(shared_.acc_factors[prob_type()], coord_, i / 4);
 #pragma unroll
       for (auto& m_tile : acc_) m_tile[i] *= i % 2 == 0 ? factors.x : factors.y;
     }
@@ -338,8 +343,9 @@ class Mainloop {
       const SoftmaxState state = softmax_.finish();
       if (coord_.lane == 0) {
         const OutputRow plain{output_channels(params_, item, q_row), reciprocal_or_zero(state.row_sum)};
-        shared_.output_rows[0][coord_.warp] = {plain.channels, softmax_.in_sum_units(plain.factor)};
-        if constexpr (Shape::kPlainValues) shared_.output_rows[1][coord_.warp] = plain;
+        if constexpr (Shape::kQuantizedValues)
+          shared_.output_rows[0][coord_.warp] = {plain.channels, softmax_.in_sum_units(plain.factor)};
+        if constexpr (Shape::kPlainValues) shared_.output_rows[Shape::kProbTypes - 1][coord_.warp] = plain;
         store_softmax_state(params_, item, q_row, state);
       }
     }

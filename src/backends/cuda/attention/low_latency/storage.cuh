@@ -30,7 +30,7 @@ struct Storage {
   using QRows = Operand<Shape::kQRows>;
 
   QRows queries[Row::kChunks];
-  QRows second_query_terms[1];
+  QRows second_query_terms[1];  // Only FP8 formats take fp16 queries here, and have one 16-bit chunk at most.
   QRows probs[Row::kGroups + int{Shape::kPlainValues}];  // One for each scale group, and then one for 16-bit values.
   float quarter_logits[kQuarters][Shape::kQRows][kTileKeys + 4];  // The padding spreads the stores over the banks.
 
