@@ -53,6 +53,12 @@ def test_a_wrong_setting_is_refused_by_name(opt_in, monkeypatch, engine, refusal
         getattr(sparsemla_plugins, engine)()
 
 
+def test_sglang_refuses_a_list_with_none_of_its_stages(opt_in):
+    opt_in("queries")
+    with pytest.raises(SystemExit, match="names only queries"):
+        sparsemla_plugins.sglang()
+
+
 @pytest.mark.parametrize(("engine", "refusal"), [("vllm", RuntimeError), ("sglang", SystemExit)])
 def test_a_library_that_cannot_load_matters_only_if_stages_are_named(opt_in, monkeypatch, engine, refusal):
     break_the_library(monkeypatch)

@@ -1,6 +1,6 @@
 """The plugin for SGLang, which finds it through `sparsemla_plugins`. `SPARSEMLA_STAGES` switches it on."""
 
-from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
+from sparsemla.integrations._engines.opt_in import VARIABLE, chosen_stages, shadow_steps
 from sparsemla.integrations._engines.release import check_release
 from sparsemla.integrations.sglang._interface import INTERFACE
 
@@ -15,6 +15,8 @@ def register() -> None:
     steps = shadow_steps(stages)
     if not any(stages):
         return
+    if not (stages.scores or stages.top_k or stages.attention):
+        raise ValueError(f"sparsemla: {VARIABLE} names only queries, which SGLang's plugin does not route")
     check_release("sglang", TESTED_VERSIONS, INTERFACE)
     # Not through SGLang's HookRegistry, which serves on after a hook fails, and imports its targets in every process.
     from sparsemla.integrations.sglang import _attention, _indexer, _shadow, _top_k
