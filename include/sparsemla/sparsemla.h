@@ -16,3 +16,4 @@
 #include "sparsemla/tensor.h"
 #include "sparsemla/top_k.h"
 #include "sparsemla/validate.h"
+#include "sparsemla/verify.h"

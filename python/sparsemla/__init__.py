@@ -25,16 +25,19 @@ from sparsemla._ops.sample import sample
 from sparsemla._ops.select import select
 from sparsemla._ops.top_k import top_k
 from sparsemla._ops.validate import validate
+from sparsemla._ops.verify import verify
 from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
-from sparsemla._types import Batch, Keys, Norm, PagedCache, Rotation, Selection
+from sparsemla._types import Batch, Keys, Logprobs, Norm, PagedCache, Rotation, Selection, Verified
 
 __all__ = [
     "Batch",
     "Keys",
+    "Logprobs",
     "Norm",
     "PagedCache",
     "Rotation",
     "Selection",
+    "Verified",
     "__version__",
     "append",
     "append_pooled",
@@ -55,5 +58,6 @@ __all__ = [
     "set_cpu_threads",
     "top_k",
     "validate",
+    "verify",
     "workspace_size",
 ]

@@ -138,3 +138,37 @@ class Selection(NamedTuple):
     indices: Tensor
     lengths: Tensor
     scores: Tensor | None = None
+
+
+class Logprobs(NamedTuple):
+    """Natural logarithms of probabilities, for each row.
+
+    Attributes:
+        chosen: float32, that of the row's token.
+        rank: int32, the token's place in the ranking. The best has rank 1.
+        top_values: float32 `[..., n]`, those of the best tokens, then -inf.
+        top_tokens: int32 `[..., n]`, the best tokens, then -1.
+    """
+
+    chosen: Tensor
+    rank: Tensor
+    top_values: Tensor
+    top_tokens: Tensor
+
+
+class Verified(NamedTuple):
+    """What each request goes on with.
+
+    Attributes:
+        tokens: int32 `[rows]`. From a request's first row on, the accepted drafts and one new token, then -1.
+        lengths: int32 `[requests]`, how many those are.
+        rows: int32 `[rows]`, the row whose logits gave each of `tokens`, then -1.
+        valid: bool `[requests]`. False if there is no new token, as the path ends at a row that `sample` calls invalid.
+        logprobs: Those of every row, so `rows` indexes them. None unless asked for.
+    """
+
+    tokens: Tensor
+    lengths: Tensor
+    rows: Tensor
+    valid: Tensor
+    logprobs: Logprobs | None = None

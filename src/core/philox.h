@@ -26,8 +26,8 @@ SPARSEMLA_PORTABLE PhiloxWords philox(PhiloxWords counter, uint64_t key) {
 }
 
 // The sampler's uniform draw, times 2^31.
-SPARSEMLA_PORTABLE uint32_t uniform_31_bits(uint64_t seed, uint64_t offset, uint32_t row) {
-  return philox({static_cast<uint32_t>(offset), static_cast<uint32_t>(offset >> 32), row, 0}, seed).x & 0x7FFFFFFF;
+SPARSEMLA_PORTABLE uint32_t uniform_31_bits(uint64_t seed, uint64_t offset, uint32_t row, uint32_t stream) {
+  return philox({static_cast<uint32_t>(offset), static_cast<uint32_t>(offset >> 32), row, stream}, seed).x & 0x7FFFFFFF;
 }
 
 }  // namespace sparsemla

@@ -61,6 +61,17 @@ struct FlatRows {
     }
     return address + index * strides[axis];
   }
+
+  // The same in less code, for a kernel that finds the rows of many tensors. Null if the argument was left out.
+  template <class T>
+  SPARSEMLA_PORTABLE T* row_of(int32_t index) const {
+    if (data == nullptr) return nullptr;
+    int64_t offset = 0;
+    auto left = static_cast<uint32_t>(index);
+    SPARSEMLA_KEEP_LOOP
+    for (int axis = 0; axis + 1 < axes; left /= sizes[axis++]) offset += left % sizes[axis] * strides[axis];
+    return reinterpret_cast<T*>(data + offset + left * strides[axes - 1]);
+  }
 };
 
 }  // namespace sparsemla

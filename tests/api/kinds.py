@@ -7,7 +7,7 @@ import pytest
 
 import sparsemla
 from conformance.harness import TorchMemory
-from conformance.harness.call import arrays_in, map_arrays
+from conformance.harness.call import arrays_in, map_arrays, tensors_of
 from conformance.harness.staging import to_library
 from sparsemla import _device
 
@@ -27,7 +27,7 @@ class Kind:
         return self.fetch(getattr(sparsemla, call.op)(**self.place(call, put), **options))
 
     def fetch(self, results):
-        results = results if isinstance(results, tuple) else (results,)
+        results = tensors_of(results)
         tensors = [result.data if isinstance(result, sparsemla.PagedCache) else result for result in results]
         return [self.get(tensor) for tensor in tensors if tensor is not None]
 

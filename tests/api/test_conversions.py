@@ -44,8 +44,12 @@ def test_outputs_in_any_layout(strided, rng, name, layout):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_int64_in_place_of_int32(kind, rng, name):
     call = EXAMPLES[name](rng)
-    widened = kind.run(call, lambda array: kind.put(array.astype(np.int64) if array.dtype == np.int32 else array))
-    assert_same_bits(widened, kind.run(call))
+
+    def widened(array):
+        holds_indices = array.dtype == np.int32 and array is not call.get("allowed")
+        return kind.put(array.astype(np.int64) if holds_indices else array)
+
+    assert_same_bits(kind.run(call, widened), kind.run(call))
 
 
 @pytest.mark.parametrize(

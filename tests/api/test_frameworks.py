@@ -6,6 +6,7 @@ import pytest
 
 import sparsemla
 from conformance.harness import assert_same_bits
+from conformance.harness.call import tensors_of
 from conformance.harness.examples import EXAMPLES, RETURNING
 from sparsemla import _device
 
@@ -33,7 +34,7 @@ def test_out_is_written_and_returned(kind, rng, name):
     operation, arguments, out = getattr(sparsemla, call.op), kind.place(call), kind.outputs(call)
     workspace = kind.put(np.zeros(sparsemla.workspace_size(operation, **arguments), np.uint8))
     results = operation(**arguments, out=out, workspace=workspace)
-    pairs = zip(results, out, strict=False) if isinstance(out, tuple) else [(results, out)]
+    pairs = zip(tensors_of(results), out, strict=True) if isinstance(out, tuple) else [(results, out)]
     assert all(result is given for result, given in pairs)
     assert_same_bits(kind.fetch(results), kind.run(call))
 

@@ -86,7 +86,8 @@ def test_an_output_that_overlaps_itself(strided, strides):
     assert not strided.get(memory).any()
 
 
-@pytest.mark.parametrize("name", RETURNING)
+# The results of verify differ in their number of rows.
+@pytest.mark.parametrize("name", [name for name in RETURNING if not name.startswith("verify")])
 def test_results_side_by_side_in_the_rows_of_one_buffer(strided, rng, name):
     call = CALLS[name](rng)
     outputs = call.empty_outputs()

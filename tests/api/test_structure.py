@@ -55,6 +55,6 @@ def test_an_operation_passes_its_parameters_on_in_order(name):
     parameters = list(inspect.signature(function).parameters)
     with mock.patch.object(sys.modules[function.__module__], "operations") as operations:
         callee = getattr(operations.return_value, name)
-        callee.return_value = None
+        callee.return_value = (None,) * {"sample": 6, "verify": 8}[name] if "logprobs" in parameters else None
         function(**{parameter: parameter for parameter in parameters})
     callee.assert_called_once_with(*parameters)

@@ -7,6 +7,7 @@ import pytest
 
 import sparsemla
 from conformance.harness import assert_same_bits
+from conformance.harness.call import tensors_of
 from conformance.harness.examples import EXAMPLES
 from sparsemla import PagedCache
 
@@ -15,7 +16,7 @@ from .test_frameworks import RETURNING, ROW
 
 torch = pytest.importorskip("torch")
 
-INTEGER_RESULTS = ("expand_pools", "sample", "select", "select_tree")
+INTEGER_RESULTS = ("expand_pools", "sample", "select", "select_tree", "verify")
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -47,8 +48,7 @@ def trainable(tensors):
 def test_results_are_the_same_and_backward_raises(tensors, prepared, rng, name):
     call = EXAMPLES[name](rng)
     arguments = tensors.place(call, except_caches(call, trainable(tensors), tensors.put))
-    results = prepared(getattr(sparsemla, call.op))(**arguments)
-    results = [result for result in (results if isinstance(results, tuple) else [results]) if result is not None]
+    results = tensors_of(prepared(getattr(sparsemla, call.op))(**arguments))
     assert_same_bits(tensors.fetch(tuple(result.detach() for result in results)), tensors.run(call))
     floats = [result for result in results if result.is_floating_point()]
     assert bool(floats) == (name not in INTEGER_RESULTS)

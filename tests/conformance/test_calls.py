@@ -9,6 +9,7 @@ import sparsemla
 
 from .harness import Call, assert_same_bits
 from .harness.caches import normal
+from .harness.call import tensors_of
 from .harness.cases import append_call, attention_call, indexer_call, make_batch, pooled_call
 from .harness.examples import BATCH_EXAMPLES, EXAMPLES, RETURNING
 
@@ -34,8 +35,7 @@ def test_results_are_the_same_without_out_and_workspace(lib, rng, name):
     call = EXAMPLES[name](rng)
     staged = lib.stage(call)
     returned = staged.op(**staged.arguments)
-    returned = returned if isinstance(returned, tuple) else [returned]
-    assert_same_bits([lib.memory.read(r) for r in returned if r is not None], lib.run(call))
+    assert_same_bits([lib.memory.read(r) for r in tensors_of(returned)], lib.run(call))
 
 
 @pytest.mark.parametrize("lengths", [[0, -1, 0, -1], [0, 0, 0, 0]], ids=["0_and_-1", "all_0"])

@@ -22,9 +22,9 @@ TEST(Philox, PublishedVectors) {
 }
 
 TEST(Philox, UniformDraws) {
-  EXPECT_NEAR(std::ldexp(uniform_31_bits(0, 0, 0), -31), 0.798093, 1e-6);
-  EXPECT_NEAR(std::ldexp(uniform_31_bits(42, 0, 0), -31), 0.225920, 1e-6);
-  EXPECT_EQ(uniform_31_bits(9, 0x00000002'00000001, 3), philox({1, 2, 3, 0}, 9).x & 0x7FFFFFFF);
+  EXPECT_NEAR(std::ldexp(uniform_31_bits(0, 0, 0, 0), -31), 0.798093, 1e-6);
+  EXPECT_NEAR(std::ldexp(uniform_31_bits(42, 0, 0, 0), -31), 0.225920, 1e-6);
+  EXPECT_EQ(uniform_31_bits(9, 0x00000002'00000001, 3, 4), philox({1, 2, 3, 4}, 9).x & 0x7FFFFFFF);
 }
 
 }  // namespace

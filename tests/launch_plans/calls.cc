@@ -220,6 +220,11 @@ TopKArgs top_k_args(Case& c) {
           .out_indices = c.tensor(kInt, {rows, k})};
 }
 
+LogitAdjustments adjustments(Case& c, int requests) {
+  if (!c.has("history")) return {};
+  return {.history = c.tensor(kInt, {requests, c.number("history", 0)}), .repetition_penalty = {1.1F}};
+}
+
 SampleArgs sample_args(Case& c) {
   const int rows = c.number("rows", 1);
   return {.logits = c.tensor(c.dtype("type", "f32"), {rows, c.number("columns", 129280)}),
@@ -227,7 +232,23 @@ SampleArgs sample_args(Case& c) {
           .top_p = {c.has("top_p") ? 0.9F : 1.0F},
           .seed = {.value = 1},
           .out_tokens = c.tensor(kInt, {rows}),
-          .out_valid = c.tensor(DType::kBool, {rows})};
+          .out_valid = c.tensor(DType::kBool, {rows}),
+          .adjustments = adjustments(c, rows)};
+}
+
+// Each request has three drafts.
+VerifyArgs verify_args(Case& c) {
+  const int requests = c.number("requests", 1);
+  const int rows = 4 * requests;
+  return {.logits = c.tensor(c.dtype("type", "f32"), {rows, c.number("columns", 129280)}),
+          .drafts = c.tensor(kInt, {rows}),
+          .row_offsets = c.tensor(kInt, {requests + 1}),
+          .seed = {.value = 1},
+          .out_tokens = c.tensor(kInt, {rows}),
+          .out_lengths = c.tensor(kInt, {requests}),
+          .out_rows = c.tensor(kInt, {rows}),
+          .out_valid = c.tensor(DType::kBool, {requests}),
+          .adjustments = adjustments(c, requests)};
 }
 
 template <class Args>
@@ -263,6 +284,7 @@ LaunchPlan plan_of(const std::string& line) {
   if (name == "merge_top_k") return record(c, merge_top_k, merge_top_k_args(c));
   if (name == "top_k") return record(c, top_k, top_k_args(c));
   if (name == "sample") return record(c, sample, sample_args(c));
+  if (name == "verify") return record(c, verify, verify_args(c));
   throw std::invalid_argument("there is no operation named " + name);
 }
 

@@ -74,6 +74,9 @@ void add_selection(Sweep& sweep, const std::string& gpu) {
   sweep.add(gpu + " top_k rows=70000", {kColumns, {"k=50", "", "k=4097"}});
   sweep.add(gpu + " merge_top_k", {kRows, {"", "parts=8", "parts=64"}, {"k=1", "k=512", "", "k=8192", "k=65536"}});
   sweep.add(gpu + " sample", {kFloats, kRows, kColumns, {"", "k=50", "k=5000", "top_p"}});
+  const Axis vocabularies = {"columns=1", "", "columns=262208", "columns=400000"};
+  sweep.add(gpu + " sample", {kFloats, kRows, vocabularies, {"history=8", "history=131072"}, {"", "k=5000", "top_p"}});
+  sweep.add(gpu + " verify", {{"", "requests=256"}, vocabularies, {"", "history=4096"}});
 }
 
 void add_caches(Sweep& sweep, const std::string& gpu) {

@@ -11,7 +11,7 @@ from .indexer import index_scores, merge_top_k, quantize_index_queries, select
 from .norm_rope import Norm, Rotation, norm_rope
 from .numbers import BF16, E4M3
 from .pools import append_pooled, expand_pools
-from .sampling import acceptable_tokens, sample, token_probabilities
+from .sampling import acceptable_tokens, sample, token_probabilities, verify
 from .topk import top_k
 
 __all__ = [
@@ -40,4 +40,5 @@ __all__ = [
     "select",
     "token_probabilities",
     "top_k",
+    "verify",
 ]

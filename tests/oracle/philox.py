@@ -14,7 +14,7 @@ def philox4x32(counter, key):
     return counter
 
 
-def uniform(seed, offset, row):
+def uniform(seed, offset, row, stream=0):
     """The sampler's `u`. Negative seeds and offsets stand for their two's complement."""
-    counter = (offset & WORD, (offset >> 32) & WORD, row, 0)
+    counter = (offset & WORD, (offset >> 32) & WORD, row, stream)
     return (philox4x32(counter, (seed & WORD, (seed >> 32) & WORD))[0] & 0x7FFFFFFF) / 2**31

@@ -15,6 +15,7 @@ from conformance.harness.cases import (
 )
 from conformance.harness.examples import EXAMPLES
 from conformance.harness.prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm
+from conformance.harness.sampling import adjusted_call, verify_call
 
 
 def _attention_kernels(rng):
@@ -99,6 +100,17 @@ def _sampling(rng):
     yield Call("sample", logits=np.full((1, 100), np.nan, np.float32), seed=1)
 
 
+def _adjusted_sampling(rng):
+    for dtype in FLOAT_TYPES.values():
+        yield adjusted_call(rng, 2, 30_001, dtype).but(top_k=np.int32([50, 300]), temperature=1.0)
+    yield adjusted_call(rng, 2, 30_001).but(top_k=0, top_p=0.9, temperature=1.0, filtered_logprobs=True)
+    yield adjusted_call(rng, 1, 16_001, history=30_000).but(repetition_penalty=1.2)  # Its edits are in the workspace.
+    yield adjusted_call(rng, 1, 3000).but(logits=np.zeros((1, 3000), np.float32), logprobs=9)  # They overflow the list.
+    yield verify_call(rng, [3, 1], 16_001, tree=True, probs=True, adjusted=True, spare_rows=1).but(
+        temperature=2.0, top_k=0
+    )
+
+
 def _cache(rng):
     for dtype in FLOAT_TYPES.values():
         for layout in ("deepseek_v32", "deepseek_v4", "bf16_576", "fp8_576", "index_128"):
@@ -143,6 +155,7 @@ FAMILIES = {
     "selection": _selection,
     "many-rows": _many_rows,
     "sampling": _sampling,
+    "adjusted-sampling": _adjusted_sampling,
     "cache": _cache,
     "prepared": _prepared,
     "examples": _examples,

@@ -15,14 +15,16 @@ from sparsemla._types import Selection
 
 # As the extension calls them in errors. A single result is "out".
 _SELECTION = ("indices", "lengths", "scores")
+_LOGPROBS = ("chosen", "rank", "top_values", "top_tokens")
 _RESULT_NAMES = {
     "attention": ("out", "lse", "max_logits"),
     "merge_attention": ("out", "lse"),
     "merge_top_k": _SELECTION,
     "quantize_index_queries": ("q", "weights"),
-    "sample": ("tokens", "valid"),
+    "sample": ("tokens", "valid", *_LOGPROBS),
     "select": _SELECTION,
     "top_k": ("values", "indices"),
+    "verify": ("tokens", "lengths", "rows", "valid", *_LOGPROBS),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sparsemla import _native
 from sparsemla._registry import Results
-from sparsemla._types import PagedCache, Tensor
+from sparsemla._types import PagedCache, Tensor, Verified
 
 CACHE_TENSORS = ("cache.data", "cache.scales")
 
@@ -27,6 +27,21 @@ def expanded_columns(pools: int, kpool: int, always_select_tail: bool) -> int:
 
 def selection(rows: int, columns: int, k: int) -> Results:
     return [((rows, columns), "int32"), ((rows,), "int32"), ((rows, k), "float32")]
+
+
+def logprobs_results(rows: tuple[Any, ...], top: int | None) -> Results:
+    if top is None:
+        return []
+    return [(rows, "float32"), (rows, "int32"), ((*rows, top), "float32"), ((*rows, top), "int32")]
+
+
+def spread_logprobs(out: Any) -> Any:
+    """`out=` as one tensor for each result, if its last entry is a `Logprobs` or the None that stands for none."""
+    if isinstance(out, Verified) and out.logprobs is None:
+        return out[:-1]
+    if isinstance(out, (tuple, list)) and out and isinstance(out[-1], tuple):
+        return (*out[:-1], *out[-1])
+    return out
 
 
 def holding(cache: PagedCache, updated: list[Tensor]) -> PagedCache:

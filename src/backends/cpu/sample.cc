@@ -7,11 +7,12 @@
 #include "backends/cpu/ranking.h"
 #include "backends/cpu/selector.h"
 #include "backends/cpu/threads.h"
+#include "backends/reference/sample_row.h"
 
 namespace sparsemla::cpu {
 namespace {
 
-constexpr int32_t kNoToken = -1;
+using reference::Distribution;
 
 // Up to this top_k the candidates are set apart first, and all later passes read only them.
 constexpr int32_t kLargestShortlist = 4096;
@@ -26,53 +27,98 @@ float least_logit(float top, float temperature, float min_p) {
   return nearest < bound ? std::nextafter(nearest, kInfinity) : nearest;
 }
 
+// Columns of some logits: the one that was drawn, and, if it is needed, the last that the filters keep.
+struct Draw {
+  int32_t drawn = 0;
+  int32_t last = 0;
+};
+
 class Sample {
  public:
   Sample(const SampleProblem& problem, Arena& arena)
       : problem_(problem),
-        selector_(arena, problem.rows, problem.vocabulary, kLargestShortlist),
-        workers_(scratch_workers(problem.rows, Ranking::scratch_floats(problem.vocabulary) * sizeof(float))),
-        windows_(arena.take<float>(workers_, Ranking::scratch_floats(problem.vocabulary))) {}
+        rows_(std::max(problem.rows, 1)),
+        adjusted_columns_(problem.adjustments.any() ? problem.vocabulary : 0),
+        selector_(arena, rows_, problem.vocabulary, kLargestShortlist),
+        workers_(scratch_workers(
+            rows_, (Ranking::scratch_floats(problem.vocabulary) + 2 * int64_t{adjusted_columns_}) * sizeof(float))),
+        windows_(arena.take<float>(workers_, Ranking::scratch_floats(problem.vocabulary))),
+        adjusted_logits_(arena.take<float>(workers_, adjusted_columns_)),
+        occurrences_(arena.take<uint32_t>(workers_, adjusted_columns_)),
+        drawn_(arena.take<int32_t>(problem.drafts.rows)) {}
 
   void run() const {
-    const int workers = std::min(workers_, selector_.row_workers(problem_.rows));
-    parallel_for(problem_.rows, workers, [&](int64_t row, int worker) {
-      const int32_t token = sample_row(static_cast<int32_t>(row), worker);
-      problem_.out_tokens[row] = std::max(token, 0);
-      problem_.out_valid[row] = token != kNoToken ? 1 : 0;
+    const int workers = std::min(workers_, selector_.row_workers(rows_));
+    parallel_for(problem_.rows, workers, [&](int64_t index, int worker) {
+      const auto row = static_cast<int32_t>(index);
+      problem_.write_token(row, sample_row(row, worker), drawn_);
     });
+    reference::follow_paths(problem_.drafts, drawn_);
   }
 
  private:
-  Logits logits_of(int32_t row) const {
+  Logits raw_logits(int32_t row) const {
     return {{problem_.logits.row(row), problem_.logits.dtype}, problem_.vocabulary};
   }
 
+  Logits adjusted_logits(int32_t row, const RowPlace& place, int worker) const {
+    if (!problem_.adjustments.any()) return raw_logits(row);
+    reference::adjust_logits(problem_, row, place, adjusted_logits_.row(worker), occurrences_.row(worker));
+    return {{adjusted_logits_.row(worker)}, problem_.vocabulary};
+  }
+
   int32_t sample_row(int32_t row, int worker) const {
-    if (problem_.has_nan_parameter(row)) return kNoToken;
-    const Logits logits = logits_of(row);
-    const bool only_first = !(problem_.temperature.at(row) > 0.0F) || problem_.min_p.at(row) > 1.0F;
-    const int32_t top_k = only_first ? 1 : problem_.top_k.at(row);
+    const RowPlace place = problem_.drafts.place_of(row);
+    if (!problem_.can_draw(place)) return kNoToken;
+    const Logits logits = adjusted_logits(row, place, worker);
+    const float temperature = problem_.temperature.at(place.request);
+    const bool only_first = !(temperature > 0.0F) || problem_.min_p.at(place.request) > 1.0F;
+    const int32_t top_k = only_first ? 1 : problem_.top_k.at(place.request);
     const bool shortlisted = top_k > 0 && top_k <= kLargestShortlist;
 
     const Chosen<float> best = selector_.choose(logits.row, {0, logits.count}, shortlisted ? top_k : 1, worker);
     if (best.count == 0) return kNoToken;
     const float top = *std::max_element(best.keys, best.keys + best.count);
-    if (!shortlisted) return draw(logits, top, row, worker);
-    return best.columns[best.count == 1 ? 0 : draw({{best.keys}, best.count}, top, row, worker)];
+    Draw result;
+    if (shortlisted) {
+      if (best.count > 1) result = draw({{best.keys}, best.count}, logits, top, place, worker);
+      result = {best.columns[result.drawn], best.columns[result.last]};
+    } else {
+      result = draw(logits, logits, top, place, worker);
+    }
+
+    const Distribution target{logits.row.data, logits.row.dtype,           logits.count, top,
+                              temperature,     logits.row.at(result.last), result.last};
+    const bool rejects = problem_.drafts.probs.data != nullptr;
+    const int32_t token = rejects ? sample_by_rejection(problem_, row, place, target, result.drawn) : result.drawn;
+    if (problem_.logprobs.filtered) {
+      write_logprobs(problem_.logprobs, row, target, target.total_weight(), token);
+    } else if (problem_.logprobs.given()) {
+      write_raw_logprobs(row, token, worker);
+    }
+    return token;
   }
 
-  // Returns a column of `logits`, which are the row's or the best of them. `top` is the largest.
-  int32_t draw(const Logits& logits, float top, int32_t row, int worker) const {
-    const float temperature = problem_.temperature.at(row);
+  void write_raw_logprobs(int32_t row, int32_t token, int worker) const {
+    const Logits logits = raw_logits(row);
+    const float top = selector_.choose(logits.row, {0, logits.count}, 1, worker).keys[0];
+    const Tempering tempering = Tempering::of(1.0F).given_best(top);
+    const double total = logits.survey(-FLT_MAX, kInfinity, {top, tempering.gain, tempering.rate}).band.mass;
+    write_logprobs(problem_.logprobs, row, Distribution{logits.row.data, logits.row.dtype, logits.count, top}, total,
+                   token);
+  }
+
+  // `logits` are `whole_row` or the best of it. `top` is the largest.
+  Draw draw(const Logits& logits, const Logits& whole_row, float top, const RowPlace& place, int worker) const {
+    const float temperature = problem_.temperature.at(place.request);
     const Tempering tempering = Tempering::of(temperature).given_best(top);
     // A rate of 0 would make NaN of an infinite difference of logits.
     const Weighting weighting{top, tempering.gain, std::max(tempering.rate, FLT_TRUE_MIN)};
     const Ranking ranking(logits, weighting, windows_.row(worker));
 
-    const int32_t top_k = problem_.top_k.at(row);
-    const float top_p = problem_.top_p.at(row);
-    const float least = least_logit(top, temperature, problem_.min_p.at(row));
+    const int32_t top_k = problem_.top_k.at(place.request);
+    const float top_p = problem_.top_p.at(place.request);
+    const float least = least_logit(top, temperature, problem_.min_p.at(place.request));
 
     // The prefix of whose mass top_p is a share, unless the rule is joint.
     const bool min_p_waits = top_p < 1.0F && problem_.rule != SampleRule::kMinPFirst;
@@ -82,18 +128,24 @@ class Sample {
     Prefix kept = least > ranked.worst() ? ranking.down_to(least) : ranked;
     if (top_p < 1.0F) {
       const bool joint = problem_.rule == SampleRule::kJoint && top_k > 0;
-      const double total =
-          joint ? logits_of(row).survey(-FLT_MAX, kInfinity, weighting).band.mass : ranking.mass(ranked);
+      const double total = joint ? whole_row.survey(-FLT_MAX, kInfinity, weighting).band.mass : ranking.mass(ranked);
       if (top_p * total < ranking.mass(kept)) kept = ranking.shortest(kept, Measure::kMass, top_p * total);
     }
-    const double uniform = std::ldexp(problem_.draw(row), -31);
-    return ranking.last_column(ranking.shortest(kept, Measure::kMass, uniform * ranking.mass(kept)));
+    const double uniform = std::ldexp(problem_.draw(place.request, place.depth), -31);
+    const int32_t drawn = ranking.last_column(ranking.shortest(kept, Measure::kMass, uniform * ranking.mass(kept)));
+    if (!problem_.needs_distribution()) return {drawn, drawn};
+    return {drawn, ranking.last_column(ranking.shortest(kept, Measure::kCount, kept.whole.count + kept.ties))};
   }
 
   const SampleProblem& problem_;
+  int32_t rows_;
+  int32_t adjusted_columns_;
   Selector<float> selector_;
   int workers_;
   Matrix<float> windows_;
+  Matrix<float> adjusted_logits_;
+  Matrix<uint32_t> occurrences_;
+  int32_t* drawn_;
 };
 
 }  // namespace

@@ -109,6 +109,23 @@ def _expansion_outputs(call):
     return [((rows, _expanded_width(call, pools)), np.int32)]
 
 
+def _logprobs_outputs(call):
+    rows, top = call["logits"].shape[:-1], call.get("logprobs")
+    return [] if top is None else [(shape, t) for shape in (rows, (*rows, top)) for t in (np.float32, np.int32)]
+
+
+def _verify_outputs(call):
+    rows, requests = call["drafts"].shape, (len(call["row_offsets"]) - 1,)
+    return [(rows, np.int32), (requests, np.int32), (rows, np.int32), (requests, bool), *_logprobs_outputs(call)]
+
+
+def tensors_of(results):
+    """What an operation returns, as a list with a `Logprobs` spread out and without None."""
+    if isinstance(results, tuple):
+        return [tensor for result in results for tensor in tensors_of(result)]
+    return [] if results is None else [results]
+
+
 OUTPUTS = {
     "append": lambda c: [],
     "append_pooled": lambda c: [],
@@ -124,7 +141,8 @@ OUTPUTS = {
         (c["q"].shape, oracle.E4M3),
         (c["weights"].shape, np.float32),
     ],
-    "sample": lambda c: [(c["logits"].shape[:-1], dtype) for dtype in (np.int32, bool)],
+    "sample": lambda c: [(c["logits"].shape[:-1], dtype) for dtype in (np.int32, bool)] + _logprobs_outputs(c),
     "select": _select_outputs,
     "top_k": lambda c: [((*c["x"].shape[:-1], c["k"]), t) for t in (c["x"].dtype, np.int32)],
+    "verify": _verify_outputs,
 }

@@ -10,6 +10,7 @@ from oracle.caches import destinations, joined
 from oracle.indexer import candidates, select_from_scores
 from oracle.norm_rope import with_sizes
 from oracle.numbers import E4M3_VALUES, encode_e4m3, group_scales, walsh_hadamard
+from oracle.sampling import follow_paths, sample_draws, verify_draws
 
 from .call import Call
 from .report import Mismatch, assert_equal, describe, fail, spans
@@ -25,6 +26,8 @@ SCORE_NORM_BOUND, HOPPER_SCORE_NORM_BOUND = 2e-5, 2e-2
 FEW_CANDIDATES = 32
 # A sampler's boundary may move by this fraction of the probability mass.
 SAMPLING_SLACK = 1e-5
+# The error of a logprob, absolute and relative to its size.
+LOGPROB_BOUND, LOGPROB_RELATIVE_BOUND = 1e-5, 1e-6
 # A pooled key is summed in f32, so a rare value may land on the neighbouring e4m3 number.
 POOLED_MISMATCHES = 2e-3
 # Of the f32 result of a norm and a rotation, relative to the same sums with every term's magnitude.
@@ -203,8 +206,38 @@ def _top_k(lib, call, values, indices, rows=None):
     assert_equal("values", values, want_values)
 
 
-def _sample(lib, call, tokens, valid, rows=None):
-    acceptable = oracle.acceptable_tokens(**call.arguments, slack=SAMPLING_SLACK, rows=rows)
+def _assert_logprobs(logprobs, at, draw, token):
+    """A filter's cut may move as it may for the token. The values then lie between those of the two ends."""
+    chosen, rank, top_values, top_tokens = (result[at] for result in logprobs)
+    ends = [draw.logprobs(token, slack) for slack in (-SAMPLING_SLACK, SAMPLING_SLACK)]
+    got, want = np.append(chosen, top_values), np.float64([np.append(end[0], end[2]) for end in ends])
+    margin = LOGPROB_BOUND + LOGPROB_RELATIVE_BOUND * np.abs(np.nan_to_num(want, neginf=0))
+    is_close = ((want - margin).min(axis=0) <= got) & (got <= (want + margin).max(axis=0))
+    same_tokens = np.array_equal(top_tokens, np.where(top_values > -np.inf, ends[1][3], -1))
+    if not (is_close.all() and same_tokens and rank == ends[1][1]):
+        fail(f"row {at}, token {token}: got the logprobs {(chosen, rank, top_values, top_tokens)}, expected {ends[1]}")
+
+
+def _verify(lib, call, tokens, lengths, rows, valid, *logprobs):
+    """Where the oracle allows several tokens, its path goes on with the library's."""
+
+    def token_of(draw, place):
+        possible = draw.tokens(SAMPLING_SLACK)
+        return tokens[place] if tokens[place] in possible else next(iter(possible), None)
+
+    requests = verify_draws(**call.arguments)
+    want = follow_paths(requests, len(tokens), token_of)
+    got = {"tokens": tokens, "lengths": lengths, "rows": rows, "valid": valid.view(np.uint8)}
+    for (name, result), expected in zip(got.items(), want, strict=True):
+        assert_equal(name, result, expected.astype(result.dtype), ("entries",))
+    draws = {row: draw for request in requests for row, draw in request.items()}
+    for place in np.flatnonzero(rows >= 0) if logprobs else ():
+        _assert_logprobs(logprobs, rows[place], draws[rows[place]], tokens[place])
+
+
+def _sample(lib, call, tokens, valid, *logprobs, rows=None):
+    draws = sample_draws(**call.arguments, rows=rows)
+    acceptable = {at: draw.tokens(SAMPLING_SLACK) for at, draw in draws.items()}
     problems = []
     for at, allowed in acceptable.items():
         flag = valid.view(np.uint8)[at]
@@ -217,6 +250,8 @@ def _sample(lib, call, tokens, valid, rows=None):
             problems.append(f"  row {list(at)}: got {shown[0]}, valid {flag}; expected {shown[1:]}")
     if problems:
         fail("\n".join([f"{len(problems)} of {len(acceptable)} tokens are wrong", *problems[:8]]))
+    for at in draws if logprobs else ():
+        _assert_logprobs(logprobs, at, draws[at], tokens[at])
 
 
 def _assert_same_cache(got, want):
@@ -351,4 +386,5 @@ COMPARISONS = {
     "sample": _sample,
     "select": _select,
     "top_k": _top_k,
+    "verify": _verify,
 }

@@ -23,6 +23,7 @@ from .cases import (
     row_count,
 )
 from .prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm, random_rotation
+from .sampling import adjusted_call, random_filters, verify_call
 
 ROWS, REQUESTS = 8, 4
 
@@ -115,16 +116,12 @@ def _top_k(rng):
 
 
 def _sample(rng):
-    return Call(
-        "sample",
-        logits=normal(rng, (ROWS, 20_000), deviation=3),
-        top_k=rng.choice(np.int32([0, 1, 50, 3000]), ROWS),
-        temperature=rng.choice(np.float32([0, 0.8, 1, 1.5]), ROWS),
-        top_p=rng.choice(np.float32([0.9, 1]), ROWS),
-        min_p=rng.choice(np.float32([0, 0.01]), ROWS),
-        seed=rng.integers(0, 2**63, ROWS),
-        offset=rng.integers(0, 2**63, ROWS),
-    )
+    return Call("sample", logits=normal(rng, (ROWS, 20_000), deviation=3), **random_filters(rng, ROWS))
+
+
+def _verify(rng, **options):
+    sizes = rng.multinomial(ROWS - rng.integers(0, 2), [1 / 3] * 3)
+    return verify_call(rng, sizes, 9001, spare_rows=ROWS - sizes.sum(), **options)
 
 
 # Those that take a batch.
@@ -152,6 +149,9 @@ EXAMPLES = BATCH_EXAMPLES | {
     "copy_entries": copy_call,
     "top_k": _top_k,
     "sample": _sample,
+    "sample_adjusted": lambda rng: adjusted_call(rng, ROWS, 20_001),
+    "verify": _verify,
+    "verify_tree": lambda rng: _verify(rng, tree=True, probs=True, adjusted=True).but(filtered_logprobs=True),
     "merge_attention": lambda rng: merge_attention_call(rng, 3),
     "merge_top_k": lambda rng: merge_top_k_call(rng, 3, 200, 256),
 }

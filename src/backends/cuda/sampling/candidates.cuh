@@ -89,7 +89,7 @@ __device__ __forceinline__ SortKey copy_candidates(Window window, SortKey estima
   window = window.up_to(estimate);
   SortKey* list = candidate_list<T>();
   const uint32_t capacity = candidates.capacity;
-  scan_row<T, 3>(window, [&](const Tile<T>& tile) {
+  scan_row<T, 3 - kFewerInFlight<T>>(window, [&](const Tile<T>& tile) {
     const uint32_t members = tile.members();
     if (members == 0) return;
     uint32_t index = atomicAdd(&candidates.count, __popc(members));

@@ -24,6 +24,25 @@ __device__ __forceinline__ void prepare_first_pass(const RowSlice& slice) {
   __syncthreads();
 }
 
+// Keeps what the raw logprobs need of a tile, so that they take no second pass over the row.
+template <class T>
+__device__ __forceinline__ void sum_raw_tile(const PackedTile<T>& tile, int local) {
+  float best = -kInfinity;
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) best = fmaxf(best, tile.value(i));
+  const Key key = Minimum::of_warp(key_of(best));
+  float sum = 0.0F;
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) {
+    sum += __saturatef(ptx::exp2_approx((tile.value(i) - value_of(key)) * kLog2E));  // NaN becomes 0.
+  }
+  const uint32_t total = Sum::of_warp(__float2uint_rn(sum * (1 << kTileSumBits)));
+  if (lane_index() == 0) {
+    adjusted_storage().raw_tile_keys()[local] = key;
+    adjusted_storage().raw_tile_sums()[local] = total;
+  }
+}
+
 // The first pass. Fills this CTA's tile cache, `segment_keys` and `slice_stats`.
 template <class T>
 __device__ __forceinline__ void first_pass() {
@@ -38,12 +57,16 @@ __device__ __forceinline__ void first_pass() {
     const int local = local_of(lane_index());
     const uint32_t pending = __ballot_sync(kAllLanes, local < tiles);
     Key lane_tile_best = 0;
-    visit_tiles<T, 4>(pending, original_tile<T>(local), [&](const PackedTile<T>& tile, int lane) {
+    visit_tiles<T, 4 - kFewerInFlight<T>>(pending, original_tile<T>(local), [&](const PackedTile<T>& tile, int lane) {
       if (local_of(lane) < cached_tiles) tile.store(cached_tile<T>(local_of(lane)));
+      if constexpr (kIsAdjusted<T>) {
+        if (adjusted_storage().sums_raw_tiles) sum_raw_tile(tile, local_of(lane));
+      }
+      const uint32_t hidden = hidden_values<T>(local_of(lane));
       float best = -kInfinity;
 #pragma unroll
       for (int i = 0; i < kLaneValues; ++i) {
-        const float value = tile.value(i);
+        const float value = visible_value(tile, hidden, i);
         best = fmaxf(best, value);
         worst = fminf(worst, __fmaf_rn(value, 0.0F, value));  // An infinity becomes NaN, which fminf passes over.
       }
@@ -61,10 +84,9 @@ __device__ __forceinline__ void first_pass() {
 }
 
 // For one warp, after a barrier of the cluster.
-__device__ __forceinline__ RowStats reduce_stats(const Cluster& cluster) {
+__device__ __forceinline__ RowStats reduce_stats(const Cluster& cluster, const uint4* slice_stats) {
   const bool reads = lane_index() < cluster.size;
-  const uint4 minima =
-      reduce_warp<Minimum>(reads ? *cluster.shared_of(lane_index(), &storage().slice_stats) : KeyBounds{}.minima);
+  const uint4 minima = reduce_warp<Minimum>(reads ? *cluster.shared_of(lane_index(), slice_stats) : KeyBounds{}.minima);
   const float best = value_of(minima.x);
   return {best, best == kInfinity ? best : value_of(~minima.y), value_of(~minima.z)};
 }
@@ -127,6 +149,19 @@ __device__ __forceinline__ Maxima segment_maxima(const Cluster& cluster) {
   });
 }
 
+// After the first pass: fills `stats` and returns the segments' maxima. Starts and ends with a barrier.
+__device__ __forceinline__ Maxima share_first_pass(const Cluster& cluster) {
+  Storage& shared = storage();
+  cluster.sync_shared();
+  const Maxima segments = segment_maxima(cluster);
+  if (warp_index() == 0) {
+    const RowStats stats = reduce_stats(cluster, &shared.slice_stats);
+    if (threadIdx.x == 0) shared.stats = stats;
+  }
+  __syncthreads();
+  return segments;
+}
+
 // A sort key that the maxima of the `least` to `most` best segments do not come after.
 __device__ __forceinline__ SortKey segment_bound(const Maxima& segments, int least, int most) {
   const Storage& shared = storage();
@@ -165,16 +200,20 @@ __device__ __forceinline__ void bin_row_by_value(Window window, ValueBins bins) 
   const auto add_member = [&](SortKey sort_key) {
     histogram.add(bins.bin(value_at(sort_key), last_bin), mass_fn.mass(value_at(sort_key)));
   };
-  scan_slice<T>(window, add_member, [&](const Tile<T>& tile) {
-    int chosen[kLaneValues];
-    Limbs masses[kLaneValues];
+  scan_slice<T, 2>(window, add_member, [&](const Tile<T>& tile) {
+    constexpr int kAtOnce = kIsAdjusted<T> ? kLaneValues / 2 : kLaneValues;  // As the registers allow.
 #pragma unroll
-    for (int i = 0; i < kLaneValues; ++i) {
-      const float value = tile.values[i];
-      chosen[i] = bins.bin(value, last_bin);
-      masses[i] = mass_fn.limbs(value, value >= tile.floor);
+    for (int first = 0; first < kLaneValues; first += kAtOnce) {
+      int chosen[kAtOnce];
+      Limbs masses[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float value = tile.values[first + i];
+        chosen[i] = bins.bin(value, last_bin);
+        masses[i] = mass_fn.limbs(value, value >= tile.floor);
+      }
+      histogram.add(chosen, masses);
     }
-    histogram.add(chosen, masses);
   });
   __syncthreads();
   if (warp_index() == 0) histogram.join_run(bins.tail());

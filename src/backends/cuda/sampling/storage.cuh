@@ -26,12 +26,12 @@ struct Filters {
 
   __device__ bool sums_whole_row() const { return rule == SampleRule::kJoint && top_k != 0; }
 
-  __device__ static Filters of(const SampleProblem& problem, int32_t row) {
+  __device__ static Filters of(const DrawProblem& problem, int32_t row, int32_t depth) {
     const int32_t top_k = problem.top_k.at(row);
     const float temperature = problem.temperature.at(row);
     const float top_p = problem.top_p.at(row);
     const float min_p = problem.min_p.at(row);
-    const uint32_t draw = problem.draw(row);
+    const uint32_t draw = problem.draw(row, depth);
 
     const bool greedy = !(temperature > 0.0F) || top_p <= 0.0F || min_p > 1.0F;
     const bool has_top_p = top_p < 1.0F && !greedy;

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "backends/cuda/ptx/memory.cuh"
+#include "backends/cuda/sampling/adjusted_storage.cuh"
 #include "backends/cuda/sampling/storage.cuh"
 
 namespace sparsemla::gpu::sampling {
@@ -17,6 +18,8 @@ inline constexpr int kLaneValues = kTileSize / kWarpSize;
 // One lane's share of a tile, as it lies in memory.
 template <class T>
 struct PackedTile {
+  using Element = typename RowTraits<T>::Element;
+
   static constexpr int kVectorValues = sizeof(uint4) / sizeof(T);
   static constexpr int kVectors = kLaneValues / kVectorValues;
   static constexpr int kTileVectors = kVectors * kWarpSize;
@@ -41,15 +44,41 @@ struct PackedTile {
     const uint4 vector = vectors[i / kVectorValues];
     const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
     const uint32_t word = words[i % kVectorValues * sizeof(T) / sizeof(uint32_t)];
-    if constexpr (std::is_same_v<T, float>) {
+    if constexpr (std::is_same_v<Element, float>) {
       return __uint_as_float(word);
-    } else if constexpr (std::is_same_v<T, __half>) {
+    } else if constexpr (std::is_same_v<Element, __half>) {
       return __half2float(__ushort_as_half(static_cast<uint16_t>(i % 2 == 0 ? word : word >> 16)));
     } else {
       return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xFFFF0000);
     }
   }
 };
+
+// The adjusted kernel has no registers for as many tiles of f32 in flight as the plain one.
+template <class T>
+inline constexpr int kFewerInFlight = kIsAdjusted<T>&& PackedTile<T>::kVectors > 1 ? 1 : 0;
+
+// Bit i is set if this lane's value i of a tile is hidden. `local` counts from the CTA's first tile.
+template <class T>
+__device__ __forceinline__ uint32_t hidden_values(int local) {
+  if constexpr (kIsAdjusted<T>) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(adjusted_storage().hidden() + local * kTileWords);
+    if constexpr (PackedTile<T>::kVectors == 1) {
+      return bytes[lane_index()];
+    } else {
+      const uint32_t halves = bytes[lane_index() / 2] | bytes[kWarpSize / 2 + lane_index() / 2] << 8;
+      const uint32_t nibbles = halves >> (lane_index() % 2 * 4);
+      return (nibbles & 0x0F) | (nibbles >> 4 & 0xF0);
+    }
+  } else {
+    return 0;
+  }
+}
+
+template <class T>
+__device__ __forceinline__ float visible_value(const PackedTile<T>& tile, uint32_t hidden, int i) {
+  return (hidden >> i & 1) != 0 ? -kInfinity : tile.value(i);
+}
 
 // The number of elements between the last 16-byte boundary and the row.
 template <class T>
@@ -99,7 +128,9 @@ __device__ __forceinline__ void copy_partial_tiles(const T* row, int32_t vocabul
 // `local` counts from the CTA's first tile.
 template <class T>
 __device__ __forceinline__ uint4* cached_tile(int local) {
-  return tile_cache() + local * PackedTile<T>::kTileVectors;
+  uint4* cache = tile_cache();
+  if constexpr (kIsAdjusted<T>) cache += adjusted_storage().cache_offset;
+  return cache + local * PackedTile<T>::kTileVectors;
 }
 
 template <class T>
@@ -222,8 +253,9 @@ __device__ __forceinline__ void scan_row(Window window, Visit visit) {
                       .start = start + (lane - lane_index()) * kWarps * kTileSize,
                       .floor = __shfl_sync(kAllLanes, floor, lane),
                       .ceiling = __shfl_sync(kAllLanes, ceiling, lane)};
+      const uint32_t hidden = hidden_values<T>(static_cast<int>(tile.start / kTileSize) - storage().slice.first_tile);
 #pragma unroll
-      for (int i = 0; i < kLaneValues; ++i) tile.values[i] = packed.value(i);
+      for (int i = 0; i < kLaneValues; ++i) tile.values[i] = visible_value(packed, hidden, i);
       if ((ending >> lane & 1) != 0) tile.hide_floor_after(last_position);
       visit(tile);
     });
@@ -240,11 +272,15 @@ __device__ __forceinline__ void scan_sort_keys(const SortKey* sort_keys, int cou
 }
 
 // Visits the CTA's members of a window: one by one if it has copied its candidates, and else in their tiles.
-template <class T, class VisitMember, class VisitTile>
+// Edits always come one by one.
+template <class T, int kInFlight = 2 - kFewerInFlight<T>, class VisitMember, class VisitTile>
 __device__ __forceinline__ void scan_slice(Window window, VisitMember visit_member, VisitTile visit_tile) {
+  if constexpr (kIsAdjusted<T>) {
+    scan_sort_keys(adjusted_storage().edits, adjusted_storage().edit_count, window, visit_member);
+  }
   const Candidates& candidates = storage().candidates;
   if (candidates.replace_slice) return scan_sort_keys(candidate_list<T>(), candidates.count, window, visit_member);
-  scan_row<T, 2>(window, visit_tile);
+  scan_row<T, kInFlight>(window, visit_tile);
 }
 
 }  // namespace sparsemla::gpu::sampling
