@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+DIST ?= dist
 CMAKE_FLAGS ?=
 ARGS ?=
 FRAMEWORKS ?= $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo 1)
@@ -23,11 +24,11 @@ export CMAKE_CUDA_COMPILER_LAUNCHER := $(CMAKE_CXX_COMPILER_LAUNCHER)
 # `env` makes older versions of make search the PATH set above.
 cmake := env cmake
 configure = $(cmake) -G Ninja --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -S .
-configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DPython_EXECUTABLE=$(python) $(CMAKE_FLAGS)
+configure_main = $(configure) -B $(BUILD)/main -DSPARSEMLA_PYTHON=ON -DSPARSEMLA_LOCAL=ON -DPython_EXECUTABLE=$(python) $(CMAKE_FLAGS)
 ctest = env ctest --output-on-failure --no-tests=error --parallel $(shell nproc) --test-dir
 cxx_files = $(shell find bindings cmake examples include src tests -regex '.*\.\(cc\|h\|cu\|cuh\)')
 
-.PHONY: run test test-newest-transformers test-engines bench build build-tests lint format tidy sanitize sanitize-gpu package clean
+.PHONY: run test test-newest-transformers test-engines bench build build-tests lint format tidy sanitize sanitize-gpu wheel package clean
 .NOTPARALLEL:
 
 run: build
@@ -87,18 +88,27 @@ sanitize: $(call needs,build)
 sanitize-gpu: build $(call needs,test)
 	$(python) scripts/sanitize_gpu.py $(ARGS)
 
+# auditwheel finds the oldest manylinux that the extension runs on, and tags the wheel with it.
+wheel: $(call needs,wheel)
+	rm -rf $(BUILD)/wheel
+	CMAKE_ARGS="$(CMAKE_FLAGS)" $(python) -m pip wheel --quiet --no-deps --wheel-dir $(BUILD)/wheel .
+	$(python) -m auditwheel repair --wheel-dir $(DIST) $(BUILD)/wheel/*.whl
+
+# The kernels are compiled already, and it is the packaging that is checked here.
 package: build
-	scripts/check_packages.sh $(python) $(BUILD)/main $(BUILD)/package
+	rm -rf $(BUILD)/package/dist
+	$(MAKE) wheel DIST=$(BUILD)/package/dist CMAKE_FLAGS="-DSPARSEMLA_CUDA=OFF -DSPARSEMLA_QUICK=ON"
+	scripts/check_packages.sh $(python) $(BUILD)/main $(BUILD)/package $(BUILD)/package/dist/*.whl
 
 clean:
 	rm -rf $(BUILD) python/sparsemla/_native.*.so
 
 # CMake builds the extension into python/sparsemla, so pip only links to that folder and adds the dependencies.
-$(VENV)/installed-build: pyproject.toml
+$(VENV)/installed-build: pyproject.toml include/sparsemla/version.h
 	scripts/install_system_packages.sh $(PYTHON)
 	$(PYTHON) -m venv $(VENV)
-	$(python) -m pip install --quiet 'pip>=25.1'
-	$(python) -m pip install --quiet --group build --editable . -C wheel.cmake=false -C wheel.py-api=py3
+	$(python) -m pip install --quiet --no-compile 'pip>=25.1'
+	$(python) -m pip install --quiet --no-compile --group build --editable . -C wheel.cmake=false -C wheel.py-api=py3
 	touch $@
 
 $(VENV)/installed-%: $(VENV)/installed-build

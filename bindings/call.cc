@@ -3,6 +3,7 @@
 #include "ops/backends.h"
 #include "ops/overlap.h"
 
+#include <algorithm>
 #include <string>
 
 namespace sparsemla::python {
@@ -49,8 +50,10 @@ void define_workspace_measured(nb::module_& module) {
   module.attr("WorkspaceMeasured") = workspace_measured;
 }
 
-void Call::raise_measured(size_t bytes) {
-  PyErr_SetObject(workspace_measured.ptr(), nb::int_(bytes).ptr());
+void Call::raise_measured(const ops::DryRun& found) {
+  const std::string_view backend = backend_name(found.backend);
+  const nb::tuple answer = nb::make_tuple(found.workspace_bytes, nb::str(backend.data(), backend.size()));
+  PyErr_SetObject(workspace_measured.ptr(), answer.ptr());
   throw nb::python_error();
 }
 
@@ -277,11 +280,20 @@ Execution Call::prepare(size_t workspace_bytes) {
   return execution;
 }
 
+bool Call::updates_in_place() {
+  return std::ranges::any_of(
+      operands_.all(), [](const Operand& operand) { return operand.role == Role::kUpdated || operand.is_also_result; });
+}
+
+void Call::advance_versions() {
+  if (const Autograd* autograd = framework_->autograd()) autograd->advance_versions(operands_.all());
+}
+
 nb::object Call::finish() {
   for (const Operand& operand : operands_.all()) {
     if (operand.written() && operand.copy_type != nullptr) framework_->assign(operand.argument.value, operand.made);
   }
-  if (const Autograd* autograd = framework_->autograd()) autograd->advance_versions(operands_.all());
+  advance_versions();
   if (results_.empty()) return nb::none();
   if (results_.size() == 1) return results_[0];
   const auto all = nb::steal<nb::tuple>(take_result(PyTuple_New(std::ssize(results_))).release());

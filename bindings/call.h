@@ -10,12 +10,15 @@
 #include <initializer_list>
 #include <optional>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "argument.h"
+#include "backends/interruption.h"
 #include "interpreter.h"
 #include "mask_steps.h"
+#include "ops/backends.h"
 #include "sparsemla/sparsemla.h"
 #include "tensors/allocator.h"
 #include "tensors/framework.h"
@@ -42,7 +45,7 @@ inline constexpr Needs kAlignedFloats{kAnyFloat.types, kVectorBytes};
 
 class Call {
  public:
-  // With Ellipsis for `workspace`, nothing runs: the call ends in WorkspaceMeasured(bytes).
+  // With Ellipsis for `workspace`, nothing runs: the call ends in WorkspaceMeasured(bytes, back end).
   Call(const char* operation, nb::handle backend, nb::handle workspace);
 
   Argument arg(nb::handle value, const char* name) const { return {value, operation_, name}; }
@@ -85,8 +88,12 @@ class Call {
   // Returns None, the one result or a tuple of them. A traced call with no result returns a list of what it updates.
   template <class Args>
   nb::object run(Status (*operation)(const Args&, const Execution&), Args& args) {
+    if (only_measures()) {
+      ops::DryRun found;
+      raise_if_failed(ops::dry_run(operation, args, backend_, found));
+      raise_measured(found);
+    }
     const size_t bytes = check(operation, args);
-    if (only_measures()) raise_measured(bytes);
     if (!trace_) check_memory();
     if (operands_.has_placeholders()) {
       make_tensors();
@@ -98,10 +105,18 @@ class Call {
     }
 
     const Execution execution = prepare(bytes);
+    // Half an update in place cannot be made good by calling again. `append` is the exception: it reads no entry.
+    const auto check_signals = [this] {
+      if (std::is_same_v<Args, AppendArgs> || !updates_in_place()) handle_signals();
+    };
     Status status;
-    {
+    try {
       const WithoutGil unlocked;
+      const InterruptScope interruptible(&check_signals);
       status = operation(args, execution);
+    } catch (const nb::python_error&) {
+      advance_versions();
+      throw;
     }
     raise_if_failed(status);
     return finish();
@@ -123,7 +138,7 @@ class Call {
         return status.code() == StatusCode::kUnsupported ? check_own_backend() : status;
       }
     };
-    if (trace_ || only_measures()) {
+    if (trace_) {
       raise_if_failed(measure());
     } else if (operands_.has_placeholders() || draws_seed_ || (kHasWorkspace && workspace_.is_none())) {
       raise_if_failed(recall_workspace_size(args, mask_steps_, backend_, bytes, measure));
@@ -131,7 +146,7 @@ class Call {
     return bytes;
   }
 
-  [[noreturn]] static void raise_measured(size_t bytes);
+  [[noreturn]] static void raise_measured(const ops::DryRun& found);
   Status check_own_backend() const;
   void adopt(const Framework& framework, const Argument& first);
   const View& add(const Argument& argument, Role role);
@@ -146,6 +161,8 @@ class Call {
   void make_tensors();
   Seed draw_seed();
   Execution prepare(size_t workspace_bytes);
+  bool updates_in_place();
+  void advance_versions();
   nb::object finish();
   nb::object finish_traced(nb::object arrays);
 
@@ -171,7 +188,7 @@ class Call {
   MaskSteps mask_steps_;
 };
 
-// An exception carries the size past the Python wrappers, so that they need no branch for it.
+// An exception carries the answer past the Python wrappers, so that they need no branch for it.
 void define_workspace_measured(nb::module_& module);
 
 // Raises TypeError for a tensor of the wrong element type.

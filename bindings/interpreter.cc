@@ -1,5 +1,7 @@
 #include "interpreter.h"
 
+#include <sys/syscall.h>
+
 #include <exception>
 #include <thread>
 
@@ -20,6 +22,12 @@ void on_terminate() {
 }  // namespace
 
 void note_calling_thread() { has_called = true; }
+
+void handle_signals() {
+  if (syscall(SYS_gettid) != getpid()) return;
+  const nb::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 void prepare_for_exit() {
   exiting_thread = std::this_thread::get_id();

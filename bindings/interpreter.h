@@ -48,6 +48,10 @@ nb::object call_python(nb::handle function, Arguments&&... arguments) {
   return take_result(stop_at_exit(PyObject_CallObject, function.ptr(), packed.ptr()));
 }
 
+// For a thread without the GIL. Runs the handlers of the signals that have arrived, and throws what one raises, such
+// as KeyboardInterrupt. Python runs handlers only on its main thread, so no other waits for the GIL here.
+void handle_signals();
+
 // Releases the GIL for its lifetime.
 class WithoutGil {
  public:

@@ -38,7 +38,7 @@ nb::dict known_backends() {
 void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // The classes and frameworks registered here are kept until the process ends.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(prepare_for_exit));
-  module.attr("__version__") = SPARSEMLA_VERSION;
+  module.attr("__version__") = SPARSEMLA_VERSION_TEXT;
   module.def("set_framework_finder", Framework::set_finder);
   module.def("set_structure_classes", set_structure_classes);
   module.def("entry_widths", entry_widths);

@@ -1,7 +1,10 @@
 # Finds the CUDA toolkit, sets SPARSEMLA_HAVE_CUDA and describes the GPU back ends.
 
 set(SPARSEMLA_HAVE_CUDA OFF)
-if(SPARSEMLA_CUDA STREQUAL "AUTO")
+execute_process(COMMAND nvidia-smi --list-gpus RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
+if(SPARSEMLA_CUDA STREQUAL "AUTO" AND SPARSEMLA_LOCAL AND NOT no_gpu EQUAL 0)
+  message(NOTICE "nvidia-smi finds no GPU: building without the GPU back ends. -DSPARSEMLA_CUDA=ON adds them.")
+elseif(SPARSEMLA_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit QUIET)
   if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     set(SPARSEMLA_HAVE_CUDA ON)

@@ -5,6 +5,7 @@ include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/sparsemla)
 install(TARGETS sparsemla EXPORT sparsemla-targets)
 install(DIRECTORY include/sparsemla TYPE INCLUDE)
+install(FILES LICENSE NOTICE TYPE DOC)
 install(EXPORT sparsemla-targets NAMESPACE sparsemla:: DESTINATION ${package_folder})
 
 configure_package_config_file(cmake/sparsemla-config.cmake.in sparsemla-config.cmake

@@ -44,6 +44,14 @@ function(sparsemla_avoid_string_instructions target)
   endif()
 endfunction()
 
+# Parsing headers is most of a build without CUDA. A strict build goes without, so that it notices a missing include
+# and ccache can serve it.
+function(sparsemla_precompile target)
+  if(NOT SPARSEMLA_HAVE_CUDA AND NOT SPARSEMLA_STRICT AND NOT SPARSEMLA_SANITIZE)
+    target_precompile_headers(${target} PRIVATE <algorithm> <cmath> <numeric> <span> ${ARGN})
+  endif()
+endfunction()
+
 # Compiles the given sources as a target of their own, so that they can have their own flags, into the library.
 function(sparsemla_add_part target)
   add_library(${target} OBJECT ${ARGN})

@@ -16,10 +16,8 @@ sparsemla_sources(sources tests/cpp)
 add_executable(sparsemla_tests ${sources})
 sparsemla_configure(sparsemla_tests)
 target_compile_options(sparsemla_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+set_property(SOURCE tests/cpp/version_test.cc PROPERTY COMPILE_DEFINITIONS SPARSEMLA_VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(sparsemla_tests PRIVATE sparsemla GTest::gtest_main)
-if(TARGET sparsemla_cpu)
-  target_link_libraries(sparsemla_tests PRIVATE hwy::hwy)  # To force each SIMD target.
-endif()
 gtest_discover_tests(sparsemla_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
 # It replaces the library's calls of the CUDA runtime when it is linked, which only a static library allows.

@@ -20,7 +20,7 @@ def preprocessor_flags(command: list[str]) -> list[str]:
             flags += [word, following]
         elif word.startswith("-isystem="):
             flags += word.split("=", 1)
-        elif word.startswith(("-I", "-D")) or word == "-fopenmp":
+        elif word.startswith(("-I", "-D")):
             flags.append(word)
     return flags
 
@@ -42,7 +42,7 @@ def check(entry: dict[str, str]) -> bool:
     flags = ["-std=c++20", "-w", *preprocessor_flags(command)]
     if entry["file"].endswith(".cu"):
         flags += cuda_flags(command)
-    else:  # The OpenMP and sanitizer headers come with the compiler.
+    else:  # The sanitizer headers come with the compiler.
         flags += ["-idirafter", subprocess.check_output([command[0], "-print-file-name=include"], text=True).strip()]
     finished = subprocess.run(["clang-tidy", "--quiet", entry["file"], "--", *flags], capture_output=True, text=True)
     if finished.returncode != 0:

@@ -17,3 +17,4 @@
 #include "sparsemla/top_k.h"
 #include "sparsemla/validate.h"
 #include "sparsemla/verify.h"
+#include "sparsemla/version.h"

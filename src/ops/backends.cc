@@ -81,6 +81,13 @@ Status explain_refusal(const BackendSpec& spec, Device device, int capability) {
 
 std::span<const BackendSpec> known_backends() { return kBackends; }
 
+constinit thread_local DryRun* current_dry_run = nullptr;
+
+Backend owner_of(const KernelTable& table) {
+  const auto owns = [&](const BackendSpec& spec) { return spec.kernels != nullptr && &spec.kernels() == &table; };
+  return std::ranges::find_if(kBackends, owns)->backend;
+}
+
 Status choose_backend(Backend requested, Device device, BackendChoice& choice) {
   const BackendSpec* forced = find_spec(requested);
   if (forced == nullptr && requested != Backend::kAuto) {

@@ -36,6 +36,28 @@ struct BackendChoice {
 
 Status choose_backend(Backend requested, Device device, BackendChoice& choice);
 
+// The back end that offers one of a choice's tables.
+Backend owner_of(const KernelTable& table);
+
+// What a call would take and need.
+struct DryRun {
+  Backend backend = Backend::kAuto;
+  size_t workspace_bytes = 0;
+};
+
+// While it is set, this thread's operations fill it in instead of running. `validate` has no kernel, and ignores it.
+extern constinit thread_local DryRun* current_dry_run;
+
+// Checks and plans a call of any operation, from its shapes alone.
+template <class Args>
+Status dry_run(Status (*operation)(const Args&, const Execution&), const Args& args, Backend requested, DryRun& found) {
+  struct Scope {
+    explicit Scope(DryRun& found) { current_dry_run = &found; }
+    ~Scope() { current_dry_run = nullptr; }
+  } const scope(found);
+  return operation(args, {.backend = requested});
+}
+
 // Returns what `work` returns, having run it with `device` current.
 template <class Work>
 Status on_device([[maybe_unused]] Device device, const Work& work) {

@@ -7,6 +7,7 @@
 #include "ops/batch_checks.h"
 #include "ops/cache_checks.h"
 #include "ops/host_reader.h"
+#include "ops/profiler_range.h"
 #include "ops/repeats.h"
 
 namespace sparsemla {
@@ -262,6 +263,7 @@ Status validate(const ValidateArgs& args, const Execution& execution) {
   const ops::Step step = ops::describe(check, args);
   if (!check.ok() || !check.adopt(check_backend(execution.backend, check.device()))) return check.status();
   return ops::on_device(check.device(), [&] {
+    const ops::ProfilerRange range("validate");
     ops::Validator(check, execution.stream, step).run();
     return check.status();
   });

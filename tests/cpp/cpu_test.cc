@@ -1,10 +1,7 @@
 // The cpu back end on every SIMD target of this machine, and with any number of threads.
 #ifdef SPARSEMLA_WITH_CPU
 
-#include "backends/cpu/simd/targets.h"
-
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -18,6 +15,7 @@
 #include <thread>
 #include <vector>
 
+#include "backends/cpu/simd/dispatch.h"
 #include "core/numbers.h"
 #include "sparsemla/sparsemla.h"
 #include "support/calls.h"
@@ -245,7 +243,7 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 class Cpu : public testing::Test {
  protected:
   void TearDown() override {
-    hwy::SetSupportedTargetsForTest(0);
+    cpu::simd_target() = cpu::best_simd_target();
     set_cpu_threads(0);
   }
 };
@@ -254,9 +252,10 @@ class CpuKernel : public Cpu, public testing::WithParamInterface<Case> {};
 
 TEST_P(CpuKernel, MatchesTheReferenceOnEveryTarget) {
   const Outputs expected = GetParam().run(Backend::kReference);
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
+  for (const cpu::SimdTarget target : cpu::kSimdTargets) {
+    if (!cpu::can_run(target)) continue;
+    SCOPED_TRACE(target);
+    cpu::simd_target() = target;
     const Outputs actual = GetParam().run(Backend::kCpu);
     EXPECT_EQ(actual.integers, expected.integers);
     EXPECT_LE(relative_error(actual.floats, expected.floats), GetParam().tolerance);

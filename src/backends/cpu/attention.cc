@@ -11,6 +11,7 @@
 #include "backends/cpu/simd/convert.h"
 #include "backends/cpu/supports.h"
 #include "backends/cpu/threads.h"
+#include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 
 namespace sparsemla::cpu {
@@ -154,6 +155,7 @@ class Attention {
     std::fill_n(partial.maxima, padded_heads_, -kInfinity);
     std::fill_n(partial.sums, padded_heads_, 0.0F);
     for (bool first = true; load_tile(rows_[wave_row].keys, places, tile); first = false) {
+      InterruptScope::poll();
       if (first) std::fill_n(partial.values, padded_heads_ * kTileValueWidth, 0.0F);
       attend_tile(tile, queries_of(wave_row), problem_.scale, partial);
     }

@@ -3,17 +3,21 @@
 // a forked child.
 #include "backends/cpu/threads.h"
 
-#include <omp.h>
+#include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
+#include <cstdlib>
+#include <ctime>
 #include <memory>
 #include <thread>
 
+#include "backends/interruption.h"
 #include "sparsemla/execution.h"
 
 namespace sparsemla {
@@ -22,6 +26,29 @@ namespace {
 std::atomic<int> chosen_threads{0};
 
 thread_local bool inside_parallel_for = false;
+
+// What OpenMP would say, on a machine that has none.
+int threads_without_openmp() {
+  static const int threads = [] {
+    const char* text = std::getenv("OMP_NUM_THREADS");
+    const long asked = text != nullptr ? std::strtol(text, nullptr, 10) : 0;
+    if (asked > 0 && asked <= INT32_MAX) return static_cast<int>(asked);
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : cpu::max_workers();
+  }();
+  return threads;
+}
+
+// OpenMP is not linked, since a machine may lack it, and a copy inside a wheel would not be the one that PyTorch sets.
+int default_threads() {
+  static const auto ask = [] {
+    constexpr const char* kName = "omp_get_max_threads";
+    void* found = dlsym(RTLD_DEFAULT, kName);
+    if (void* library = found == nullptr ? dlopen("libgomp.so.1", RTLD_LAZY) : nullptr) found = dlsym(library, kName);
+    return found != nullptr ? reinterpret_cast<int (*)()>(found) : threads_without_openmp;
+  }();
+  return ask();
+}
 
 // Spins briefly before it sleeps. std::counting_semaphore yields instead, which costs a time slice on a busy core.
 class Semaphore {
@@ -32,24 +59,65 @@ class Semaphore {
   bool try_acquire() { return sem_trywait(&count_) == 0; }
 
   void acquire() {
-    constexpr std::chrono::microseconds kSpin{50};  // Bridges the gap between two loops of one call.
-    const auto deadline = std::chrono::steady_clock::now() + kSpin;
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (try_acquire()) return;
-    }
+    if (spin()) return;
     while (sem_wait(&count_) != 0) continue;  // A signal interrupted it.
   }
 
+  void acquire_polling() {
+    if (spin()) return;
+    for (;; InterruptScope::poll()) {
+      const std::chrono::nanoseconds end =
+          std::chrono::system_clock::now().time_since_epoch() + InterruptScope::kInterval;
+      const auto seconds = std::chrono::floor<std::chrono::seconds>(end);
+      const timespec deadline{.tv_sec = seconds.count(), .tv_nsec = (end - seconds).count()};
+      if (sem_timedwait(&count_, &deadline) == 0) return;
+    }
+  }
+
  private:
+  bool spin() {
+    constexpr std::chrono::microseconds kSpin{50};  // Bridges the gap between two loops of one call.
+    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (try_acquire()) return true;
+    }
+    return false;
+  }
+
   sem_t count_;
 };
 
 struct Loop {
   void work() {
     const int worker = next_worker++;
-    inside_parallel_for = true;
-    for (int64_t index = next_task++; index < tasks; index = next_task++) task(body, index, worker);
-    inside_parallel_for = false;
+    struct Inside {
+      Inside() { inside_parallel_for = true; }
+      ~Inside() { inside_parallel_for = false; }
+    } const inside;
+    for (int64_t index = next_task++; index < tasks; index = next_task++) {
+      InterruptScope::poll();
+      task(body, index, worker);
+    }
+  }
+
+  // Another thread's share, which ends early if the caller is interrupted.
+  void help() {
+    struct Abandoned {};
+    const auto check = [this] {
+      if (abandoned) throw Abandoned();
+    };
+    const InterruptScope scope(&check);
+    std::fesetenv(&arithmetic);
+    try {
+      work();
+    } catch (const Abandoned&) {
+      return;
+    }
+  }
+
+  void abandon() {
+    next_task = tasks;
+    abandoned = true;
   }
 
   int64_t tasks;
@@ -58,6 +126,7 @@ struct Loop {
   std::fenv_t arithmetic{};  // The caller's, so that a task's result does not depend on who runs it.
   std::atomic<int64_t> next_task{0};
   std::atomic<int> next_worker{0};
+  std::atomic<bool> abandoned{false};
 };
 
 // The caller invites helpers and starts on the tasks at once. When none is left it withdraws the invitations that are
@@ -72,14 +141,25 @@ class Pool {
     std::fegetenv(&loop.arithmetic);
     loop_ = &loop;
     for (int helper = 0; helper < helpers; ++helper) invitations_.release();
-    loop.work();
-    while (helpers > 0 && invitations_.try_acquire()) --helpers;
-    for (; helpers > 0; --helpers) finished_.acquire();
-    taken_.clear(std::memory_order_release);
+    try {
+      loop.work();
+      finish(helpers, &Semaphore::acquire_polling);
+    } catch (...) {
+      loop.abandon();
+      finish(helpers, &Semaphore::acquire);  // They use the caller's stack and workspace.
+      throw;
+    }
     return true;
   }
 
  private:
+  // Counts `helpers` down to 0, and gives up the pool.
+  void finish(int& helpers, void (Semaphore::*wait)()) {
+    while (helpers > 0 && invitations_.try_acquire()) --helpers;
+    for (; helpers > 0; --helpers) (finished_.*wait)();
+    taken_.clear(std::memory_order_release);
+  }
+
   // std::thread would allocate, and throw if the process may have no more threads.
   bool start_thread() {
     pthread_t thread{};
@@ -90,8 +170,7 @@ class Pool {
   [[noreturn]] void help() {
     for (;;) {
       invitations_.acquire();
-      std::fesetenv(&loop_->arithmetic);
-      loop_->work();
+      loop_->help();
       finished_.release();
     }
   }
@@ -116,7 +195,7 @@ void set_cpu_threads(int threads) { chosen_threads = std::max(threads, 0); }
 
 int cpu_threads() {
   const int chosen = chosen_threads;
-  return chosen > 0 ? chosen : omp_get_max_threads();
+  return chosen > 0 ? chosen : default_threads();
 }
 
 namespace cpu {
@@ -135,7 +214,10 @@ void threads_detail::run(int64_t tasks, int workers, Task task, const void* body
     if (pool().try_run(loop, static_cast<int>(team) - 1)) return;
     return loop.work();
   }
-  for (int64_t index = 0; index < tasks; ++index) task(body, index, 0);
+  for (int64_t index = 0; index < tasks; ++index) {
+    InterruptScope::poll();
+    task(body, index, 0);
+  }
 }
 
 }  // namespace cpu

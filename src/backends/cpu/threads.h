@@ -17,7 +17,8 @@ void run(int64_t tasks, int workers, Task task, const void* body);
 }  // namespace threads_detail
 
 // Calls body(task, worker) for each task in [0, tasks), in any order. Calls that overlap have different workers, all
-// below both `workers` and `tasks`. The body must not throw.
+// below both `workers` and `tasks`. It polls the InterruptScope between tasks, and a long task may poll too.
+// The body must throw nothing else.
 template <class Body>
 void parallel_for(int64_t tasks, int workers, const Body& body) {
   const auto task = [](const void* erased, int64_t index, int worker) {

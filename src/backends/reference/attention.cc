@@ -3,6 +3,7 @@
 #include <cmath>
 #include <span>
 
+#include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 #include "formats/formats.h"
@@ -72,6 +73,7 @@ void attend(const AttentionProblem& problem, const KeysView& keys, const masks::
   const int32_t row = token.row();
   const int32_t places = keys.list_length(token.request, row);
   for (int32_t place = 0; place < places; ++place) {
+    InterruptScope::poll_at(place);
     const int32_t index = keys.index_at(row, place);
     const Entry entry = keys.entry(token.request, index);
     if (!entry.valid() || !mask.shows(problem.batch, token, index)) continue;
@@ -116,7 +118,10 @@ void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads
 
 // Splits change only the rounding, so there are none here.
 Status attention(const AttentionProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) attend_with_heads(problem, row, {0, problem.heads});
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    attend_with_heads(problem, row, {0, problem.heads});
+  }
   return {};
 }
 
@@ -137,7 +142,10 @@ void merge_attention_row(const MergeAttentionProblem& problem, int32_t row) {
 }
 
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) merge_attention_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    merge_attention_row(problem, row);
+  }
   return {};
 }
 

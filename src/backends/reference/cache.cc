@@ -1,6 +1,7 @@
 // Writing and reading cache entries, and the quantisation that index queries share with them.
 #include <algorithm>
 
+#include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 #include "core/limits.h"
@@ -93,7 +94,10 @@ void append_row(const AppendProblem& problem, int32_t row) {
 }
 
 Status append(const AppendProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) append_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    append_row(problem, row);
+  }
   return {};
 }
 
@@ -107,7 +111,10 @@ void gather_row(const GatherProblem& problem, int32_t row) {
 }
 
 Status gather(const GatherProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) gather_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    gather_row(problem, row);
+  }
   return {};
 }
 
@@ -128,7 +135,10 @@ void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
 }
 
 Status quantize_queries(const QuantizeQueriesProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) quantize_queries_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    quantize_queries_row(problem, row);
+  }
   return {};
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/interruption.h"
 #include "backends/reference/candidates.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
@@ -32,6 +33,7 @@ void score_row(const ScoringView& scoring, const Token& token, int32_t row, cons
   }
   const Range columns = scoring.candidates(token);
   for (int32_t column = columns.begin; column < columns.end; ++column) {
+    InterruptScope::poll_at(column);
     if (!scoring.is_candidate(token, column)) continue;
     const Entry entry = cache.logical_entry(token.request.index, column);
     float key[kMaxIndexWidth];
@@ -73,6 +75,7 @@ int32_t expand_in_place(const SelectProblem& problem, const Token& token, int32_
 Status index_scores(const IndexScoresProblem& problem, const Launch& /*launch*/) {
   const ScoringView& scoring = problem.scoring;
   for (int32_t row = 0; row < scoring.rows; ++row) {
+    InterruptScope::poll();
     float* out = problem.out.row(row);
     std::fill_n(out, scoring.cache.capacity(), -kInfinity);
     score_row(scoring, scoring.batch.token(row), row, [out](float score, int32_t column) { out[column] = score; });
@@ -99,6 +102,7 @@ size_t select_workspace(const SelectProblem& problem, int /*device*/) {
 
 Status select(const SelectProblem& problem, const Launch& launch) {
   for (int32_t row = 0; row < problem.scoring.rows; ++row) {
+    InterruptScope::poll();
     const Token token = problem.scoring.batch.token(row);
     Candidates<float> candidates(launch.workspace);
     score_row(problem.scoring, token, row, [&](float score, int32_t column) { candidates.admit(score, column); });
@@ -123,7 +127,10 @@ void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* wo
 }
 
 Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch) {
-  for (int32_t row = 0; row < problem.rows; ++row) merge_top_k_row(problem, row, launch.workspace);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    merge_top_k_row(problem, row, launch.workspace);
+  }
   return {};
 }
 

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <span>
 
+#include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 
@@ -63,7 +64,10 @@ void norm_rope_row(const NormRopeProblem& problem, int32_t row) {
 }
 
 Status norm_rope(const NormRopeProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) norm_rope_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    norm_rope_row(problem, row);
+  }
   return {};
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 #include "core/limits.h"
@@ -73,7 +74,10 @@ void append_tail_request(const AppendPooledProblem& problem, int32_t index) {
 }
 
 Status append_pooled(const AppendPooledProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) append_pools_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    append_pools_row(problem, row);
+  }
   for (int32_t request = 0; request < problem.batch.requests; ++request) append_tail_request(problem, request);
   return {};
 }
@@ -94,7 +98,10 @@ void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row) {
 }
 
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& /*launch*/) {
-  for (int32_t row = 0; row < problem.rows; ++row) expand_pools_row(problem, row);
+  for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
+    expand_pools_row(problem, row);
+  }
   return {};
 }
 

@@ -1,5 +1,6 @@
 #include <type_traits>
 
+#include "backends/interruption.h"
 #include "backends/reference/candidates.h"
 #include "backends/reference/kernels.h"
 
@@ -55,6 +56,7 @@ size_t top_k_workspace(const TopKProblem& problem, int /*device*/) {
 
 Status top_k(const TopKProblem& problem, const Launch& launch) {
   for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
     if (is_integer(problem.x.dtype)) {
       top_k_row<int64_t>(problem, row, problem.largest ? INT64_MIN : INT64_MAX, launch.workspace);
     } else {

@@ -15,7 +15,16 @@
 #include <cstdint>
 #include <numbers>
 
+#include "backends/cpu/simd/dispatch.h"
 #include "core/numbers.h"
+
+// Highway's two macros for dispatch, with our choice of target. A target that is not compiled has a null entry.
+#undef HWY_EXPORT
+#define HWY_EXPORT(name)                                                \
+  constexpr decltype(&HWY_STATIC_DISPATCH(name)) name##_by_target[] = { \
+      &HWY_STATIC_DISPATCH(name), HWY_CHOOSE_NEON(name), HWY_CHOOSE_AVX2(name), HWY_CHOOSE_AVX3(name)}
+#undef HWY_DYNAMIC_DISPATCH
+#define HWY_DYNAMIC_DISPATCH(name) name##_by_target[simd_target()]
 
 // Highway's emulated fp16 conversions know neither infinity nor NaN.
 #undef SPARSEMLA_NATIVE_FP16

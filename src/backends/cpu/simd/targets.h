@@ -3,3 +3,6 @@
 #pragma once
 
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+
+// Highway's assertions would need its library, which is not linked.
+#define HWY_IS_DEBUG_BUILD 0
