@@ -4,7 +4,7 @@ Tensors are PyTorch tensors, NumPy arrays or JAX arrays, and results are of the 
 operation also takes these, of which JAX has only `backend=`:
 
 - `out=`, if it returns tensors: where to write them, as a tuple if there are several.
-- `backend=`: "auto" or one of `backends()`.
+- `backend=`: "auto" or one of `backends()`. `backend_for(...)` tells which one a call takes.
 - `workspace=`: a uint8 tensor of at least `workspace_size(...)` bytes. Without it the framework's allocator is used.
 """
 
@@ -26,22 +26,38 @@ from sparsemla._ops.select import select
 from sparsemla._ops.top_k import top_k
 from sparsemla._ops.validate import validate
 from sparsemla._ops.verify import verify
-from sparsemla._runtime import backends, cpu_threads, set_cpu_threads, workspace_size
-from sparsemla._types import Batch, Keys, Logprobs, Norm, PagedCache, Rotation, Selection, Verified
+from sparsemla._runtime import backend_for, backends, cpu_threads, set_cpu_threads, workspace_size
+from sparsemla._types import (
+    Backend,
+    Batch,
+    Format,
+    Keys,
+    Logprobs,
+    Norm,
+    PagedCache,
+    Rotation,
+    ScaleRule,
+    Selection,
+    Verified,
+)
 
 __all__ = [
+    "Backend",
     "Batch",
+    "Format",
     "Keys",
     "Logprobs",
     "Norm",
     "PagedCache",
     "Rotation",
+    "ScaleRule",
     "Selection",
     "Verified",
     "__version__",
     "append",
     "append_pooled",
     "attention",
+    "backend_for",
     "backends",
     "copy_entries",
     "cpu_threads",

@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from sparsemla import _native
+from sparsemla._types import Format
 
 
 class Segment(NamedTuple):
@@ -31,7 +32,7 @@ class Scales(NamedTuple):
 class Layout(NamedTuple):
     """One row size of a format."""
 
-    format: str
+    format: Format
     role: Literal["attention", "indexer"]
     row_bytes: int
     value_width: int
@@ -79,7 +80,7 @@ def widths_of(*formats: str) -> list[int]:
     return sorted({layout.width for layout in layouts_of(*formats)})
 
 
-def attention_formats(width: int | None = None) -> list[str]:
+def attention_formats(width: int | None = None) -> list[Format]:
     """Return the names of attention's formats, or of those that have that width."""
     fitting = (layout for layout in LAYOUTS if layout.role == "attention" and width in (None, layout.width))
     return list(dict.fromkeys(layout.format for layout in fitting))

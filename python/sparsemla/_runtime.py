@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from sparsemla import _frameworks, _native
-from sparsemla._types import Batch, Keys, Norm, PagedCache, Rotation, Selection
+from sparsemla._types import Backend, Batch, Keys, Norm, PagedCache, Rotation, Selection
 from sparsemla.masks import Mask
 
 _native.set_framework_finder(_frameworks.find)
 _native.set_structure_classes(Batch, PagedCache, Keys, Mask, Selection, Norm, Rotation)
 
 
-def backends() -> list[str]:
+def backends() -> list[Backend]:
     """Return the back ends that can run in this process, among "reference", "cpu", "sm80" and "sm90"."""
     return _native.backends()
 
@@ -31,10 +31,22 @@ def workspace_size(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
 
     The size depends on shapes, parameters and the back end, and never on the values in a tensor.
     """
+    return _dry_run("workspace_size", op, args, kwargs)[0]
+
+
+def backend_for(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Backend:
+    """Return the back end that `op(*args, **kwargs)` takes, without running it. If none can, raise what the call would.
+
+    The choice depends on shapes, parameters and the device, and never on the values in a tensor.
+    """
+    return _dry_run("backend_for", op, args, kwargs)[1]
+
+
+def _dry_run(caller: str, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Backend]:
     if not callable(op):
-        raise TypeError(f"workspace_size: op is {op!r}, but must be an operation such as sparsemla.attention")
+        raise TypeError(f"{caller}: op is {op!r}, but must be an operation such as sparsemla.attention")
     try:
         op(*args, **{**kwargs, "workspace": ...})
     except _native.WorkspaceMeasured as measured:
-        return measured.args[0]
-    raise TypeError(f"workspace_size: op is {op!r}, which is no operation of sparsemla")
+        return measured.args
+    raise TypeError(f"{caller}: op is {op!r}, which is no operation of sparsemla")

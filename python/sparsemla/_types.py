@@ -2,13 +2,17 @@
 
 import sys
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from sparsemla._registry import STRUCTURES
 
 Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
 IndexQueries: TypeAlias = Annotated[Tensor, "e4m3"]
 Bits64: TypeAlias = Annotated[int, "signed or unsigned"]
+
+Backend: TypeAlias = Literal["auto", "reference", "cpu", "sm80", "sm90"]
+Format: TypeAlias = Literal["bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4", "index_fp8"]
+ScaleRule: TypeAlias = Literal["pow2", "amax"]
 
 
 class Structure:
@@ -53,7 +57,7 @@ class PagedCache(Structure):
     """
 
     data: Tensor
-    format: str
+    format: Format
     page_table: Tensor | None = None
     _: KW_ONLY
     scale: float | None = None
@@ -92,7 +96,7 @@ class Norm(Structure):
         end: The row's width unless given.
     """
 
-    kind: str
+    kind: Literal["rms", "layer"]
     weight: Tensor | None = None
     bias: Tensor | None = None
     _: KW_ONLY
@@ -119,7 +123,7 @@ class Rotation(Structure):
     positions: Tensor | None = None
     _: KW_ONLY
     interleaved: bool
-    channels: str = "last"
+    channels: Literal["first", "last"] = "last"
     inverse: bool = False
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import sparsemla
-from sparsemla import Batch, Keys, PagedCache, Selection
+from sparsemla import Backend, Batch, Keys, PagedCache, Selection
 from sparsemla._frameworks import torch_gradients
 from sparsemla.masks import Mask
 
@@ -38,7 +38,7 @@ def select(
     mask: Mask | None = None,
     return_scores: bool = False,
     group: dist.ProcessGroup | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
 ) -> Selection:
     """Select from an index cache that is sharded by page. Every rank gets what one process would have selected.
 
@@ -75,7 +75,7 @@ def select_by_rows(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     group: dist.ProcessGroup | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
 ) -> Selection:
     """Share out the rows of a causal prefill among ranks that each hold the whole index cache. All get all rows."""
     _check_call("select_by_rows", q, group)
@@ -117,7 +117,7 @@ def attention(
     sinks: Tensor | None = None,
     scatter_heads: bool = False,
     group: dist.ProcessGroup | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
 ) -> tuple[Tensor, Tensor]:
     """Attend to keys of which each, in `keys` and in `extra`, is held by exactly one rank. Returns `(out, lse)`.
 
@@ -192,7 +192,7 @@ def _rows_of(batch: Batch, rows: slice) -> Batch:
     )
 
 
-def _positions(pools: Tensor, batch: Batch, kpool: int, always_select_tail: bool, backend: str) -> Tensor:
+def _positions(pools: Tensor, batch: Batch, kpool: int, always_select_tail: bool, backend: Backend) -> Tensor:
     return sparsemla.expand_pools(
         pools, batch, kpool, always_select_tail=always_select_tail, packed=True, backend=backend
     )

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
-from sparsemla import _native
 from sparsemla._frameworks import pytorch
+from sparsemla._frameworks.torch_profiler import extension
 from sparsemla._types import PagedCache
 
 
@@ -30,7 +30,7 @@ def _call(choose_again: Callable[[], Any], name: str, *arguments: Any) -> Any:
             torch._C._push_on_torch_function_stack(mode)
     only_measures = arguments[-1] is Ellipsis
     if only_measures or not _starts_with_tensor(arguments):
-        return getattr(_native, name)(*arguments)
+        return getattr(extension(), name)(*arguments)
     return pytorch.dispatch(name, arguments)
 
 

@@ -8,7 +8,7 @@ import inspect
 import itertools
 from collections.abc import Iterator
 from types import NoneType
-from typing import Any, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch
@@ -233,6 +233,8 @@ _BY_ANNOTATION: dict[Any, Parameter] = {
 def _parameter(path: str, annotation: Any, updates: tuple[str, ...]) -> Parameter:
     if annotation in _BY_ANNOTATION:
         return _BY_ANNOTATION[annotation]
+    if get_origin(annotation) is Literal:
+        return TEXT
     if annotation == Tensor | tuple[Tensor, Tensor]:
         return LatentAndRope("q_" if path == "q" else "")
     if annotation is Tensor:

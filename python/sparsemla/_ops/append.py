@@ -3,7 +3,7 @@
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import CACHE_TENSORS, holding
 from sparsemla._registry import operation
-from sparsemla._types import Batch, Norm, PagedCache, Rotation, Tensor
+from sparsemla._types import Backend, Batch, Norm, PagedCache, Rotation, ScaleRule, Tensor
 
 
 @operation(updates=CACHE_TENSORS)
@@ -15,9 +15,9 @@ def append(
     slots: Tensor | None = None,
     norm: Norm | None = None,
     rotation: Rotation | None = None,
-    scale_rule: str = "pow2",
+    scale_rule: ScaleRule = "pow2",
     hadamard: bool = False,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> PagedCache:
     """Store rows in the cache's format, in place, and return the cache. With JAX arrays it is a new one.

@@ -3,7 +3,7 @@
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import CACHE_TENSORS, holding
 from sparsemla._registry import operation
-from sparsemla._types import Batch, PagedCache, Tensor
+from sparsemla._types import Backend, Batch, PagedCache, ScaleRule, Tensor
 
 
 @operation(updates=(*CACHE_TENSORS, "tail"))
@@ -17,9 +17,9 @@ def append_pooled(
     *,
     max_drafts: int,
     tail_slots: Tensor | None = None,
-    scale_rule: str = "pow2",
+    scale_rule: ScaleRule = "pow2",
     hadamard: bool = False,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[PagedCache, Tensor]:
     """Store one index key for each pool that the new tokens complete, and return `(cache, tail)`, updated in place.

@@ -1,11 +1,11 @@
 """Multi-head latent attention."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import entry_widths, extent
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, Keys, PagedCache, Tensor
+from sparsemla._types import Backend, Batch, Keys, PagedCache, Tensor
 from sparsemla.masks import Mask
 
 
@@ -16,6 +16,57 @@ def _results(q: Tensor, keys: Keys | PagedCache, return_max_logits: bool, **_: A
     return [((*heads, value_width), latent.dtype)] + [(heads, "float32")] * (2 if return_max_logits else 1)
 
 
+@overload
+def attention(
+    q: Tensor | tuple[Tensor, Tensor],
+    keys: Keys | PagedCache,
+    batch: Batch | None = None,
+    *,
+    scale: float,
+    extra: Keys | PagedCache | None = None,
+    mask: Mask | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    return_max_logits: Literal[False] = False,
+    out: tuple[Tensor, ...] | None = None,
+    backend: Backend = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor | tuple[Tensor, Tensor],
+    keys: Keys | PagedCache,
+    batch: Batch | None = None,
+    *,
+    scale: float,
+    extra: Keys | PagedCache | None = None,
+    mask: Mask | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    return_max_logits: Literal[True],
+    out: tuple[Tensor, ...] | None = None,
+    backend: Backend = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor | tuple[Tensor, Tensor],
+    keys: Keys | PagedCache,
+    batch: Batch | None = None,
+    *,
+    scale: float,
+    extra: Keys | PagedCache | None = None,
+    mask: Mask | None = None,
+    sinks: Tensor | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    return_max_logits: bool,
+    out: tuple[Tensor, ...] | None = None,
+    backend: Backend = "auto",
+    workspace: Tensor | None = None,
+) -> tuple[Tensor, ...]: ...
 @operation(results=_results)
 def attention(
     q: Tensor | tuple[Tensor, Tensor],
@@ -30,7 +81,7 @@ def attention(
     batch_invariant: bool = False,
     return_max_logits: bool = False,
     out: tuple[Tensor, ...] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Attend to cached rows, which all heads share and whose latent channels are the value.

@@ -3,7 +3,7 @@
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import CACHE_TENSORS, holding
 from sparsemla._registry import operation
-from sparsemla._types import PagedCache, Tensor
+from sparsemla._types import Backend, PagedCache, Tensor
 
 
 @operation(updates=CACHE_TENSORS)
@@ -13,7 +13,7 @@ def copy_entries(
     destinations: Tensor,
     *,
     disjoint: bool = False,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> PagedCache:
     """Copy entries from slot to slot, bit for bit, and return the cache. With JAX arrays it is a new one.

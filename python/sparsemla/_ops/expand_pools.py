@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import expanded_columns, extent
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, Tensor
+from sparsemla._types import Backend, Batch, Tensor
 
 
 def _results(pool_ids: Tensor, kpool: int, always_select_tail: bool, **_: Any) -> Results:
@@ -21,7 +21,7 @@ def expand_pools(
     always_select_tail: bool = False,
     packed: bool = False,
     out: Tensor | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Turn `[T, n]` pool ids into the int32 `[T, n * kpool]` positions of their tokens. A negative id gives -1.

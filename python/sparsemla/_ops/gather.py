@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import entry_widths, extent
 from sparsemla._registry import Results, operation
-from sparsemla._types import PagedCache, Tensor
+from sparsemla._types import Backend, PagedCache, Tensor
 
 
 def _results(cache: PagedCache, slots: Tensor, **_: Any) -> Results:
@@ -19,7 +19,7 @@ def gather(
     slots: Tensor,
     *,
     out: Tensor | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Return the entries in `slots` (`[n]`) as float32 `[n, width]`, with zeros for an invalid slot."""

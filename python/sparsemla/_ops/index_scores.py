@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import extent
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, IndexQueries, PagedCache, Tensor
+from sparsemla._types import Backend, Batch, IndexQueries, PagedCache, Tensor
 from sparsemla.masks import Mask
 
 
@@ -26,7 +26,7 @@ def index_scores(
     ends: Tensor | None = None,
     mask: Mask | None = None,
     out: Tensor | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Return float32 `[T, capacity]`: `sum over h of weights[t, h] * max(0, q[t, h] . key[j])`, or -inf.

@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._registry import Results, operation
-from sparsemla._types import Tensor
+from sparsemla._types import Backend, Tensor
 
 
 def _results(outs: Tensor, **_: Any) -> Results:
@@ -18,7 +18,7 @@ def merge_attention(
     *,
     sinks: Tensor | None = None,
     out: tuple[Tensor, Tensor] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Combine results of `attention` over disjoint sets of keys into one `(out, lse)`.

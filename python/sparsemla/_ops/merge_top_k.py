@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import extent, selection
 from sparsemla._registry import Results, operation
-from sparsemla._types import Selection, Tensor
+from sparsemla._types import Backend, Selection, Tensor
 
 
 def _results(scores: Tensor, k: int, **_: Any) -> Results:
@@ -19,7 +19,7 @@ def merge_top_k(
     k: int,
     *,
     out: tuple[Tensor, ...] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Selection:
     """Combine selections over disjoint sets of keys into what `select(expand=False)` gives over all of them.

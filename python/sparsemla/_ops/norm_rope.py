@@ -4,8 +4,9 @@ from typing import Any
 
 from sparsemla import _native
 from sparsemla._frameworks.dispatch import operations
+from sparsemla._frameworks.torch_profiler import RECORDED
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, Norm, Rotation, Tensor
+from sparsemla._types import Backend, Batch, Norm, Rotation, Tensor
 
 
 def _results(x: Tensor, **_: Any) -> Results:
@@ -20,7 +21,7 @@ def norm_rope(
     norm: Norm | None = None,
     rotation: Rotation | None = None,
     out: Tensor | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Tensor:
     """Apply a norm, a rotation or both to each head, in that order and in float32, and round once to `x`'s type.
@@ -31,7 +32,7 @@ def norm_rope(
         out: May be `x` itself. The call then touches only the channels that change.
     """
     callee = operations()
-    if callee is not _native and out is not None and out is x and hasattr(x, "shape"):
+    if callee is not _native and callee is not RECORDED and out is not None and out is x and hasattr(x, "shape"):
         # On the way to a PyTorch operator, a tensor that is passed twice is refused. A view of it is not.
         callee.norm_rope(x, batch, norm, rotation, x[...], backend, workspace)
         return x

@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, Norm, Rotation, Tensor
+from sparsemla._types import Backend, Batch, Norm, Rotation, ScaleRule, Tensor
 
 
 def _results(q: Tensor, **_: Any) -> Results:
@@ -20,10 +20,10 @@ def quantize_index_queries(
     norm: Norm | None = None,
     rotation: Rotation | None = None,
     weight_scale: float = 1.0,
-    scale_rule: str = "pow2",
+    scale_rule: ScaleRule = "pow2",
     hadamard: bool = False,
     out: tuple[Tensor, Tensor] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `q` (`[T, heads, width]`) as e4m3, and `weights` (`[T, heads]`) times each head's scale as float32.

@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import expanded_columns, extent, selection
 from sparsemla._registry import Results, operation
-from sparsemla._types import Batch, IndexQueries, PagedCache, Selection, Tensor
+from sparsemla._types import Backend, Batch, IndexQueries, PagedCache, Selection, Tensor
 from sparsemla.masks import Mask
 
 
@@ -34,7 +34,7 @@ def select(
     slots_in: PagedCache | None = None,
     return_scores: bool = False,
     out: tuple[Tensor, ...] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Selection:
     """Choose each row's `k` best entries by `index_scores`, exactly, without keeping the score matrix.

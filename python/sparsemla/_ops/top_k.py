@@ -1,10 +1,10 @@
 """Top-k over the last axis of a tensor of any rank."""
 
-from typing import Any
+from typing import Any, Literal
 
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._registry import Results, operation
-from sparsemla._types import Tensor
+from sparsemla._types import Backend, Tensor
 
 
 def _results(x: Tensor, k: int, **_: Any) -> Results:
@@ -20,9 +20,9 @@ def top_k(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     largest: bool = True,
-    order: str = "value",
+    order: Literal["value", "index"] = "value",
     out: tuple[Tensor, Tensor] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return `(values, indices)` of the `k` best entries of each row, exactly. Among equals the lowest column wins.

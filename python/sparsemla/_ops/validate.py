@@ -1,7 +1,7 @@
 """Checking the values of a step's integer tensors."""
 
-from sparsemla import _native
-from sparsemla._types import Batch, Keys, PagedCache, Tensor
+from sparsemla._frameworks.torch_profiler import extension
+from sparsemla._types import Backend, Batch, Keys, PagedCache, Tensor
 
 
 def validate(
@@ -14,7 +14,7 @@ def validate(
     tail: Tensor | None = None,
     tail_slots: Tensor | None = None,
     parents: Tensor | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
 ) -> None:
     """Raise `ValueError` for a wrong value in any of the integer tensors given. The one call that waits for the device.
 
@@ -29,4 +29,4 @@ def validate(
         tail_slots: As for `append_pooled`.
         parents: As for `masks.Tree`.
     """
-    _native.validate(batch, cache, kpool, require_pages, slots, tail, tail_slots, parents, backend, None)
+    extension().validate(batch, cache, kpool, require_pages, slots, tail, tail_slots, parents, backend, None)

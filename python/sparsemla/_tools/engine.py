@@ -9,7 +9,7 @@ import numpy as np
 import sparsemla
 from sparsemla import _device, _native
 from sparsemla._tools.errors import CommandError
-from sparsemla._types import Tensor
+from sparsemla._types import Backend, Tensor
 
 BACKENDS = tuple(_native.known_backends())  # The fastest first.
 GPU_BACKENDS = tuple(name for name, on_gpu in _native.known_backends().items() if on_gpu)
@@ -19,8 +19,8 @@ GPU_BACKENDS = tuple(name for name, on_gpu in _native.known_backends().items() i
 class Engine:
     """Runs on `backend` by passing `argument`, which may be "auto", to the operations."""
 
-    backend: str
-    argument: str
+    backend: Backend
+    argument: Backend
 
     @property
     def on_gpu(self) -> bool:
@@ -55,7 +55,7 @@ class Engine:
 REFERENCE = Engine("reference", "reference")
 
 
-def why_unusable(backend: str) -> str | None:
+def why_unusable(backend: Backend) -> str | None:
     """Try the smallest job on a back end, and return the reason if it fails."""
     engine = Engine(backend, backend)
     try:
@@ -66,7 +66,7 @@ def why_unusable(backend: str) -> str | None:
     return None
 
 
-def choose_engine(requested: str) -> Engine:
+def choose_engine(requested: Backend) -> Engine:
     if requested == "auto":
         return Engine(next(backend for backend in BACKENDS if why_unusable(backend) is None), "auto")
     if reason := why_unusable(requested):

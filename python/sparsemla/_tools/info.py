@@ -6,6 +6,7 @@ import platform
 
 import sparsemla
 from sparsemla._tools.engine import BACKENDS, Engine, choose_engine, why_unusable
+from sparsemla._types import Backend
 
 _PACKAGES = ("numpy", "ml_dtypes", "torch", "jax", "transformers")
 
@@ -21,7 +22,7 @@ def _version_of(package: str) -> str:
         return "not installed"
 
 
-def _state_of(backend: str, default: str) -> str:
+def _state_of(backend: Backend, default: str) -> str:
     if reason := why_unusable(backend):
         return f"unusable: {reason}"
     state = f"usable, on {Engine(backend, backend).hardware()}"

@@ -1,6 +1,7 @@
 """The top-k that the engines count on, in which every column of a row's window is a candidate."""
 
 from math import inf
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,7 +10,11 @@ from sparsemla import top_k
 
 
 def top_k_into(
-    indices: Tensor, scores: Tensor, starts: Tensor | None = None, ends: Tensor | None = None, order: str = "index"
+    indices: Tensor,
+    scores: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    order: Literal["value", "index"] = "index",
 ) -> Tensor:
     """Write each row's best columns, counted from its start, and then -1. Returns their scores.
 

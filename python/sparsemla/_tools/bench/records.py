@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsemla._tools import destination
+from sparsemla._types import Backend
 
 from .rows import ROWS, STAGES
 
@@ -41,7 +42,7 @@ FORMAT_VERSION = 1
 class Options:
     implementations: tuple[str, ...] = IMPLEMENTATIONS
     stages: tuple[str, ...] = STAGES
-    backend: str = "auto"
+    backend: Backend = "auto"
     slots: bool = False
     logits: str = "normal"
     scores: str = "normal"

@@ -13,7 +13,7 @@ from sparsemla._tools.soak.host import HostRunner
 from sparsemla._tools.soak.plan import PADDED_ROWS, Geometry, Plan
 from sparsemla._tools.soak.server import Results
 from sparsemla._tools.soak.stock import Stock
-from sparsemla._types import Tensor
+from sparsemla._types import Backend, Tensor
 
 _STEPS_IN_FLIGHT = 128
 _STEPS_AN_EAGER_ONE = 13  # A replay runs none of the library's host code, where a leak would be.
@@ -31,7 +31,7 @@ def _capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
 class _BusyStream:
     """Keeps a second stream at work on `top_k`, and counts the indices that differ from the first result."""
 
-    def __init__(self, logits: torch.Tensor, backend: str) -> None:
+    def __init__(self, logits: torch.Tensor, backend: Backend) -> None:
         self._top_k = functools.partial(sparsemla.top_k, logits[:32], 1024, backend=backend)
         self._expected = self._top_k()[1]
         self._differences = torch.zeros(1, dtype=torch.int64, device="cuda")
@@ -59,7 +59,7 @@ class _BusyStream:
 
 
 class GpuRunner(HostRunner):
-    def __init__(self, geometry: Geometry, stock: Stock, backend: str, seed: int) -> None:
+    def __init__(self, geometry: Geometry, stock: Stock, backend: Backend, seed: int) -> None:
         super().__init__(geometry, stock, backend, seed)
         # The plan is still all zeros, a batch without rows, so warming up leaves the caches alone.
         self._graphs = {rows: _capture(functools.partial(self.server.step, rows)) for rows in PADDED_ROWS}

@@ -10,11 +10,11 @@ from sparsemla._tools.checks import Check
 from sparsemla._tools.soak.plan import Geometry, Plan
 from sparsemla._tools.soak.server import Results, Server
 from sparsemla._tools.soak.stock import Stock
-from sparsemla._types import Tensor
+from sparsemla._types import Backend, Tensor
 
 
 class HostRunner:
-    def __init__(self, geometry: Geometry, stock: Stock, backend: str, seed: int) -> None:
+    def __init__(self, geometry: Geometry, stock: Stock, backend: Backend, seed: int) -> None:
         self.server = Server(geometry, stock, backend, seed, self.put)
 
     def put(self, array: np.ndarray) -> Tensor:

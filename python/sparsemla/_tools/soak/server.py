@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 import sparsemla
-from sparsemla import Batch, Keys, PagedCache
+from sparsemla import Backend, Batch, Keys, PagedCache
 from sparsemla._formats import Layout
 from sparsemla._tools.layer import PAGE_SIZE, SAMPLE_TOP_K, SAMPLE_TOP_P
 from sparsemla._tools.soak.plan import MOST_DRAFTS, REQUESTS, Geometry, Plan
@@ -26,7 +26,7 @@ class Server:
     """`put` takes a NumPy array to the back end's memory. `nan_count` adds up the NaN in every step's output."""
 
     def __init__(
-        self, geometry: Geometry, stock: Stock, backend: str, seed: int, put: Callable[[np.ndarray], Tensor]
+        self, geometry: Geometry, stock: Stock, backend: Backend, seed: int, put: Callable[[np.ndarray], Tensor]
     ) -> None:
         self._model = model = geometry.model
         self._backend = backend

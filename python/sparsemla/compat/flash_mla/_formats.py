@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from sparsemla._formats import PLAIN_FORMATS, find_layout
+from sparsemla._types import Format
 
 
 class _Format(NamedTuple):
     width: int  # of a query
     row_bytes: int
-    name: str | None  # in the library
+    name: Format | None  # in the library
 
 
-def _supported(name: str) -> _Format:
+def _supported(name: Format) -> _Format:
     layout = find_layout(name)
     return _Format(layout.width, layout.row_bytes, name)
 
@@ -33,13 +34,13 @@ _PACKED = {
 }
 
 
-def plain_format(call: str, name: str, data: Tensor, hint: str = "") -> str:
+def plain_format(call: str, name: str, data: Tensor, hint: str = "") -> Format:
     if data.dtype not in _PLAIN:
         raise TypeError(f"{call}: {name} is {data.dtype}, but must be bfloat16 or float16{hint}")
     return _PLAIN[data.dtype]
 
 
-def packed_format(call: str, name: str, data: Tensor, width: int, kv_format: str | None) -> str:
+def packed_format(call: str, name: str, data: Tensor, width: int, kv_format: str | None) -> Format:
     """The format of rows that hold their own scales, for queries of `width` channels."""
     if kv_format is not None and kv_format not in _PACKED:
         raise ValueError(f"{call}: kv_format is {kv_format!r}, but must be one of {', '.join(_PACKED)}")

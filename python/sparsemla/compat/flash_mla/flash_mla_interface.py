@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemla import Batch, Keys, PagedCache, attention
+from sparsemla import Batch, Format, Keys, PagedCache, attention
 from sparsemla.compat._arguments import check_shape, even_row_offsets, for_each_row, refuse
 from sparsemla.compat.flash_mla._formats import VALUE_WIDTH, packed_format, plain_format
 from sparsemla.compat.flash_mla._schedule import FlashMLASchedMeta, has_one_partition
@@ -190,7 +190,7 @@ def flash_mla_sparse_fwd_small_heads(
 def _dense(
     q: Tensor,
     data: Tensor,
-    cache_format: str,
+    cache_format: Format,
     table: Tensor | None,
     lengths: Tensor | None,
     causal: bool,
@@ -245,7 +245,7 @@ def _slots(q: Tensor, is_fp8: bool | None, kv_format: str | None, **named: Tenso
     return Keys(cache, indices.flatten(0, 1), lengths, physical=True)
 
 
-def _decode_format(name: str, data: Tensor, q: Tensor, is_fp8: bool | None, kv_format: str | None) -> str:
+def _decode_format(name: str, data: Tensor, q: Tensor, is_fp8: bool | None, kv_format: str | None) -> Format:
     if is_fp8 or (is_fp8 is None and data.element_size() == 1):
         return packed_format(_DECODE, name, data, q.shape[-1], kv_format)
     refuse(_DECODE, "needs is_fp8_kvcache", kv_format=kv_format)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from sparsemla import Batch, PagedCache, index_scores, select
+from sparsemla import Batch, Format, PagedCache, index_scores, select
 from sparsemla._formats import PLAIN_FORMATS, find_layout, layouts_of, widths_of
 
 Query: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -81,7 +81,7 @@ def without_empty_rope(q: Query) -> Query:
     return q[0] if isinstance(q, tuple) and q[1].shape[-1] == 0 else q
 
 
-def latent_format(q: Query, cache: Tensor) -> str | None:
+def latent_format(q: Query, cache: Tensor) -> Format | None:
     """The format of a latent cache, or None if the library cannot attend to it with these queries."""
     width = q[0].shape[-1] + q[1].shape[-1] if isinstance(q, tuple) else q.shape[-1]
     if first_part(q).dtype not in _PLAIN_FORMATS or width not in _PLAIN_WIDTHS:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsemla import Batch, Keys, PagedCache, attention, masks
+from sparsemla import Batch, Format, Keys, PagedCache, attention, masks
 from sparsemla.integrations._engines.tensors import (
     Query,
     batch_of_rows,
@@ -18,7 +18,7 @@ _NO_MASK = masks.Full()  # The indices are causal already.
 
 
 def attend(
-    q: Query, data: Tensor, cache_format: str, indices: Tensor, metadata: Any, scale: float, batch_invariant: bool
+    q: Query, data: Tensor, cache_format: Format, indices: Tensor, metadata: Any, scale: float, batch_invariant: bool
 ) -> Tensor:
     """Attend for the first rows that `metadata` describes. `indices` is the buffer that the indexer wrote."""
     requests, start = metadata.num_reqs, metadata.topk_start

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import sparsemla
+from sparsemla._types import Backend
 
 from ..records import OURS, OURS_BF16, Options
 from ..workloads.append import Append
@@ -191,7 +192,7 @@ def _layer(work: Layer, options: Options) -> list[Contender]:
     return found
 
 
-def _window(work: Window, backend: str) -> Step:
+def _window(work: Window, backend: Backend) -> Step:
     window, extra = (
         [
             sparsemla.Keys(cache, slots[part], physical=True)
@@ -212,13 +213,13 @@ def _mask(work: Dense) -> sparsemla.masks.Mask | None:
     return masks.SlidingWindow(row.window) if row.window else None
 
 
-def _dense(work: Dense, backend: str) -> Step:
+def _dense(work: Dense, backend: Backend) -> Step:
     batch, caches = _batch(work.tokens), _caches(work.latent)
     call = partial(sparsemla.attention, scale=SOFTMAX_SCALE, mask=_mask(work), backend=backend)
     return lambda layer: Output(attention=call(work.q, caches[layer], batch)[0])
 
 
-def _append(work: Append, backend: str) -> Step:
+def _append(work: Append, backend: Backend) -> Step:
     row, batch, caches = work.row, _batch(work.tokens), _caches(work.rows)
     settings: dict[str, Any] = {"scale_rule": row.scale_rule, "hadamard": row.hadamard, "backend": backend}
     tail = work.inputs.new_zeros(1, 2, row.kpool, work.rows.layout.width)
@@ -236,7 +237,7 @@ def _append(work: Append, backend: str) -> Step:
     return step
 
 
-def _logits(work: Logits, backend: str) -> Step:
+def _logits(work: Logits, backend: Backend) -> Step:
     row = work.row
     if row.top_p is None:
         assert row.top_k is not None

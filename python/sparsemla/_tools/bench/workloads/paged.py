@@ -97,7 +97,7 @@ class PagedRows:
         capacity: int = 0,
         page_size: int = PAGE_SIZE,
     ) -> None:
-        self.format, self.page_size = format_name, page_size
+        self.format, self.page_size = find_layout(format_name).format, page_size
         self.layout = Packing(format_name, page_size)
         counts = [-(-length // page_size) for length in lengths]
         self._live_width = max(counts)
