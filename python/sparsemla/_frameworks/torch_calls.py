@@ -71,6 +71,8 @@ def _refuse_overlap(name: str, arguments: list[Any], out: Any) -> None:
     if not written:
         return
     read = [pair for key, value in zip(PARAMETERS[name], arguments, strict=True) for pair in _named_tensors(key, value)]
+    if name == "norm_rope" and out is arguments[0]:  # It works in place.
+        read = read[1:]
     if torch.compiler.is_dynamo_compiling():
         from sparsemla._frameworks import torch_dynamo
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from sparsemla import _native
 from sparsemla._frameworks.dispatch import operations
-from sparsemla._frameworks.torch_profiler import RECORDED
 from sparsemla._registry import Results, operation
 from sparsemla._types import Backend, Batch, Norm, Rotation, Tensor
 
@@ -31,9 +29,4 @@ def norm_rope(
         batch: Gives each row its position, if the rotation has none.
         out: May be `x` itself. The call then touches only the channels that change.
     """
-    callee = operations()
-    if callee is not _native and callee is not RECORDED and out is not None and out is x and hasattr(x, "shape"):
-        # On the way to a PyTorch operator, a tensor that is passed twice is refused. A view of it is not.
-        callee.norm_rope(x, batch, norm, rotation, x[...], backend, workspace)
-        return x
-    return callee.norm_rope(x, batch, norm, rotation, out, backend, workspace)
+    return operations().norm_rope(x, batch, norm, rotation, out, backend, workspace)

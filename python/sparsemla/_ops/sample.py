@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import logprobs_results, spread_logprobs
 from sparsemla._registry import Results, operation
-from sparsemla._types import Bits64, Logprobs, Tensor
+from sparsemla._types import Backend, Bits64, Logprobs, Tensor
 
 
 def _results(logits: Tensor, logprobs: int | None, **_: Any) -> Results:
@@ -36,7 +36,7 @@ def sample(
     logprobs: int | None = None,
     filtered_logprobs: bool = False,
     out: tuple[Any, ...] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """Draw a token from each row, and return `(tokens, valid)`, then a `Logprobs` if `logprobs` is given.

@@ -5,7 +5,7 @@ from typing import Any
 from sparsemla._frameworks.dispatch import operations
 from sparsemla._ops._results import extent, logprobs_results, spread_logprobs
 from sparsemla._registry import Results, operation
-from sparsemla._types import Bits64, Logprobs, Tensor, Verified
+from sparsemla._types import Backend, Bits64, Logprobs, Tensor, Verified
 
 
 def _results(logits: Tensor, row_offsets: Tensor, logprobs: int | None, **_: Any) -> Results:
@@ -41,7 +41,7 @@ def verify(
     logprobs: int | None = None,
     filtered_logprobs: bool = False,
     out: tuple[Any, ...] | None = None,
-    backend: str = "auto",
+    backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> Verified:
     """Accept each request's drafts as far as the model agrees, and draw one more token.

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <span>
 
+#include "backends/interruption.h"
 #include "backends/reference/candidates.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/sample_row.h"
@@ -115,6 +116,7 @@ size_t sample_workspace(const SampleProblem& problem, int /*device*/) { return S
 Status sample(const SampleProblem& problem, const Launch& launch) {
   auto* drawn = reinterpret_cast<int32_t*>(launch.workspace + Scratch(problem).drawn);
   for (int32_t row = 0; row < problem.rows; ++row) {
+    InterruptScope::poll();
     problem.write_token(row, sample_row(problem, row, launch.workspace), drawn);
   }
   follow_paths(problem.drafts, drawn);
