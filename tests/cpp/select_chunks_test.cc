@@ -73,7 +73,7 @@ TEST(SelectChunks, FollowTheLengthsAndNotTheCapacity) {
   requests.add(2048, 8192);
   EXPECT_EQ(chunks_of(requests.scoring()).size(), 1U);
   requests.add(1, kCapacity);
-  EXPECT_EQ(chunks_of(requests.scoring()).size(), 3U);
+  EXPECT_EQ(chunks_of(requests.scoring()).size(), 2U);
 }
 
 }  // namespace

@@ -243,11 +243,12 @@ TEST(WorkPartition, FirstTokensBesideAWindowAddOneTile) {
   const int32_t first_tokens = 4;
   AttentionProblem problem{.rows = 1, .heads = 1, .batch = {offsets, &context, nullptr, 1, true}};
   problem.keys = {.given = true, .bounded_by_request = true, .cache = {.table_width = context}};
-  problem.mask = {.rules = {{.kind = masks::RuleKind::kCausalWindow, .size = Divisor(1024)},
-                            {.kind = masks::RuleKind::kPadding, .values = &first_tokens}},
-                  .terms = {0b01, 0b10},
-                  .rule_count = 2,
-                  .term_count = 2};
+  masks::MaskView& mask = problem.mask;
+  mask.rules[0] = {.kind = masks::RuleKind::kCausalWindow, .size = Divisor(1024)};
+  mask.rules[1] = {.kind = masks::RuleKind::kPadding, .values = &first_tokens};
+  mask.terms[0] = 0b01;
+  mask.terms[1] = 0b10;
+  mask.rule_count = mask.term_count = 2;
   EXPECT_EQ(GroupKeys(problem, problem.token(0), 1).tiles(64), 17);
 }
 

@@ -22,7 +22,7 @@ int push(nvtxDomainHandle_t domain, const nvtxEventAttributes_t* attributes) {
 }
 
 int pop(nvtxDomainHandle_t /*domain*/) {
-  if (trace != nullptr) *trace += ")";
+  if (trace != nullptr) *trace += ')';
   return 0;
 }
 

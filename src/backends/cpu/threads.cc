@@ -14,6 +14,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <ctime>
+#include <exception>
 #include <memory>
 #include <thread>
 
@@ -102,7 +103,7 @@ struct Loop {
 
   // Another thread's share, which ends early if the caller is interrupted.
   void help() {
-    struct Abandoned {};
+    struct Abandoned : std::exception {};
     const auto check = [this] {
       if (abandoned) throw Abandoned();
     };

@@ -59,7 +59,8 @@ struct ScoreSpace {
                                             const Largest& largest) const {
     const int32_t left_out =
         largest([&](const Request& request) { return rest.size() - rows_allowed_by(scoring, request, rest); });
-    const Range rows{rest.begin, rest.begin + even_rows(min_of(rest.size() - left_out, most_rows), rest.size())};
+    const int32_t allowed = min_of(rest.size() - left_out, most_rows);
+    const Range rows{rest.begin, allowed == rest.size() ? rest.end : rest.begin + whole_passes(allowed)};
     return {rows, largest([&](const Request& request) { return columns_for(scoring, request, rows); })};
   }
 
@@ -74,13 +75,6 @@ struct ScoreSpace {
   SPARSEMLA_PORTABLE int32_t rows_allowed_by(const ScoringView& scoring, const Request& request, Range rows) const {
     const int32_t columns = columns_for(scoring, request, rows);
     return columns == 0 ? rows.size() : max_of(floats / row_floats(columns), request.first_row - rows.begin);
-  }
-
-  // The rows of the next chunk, such that equal chunks would take the rest.
-  SPARSEMLA_PORTABLE static int32_t even_rows(int32_t allowed, int32_t rest) {
-    if (allowed >= rest) return rest;
-    const int32_t most = whole_passes(allowed);
-    return min_of(round_up(ceil_div(rest, ceil_div(rest, most)), kRowsPerPass), most);
   }
 };
 

@@ -6,6 +6,10 @@ namespace {
 
 constexpr int kPlanThreads = 256;
 
+struct PlannedTargets {
+  ScoreTarget* data;  // The scores follow them.
+};
+
 // The largest `value(request)` of the batch, or 0.
 template <class Value>
 __device__ int32_t largest_of_requests(const BatchView& batch, const Value& value) {
@@ -22,8 +26,8 @@ __device__ int32_t largest_of_requests(const BatchView& batch, const Value& valu
 
 __global__ void __launch_bounds__(kPlanThreads)
     plan_chunks_kernel(const __grid_constant__ ScoringView scoring, ScoreSpace space, ChunkSeries series,
-                       std::byte* workspace) {
-  auto* targets = reinterpret_cast<ScoreTarget*>(workspace);
+                       PlannedTargets planned) {
+  ScoreTarget* targets = planned.data;
   ptx::pdl_launch_dependents();
   ptx::pdl_wait();
   int32_t launch = 0;
@@ -32,7 +36,7 @@ __global__ void __launch_bounds__(kPlanThreads)
       return largest_of_requests(scoring.batch, value);
     });
     if (threadIdx.x == 0)
-      targets[launch] = space.target(reinterpret_cast<float*>(workspace + kPlanBytes), rows, columns);
+      targets[launch] = space.target(reinterpret_cast<float*>(targets + kMostPlannedChunks), rows, columns);
     rest.begin = rows.end;
   }
   for (launch += threadIdx.x; launch < series.launches(); launch += kPlanThreads) targets[launch] = {};
@@ -43,7 +47,7 @@ __global__ void __launch_bounds__(kPlanThreads)
 Status plan_chunks(const ScoringView& scoring, const ScoreSpace& space, const ChunkSeries& series,
                    const Launch& launch) {
   return launch_kernel<plan_chunks_kernel>(launch, {.blocks = 1, .threads = kPlanThreads}, scoring, space, series,
-                                           launch.workspace);
+                                           PlannedTargets{reinterpret_cast<ScoreTarget*>(launch.workspace)});
 }
 
 }  // namespace sparsemla::gpu::top_k
