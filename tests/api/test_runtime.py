@@ -160,7 +160,8 @@ def test_a_graph_holds_conversions_results_and_the_workspace(cuda, rng, name):
     call = EXAMPLES[name](rng)
 
     def awkward(array):
-        return with_gaps(cuda)(array.astype(np.int64) if array.dtype == np.int32 else array)
+        holds_indices = array.dtype == np.int32 and array is not call.get("allowed")
+        return with_gaps(cuda)(array.astype(np.int64) if holds_indices else array)
 
     arguments = cuda.place(call, except_caches(call, awkward, cuda.put))
     graph, results = captured(cuda.torch, lambda: getattr(sparsemla, call.op)(**arguments))
