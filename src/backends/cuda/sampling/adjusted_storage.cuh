@@ -59,25 +59,19 @@ struct alignas(16) AdjustedStorage {
   SortKey kept_end;  // Nothing after it passes top_k and top_p.
   SortKey token;
   Rejection rejection;
-  unsigned long long mass;  // This CTA's share of the logprobs' sum. The type is the one that atomics take.
+  Mass mass;  // The logprobs' sum.
 
   // A bit for each position of the slice.
   __device__ uint32_t* hidden() { return reinterpret_cast<uint32_t*>(this + 1); }
   __device__ Key* raw_tile_keys() { return hidden() + tile_slots * kTileWords; }
 
-  // A tile's weights relative to its own best raw logit, times 2^kTileSumBits.
-  __device__ uint32_t* raw_tile_sums() { return raw_tile_keys() + tile_slots; }
-
-  // Until the first pass, the same memory holds the index of each tile's first edit.
-  __device__ uint32_t* first_edits() { return raw_tile_sums(); }
-  __device__ SortKey* shared_edits() { return reinterpret_cast<SortKey*>(raw_tile_sums() + tile_slots); }
+  // The index of each tile's first edit, until the first pass.
+  __device__ uint32_t* first_edits() { return raw_tile_keys() + tile_slots; }
+  __device__ SortKey* shared_edits() { return reinterpret_cast<SortKey*>(first_edits() + tile_slots); }
 };
 
 static_assert(kAdjustedTileBytes == (kTileWords + 2) * sizeof(uint32_t));
 static_assert(sizeof(Storage) + sizeof(AdjustedStorage) <= kAdjustedStorageBytes);
-
-inline constexpr int kTileSumBits = 31 - kTileBits;
-inline constexpr float kLog2E = 1.442695041F;
 
 __device__ __forceinline__ AdjustedStorage& adjusted_storage() {
   return *reinterpret_cast<AdjustedStorage*>(&storage() + 1);

@@ -59,22 +59,6 @@ __device__ __forceinline__ void switch_to_raw_logits(int32_t vocabulary) {
   __syncthreads();
 }
 
-// Adds this CTA's share to `mass`. The best raw logit is finite.
-__device__ __forceinline__ void add_raw_tile_masses() {
-  AdjustedStorage& adjusted = adjusted_storage();
-  const int tiles = storage().slice.tiles;
-  if (warp_index() * kWarpSize >= tiles) return;
-  Mass mass = 0;
-#pragma unroll 1
-  for (int tile = threadIdx.x; tile < tiles; tile += kThreads) {
-    const float scale = ptx::exp2_approx((value_of(adjusted.raw_tile_keys()[tile]) - storage().stats.best) * kLog2E);
-    const auto sum = static_cast<float>(adjusted.raw_tile_sums()[tile]);
-    mass += __float2ull_rn(sum * scale * (kUnitMass / (1 << kTileSumBits)));
-  }
-  mass = warp_sum(mass);
-  if (lane_index() == 0) atomicAdd(&adjusted.mass, mass);
-}
-
 // Adds this CTA's share to `rank`.
 template <class T>
 __device__ __forceinline__ void count_up_to(SortKey sort_key) {
@@ -166,12 +150,9 @@ __device__ __forceinline__ void write_logprobs(const SampleProblem& problem) {
     chosen = make_sort_key(key_of(logit), position);
   }
   const auto described = [&] { return out.filtered ? kept_window() : all_candidates(); };
-  if (out.filtered || shared.stats.best == kInfinity) {
-    const Mass mass = sum_row_mass<T>(described(), softmax());
-    if (threadIdx.x == 0 && Cluster::current().rank == 0) adjusted.mass = mass;
-  } else {
-    add_raw_tile_masses();
-  }
+  // Sums of tiles from the first pass would save this one, but their bits depend on the row's alignment.
+  const Mass total = sum_row_mass<T>(described(), softmax());
+  if (threadIdx.x == 0) adjusted.mass = total;
   count_up_to<T>(chosen);
   const int found = sort_best<T>(described(), out.top, !out.filtered);
 
@@ -179,9 +160,8 @@ __device__ __forceinline__ void write_logprobs(const SampleProblem& problem) {
   if (cluster.rank != 0 || warp_index() * kWarpSize >= max(out.top, 1)) return;
   const bool reads = lane_index() < cluster.size;
   const AdjustedStorage& other = *cluster.shared_of(reads ? lane_index() : 0, &adjusted);
-  const Mass mass = reads ? other.mass : 0;
   const uint32_t rank = Sum::of_warp(reads ? other.rank : 0);
-  const float log_total = logf(static_cast<float>(warp_sum(mass)) / kUnitMass);
+  const float log_total = logf(static_cast<float>(adjusted.mass) / kUnitMass);
   const int place = threadIdx.x;
   if (place == 0) {
     out.chosen[shared.row] = logprob_of(value_at(chosen), log_total);

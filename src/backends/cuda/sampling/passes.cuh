@@ -24,23 +24,14 @@ __device__ __forceinline__ void prepare_first_pass(const RowSlice& slice) {
   __syncthreads();
 }
 
-// Keeps what the raw logprobs need of a tile, so that they take no second pass over the row.
+// The raw logprobs need each tile's best logit before the adjustments.
 template <class T>
-__device__ __forceinline__ void sum_raw_tile(const PackedTile<T>& tile, int local) {
+__device__ __forceinline__ void keep_raw_tile_key(const PackedTile<T>& tile, int local) {
   float best = -kInfinity;
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) best = fmaxf(best, tile.value(i));
   const Key key = Minimum::of_warp(key_of(best));
-  float sum = 0.0F;
-#pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) {
-    sum += __saturatef(ptx::exp2_approx((tile.value(i) - value_of(key)) * kLog2E));  // NaN becomes 0.
-  }
-  const uint32_t total = Sum::of_warp(__float2uint_rn(sum * (1 << kTileSumBits)));
-  if (lane_index() == 0) {
-    adjusted_storage().raw_tile_keys()[local] = key;
-    adjusted_storage().raw_tile_sums()[local] = total;
-  }
+  if (lane_index() == 0) adjusted_storage().raw_tile_keys()[local] = key;
 }
 
 // The first pass. Fills this CTA's tile cache, `segment_keys` and `slice_stats`.
@@ -60,7 +51,7 @@ __device__ __forceinline__ void first_pass() {
     visit_tiles<T, 4 - kFewerInFlight<T>>(pending, original_tile<T>(local), [&](const PackedTile<T>& tile, int lane) {
       if (local_of(lane) < cached_tiles) tile.store(cached_tile<T>(local_of(lane)));
       if constexpr (kIsAdjusted<T>) {
-        if (adjusted_storage().sums_raw_tiles) sum_raw_tile(tile, local_of(lane));
+        if (adjusted_storage().sums_raw_tiles) keep_raw_tile_key(tile, local_of(lane));
       }
       const uint32_t hidden = hidden_values<T>(local_of(lane));
       float best = -kInfinity;
