@@ -27,7 +27,7 @@ KernelHandle handle_of() {
 template <class... Parameters>
 Status launch_as(void (*)(Parameters...), KernelHandle kernel, const Launch& launch, const Grid& grid,
                  const std::type_identity_t<Parameters>&... arguments) {
-  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+  void* addresses[] = {static_cast<void*>(const_cast<Parameters*>(&arguments))...};
   return launch_handle(kernel, launch, grid, addresses);
 }
 
