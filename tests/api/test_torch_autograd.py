@@ -1,5 +1,6 @@
 """No gradient is silently lost or wrong, and inference works whatever requires grad."""
 
+import importlib
 import weakref
 
 import numpy as np
@@ -155,6 +156,33 @@ def test_a_caches_history_crosses_the_edge_of_a_compiled_graph(tensors, writer, 
     with no_gradient("attention"):
         torch.autograd.grad((rows + out).sum(), rows)
     assert not read(clean, slots).requires_grad
+
+
+def store_by_operator(cache, rows, slots):
+    before, after = (None,) * 5, (None,) * 12
+    torch.ops.sparsemla.append(
+        cache.data, cache.format, None, None, None, rows * 2, *before, slots, *after, "pow2", False, "auto"
+    )
+
+
+def gather_by_operator(cache, slots):
+    return torch.ops.sparsemla.gather.default(cache.data, cache.format, None, None, None, backend="auto", slots=slots)[
+        0
+    ]
+
+
+@pytest.mark.parametrize("cache", ["floats", "bytes"])
+@pytest.mark.parametrize(("writer", "reader"), EDGES)
+def test_a_history_crosses_an_edge_when_the_operators_are_called_directly(tensors, writer, reader, cache):
+    importlib.import_module("sparsemla.torch_ops")
+    written, slots = CACHES[cache](tensors.device), tensors.put(np.int32([2]))
+    rows, read = torch.ones(1, 512, device=tensors.device, requires_grad=True), as_run(reader, gather_by_operator)
+    assert not read(written, slots).requires_grad
+    as_run(writer, store_by_operator)(written, rows, slots)
+    out = read(written, slots)
+    assert (out == 2).all()
+    with no_gradient("gather"):
+        (rows + out).sum().backward()
 
 
 @pytest.mark.parametrize(("writer", "reader"), EDGES)

@@ -34,9 +34,13 @@ def _call_operator(name: str, *arguments: Any) -> Any:
     flat = []
     for (key, parameter), value in zip(PARAMETERS[name].items(), own, strict=True):
         flat += parameter.flatten(f"{name}: {key}", value)
-    results = getattr(torch.ops.sparsemla, name)(*flat, *TEXT.flatten(f"{name}: backend", backend))
+    return call_flat(name, *flat, *TEXT.flatten(f"{name}: backend", backend))
+
+
+def call_flat(name: str, *arguments: Any) -> Any:
+    results = getattr(torch.ops.sparsemla, name)(*arguments)
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        return _with_histories(name, flat, results)
+        return _with_histories(name, list(arguments[:-1]), results)
     return results
 
 

@@ -4,13 +4,19 @@ An operator cannot learn it: by the time that one runs, the compiler may have co
 functions work while Dynamo traces. Each `comptime` callback reads its caller's local variables, and may set one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import install_guard
-from torch._dynamo.variables import ConstantVariable, TensorVariable, TupleVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    TensorVariable,
+    TorchInGraphFunctionVariable,
+    TupleVariable,
+    UserFunctionVariable,
+)
 
 from sparsemla._frameworks import torch_gradients, torch_overlap
 
@@ -95,6 +101,21 @@ def leave_history(inputs: Sequence[torch.Tensor], updated: Sequence[torch.Tensor
         history = torch.stack(links).sum()
         for tensor in updated:
             _set_history(tensor, history)
+
+
+def trace_through(name: str, function: Callable[..., Any]) -> None:
+    """Makes Dynamo trace `function(name, *arguments)` in place of an operator that other code calls."""
+    packet = getattr(torch.ops.sparsemla, name)
+    keys = [argument.name for argument in packet.default._schema.arguments]
+
+    def handle(_: Any, tracer: Any, /, *positional: Any, **named: Any) -> Any:
+        rest = keys[len(positional) :]
+        if tracer.f_code is function.__code__ or len(positional) > len(keys) or named.keys() != set(rest):
+            return None  # Dynamo goes on as usual, and the schema names a wrong argument.
+        arguments = [ConstantVariable.create(name), *positional, *(named[key] for key in rest)]
+        return tracer.inline_user_function_return(UserFunctionVariable(function), arguments, {})
+
+    TorchInGraphFunctionVariable._get_handlers().update({packet: handle, packet.default: handle})
 
 
 def _guard_overlap(tracer: Any, written: list[Any], read: list[Any]) -> None:
