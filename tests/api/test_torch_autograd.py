@@ -136,6 +136,18 @@ def attend(cache, slots):
     return sparsemla.attention(q, sparsemla.Keys(cache, slots[None], physical=True), scale=1.0)[0]
 
 
+def check_history(tensors, cache, write, read, operation):
+    written, clean, slots = CACHES[cache](tensors.device), CACHES[cache](tensors.device), tensors.put(np.int32([2]))
+    rows = torch.ones(1, 512, device=tensors.device, requires_grad=True)
+    assert not read(written, slots).requires_grad
+    write(written, rows, slots)
+    out = read(written, slots)
+    assert (out == 2).all()
+    with no_gradient(operation):
+        torch.autograd.grad((rows + out).sum(), rows)
+    assert not read(clean, slots).requires_grad
+
+
 EDGES = [("aot_eager", "eager"), ("eager", "aot_eager"), ("aot_eager", "aot_eager")]
 
 
@@ -147,15 +159,7 @@ EDGES = [("aot_eager", "eager"), ("eager", "aot_eager"), ("aot_eager", "aot_eage
     ],
 )
 def test_a_caches_history_crosses_the_edge_of_a_compiled_graph(tensors, writer, reader, cache):
-    written, clean, slots = CACHES[cache](tensors.device), CACHES[cache](tensors.device), tensors.put(np.int32([2]))
-    rows, read = torch.ones(1, 512, device=tensors.device, requires_grad=True), as_run(reader, attend)
-    assert not read(written, slots).requires_grad
-    as_run(writer, store)(written, rows, slots)
-    out = read(written, slots)
-    assert (out == 2).all()
-    with no_gradient("attention"):
-        torch.autograd.grad((rows + out).sum(), rows)
-    assert not read(clean, slots).requires_grad
+    check_history(tensors, cache, as_run(writer, store), as_run(reader, attend), "attention")
 
 
 def store_by_operator(cache, rows, slots):
@@ -175,14 +179,7 @@ def gather_by_operator(cache, slots):
 @pytest.mark.parametrize(("writer", "reader"), EDGES)
 def test_a_history_crosses_an_edge_when_the_operators_are_called_directly(tensors, writer, reader, cache):
     importlib.import_module("sparsemla.torch_ops")
-    written, slots = CACHES[cache](tensors.device), tensors.put(np.int32([2]))
-    rows, read = torch.ones(1, 512, device=tensors.device, requires_grad=True), as_run(reader, gather_by_operator)
-    assert not read(written, slots).requires_grad
-    as_run(writer, store_by_operator)(written, rows, slots)
-    out = read(written, slots)
-    assert (out == 2).all()
-    with no_gradient("gather"):
-        (rows + out).sum().backward()
+    check_history(tensors, cache, as_run(writer, store_by_operator), as_run(reader, gather_by_operator), "gather")
 
 
 @pytest.mark.parametrize(("writer", "reader"), EDGES)

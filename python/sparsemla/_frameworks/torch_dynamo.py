@@ -4,7 +4,7 @@ An operator cannot learn it: by the time that one runs, the compiler may have co
 functions work while Dynamo traces. Each `comptime` callback reads its caller's local variables, and may set one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ def leave_history(inputs: Sequence[torch.Tensor], updated: Sequence[torch.Tensor
             _set_history(tensor, history)
 
 
-def trace_through(name: str, function: Callable[..., Any]) -> None:
+def trace_through(name: str, function: Any) -> None:
     """Makes Dynamo trace `function(name, *arguments)` in place of an operator that other code calls."""
     packet = getattr(torch.ops.sparsemla, name)
     keys = [argument.name for argument in packet.default._schema.arguments]
