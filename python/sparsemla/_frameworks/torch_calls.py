@@ -8,7 +8,7 @@ import torch
 
 from sparsemla._frameworks import torch_overlap
 from sparsemla._frameworks.torch_gradients import link
-from sparsemla._frameworks.torch_operators import PARAMETERS, split_tensors
+from sparsemla._frameworks.torch_operators import ORDER, PARAMETERS, split_tensors
 from sparsemla._frameworks.torch_parameters import OPTIONAL_TENSOR, TENSOR, TEXT, expect
 from sparsemla._registry import OPERATIONS
 from sparsemla._types import Selection
@@ -34,13 +34,14 @@ def _call_operator(name: str, *arguments: Any) -> Any:
     flat = []
     for (key, parameter), value in zip(PARAMETERS[name].items(), own, strict=True):
         flat += parameter.flatten(f"{name}: {key}", value)
-    return call_flat(name, *flat, *TEXT.flatten(f"{name}: backend", backend))
+    flat += TEXT.flatten(f"{name}: backend", backend)
+    return call_flat(name, *[flat[index] for index in ORDER[name]])
 
 
 def call_flat(name: str, *arguments: Any) -> Any:
     results = getattr(torch.ops.sparsemla, name)(*arguments)
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        return _with_histories(name, list(arguments[:-1]), results)
+        return _with_histories(name, list(arguments), results)
     return results
 
 

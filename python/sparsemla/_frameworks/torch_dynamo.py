@@ -106,10 +106,13 @@ def leave_history(inputs: Sequence[torch.Tensor], updated: Sequence[torch.Tensor
 def trace_through(name: str, function: Any) -> None:
     """Makes Dynamo trace `function(name, *arguments)` in place of an operator that other code calls."""
     packet = getattr(torch.ops.sparsemla, name)
-    keys = [argument.name for argument in packet.default._schema.arguments]
+    declared = packet.default._schema.arguments
+    keys = [argument.name for argument in declared]
+    defaults = {argument.name: argument.default_value for argument in declared if argument.has_default_value()}
 
     def handle(_: Any, tracer: Any, /, *positional: Any, **named: Any) -> Any:
         rest = keys[len(positional) :]
+        named = {key: ConstantVariable.create(defaults[key]) for key in rest if key in defaults} | named
         if tracer.f_code is function.__code__ or len(positional) > len(keys) or named.keys() != set(rest):
             return None  # Dynamo goes on as usual, and the schema names a wrong argument.
         arguments = [ConstantVariable.create(name), *positional, *(named[key] for key in rest)]

@@ -13,6 +13,9 @@ from sparsemla._registry import OPERATIONS
 
 PARAMETERS = {name: parameters_of(operation) for name, operation in OPERATIONS.items()}
 
+# Where each of an operator's arguments stands among the flattened parameters and the back end. Defaults come last.
+ORDER: dict[str, list[int]] = {}
+
 _WRITES: dict[str, list[bool]] = {}
 _DEVICES = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 _library = torch.library.Library("sparsemla", "DEF")
@@ -39,20 +42,23 @@ def _register(name: str) -> None:
     kernel, parameters = getattr(_native, name), PARAMETERS[name]
     shapes = OPERATIONS[name].results  # None for an operation that only updates its arguments.
 
-    def rebuild(flat: tuple[Any, ...]) -> list[Any]:
-        arguments = iter(flat)
-        return [parameter.rebuild(arguments) for parameter in parameters.values()]
+    def rebuild(flat: tuple[Any, ...]) -> tuple[list[Any], str]:
+        """The parameters, and the back end. The dispatcher leaves out the last arguments if they are the defaults."""
+        whole = flat + defaults[len(flat) :]
+        arguments = iter([whole[place] for place in places])
+        return [parameter.rebuild(arguments) for parameter in parameters.values()], next(arguments)
 
     def run(*flat: Any) -> list[torch.Tensor] | None:
+        own, backend = rebuild(flat)
         if shapes is None:
-            return kernel(*rebuild(flat), flat[-1], None)
-        results = kernel(*rebuild(flat), None, flat[-1], None)
+            return kernel(*own, backend, None)
+        results = kernel(*own, None, backend, None)
         return [result for result in results if result is not None] if isinstance(results, tuple) else [results]
 
     def fake(*flat: Any) -> list[torch.Tensor] | None:
         if shapes is None:
             return None
-        results = shapes(**dict(zip(parameters, rebuild(flat), strict=True)))
+        results = shapes(**dict(zip(parameters, rebuild(flat)[0], strict=True)))
         return [_fake_result(flat[0], shape, dtype) for shape, dtype in results]
 
     def record(keys: torch.DispatchKeySet, *flat: Any) -> list[torch.Tensor] | None:
@@ -66,10 +72,13 @@ def _register(name: str) -> None:
         return results
 
     declared = [entry for key, parameter in parameters.items() for entry in parameter.declare(key)] + ["str backend"]
+    order = ORDER[name] = sorted(range(len(declared)), key=lambda index: "=" in declared[index])
+    declared, places = [declared[index] for index in order], [order.index(index) for index in range(len(order))]
     schema = f"{name}({', '.join(declared)}) -> {'()' if shapes is None else 'Tensor[]'}"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     _library.impl(name, run, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.sparsemla, name).default
+    defaults = tuple(argument.default_value for argument in operator._schema.arguments)
     _WRITES[name] = ["!" in entry for entry in declared]
     _library.impl(name, record, "Autograd", with_keyset=True)
     torch.library.register_fake(f"sparsemla::{name}", fake, lib=_library)

@@ -19,6 +19,8 @@ from sparsemla._types import Bits64, IndexQueries, Keys, PagedCache, Tensor
 
 _SIDES = ("left", "right")
 _NUMBERS = ("w", "causal")
+# The parameters and the members of structures that a call of an operator may leave out, each as "owner.name".
+_DEFAULTED: tuple[str, ...] = ()
 
 
 def expect(name: str, value: object, classes: Any, expected: str) -> None:
@@ -91,6 +93,23 @@ class Optional(Parameter):
             return next(arguments)
         own = tuple(itertools.islice(arguments, self.count))
         return None if own[0] is None else self.given.rebuild(iter(own))  # A structure's first member is required.
+
+
+class Defaulted(Parameter):
+    """Its first argument has the parameter's default, and any others have None."""
+
+    def __init__(self, given: Parameter, default: Any) -> None:
+        self.given, self.default = given, default
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        first, *others = self.given.declare(name, optional)
+        return [f"{first}={self.default!r}", *(f"{entry}=None" for entry in others)]
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        return self.given.flatten(name, value)
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        return self.given.rebuild(arguments)
 
 
 class Structure(Composite):
@@ -240,9 +259,8 @@ def _parameter(path: str, annotation: Any, updates: tuple[str, ...]) -> Paramete
     if annotation is Tensor:
         return tensor(chr(ord("a") + updates.index(path))) if path in updates else TENSOR
     if annotation in STRUCTURES:
-        hints = get_type_hints(annotation, include_extras=True)
-        names = [field.name for field in dataclasses.fields(annotation)]
-        return Structure(annotation, {name: _parameter(f"{path}.{name}", hints[name], updates) for name in names})
+        defaults = {field.name: field.default for field in dataclasses.fields(annotation)}
+        return Structure(annotation, _members(annotation, f"{path}.", defaults, updates))
 
     options = set(get_args(annotation))
     if Keys in options:
@@ -256,9 +274,16 @@ def _parameter(path: str, annotation: Any, updates: tuple[str, ...]) -> Paramete
     return Optional(parameter) if NoneType in options else parameter
 
 
+def _members(owner: Any, prefix: str, defaults: dict[str, Any], updates: tuple[str, ...]) -> dict[str, Parameter]:
+    hints, members = get_type_hints(owner, include_extras=True), {}
+    for name, default in defaults.items():
+        member = _parameter(prefix + name, hints[name], updates)
+        members[name] = Defaulted(member, default) if f"{owner.__name__}.{name}" in _DEFAULTED else member
+    return members
+
+
 def parameters_of(operation: Operation) -> dict[str, Parameter]:
     """The parameters before `out`, `backend` and `workspace`."""
-    hints = get_type_hints(operation.function, include_extras=True)
-    names = inspect.signature(operation.function).parameters
-    own = [name for name in names if name not in ("out", "backend", "workspace")]
-    return {name: _parameter(name, hints[name], operation.updates) for name in own}
+    listed = inspect.signature(operation.function).parameters
+    defaults = {name: listed[name].default for name in listed if name not in ("out", "backend", "workspace")}
+    return _members(operation.function, "", defaults, operation.updates)
