@@ -12,8 +12,8 @@ from .harness.caches import blank_cache, normal
 from .harness.cases import indexer_call, make_batch, random_cache
 from .harness.compare import assert_attention_close, assert_attention_within_norms, assert_scores_within_norms
 
-# Heads, whether the keys are listed, and options. On Hopper these reach the low-latency kernel, the general one at each
-# width, a pair of blocks, the wide kernel, a plan and the merge.
+# Heads, whether the keys are listed, and options. On Hopper these reach the low-latency kernel, the general or the
+# narrow one at each width, a pair of blocks, the wide kernel, a plan and the merge.
 PATHS = {
     "16 listed": (16, True, {}),
     "16 in two": (16, True, {"splits": 2}),

@@ -25,6 +25,9 @@ def _attention_kernels(rng):
             dtype = np.float16 if layout.startswith("fp16") else FLOAT_TYPES["bf16"]
             call = attention_call(rng, [(290, 1)], heads=heads, layout=layout, dtype=dtype)
             yield call.but(splits=1, batch_invariant=True)  # The kernel then follows from the heads alone.
+        if layout.startswith(("bf16", "fp16")):  # Queries of the other type take them to the general kernel.
+            dtype = FLOAT_TYPES["bf16"] if layout.startswith("fp16") else np.float16
+            yield attention_call(rng, [(290, 1)], heads=16, layout=layout, dtype=dtype).but(splits=1)
 
 
 def _attention_paths(rng):
@@ -33,6 +36,8 @@ def _attention_paths(rng):
         yield attention_call(rng, requests, k=100, heads=7, layout=layout)
         yield attention_call(rng, requests, k=700, heads=36, layout=layout)
     yield attention_call(rng, requests, k=100, heads=12).but(splits=2)
+    yield attention_call(rng, requests, k=100, heads=12, layout="bf16_576").but(splits=2)
+    yield attention_call(rng, [(20, 140)], k=70, heads=8, layout="bf16_576").but(splits=1)
     yield attention_call(rng, [(130, 45)], k=130, heads=64).but(splits=2)
     yield attention_call(rng, [(20, 140)], k=70, heads=8).but(splits=1)  # Some CTAs take a second row.
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)

@@ -15,8 +15,8 @@ concept AttentionTraits = requires(int q_rows, uint32_t word, float (&acc)[8], F
   requires T::kSharedBytes >
   0;
 
-  // Features. kTma brings the low-latency kernel, and needs copy_rows and copy_bytes. kWgmma brings the wide kernel,
-  // and needs kWideTileMicroseconds.
+  // Features. kTma brings the low-latency kernel, and needs copy_rows and copy_bytes. kWgmma brings the narrow and
+  // the wide kernel, and needs narrow_tile_microseconds and kWideTileMicroseconds.
   bool{T::kTma};
   bool{T::kWgmma};
   bool{T::kPdl};

@@ -27,18 +27,14 @@ constexpr int32_t kManyTokens = 256;
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
 constexpr float kL2BytesPerMicrosecond = 5.5e6F;
-// In the general kernel, from the start of a tile's load until its stage is free. With 16-bit keys so few stages fit
-// that this sets the pace.
-constexpr float kStageMicroseconds = 5.1F;
 constexpr float kItemMicroseconds = 2.0F;
 constexpr float kItemQRowMicroseconds = 0.08F;
 // So many tokens in a group cost as much as a tile, since the producer masks for each in turn.
 constexpr int kTokensATile = 4;
 constexpr float kCombineMicroseconds = 2.0F;
 constexpr float kSecondLaunchMicroseconds = 10.0F;  // The first drains before the second fills.
-// The wide kernel is bound by power. A union's tile is masked and fills all Q rows; one token's is mostly zeros.
+// The wide kernel is bound by power, and a union's tile is masked and fills all Q rows.
 constexpr float kUnionSlowdown = 1.15F;
-constexpr float kPaddedSlowdown = 0.9F;
 
 constexpr masks::MaskView kNoMask;
 
@@ -102,8 +98,10 @@ class PassChooser {
  public:
   PassChooser(const AttentionProblem& problem, const Arch& arch, int sm_count)
       : problem_(problem), sm_count_(sm_count) {
-    for (const Variant& variant : arch.attention_kernels(problem.keys.cache.layout)->variants) {
-      const Pass pass = fit(problem, variant, count_ == 0, sm_count);
+    const LayoutKernels& kernels = *arch.attention_kernels(problem.keys.cache.layout);
+    for (int i = 0; i < kMaxVariants; ++i) {
+      Pass pass = fit(problem, kernels.narrow_variants[i], false, sm_count);
+      if (pass.half_stages == 0) pass = fit(problem, kernels.variants[i], count_ == 0, sm_count);
       if (pass.half_stages > 0) fitting_[count_++] = pass;
     }
   }
@@ -143,8 +141,7 @@ class PassChooser {
   Pass fastest_even(int32_t rows) const {
     Pass best = fitting_[0];
     for (int i = 0; i < count_; ++i) {
-      // A kernel that is wider than the heads need can win only by taking 16-bit keys from L2 faster.
-      if (i > 0 && fitting_[i - 1].variant.q_rows >= problem_.heads && !is_paced_by_stages(fitting_[0], rows)) break;
+      if (i > 0 && fitting_[i - 1].variant.q_rows >= problem_.heads) break;
       Pass pass = fitting_[i];
       const int32_t tiles = std::max(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), 1);
       const auto consider = [&](int splits) {
@@ -176,10 +173,6 @@ class PassChooser {
   // Whether a full wave of rows reads mostly keys that are in L2 already.
   bool reads_from_l2(int32_t rows) const { return rows >= sm_count_ && is_prefill(problem_); }
 
-  bool is_paced_by_stages(const Pass& pass, int32_t rows) const {
-    return pass.variant.halves_stages && reads_from_l2(rows);
-  }
-
   float microseconds(const Pass& pass, int32_t rows, int32_t tiles) const {
     const Variant& variant = pass.variant;
     const int64_t items = int64_t{rows} * pass.splits;
@@ -188,8 +181,6 @@ class PassChooser {
     float tile = std::max(variant.tile_microseconds,
                           bytes_in_step * static_cast<float>(pass.group_ctas) / kL2BytesPerMicrosecond);
     if (!reads_from_l2(rows)) tile = std::max(tile, bytes_in_step / kMemoryBytesPerMicrosecond);
-    if (is_paced_by_stages(pass, rows))
-      tile = std::max(tile, 2 * kStageMicroseconds / static_cast<float>(pass.half_stages));
     const float time = waves * (item_microseconds(variant) + tile * static_cast<float>(ceil_div(tiles, pass.splits)));
     if (pass.splits == 1) return time;
     if (can_pair(problem_, rows, pass)) return time + kCombineMicroseconds;
@@ -317,15 +308,16 @@ std::optional<SharingPlan> choose_sharing(const AttentionProblem& problem, const
   AttentionProblem of_wide = problem;
   if (dequantizes) of_wide.keys.cache.layout = formats::plain_rows(DType::kBFloat16, layout.head_shape()).layout;
   const Variant& variant = arch.attention_kernels(of_wide.keys.cache.layout)->variants.back();
-  SharingPlan plan{.wide = fit(of_wide, variant, false, sm_count), .wide_layout = of_wide.keys.cache.layout};
+  SharingPlan plan{.wide = fit(of_wide, variant, false, sm_count),
+                   .wide_layout = of_wide.keys.cache.layout,
+                   .dequantizes = dequantizes};
   if (!variant.takes_unions || plan.wide.half_stages == 0) return {};
   plan.wide.group_tokens = std::clamp(variant.q_rows / problem.heads, 1, kMaxGroupTokens);
   plan.wide_cost = item_cost(variant, plan.wide.group_tokens > 1 ? kUnionSlowdown : 1.0F);
-  plan.apart_cost = item_cost(variant, kPaddedSlowdown);
+  plan.apart = PassChooser(problem, arch, sm_count).narrowest_for(problem.heads);
+  plan.apart_cost = item_cost(plan.apart.variant);
   if (!dequantizes) return plan.wide.group_tokens > 1 ? std::optional(plan) : std::nullopt;
 
-  plan.general = PassChooser(problem, arch, sm_count).narrowest_for(problem.heads);
-  plan.apart_cost = item_cost(plan.general.variant);
   const int key_bytes = layout.quantized.bytes() + layout.plain.bytes() + plan.wide_layout.plain.bytes();
   plan.copy_cost = static_cast<float>(key_bytes * plan.wide.cta_groups) / kMemoryBytesPerMicrosecond;
   return plan;

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/attention/softmax_state.cuh"
 #include "backends/cuda/attention/tile.cuh"
+#include "backends/cuda/primitives/cluster.cuh"
 #include "backends/cuda/ptx/pairs.cuh"
 
 namespace sparsemla::gpu::attention {
@@ -62,6 +63,21 @@ __device__ __forceinline__ void store_softmax_state(const Params& params, const 
   } else {
     store_lse(params.problem, item.first_row + params.heads.quotient(q_row), params.heads.remainder(q_row), state);
   }
+}
+
+// Where a row's two splits are the CTAs of a cluster: sends a Q row's state to the peer's `received`, and returns that
+// of both splits together.
+__device__ __forceinline__ SoftmaxState combine_with_peer(const Cluster& pair, Mailbox& mailbox, SoftmaxState& received,
+                                                          const SoftmaxState& own) {
+  mailbox.send(pair, pair.rank ^ 1, &received, own);
+  mailbox.await_expected();
+  const SoftmaxState other = received;
+  const float row_max = fmaxf(own.row_max, other.row_max);
+  // No product is fused with this sum, so both CTAs get the same bits.
+  const auto row_sum_of = [&](const SoftmaxState& state) {
+    return rescale_row_sum(state.row_sum, state.row_max - row_max);
+  };
+  return {row_max, row_sum_of(own) + row_sum_of(other), fmaxf(own.max_logit, other.max_logit)};
 }
 
 // Where a Q row's accumulators go, and what they are multiplied by on the way.

@@ -56,6 +56,8 @@ struct LowLatencyPlan {
 struct LayoutKernels {
   Layout layout;
   std::array<Variant, kMaxVariants> variants{};  // Narrowest first. Without the first, there are none at all.
+  // Where these exist, they take the place of `variants` for queries in the keys' type.
+  std::array<Variant, kMaxVariants> narrow_variants{};
   Status (*launch_low_latency)(const Launch&, const Params&, const LowLatencyPlan&) = nullptr;  // Optional.
   int low_latency_keys = 0;  // The most that one of its CTAs takes.
 };

@@ -1,4 +1,4 @@
-// What the three attention kernels share: the shape of a tile and of its operands, and a thread's coordinates in them.
+// What all attention kernels share: the shape of a tile and of its operands, and a thread's coordinates in them.
 // A Q row is one head of one token. A chunk is 64 channels.
 #pragma once
 

@@ -19,6 +19,13 @@ __device__ __forceinline__ void cp_async(SharedAddress to, const void* from, boo
   }
 }
 
+// The same for 16 bytes, with an L2 policy.
+__device__ __forceinline__ void cp_async_16(SharedAddress to, const void* from, bool wanted, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(wanted ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.

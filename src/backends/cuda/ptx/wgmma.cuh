@@ -100,15 +100,22 @@ __device__ __forceinline__ void wgmma_rs(float (&acc)[kAccs], const uint32_t (&a
 #undef SPARSEMLA_WGMMA
 }
 
-// acc[64 x 64] += a[64 x 16] * b[64 x 16]^T with both in shared memory.
-template <DType kType>
-__device__ __forceinline__ void wgmma_ss(float (&acc)[32], uint64_t a, uint64_t b, bool overwrite) {
-#define SPARSEMLA_WGMMA(type)                                                                                  \
-  asm volatile("{ .reg .pred keep; setp.eq.u32 keep, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type \
-               "." type " {" SPARSEMLA_FIRST_32 "}, %32, %33, keep, 1, 1, 0, 0; }"                             \
-               : SPARSEMLA_ACC_32(acc, 0)                                                                      \
-               : "l"(a), "l"(b), "r"(static_cast<uint32_t>(overwrite)))
-  SPARSEMLA_FOR_TYPE(kType);
+// The same with `a` in shared memory too. If transposed, its 64 side is the contiguous one.
+template <DType kType, bool kTransposedA = false, int kAccs>
+__device__ __forceinline__ void wgmma_ss(float (&acc)[kAccs], uint64_t a, uint64_t b, bool overwrite) {
+#define SPARSEMLA_WGMMA(type, n, count, inputs, flag, transposed)                                                      \
+  asm volatile("{ .reg .pred keep; setp.eq.u32 keep, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n                \
+               "k16.f32." type "." type " {" SPARSEMLA_FIRST_##count "}, " inputs ", keep, 1, 1, " transposed ", 0; }" \
+               : SPARSEMLA_ACC_##count(acc, 0)                                                                         \
+               : "l"(a), "l"(b), "r"(static_cast<uint32_t>(overwrite)), "n"(kTransposedA ? 1 : 0))
+  if constexpr (kAccs == 8) {
+    SPARSEMLA_FOR_TYPE(kType, 16, 8, "%8, %9", "%10", "%11");
+  } else if constexpr (kAccs == 16) {
+    SPARSEMLA_FOR_TYPE(kType, 32, 16, "%16, %17", "%18", "%19");
+  } else {
+    static_assert(kAccs == 32);
+    SPARSEMLA_FOR_TYPE(kType, 64, 32, "%32, %33", "%34", "%35");
+  }
 #undef SPARSEMLA_WGMMA
 }
 

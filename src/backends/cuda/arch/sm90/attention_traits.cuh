@@ -29,14 +29,15 @@ struct AttentionTraits {
   static constexpr int kSpareRegisters = 64;
   static constexpr int kQRowsAtOnce = 2;
 
-  // Two tiles of 16-bit rows leave no room for 64 Q rows.
-  static constexpr int most_q_rows(bool quantized) { return quantized ? 64 : 32; }
+  // 16-bit keys come to the general kernel only with queries of the other 16-bit type.
+  static constexpr int most_q_rows(bool quantized) { return quantized ? 64 : 16; }
   __host__ __device__ static constexpr int ctas_per_sm(int /*q_rows*/) { return 1; }
   // A larger batch saves fences and waits, but holds more A operands in registers.
   static constexpr MmaSchedule qk_schedule(int q_rows) { return q_rows == 64 ? MmaSchedule{1, 2} : MmaSchedule{2, 8}; }
   static constexpr MmaSchedule pv_schedule(int q_rows) { return q_rows == 64 ? MmaSchedule{1, 2} : MmaSchedule{2, 4}; }
   static constexpr float tile_microseconds(int q_rows) { return q_rows == 64 ? 2.05F : q_rows == 32 ? 1.55F : 1.35F; }
 
+  static constexpr float narrow_tile_microseconds(int q_rows) { return q_rows == 32 ? 1.6F : 1.35F; }
   static constexpr float kWideTileMicroseconds = 1.7F;
 
   // The launch gives each of the 512 threads 128 registers. With 64 Q rows, the QK consumer needs 104 to upconvert one

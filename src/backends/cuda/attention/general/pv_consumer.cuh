@@ -252,15 +252,7 @@ class ClusterCombine {
     cluster_.await_start();
     PvBarrier<Config>::sync();  // The state also tells the peer that this CTA's ring is free.
     if (!owns_q_row) return {};
-    shared_.state_mailbox.send(cluster_, other_rank(), &shared_.peer_states[q_row], own);
-    shared_.state_mailbox.await_expected();
-    const SoftmaxState other = shared_.peer_states[q_row];
-    const float row_max = fmaxf(own.row_max, other.row_max);
-    // No product is fused with this sum, so both CTAs get the same bits.
-    const auto row_sum_of = [&](const SoftmaxState& state) {
-      return rescale_row_sum(state.row_sum, state.row_max - row_max);
-    };
-    return {row_max, row_sum_of(own) + row_sum_of(other), fmaxf(own.max_logit, other.max_logit)};
+    return combine_with_peer(cluster_, shared_.state_mailbox, shared_.peer_states[q_row], own);
   }
 
   __device__ __forceinline__ bool stores_lse() const { return cluster_.rank == 0; }

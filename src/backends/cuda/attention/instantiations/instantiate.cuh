@@ -5,6 +5,7 @@
 #include "backends/cuda/attention/general/kernel.cuh"
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/low_latency/kernel.cuh"
+#include "backends/cuda/attention/narrow/kernel.cuh"
 #include "backends/cuda/attention/wide/kernel.cuh"
 
 namespace sparsemla::gpu::attention {
@@ -14,7 +15,7 @@ constexpr Variant variant_for() {
   constexpr bool kQuantized = Row::kQuantizedChunks > 0;
   if constexpr (kQRows <= Traits::most_q_rows(kQuantized)) {
     return general::describe<Config<Traits, Row, kQRows>>();
-  } else if constexpr (Traits::kWgmma && !kQuantized) {
+  } else if constexpr (Traits::kWgmma && !kQuantized && kQRows == 64) {
     return wide::describe<wide::Shape<Traits, Row>>();
   } else {
     return {};
@@ -36,6 +37,10 @@ constexpr LayoutKernels layout_kernels() {
     using Row = RowShape<kFormat, kVariant>;
     kernels.layout = Row::kLayout;
     kernels.variants = {variant_for<Traits, Row, 16>(), variant_for<Traits, Row, 32>(), variant_for<Traits, Row, 64>()};
+    if constexpr (Traits::kWgmma && Row::kQuantizedChunks == 0) {
+      kernels.narrow_variants = {narrow::describe<narrow::Shape<Traits, Row, 16>>(),
+                                 narrow::describe<narrow::Shape<Traits, Row, 32>>()};
+    }
     if constexpr (Traits::kTma && (Row::kGroupScales || Row::kPlainType == DType::kBFloat16)) {
       kernels.low_latency_keys = low_latency::most_split_keys<Traits, Row>();
       kernels.launch_low_latency = low_latency::launch_low_latency<Traits, Row>;

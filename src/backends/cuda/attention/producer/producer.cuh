@@ -1,4 +1,4 @@
-// The producer role of the general and the wide kernel. It turns a row's list into addresses, decides which tokens see
+// The producer role of the warp-specialised kernels. It turns a row's list into addresses, decides which tokens see
 // each key, and has a `Loader` copy the keys.
 //
 // Each warp serves 16 keys of every tile, and its two halves work on a pair of tiles. A pair's indices are read two

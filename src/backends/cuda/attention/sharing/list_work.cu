@@ -1,4 +1,4 @@
-// Lists the token groups that the wide kernel takes, and the rows that are left to the general kernel.
+// Lists the token groups that the wide kernel takes, and the rows that are left to their usual kernel.
 #include "backends/cuda/attention/sharing/sharing.h"
 #include "backends/cuda/primitives/scan.cuh"
 
@@ -17,10 +17,10 @@ __device__ bool goes_to_wide_kernel(const SharingParams& params, const SharingRo
 // items end the launch.
 __global__ void __launch_bounds__(kThreads)
     list_work_kernel(const __grid_constant__ SharingParams params, const __grid_constant__ WorkPartition wide,
-                     const __grid_constant__ WorkPartition general) {
+                     const __grid_constant__ WorkPartition apart) {
   __shared__ CtaScan<int32_t, kThreads> scans[3];
   const bool is_wide = blockIdx.y == 0;
-  const WorkPartition& partition = is_wide ? wide : general;
+  const WorkPartition& partition = is_wide ? wide : apart;
   const auto thread = static_cast<int32_t>(threadIdx.x);
   const int32_t own_row = params.rows.end - 1 - static_cast<int32_t>(blockIdx.x) * kThreads - thread;
   ptx::pdl_launch_dependents();
@@ -55,9 +55,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Status list_work(const Launch& launch, const SharingParams& params, const WorkPartition& wide,
-                 const WorkPartition& general) {
-  const Grid grid{dim3(ceil_div(params.rows.size(), kThreads), general.listed() ? 2 : 1), kThreads};
-  return launch_kernel<list_work_kernel>(launch, grid, params, wide, general);
+                 const WorkPartition& apart) {
+  const Grid grid{dim3(ceil_div(params.rows.size(), kThreads), 2), kThreads};
+  return launch_kernel<list_work_kernel>(launch, grid, params, wide, apart);
 }
 
 }  // namespace sparsemla::gpu::attention

@@ -52,7 +52,7 @@ struct SharingParams {
   SharingGroup* groups = nullptr;
   SharingRow* sharing_rows = nullptr;
   ItemCost wide_cost;
-  ItemCost apart_cost;  // Of a token that goes to the general kernel or, with 16-bit keys, to the wide one alone.
+  ItemCost apart_cost;  // Of a token that the wide kernel does not take.
 
   // For FP8 caches alone.
   CopiedRequest* copied = nullptr;

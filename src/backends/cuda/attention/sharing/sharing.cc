@@ -38,12 +38,12 @@ class Arrays {
 struct Series {
   SharingParams sharing;
   Params wide;
-  Params general;
+  Params apart;
   size_t workspace_bytes = 0;
 };
 
 int32_t series_rows(const AttentionProblem& problem, const SharingPlan& plan) {
-  const size_t room = plan.dequantizes() ? kUnionBytesBesideCopy : kUnionBytes;
+  const size_t room = plan.dequantizes ? kUnionBytesBesideCopy : kUnionBytes;
   const auto most = static_cast<int32_t>(room / (problem.keys.columns * sizeof(int32_t)));
   return round_up(ceil_div(problem.rows, ceil_div(problem.rows, most)), plan.wide.group_tokens);
 }
@@ -88,7 +88,7 @@ Series series_for(const AttentionProblem& problem, const SharingPlan& plan, std:
 
   // The two kernels use the same partials, one after the other.
   const size_t q_rows =
-      size_t{1} * problem.heads * std::max(plan.wide.cta_groups * plan.wide.group_tokens, plan.general.cta_groups);
+      size_t{1} * problem.heads * std::max(plan.wide.cta_groups * plan.wide.group_tokens, plan.apart.cta_groups);
   auto* values = reinterpret_cast<float*>(arrays.take<std::byte>(q_rows * partial_value_bytes(problem)));
   auto* states = arrays.take<SoftmaxState>(q_rows);
 
@@ -98,9 +98,9 @@ Series series_for(const AttentionProblem& problem, const SharingPlan& plan, std:
   series.wide.reads_keys_once = false;
   KeysView& wide_keys = series.wide.problem.keys;
   wide_keys.indices = {sharing.unions.data, columns};
-  if (plan.dequantizes()) {
-    series.general = listed_params(problem, plan.general, rows, most_rows, arrays);
-    series.general.partials = {values, states, problem.heads};
+  series.apart = listed_params(problem, plan.apart, rows, most_rows, arrays);
+  series.apart.partials = {values, states, problem.heads};
+  if (plan.dequantizes) {
     sharing.copied = arrays.take<CopiedRequest>(problem.batch.requests);
     sharing.copy = bf16_copy(problem, plan.wide_layout, arrays);
     sharing.copy_cost = plan.copy_cost;
@@ -126,10 +126,10 @@ Status run(const AttentionProblem& problem, const SharingPlan& plan, const Launc
   for (int32_t first = 0; first < problem.rows; first += series_rows(problem, plan)) {
     const Series series = series_for(problem, plan, launch.workspace, first);
     SPARSEMLA_TRY(unite_lists(launch, series.sharing));
-    if (plan.dequantizes()) SPARSEMLA_TRY(dequantize_keys(launch, series.sharing));
-    SPARSEMLA_TRY(list_work(launch, series.sharing, series.wide.partition, series.general.partition));
+    if (plan.dequantizes) SPARSEMLA_TRY(dequantize_keys(launch, series.sharing));
+    SPARSEMLA_TRY(list_work(launch, series.sharing, series.wide.partition, series.apart.partition));
     SPARSEMLA_TRY(run_pass(plan.wide, series.wide, launch));
-    if (plan.dequantizes()) SPARSEMLA_TRY(run_pass(plan.general, series.general, launch));
+    SPARSEMLA_TRY(run_pass(plan.apart, series.apart, launch));
   }
   return {};
 }

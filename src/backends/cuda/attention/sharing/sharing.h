@@ -1,5 +1,5 @@
 // Sparse prefill in the wide kernel: neighbouring tokens share the union of their keys, and FP8 keys are dequantised
-// once. The device decides where that pays, and leaves the other rows to the general kernel.
+// once. The device decides where that pays, and leaves the other rows to their usual kernel.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +13,11 @@ namespace sparsemla::gpu::attention {
 struct SharingPlan {
   Pass wide;
   Layout wide_layout;
-  Pass general;  // Only for an FP8 cache.
+  bool dequantizes = false;
+  Pass apart;  // For the rows that the wide kernel does not take.
   ItemCost wide_cost;
   ItemCost apart_cost;
   float copy_cost = 0.0F;
-
-  bool dequantizes() const { return general.cta_groups > 0; }
 };
 
 size_t workspace_size(const AttentionProblem& problem, const SharingPlan& plan);
@@ -32,8 +31,8 @@ Status unite_lists(const Launch& launch, const SharingParams& params);
 // Chooses the requests to copy, and copies them.
 Status dequantize_keys(const Launch& launch, const SharingParams& params);
 
-// Fills in the lists of the wide kernel's partition, and of the general kernel's if it has any.
+// Fills in the lists of the wide kernel's partition, and of the other kernel's.
 Status list_work(const Launch& launch, const SharingParams& params, const WorkPartition& wide,
-                 const WorkPartition& general);
+                 const WorkPartition& apart);
 
 }  // namespace sparsemla::gpu::attention

@@ -60,14 +60,13 @@ class Group {
     return true;
   }
 
-  // Writes one token's list as a union of its own, with a 0 for each entry that names no key. Returns how many of the
-  // thread's entries do name one.
-  __device__ int32_t copy(int32_t member) const {
-    const int32_t length = length_of(member);
-    int32_t* to = params_.unions.row(first_.row() + member);
+  // Writes the first token's list as a union of its own, with a 0 for each entry that names no key. Returns how many of
+  // the thread's entries do name one.
+  __device__ int32_t copy() const {
+    const int32_t length = length_of(0);
     int32_t listed = 0;
-    for_each_index(member, static_cast<int32_t>(threadIdx.x), kThreads, [&](int32_t place, int32_t index, bool named) {
-      if (place < length) to[place] = named ? index | 1 << kUnionIndexBits : 0;
+    for_each_index(0, static_cast<int32_t>(threadIdx.x), kThreads, [&](int32_t place, int32_t index, bool named) {
+      if (place < length) to_[place] = named ? index | 1 << kUnionIndexBits : 0;
       listed += named ? 1 : 0;
     });
     return listed;
@@ -188,14 +187,12 @@ __device__ void unite_group(const SharingParams& params, const Token& first, int
     return;
   }
 
-  // Each token is a group of its own. From FP8, that pays only if its heads fill the wide kernel.
-  __syncthreads();
-  bool goes_wide = may_go_wide && (!params.dequantizes() || params.group_tokens == 1);
-  Counts own;
-  for (int32_t other = 0; other < tokens && goes_wide; ++other) own.listed = own.keys = group.copy(other);
+  // A token goes to the wide kernel alone only if its heads fill it.
+  bool goes_wide = may_go_wide && params.group_tokens == 1;
   Counts all;
-  if (goes_wide && params.dequantizes()) {
-    Group::add_up(own, all);
+  if (goes_wide) {
+    const int32_t listed = group.copy();
+    Group::add_up({.listed = listed, .keys = listed}, all);
     goes_wide = saving_of(1, all) > 0;
   }
   if (member >= tokens) return;

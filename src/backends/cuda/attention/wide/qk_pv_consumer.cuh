@@ -340,26 +340,17 @@ class QkPvConsumer {
     if (kType == DType::kBFloat16 && __builtin_expect(isnan(nan_unless_finite), 0)) {
       update_each(logits, [&](int i, float logit) {
         const bool is_settled = isfinite(logit) || isnan(i / 2 % 2 == 0 ? softmax[0].row_sum() : softmax[1].row_sum());
-        return is_settled ? logit : huge_logit(coord_of(i).key, coord_of(i).q_row - coord.first_q_row);
+        return is_settled ? logit : rescore(coord_of(i).key, coord_of(i).q_row - coord.first_q_row);
       });
     }
     apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, coord_of);
   }
 
-  // For a dot product that overflowed f32. It is computed again with both sides scaled down, and saturated. An infinity
-  // or NaN in the inputs stays.
-  __device__ __forceinline__ float huge_logit(int key, int own_q_row) const {
-    constexpr float kDown = 0x1p-70F;
+  __device__ __forceinline__ float rescore(int key, int own_q_row) const {
     const std::byte* keys = reinterpret_cast<const std::byte*>(&shared_ + 1) + position_.stage * Config::kStageBytes;
-    const auto read = [](const std::byte* tile, int row, int byte) {
-      return __uint_as_float(*reinterpret_cast<const uint16_t*>(tile + Config::tile_offset(row, byte)) << 16) * kDown;
-    };
-    float sum = 0.0F;
-#pragma unroll 1
-    for (int byte = 0; byte < Config::Row::kCopiedBytes && !isnan(sum); byte += 2) {
-      sum = fmaf(read(shared_.queries, own_q_row, byte), read(keys, key, byte), sum);
-    }
-    return saturating_mul(saturating_mul(saturating_mul(sum, 1 / kDown), params_.base_2_scale), 1 / kDown);
+    return huge_logit<Config>(
+        params_, [&](int byte) { return shared_.queries + Config::query_offset(own_q_row, byte); },
+        [&](int byte) { return keys + Config::tile_offset(key, byte); });
   }
 
   // Turns base-2 logits into their probs' exponents. Returns what the accumulators so far were multiplied by.
