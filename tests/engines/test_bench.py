@@ -57,7 +57,7 @@ def test_both_servers_get_the_same_requests_on_loopback(bench, monkeypatch, engi
     stock = requests[: len(requests) // 2]
     assert requests == 2 * stock
     assert {request["path"] for request in stock} == {path}
-    assert [request["length"] for request in stock[2:]] == [131072] * 2 + [400] * 30
+    assert [request["length"] for request in stock[2:]] == 2 * ([131072] + [400] * 15)
     assert len({request["sum"] for request in stock}) == len(stock)
 
     saved = json.loads(Path("out.json").read_text())
@@ -86,6 +86,16 @@ def test_a_row_s_time_leaves_out_what_it_should(row, seconds, shapes):
 
     assert cases.CASES[row].seconds(SimpleNamespace(seconds_for=seconds_for), Random(0)) == seconds
     assert seen == shapes
+
+
+def test_a_decode_row_follows_the_prefill_of_its_prompts():
+    requests = []
+    client = SimpleNamespace(seconds_for=lambda prompts, _: requests.append(prompts) or 1)
+    order = cases.in_running_order(["E1", "E2", "E3", "E4", "E6"])
+    assert order == ["E3", "E1", "E4", "E2", "E6"]
+    for row, run in (("E3", 0), ("E1", 0), ("E3", 1)):
+        cases.measure(row, run, client)
+    assert [prompts == requests[0] for prompts in requests] == [True] * 4 + [False]
 
 
 def test_turns_continue_cached_contexts():

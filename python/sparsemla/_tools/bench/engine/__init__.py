@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import shlex
@@ -13,7 +14,6 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from random import Random
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -24,7 +24,7 @@ from sparsemla._tools.errors import CommandError
 from sparsemla._tools.streams import printable
 from sparsemla.integrations._engines.opt_in import VARIABLE, chosen_stages
 
-from .cases import CASES, warm_up
+from .cases import CASES, in_running_order, measure, warm_up
 from .server import serving
 
 DEFAULT_LAYERS, DEFAULT_RUNS = 61, 3
@@ -62,7 +62,8 @@ def _checkpoint(args: argparse.Namespace, progress: Progress) -> Iterator[Path]:
 
 def _measure(args: argparse.Namespace, rows: list[str], checkpoint: Path, stages: str, progress: Progress) -> Seconds:
     name, runs, path = "sparsemla" if stages else "stock", args.runs or DEFAULT_RUNS, Path(f"{args.output}.log")
-    task, seconds = progress.add_task(f"{name}: starting {args.engine}", total=len(rows) * runs), Seconds()
+    task = progress.add_task(f"{name}: starting {args.engine}", total=len(rows) * runs)
+    seconds: Seconds = {row: [] for row in rows}
     try:
         with (
             path.open("ab" if stages else "wb") as log,
@@ -71,13 +72,11 @@ def _measure(args: argparse.Namespace, rows: list[str], checkpoint: Path, stages
             warm_up(client)
             if stages and b"sparsemla runs" not in path.read_bytes():
                 raise CommandError(f"{args.engine} logged no stage that sparsemla runs")
-            for row in rows:
+            for run, row in itertools.product(range(runs), in_running_order(rows)):
                 progress.update(task, description=f"{name}: {row}, {CASES[row].title}")
-                for run in range(runs):
-                    # Both servers get the same prompts, and no run finds those of another in the cache.
-                    seconds.setdefault(row, []).append(CASES[row].seconds(client, Random(f"{row} {run}")))
-                    progress.advance(task)
-                progress.console.print(f"{name} {row}: {1e3 * statistics.median(seconds[row]):,.2f} ms")
+                seconds[row].append(measure(row, run, client))
+                progress.advance(task)
+                progress.console.print(f"{name} {row}, run {run + 1}: {1e3 * seconds[row][-1]:,.2f} ms")
     except CommandError as error:
         raise CommandError(f"{error}; see {path}") from error
     return seconds

@@ -17,6 +17,7 @@ _DECODE_STEPS = 256
 class Case(NamedTuple):
     title: str
     seconds: Callable[[Client, Random], float]
+    prompts_of: str | None = None  # A row with the same prompts, which leaves them in the cache for this one.
 
 
 def _prompts(random: Random, count: int, length: int) -> list[list[int]]:
@@ -58,11 +59,21 @@ def _turns(client: Client, random: Random) -> float:
 
 
 CASES = {
-    "E1": Case("decode step, 1 x 128K", partial(_decode_step, 1, 131072)),
-    "E2": Case("decode step, 64 x 8K", partial(_decode_step, 64, 8192)),
+    "E1": Case("decode step, 1 x 128K", partial(_decode_step, 1, 131072), "E3"),
+    "E2": Case("decode step, 64 x 8K", partial(_decode_step, 64, 8192), "E4"),
     "E3": Case("prefill, 1 x 128K", partial(_prefill, 1, 131072)),
     "E4": Case("prefill, 64 x 8K", partial(_prefill, 64, 8192)),
     "E5": Case("first token of 16K", partial(_first_token, 16384, 3)),
     "E6": Case("first token of 400", partial(_first_token, 400, 15)),
     "E7": Case("96 turns on a cached 16K, 32 clients", _turns),
 }
+
+
+def in_running_order(rows: list[str]) -> list[str]:
+    """Each row directly follows the one whose prompts it has."""
+    return sorted(rows, key=lambda row: (CASES[row].prompts_of or row, CASES[row].prompts_of is not None))
+
+
+def measure(row: str, run: int, client: Client) -> float:
+    # Both servers get the same prompts, and no run finds those of another in the cache.
+    return CASES[row].seconds(client, Random(f"{CASES[row].prompts_of or row} {run}"))
