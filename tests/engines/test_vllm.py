@@ -26,6 +26,7 @@ require_engine("vllm")
 
 import torch
 from vllm import _custom_ops
+from vllm.forward_context import get_forward_context, override_forward_context
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.v1.attention.backends.mla import flashmla_sparse
 from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute
@@ -126,7 +127,8 @@ def test_attention_for_the_decode_rows_alone(start, rng):
     layer = Layer(step)
     metadata = layer.build_metadata()
     positions, _ = layer.run(metadata)
-    out, _ = layer.impl.forward_mqa(put(step.q[: len(DECODE)]), layer.kv_cache, metadata["attention"], layer)
+    with layer.forward_context(metadata):
+        out, _ = layer.impl.forward_mqa(put(step.q[: len(DECODE)]), layer.kv_cache, metadata["attention"], layer)
     assert_attention_matches(get(out), step.attention(positions)[: len(DECODE)])
 
 
@@ -146,6 +148,41 @@ def test_nothing_is_scored_for_a_prefill_that_dense_attention_takes(start, rng):
     metadata["attention"].prefill = SimpleNamespace(route=SparseMLAPrefillRoute.DENSE_MHA)
     layer._use_sparse_mha = lambda _: False
     assert (layer.run(metadata)[0] == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("stages", "requests", "route"), [("all", 1, "SPARSE_MQA"), ("all", 2, "DENSE_MHA"), ("top_k", 1, "DENSE_MHA")]
+)
+def test_a_prefill_with_little_work_leaves_dense_attention(start, rng, monkeypatch, stages, requests, route):
+    start(stages)
+    monkeypatch.setattr("sparsemla.integrations.vllm._backends._MOST_SHORT_PAIRS", 20 * 20 * 8)
+    layer = Layer(Step(rng, DECODE + ((0, 20),) * requests))
+    layer.prefill_backend = mock.Mock()
+    metadata = layer.build_metadata()
+    assert metadata["attention"].prefill.route is SparseMLAPrefillRoute[route]
+    if route == "SPARSE_MQA":
+        layer.step.check(*layer.run(metadata))
+
+
+@pytest.mark.parametrize("case", ["selects", "selected earlier", "selected in another pass", "drafts"])
+def test_attention_gets_lengths_only_from_a_selection_of_its_own_pass(start, rng, case):
+    start("all")
+    layer = Layer(Step(rng, DECODE + PREFILL))
+    layer._dense_mha_metadata_layer_name = "" if case == "drafts" else "attention"
+    metadata = layer.build_metadata()
+    if case == "selected earlier":
+        with layer.forward_context(metadata):
+            context = get_forward_context()
+        layer.forward_context = lambda _: override_forward_context(context)
+    layer.run(metadata)
+    layer.skip_topk = case.startswith("selected")
+    with mock.patch("sparsemla.integrations.vllm._attention.attention", wraps=sparsemla.attention) as attention:
+        layer.step.check(*layer.run(metadata))
+    lengths = attention.call_args.args[1].lengths
+    if case in ("selects", "selected earlier"):
+        assert lengths.tolist() == [min(token.visible, K) for token in layer.step.tokens]
+    else:
+        assert lengths is None
 
 
 def test_the_run_that_measures_memory_reaches_vllm(start, rng, plugin_log):

@@ -72,8 +72,9 @@ def vllm_layer(t, cache_format, is_prefill, is_fused):
     metadata.num_actual_tokens += is_prefill  # As if another rank had one more row.
     positions = t.table.new_empty((rows, K))
     choose = vllm_indexer.select_step if is_fused else functools.partial(vllm_indexer.score_step, selector=Selector())
-    choose(t.index_q, t.weights, t.index_data, metadata, positions)
-    return positions, vllm_attention.attend(query(t), t.data, cache_format, positions, metadata, SOFTMAX_SCALE, False)
+    counts = choose(t.index_q, t.weights, t.index_data, metadata, positions)
+    out = vllm_attention.attend(query(t), t.data, cache_format, positions, counts, metadata, SOFTMAX_SCALE, False)
+    return positions, out
 
 
 def sglang_layer(t, cache_format, is_prefill, is_fused):

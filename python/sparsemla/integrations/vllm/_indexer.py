@@ -13,17 +13,27 @@ from sparsemla.integrations._engines.tensors import visible_counts
 from sparsemla.integrations.vllm._rows import decode_rows, prefill_rows
 
 MODULE = "vllm.models.deepseek_v32.attention"
+_COUNTS = "sparsemla_counts"
 
 
 def route(with_top_k: bool) -> None:
     on_import(MODULE, partial(_patch, with_top_k))
 
 
-def select_step(q: Tensor, weights: Tensor, data: Tensor, metadata: Any, indices: Tensor) -> None:
-    if metadata.num_decode_tokens:
-        decode_rows(q, weights, data, metadata).select_into(indices[: metadata.num_decode_tokens])
+def select_step(q: Tensor, weights: Tensor, data: Tensor, metadata: Any, indices: Tensor) -> Tensor:
+    """Returns the lengths of the rows of `indices`. Those of rows that it did not write are arbitrary."""
+    counts = indices.new_empty(indices.shape[0])
+    if count := metadata.num_decode_tokens:
+        decode_rows(q, weights, data, metadata).select_into(indices[:count], counts[:count])
     for span, rows in prefill_rows(q, weights, data, metadata):
-        rows.select_into(indices[span])
+        rows.select_into(indices[span], counts[span])
+    return counts
+
+
+def counts_of(buffer: Tensor, context: Any) -> Tensor | None:
+    """The lengths of the buffer's rows, if `select_step` filled it in this forward pass."""
+    filled, counts = context.additional_kwargs.get(_COUNTS, (None, None))
+    return counts if filled is buffer else None
 
 
 def score_step(q: Tensor, weights: Tensor, data: Tensor, metadata: Any, indices: Tensor, selector: Any) -> None:
@@ -53,17 +63,21 @@ def _patch(with_top_k: bool, module: ModuleType) -> None:
     def sparse_attn_indexer(original: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
         context = get_forward_context()
         _, layer_name, data, q, _, _, weights, _, _, k, _, _, _, buffer = args
+        context.additional_kwargs.pop(_COUNTS, None)
         # A run without metadata reserves the memory for scores, which covers the workspace here too.
         if not isinstance(context.attn_metadata, dict) or not accepts("vllm", work, q.device, obstacle(options)):
             return original(*args, **options)
 
-        attention_metadata = context.attn_metadata.get(options["dense_mha_metadata_layer_name"])
-        if should_skip_indexer_scoring(attention_metadata, context.cudagraph_runtime_mode):
+        attention_name = options["dense_mha_metadata_layer_name"]
+        if should_skip_indexer_scoring(context.attn_metadata.get(attention_name), context.cudagraph_runtime_mode):
             return buffer
         # The caller has stored the new keys and filled the buffer with -1.
         step = (q, weights, data, context.attn_metadata[layer_name], buffer if buffer.shape[1] == k else buffer[:, :k])
         if with_top_k:
-            select_step(*step)
+            counts = select_step(*step)
+            # A draft model's layer has no such name. vLLM moves its rows about, for the next drafts to use.
+            if attention_name:
+                context.additional_kwargs[_COUNTS] = buffer, counts
         else:
             score_step(*step, get_indexer_topk(options["topk_backend"]))
         return buffer

@@ -13,6 +13,9 @@ INTERFACE: Interface = {
         ),
         "should_skip_indexer_scoring": "mla_metadata cudagraph_runtime_mode",
     },
+    "vllm.forward_context": {
+        "ForwardContext": "additional_kwargs",
+    },
     "vllm.model_executor.layers.indexer_topk": {
         "get_indexer_topk": "backend",
         "SparseIndexerTopk.forward": "self logits seq_lens next_n topk_indices topk_tokens max_seq_len",
@@ -21,6 +24,9 @@ INTERFACE: Interface = {
     },
     "vllm.model_executor.layers.attention.sparse_mla_attention": {
         "SparseMLACommonImpl.forward_mqa": "self q kv_c_and_k_pe_cache attn_metadata layer",
+        "SparseMLACommonMetadataBuilder._prefill_route": (
+            "self prefill_max_seq_len prefill_max_query_len prefill_query_lens_cpu chunked_context use_shardq"
+        ),
         "SparseMLACommonMetadata": ("seq_lens block_table req_id_per_token topk_start"),
     },
     "vllm.models.deepseek_v32.attention": {
