@@ -267,8 +267,11 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
         return []
     if isinstance(work, Layer) and not (work.row.batch_invariant or work.row.ragged):
         return _layer(work)
-    if isinstance(work, Window) and _installed(FLASHMLA):
-        return [Contender(FLASHMLA, "total", partial(_window, work))]
+    if isinstance(work, Window):
+        offers = {FLASHMLA: _window, VLLM: vllm_kernels.window_decode}
+        return [
+            Contender(peer, "total", partial(prepare, work)) for peer, prepare in offers.items() if _installed(peer)
+        ]
     if isinstance(work, Dense) and not work.row.window:
         flashmla = [Contender(FLASHMLA, "total", partial(_dense, work))] if _installed(FLASHMLA) else []
         return flashmla + _fa3_variants("total", partial(vllm_kernels.dense_fa3, work))

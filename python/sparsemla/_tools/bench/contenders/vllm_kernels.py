@@ -1,4 +1,4 @@
-"""The peers that come with vLLM: its top-k kernels and its builds of FlashMLA and FlashAttention-3."""
+"""The peers that come with vLLM: its top-k, its DeepSeek-V4 decode, and its FlashMLA and FlashAttention-3."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..rows import PAGE_SIZE
-from ..workloads.attention import Dense
+from ..workloads.attention import Dense, Window
 from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output
 from ..workloads.layer import Layer
 from .base import Step
@@ -41,6 +41,23 @@ def sparse_prefill(work: Layer) -> Step:
     call = importlib.import_module("vllm.third_party.flashmla.flash_mla_interface").flash_mla_sparse_fwd
     rows, positions = work.contiguous_rows(), work.positions[:, None]
     return lambda layer: Output(attention=call(work.q, rows[layer], positions, SOFTMAX_SCALE, VALUE_WIDTH)[0])
+
+
+def window_decode(work: Window) -> Step:
+    """Its kernel for DeepSeek-V4.1 on Hopper, which reads V4's rows and does not pad the heads."""
+    call = importlib.import_module("vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla").sparse_mla
+    lengths = [slots.new_full((len(slots),), slots.shape[1]) for slots in work.slots[0]]
+
+    def step(layer: int) -> Output:
+        out = torch.empty_like(work.q)
+        window, extra = (
+            (cache.cache(layer)[:, :, 0], slots, length)
+            for cache, slots, length in zip(work.caches, work.slots[layer], lengths, strict=True)
+        )
+        call(work.q, *window, *extra, work.sinks, SOFTMAX_SCALE, None, None, out, v4_records=True)
+        return Output(attention=out)
+
+    return step
 
 
 def _fa3(q: Tensor, caches: list[Tensor], tables: Tensor, lengths: Tensor, *, planned: bool) -> Step:
