@@ -11,3 +11,10 @@ project(sparsemla_example LANGUAGES CXX)
 find_package(sparsemla REQUIRED)
 add_executable(decode_step decode_step.cc)
 target_link_libraries(decode_step PRIVATE sparsemla::sparsemla)
+
+# To run, this one needs a GPU and a library that was built with CUDA.
+find_package(CUDAToolkit QUIET)
+if(CUDAToolkit_FOUND)
+  add_executable(cuda_graph cuda_graph.cc)
+  target_link_libraries(cuda_graph PRIVATE sparsemla::sparsemla CUDA::cudart_static)
+endif()

@@ -1,5 +1,5 @@
 // One decode step of a sparse-attention layer on the CPU: fill the caches, select keys, and attend to them.
-// On a GPU the calls are the same, with device pointers, a Device in each tensor and a stream in the Execution.
+// cuda_graph.cc makes the same calls on a GPU.
 #include <sparsemla/sparsemla.h>
 
 #include <algorithm>
