@@ -122,6 +122,12 @@ def test_it_finds_nan_in_a_row_that_it_does_not_compare(command, monkeypatch):
 
 
 @needs_cpu
+def test_it_finds_a_rejected_draft_among_the_tokens(command, monkeypatch):
+    after_each(monkeypatch, "verify", lambda result: np.maximum(result.tokens, 0, out=result.tokens))
+    assert_failed(command(*BROKEN), "drafts")
+
+
+@needs_cpu
 def test_it_finds_a_leak(command, monkeypatch):
     leaked = []
     after_each(monkeypatch, "sample", lambda _: leaked.append(np.ones(2 << 20, np.uint8)))

@@ -35,5 +35,8 @@ class HostRunner:
         return {"host memory": resident_pages * os.sysconf("SC_PAGE_SIZE")}
 
     def checks(self) -> list[Check]:
-        count = int(self.get(self.server.nan_count)[0])
-        return [Check("NaN", count == 0, f"{count:,} in the outputs of all steps, from caches that began as NaN")]
+        count, wrong = (int(self.get(total)[0]) for total in (self.server.nan_count, self.server.wrong_tokens))
+        return [
+            Check("drafts", wrong == 0, f"{wrong:,} wrong tokens from verify in all steps"),
+            Check("NaN", count == 0, f"{count:,} in the outputs of all steps, from caches that began as NaN"),
+        ]

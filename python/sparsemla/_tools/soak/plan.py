@@ -34,7 +34,7 @@ class Geometry:
 
     @property
     def plan_size(self) -> int:
-        return 2 * REQUESTS + 1 + 3 * PADDED_ROWS[-1] + REQUESTS * self.request_pages
+        return 2 * REQUESTS + 1 + 4 * PADDED_ROWS[-1] + REQUESTS * self.request_pages
 
 
 class Plan:
@@ -44,13 +44,14 @@ class Plan:
         tokens: Which stock row is each row's key.
         queries: Which stock row is its query.
         entry_slots: Where the compressed entry goes that the row completes, or -1.
+        answers: The token that the model gives after the row, or -1 if the row is a rejected draft or padding.
     """
 
     def __init__(self, geometry: Geometry, buffer: Tensor) -> None:
         self.buffer = self._rest = buffer
         self.row_offsets = self._take(REQUESTS + 1)
         self.lengths = self._take(REQUESTS)
-        self.tokens, self.queries, self.entry_slots = self._take(3, PADDED_ROWS[-1])
+        self.tokens, self.queries, self.entry_slots, self.answers = self._take(4, PADDED_ROWS[-1])
         self.page_table = self._take(REQUESTS, geometry.request_pages)
 
     def _take(self, *shape: int) -> Tensor:

@@ -117,8 +117,9 @@ class Scheduler:
         count = 1 + int(self._random.random() * (MOST_DRAFTS + 1))
         kept = min(1 + int(self._random.random() * count), len(request.tokens) - request.length)
         self.plan.tokens[row : row + kept] = request.tokens[request.length : request.length + kept]
+        right = request.tokens[(request.length + kept) % len(request.tokens)]
         for rejected in range(row + kept, row + count):
-            self.plan.tokens[rejected] = int(self._random.random() * TOKEN_IDS)
+            self.plan.tokens[rejected] = (right + 1 + int(self._random.random() * (TOKEN_IDS - 1))) % TOKEN_IDS
         self.counts["drafts"] += count - 1
         self.counts["rejected"] += count - kept
         return count, kept
@@ -145,6 +146,7 @@ class Scheduler:
         self._retire_and_admit()
         prefill_room = self._random.randint(1, PADDED_ROWS[-1] - REQUESTS * (MOST_DRAFTS + 1))
         offsets, lengths = [0], []
+        self.plan.answers[:] = -1
         for place, request in enumerate(self.requests):
             lengths.append(request.length if request else -1)
             count = 0
@@ -154,6 +156,8 @@ class Scheduler:
                     prefill_room -= count
                 else:
                     count, kept = self._decode(request, offsets[-1])
+                following = range(request.length + 1, request.length + kept + 1)
+                self.plan.answers[offsets[-1] : offsets[-1] + kept] = request.tokens.take(following, mode="wrap")
                 self._grow(place, request, count, kept)
             offsets.append(offsets[-1] + count)
 

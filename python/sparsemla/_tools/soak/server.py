@@ -9,10 +9,12 @@ from sparsemla import Backend, Batch, Keys, PagedCache
 from sparsemla._formats import Layout
 from sparsemla._tools.layer import PAGE_SIZE, SAMPLE_TOP_K, SAMPLE_TOP_P
 from sparsemla._tools.soak.plan import MOST_DRAFTS, REQUESTS, Geometry, Plan
-from sparsemla._tools.soak.stock import Stock
+from sparsemla._tools.soak.stock import TOKEN_IDS, Stock
 from sparsemla._types import Tensor
 
 Results = dict[str, Tensor]
+
+_ANSWER_LEAD = 100  # No other token keeps any weight beside it.
 
 
 def _not_numbers(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -23,7 +25,10 @@ def _not_numbers(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 
 class Server:
-    """`put` takes a NumPy array to the back end's memory. `nan_count` adds up the NaN in every step's output."""
+    """`put` takes a NumPy array to the back end's memory.
+
+    Over all steps, `nan_count` adds up the NaN in the outputs, and `wrong_tokens` where `verify` differs from the plan.
+    """
 
     def __init__(
         self, geometry: Geometry, stock: Stock, backend: Backend, seed: int, put: Callable[[np.ndarray], Tensor]
@@ -31,7 +36,10 @@ class Server:
         self._model = model = geometry.model
         self._backend = backend
         self._seed = seed
-        self.plan = Plan(geometry, put(np.zeros(geometry.plan_size, np.int32)))
+        idle = Plan(geometry, np.zeros(geometry.plan_size, np.int32))
+        idle.answers[:] = -1
+        self.plan = Plan(geometry, put(idle.buffer))
+        self.wrong_tokens = put(np.zeros(1, np.int64))
         self.nan_count = put(np.zeros(1, np.int64))
         self._batch = Batch(self.plan.row_offsets, self.plan.lengths)
         self._keys, self._queries, self._parameters = (
@@ -39,6 +47,7 @@ class Server:
             for group in (stock.keys, stock.queries, stock.parameters)
         )
         self._logits = put(stock.logits)
+        self._token_ids, self._lead = put(np.arange(TOKEN_IDS, dtype=np.int32)), put(np.float32([_ANSWER_LEAD]))
 
         def cache(layout: Layout, page_size: int) -> PagedCache:
             data = _not_numbers((geometry.pages, page_size, layout.row_length), layout.dtype)
@@ -83,6 +92,15 @@ class Server:
             mask=sparsemla.masks.SlidingWindow(model.window), sinks=self._parameters["sinks"], backend=backend,
         )  # fmt: skip
 
+    def _verify(self, rows: int) -> None:
+        """The scheduler has already chosen which drafts stay, so the logits are made to agree with it."""
+        plan, answers = self.plan, self.plan.answers[:rows]
+        logits = self._logits[plan.queries[:rows], :TOKEN_IDS] + self._lead * (self._token_ids == answers[:, None])
+        verified = sparsemla.verify(
+            logits, plan.tokens[:rows], plan.row_offsets, top_p=SAMPLE_TOP_P, seed=self._seed, backend=self._backend
+        )
+        self.wrong_tokens += (verified.tokens != answers).sum()
+
     def step(self, rows: int) -> Results:
         """Run the plan on `rows` rows. Nothing here waits for the device, so a graph can hold all of it."""
         self._append(rows)
@@ -90,6 +108,7 @@ class Server:
         selection = self._select(queries) if self._model.sparse else {}
         out, lse = self._attend(queries["q"], selection)
         self.nan_count += (out != out).sum()
+        self._verify(rows)
         logits = self._logits[self.plan.queries[:REQUESTS]]
         tokens, _ = sparsemla.sample(
             logits, top_k=SAMPLE_TOP_K, top_p=SAMPLE_TOP_P, seed=self._seed, backend=self._backend
