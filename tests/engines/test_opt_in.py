@@ -28,7 +28,8 @@ PLUGINS = {"vllm": vllm, "sglang": sglang}
         ("top_k", Stages(False, True, False, False)),
         (" attention, scores,", Stages(True, False, True, False)),
         ("queries", Stages(False, False, False, True)),
-        ("all", Stages(True, True, True, True)),
+        ("all", Stages(True, True, True, True, sampler=False)),
+        ("all,sampler", Stages(True, True, True, True, sampler=True)),
     ],
 )
 def test_the_variable_names_the_stages(opt_in, value, stages):
@@ -39,9 +40,14 @@ def test_the_variable_names_the_stages(opt_in, value, stages):
 @pytest.mark.parametrize(
     ("stages", "shadow", "message"),
     [
-        ("scores,topk", "", "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, or all"),
+        (
+            "scores,topk",
+            "",
+            "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, sampler, or all",
+        ),
         ("all", "yes", "SPARSEMLA_SHADOW is 'yes', but takes a number of steps"),
         ("all", "-1", "SPARSEMLA_SHADOW is '-1'"),
+        ("sampler", "5", "SPARSEMLA_SHADOW is set, but SPARSEMLA_STAGES names no stage"),
         ("", "5", "SPARSEMLA_SHADOW is set, but SPARSEMLA_STAGES names no stage"),
     ],
 )

@@ -6,12 +6,16 @@ from typing import NamedTuple
 VARIABLE = "SPARSEMLA_STAGES"
 SHADOW_VARIABLE = "SPARSEMLA_SHADOW"
 
+# `all` leaves these out until they have run in a live engine.
+_ONLY_BY_NAME = {"sampler"}
+
 
 class Stages(NamedTuple):
     scores: bool
     top_k: bool
     attention: bool
     queries: bool
+    sampler: bool = False
 
 
 def chosen_stages() -> Stages:
@@ -21,7 +25,9 @@ def chosen_stages() -> Stages:
             f"sparsemla: {VARIABLE} names {', '.join(sorted(unknown))}, "
             f"but takes a comma-separated list of {', '.join(Stages._fields)}, or all"
         )
-    return Stages(*(stage in names or "all" in names for stage in Stages._fields))
+    if "all" in names:
+        names |= {*Stages._fields} - _ONLY_BY_NAME
+    return Stages(*(stage in names for stage in Stages._fields))
 
 
 def shadow_steps(stages: Stages) -> int:
@@ -29,6 +35,6 @@ def shadow_steps(stages: Stages) -> int:
     text = os.environ.get(SHADOW_VARIABLE, "").strip() or "0"
     if not text.isdecimal():
         raise ValueError(f"sparsemla: {SHADOW_VARIABLE} is {text!r}, but takes a number of steps")
-    if int(text) and not any(stages):
+    if int(text) and not any(stages._replace(sampler=False)):
         raise ValueError(f"sparsemla: {SHADOW_VARIABLE} is set, but {VARIABLE} names no stage to compare")
     return int(text)

@@ -16,7 +16,8 @@ def register() -> None:
     if not any(stages):
         return
     if not (stages.scores or stages.top_k or stages.attention):
-        raise ValueError(f"sparsemla: {VARIABLE} names only queries, which SGLang's plugin does not route")
+        named = " and ".join(name for name, is_named in stages._asdict().items() if is_named)
+        raise ValueError(f"sparsemla: {VARIABLE} names only {named}, which SGLang's plugin does not route")
     check_release("sglang", TESTED_VERSIONS, INTERFACE)
     # Not through SGLang's HookRegistry, which serves on after a hook fails, and imports its targets in every process.
     from sparsemla.integrations.sglang import _attention, _indexer, _shadow, _top_k

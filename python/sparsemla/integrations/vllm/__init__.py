@@ -2,7 +2,7 @@
 
 from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
 from sparsemla.integrations._engines.release import check_release
-from sparsemla.integrations.vllm._interface import INTERFACE
+from sparsemla.integrations.vllm._interface import INTERFACE, SAMPLER_INTERFACE
 
 __all__ = ["TESTED_VERSIONS", "register"]
 
@@ -15,8 +15,8 @@ def register() -> None:
     steps = shadow_steps(stages)
     if not any(stages):
         return
-    check_release("vllm", TESTED_VERSIONS, INTERFACE)
-    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _queries, _shadow, _top_k
+    check_release("vllm", TESTED_VERSIONS, INTERFACE | SAMPLER_INTERFACE if stages.sampler else INTERFACE)
+    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _queries, _sampler, _shadow, _top_k
 
     if stages.queries:
         _queries.route()
@@ -27,6 +27,8 @@ def register() -> None:
         _top_k.route()
     if stages.attention:
         _backends.register()
+    if stages.sampler:
+        _sampler.route()
     if stages.attention or steps:
         _pools.keep_indices_in_buffer()
     if steps:

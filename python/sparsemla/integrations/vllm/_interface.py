@@ -82,3 +82,28 @@ INTERFACE: Interface = {
         "WorkerWrapperBase.execute_model": "self scheduler_output",
     },
 }
+
+# Checked only where that stage is asked for.
+SAMPLER_INTERFACE: Interface = {
+    "vllm.v1.worker.gpu.sample.sampler": {
+        "Sampler.__init__": (
+            "self vllm_config max_num_reqs vocab_size device req_states logprobs_mode num_speculative_tokens "
+            "use_fp64_gumbel enable_trace_replay return_sampling_mask custom_logits_processors"
+        ),
+        "Sampler.sample": (
+            "self logits expanded_idx_mapping idx_mapping idx_mapping_np pos input_ids expanded_local_pos "
+            "seq_lens_upper_bound_np return_logprobs"
+        ),
+    },
+    "vllm.v1.worker.gpu.sample.logits_processor.interface": {
+        "LogitsContext": (
+            "expanded_idx_mapping idx_mapping idx_mapping_np expanded_local_pos input_ids pos seq_lens_upper_bound_np"
+        ),
+    },
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler": {
+        "RejectionSampler._verify": (
+            "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np expanded_idx_mapping "
+            "expanded_local_pos seq_lens_upper_bound_np"
+        ),
+    },
+}
