@@ -11,7 +11,15 @@ from safetensors.torch import save_file  # noqa: E402
 from sparsemla._tools.bench.contenders import contenders_for  # noqa: E402
 from sparsemla._tools.bench.measure import measure_row  # noqa: E402
 from sparsemla._tools.bench.records import LOGIT_SHAPES, OURS, OURS_BF16, SCORE_SHAPES, Options  # noqa: E402
-from sparsemla._tools.bench.rows import STAGES, AppendRow, DenseRow, LayerRow, LogitsRow, WindowRow  # noqa: E402
+from sparsemla._tools.bench.rows import (  # noqa: E402
+    STAGES,
+    AppendRow,
+    DenseRow,
+    LayerRow,
+    LogitsRow,
+    RequestsRow,
+    WindowRow,
+)
 from sparsemla._tools.bench.workloads import workload_for  # noqa: E402
 from sparsemla._tools.bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
 
@@ -55,6 +63,8 @@ SMALL_ROWS = [
     replace(TOP_K, id="both", top_p=0.9),
     replace(TOP_K, id="short", dtype="bfloat16"),
     replace(NUCLEUS, id="mixed", rows=4, mixed=True, dtype="bfloat16"),
+    RequestsRow("options", "cpu", requests=3, vocabulary=1000, options=True),
+    RequestsRow("drafts", "cpu", requests=3, vocabulary=1000, drafts=3),
 ]
 DEVICES = [
     "cpu",

@@ -11,7 +11,7 @@ import numpy as np
 from sparsemla._tools import storage
 from sparsemla._tools.errors import CommandError
 
-from .rows import INDEX_WIDTH, LayerRow, LogitsRow, Row
+from .rows import INDEX_WIDTH, LayerRow, LogitsRow, RequestsRow, Row
 
 _INDEXER = {
     "index_q": ("queries", "index_heads", str(INDEX_WIDTH)),
@@ -38,7 +38,7 @@ def _read(file: Any, name: str, axes: tuple[str, ...], sizes: dict[str, int]) ->
 def read_activations(path: str, rows: Iterable[Row]) -> dict[str, np.ndarray]:
     """What these rows take from the file, as f32."""
     kinds = {type(row) for row in rows}
-    wanted = (_INDEXER if LayerRow in kinds else {}) | (_LOGITS if LogitsRow in kinds else {})
+    wanted = (_INDEXER if LayerRow in kinds else {}) | (_LOGITS if kinds & {LogitsRow, RequestsRow} else {})
     sizes = {str(INDEX_WIDTH): INDEX_WIDTH}
     with storage.opened(Path(path)) as file:
         return {name: _read(file, name, axes, sizes) for name, axes in wanted.items()}

@@ -18,6 +18,7 @@ _TITLES = {
     "overlap": "Prefill whose neighbouring queries choose mostly the same keys",
     "sampling": "Top-k and sampling",
     "shapes": "Other sizes and types of top-k and sampling",
+    "sampler": "Sampling with every option, and verifying drafts",
     "variants": "Uneven lengths, pools and batch invariance",
     "long": "Dense prefill, sliding windows and ten times the context",
     "ragged": "Ragged and mixed batches, apart and in one call",

@@ -176,6 +176,27 @@ class LogitsRow(Row):
         return f"sample, {first}, top_p {self.top_p}, {batch}"
 
 
+@dataclass(frozen=True)
+class RequestsRow(Row):
+    """`sample` with a seed for each request and, with `options`, all that it takes. With `drafts` it is `verify`."""
+
+    requests: int = 1
+    vocabulary: int = 129_280
+    options: bool = False
+    drafts: int = 0
+    top_k: int = 50
+    top_p: float = 0.9
+    temperature: float = 0.8
+
+    def as_logits(self) -> LogitsRow:
+        row = LogitsRow(self.id, self.device, rows=self.requests * (1 + self.drafts), vocabulary=self.vocabulary)
+        return replace(row, top_k=self.top_k, top_p=self.top_p, temperature=self.temperature)
+
+    def describe(self) -> str:
+        call = f"verify, {self.drafts} drafts" if self.drafts else "sample, all options" if self.options else "sample"
+        return f"{call}, {self.requests} x {self.vocabulary:,}"
+
+
 def _layer(name: str, requests: int, tokens: int, context: int, index_heads: int, heads: int) -> LayerRow:
     contexts = (context,) * requests
     row = LayerRow(name, stages=STAGES, contexts=contexts, tokens=tokens, index_heads=index_heads, heads=heads)
@@ -206,6 +227,12 @@ def _step_from(number: int, neighbour: Row, **change: Any) -> tuple[Row, Row]:
 
 def _stage(stage: str, requests: int, tokens: int, context: int, **rest: Any) -> LayerRow:
     return LayerRow("", stages=(stage,), contexts=(context,) * requests, tokens=tokens, **rest)
+
+
+def _sampler_rows(first: int, requests: int, vocabulary: int) -> tuple[Row, ...]:
+    plain = RequestsRow(f"J{first}", requests=requests, vocabulary=vocabulary)
+    options = replace(plain, id=f"J{first + 1}", options=True, baseline=plain.id)
+    return replace(plain, ours_only=True), options, replace(plain, id=f"J{first + 2}", drafts=3)
 
 
 # At these sizes memory bounds the time. Each is also run at the size of a prefill chunk.
@@ -269,6 +296,11 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         ),
         LogitsRow("U13", rows=32, top_p=0.95, temperature=0.8, dtype="bfloat16"),
         LogitsRow("U14", rows=32, top_p=0.95, temperature=0.8, mixed=True, baseline="S5"),
+    ),
+    "sampler": tuple(
+        row
+        for i, (vocabulary, requests) in enumerate(product((129_280, 248_320), _BATCHES))
+        for row in _sampler_rows(3 * i + 1, requests, vocabulary)
     ),
     "variants": (
         LayerRow("L1", stages=_CALLS, contexts=(4 * K,) * 16),

@@ -17,6 +17,7 @@ from ..workloads.base import Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows
+from ..workloads.requests import Requests
 from .base import Contender, Step
 
 _PIECE = 16
@@ -70,7 +71,7 @@ def _stages(work: Workload) -> dict[str, list[Callable[[int], Read]]]:
         return {"total": [partial(_rows, work.caches[1], extra_slots)]}
     if isinstance(work, Dense) and not (work.row.prefill or work.row.window):
         return {"total": [partial(_whole, work.latent.data)]}
-    if isinstance(work, Logits):
+    if isinstance(work, Logits | Requests):
         return {"total": [partial(_whole, work.logits)]}
     return {}
 

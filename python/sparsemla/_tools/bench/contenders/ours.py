@@ -19,6 +19,7 @@ from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows, Tokens
+from ..workloads.requests import LOGPROBS, PENALTIES, PROMPT, Requests
 from .base import Contender, Step
 
 
@@ -258,8 +259,27 @@ def _logits(work: Logits, backend: Backend) -> Step:
     return lambda layer: Output(tokens=sample(work.logits[layer], offset=layer)[0])
 
 
+def _requests(work: Requests, backend: Backend) -> Step:
+    row = work.row
+    options: dict[str, Any] = {"top_k": row.top_k, "top_p": row.top_p, "temperature": row.temperature}
+    options |= {"seed": work.seeds, "backend": backend}
+    if row.options:
+        options |= {name: getattr(work, name) for name in ("bias_tokens", "bias_values", "history", "allowed")}
+        options |= PENALTIES | {"prompt_lengths": torch.full_like(work.history[:, 0], PROMPT), "logprobs": LOGPROBS}
+
+    def sample(layer: int) -> Output:
+        tokens, _, *logprobs = sparsemla.sample(work.logits[layer], offset=layer, **options)
+        return Output(tokens=tokens, scores=logprobs[0].top_values if logprobs else None)
+
+    def verify(layer: int) -> Output:
+        verified = sparsemla.verify(work.logits[layer], work.drafts[layer], work.row_offsets, offset=layer, **options)
+        return Output(tokens=verified.tokens[:: 1 + row.drafts])
+
+    return verify if row.drafts else sample
+
+
 def contenders(work: Workload, options: Options) -> list[Contender]:
     if isinstance(work, Layer):
         return _layer(work, options)
-    steps: dict[type, Any] = {Window: _window, Dense: _dense, Logits: _logits, Append: _append}
+    steps: dict[type, Any] = {Window: _window, Dense: _dense, Logits: _logits, Requests: _requests, Append: _append}
     return [Contender(OURS, "total", partial(steps[type(work)], work, options.backend))]

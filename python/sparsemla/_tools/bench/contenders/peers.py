@@ -23,7 +23,8 @@ from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import E4M3
-from . import flashinfer_kernels, ours, vllm_kernels
+from ..workloads.requests import Requests
+from . import flashinfer_kernels, ours, vllm_kernels, vllm_sampler
 from .base import Contender, Step
 
 _SGLANG_KERNEL = "sglang-kernel"
@@ -278,4 +279,8 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
     if isinstance(work, Logits) and not work.row.mixed and _installed(FLASHINFER):
         variants = flashinfer_kernels.logits_variants(work)
         return [Contender(FLASHINFER, "total", prepare, name) for name, prepare in variants.items()]
+    if isinstance(work, Requests) and _installed(VLLM):
+        return [
+            Contender(VLLM, "total", partial(vllm_sampler.verify if work.row.drafts else vllm_sampler.sample, work))
+        ]
     return []

@@ -6,12 +6,13 @@ import torch
 
 from ..activations import read_activations
 from ..records import Options
-from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, Row, WindowRow
+from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, RequestsRow, Row, WindowRow
 from .append import Append
 from .attention import Dense, Window
 from .base import Workload
 from .layer import Layer
 from .logits import Logits
+from .requests import Requests
 
 
 def workload_for(row: Row, options: Options) -> Workload:
@@ -25,6 +26,8 @@ def workload_for(row: Row, options: Options) -> Workload:
         return Dense(row)
     if isinstance(row, LogitsRow):
         return Logits(row, options.logits, real.get("logits"))
+    if isinstance(row, RequestsRow):
+        return Requests(row, options.logits, real.get("logits"))
     if isinstance(row, AppendRow):
         return Append(row)
     raise TypeError(f"no workload for {row!r}")

@@ -34,16 +34,16 @@ class Logits:
 
     def check(self, output: Output, bounds: Bounds) -> float:
         if output.tokens is not None:
-            self._check_tokens(output.tokens.long().reshape(-1, 1))
+            self.check_tokens(self.logits[0], output.tokens)
             return 0.0
         assert output.indices is not None and self.row.top_k
         for row in sample_rows(self.row.rows):
             check_top(self.logits[0][row], output.indices[row], self.row.top_k)
         return 0.0
 
-    def _check_tokens(self, tokens: Tensor) -> None:
+    def check_tokens(self, logits: Tensor, tokens: Tensor) -> None:
         """Every token must pass the filters. Implementations draw differently, so no more is due."""
-        row, logits = self.row, self.logits[0].double()
+        row, logits, tokens = self.row, logits.double(), tokens.long().reshape(-1, 1)
         assert row.top_p is not None
         require(((tokens >= 0) & (tokens < row.vocabulary)).all(), "a token is out of range")
         drawn = logits.gather(1, tokens)
