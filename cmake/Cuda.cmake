@@ -65,6 +65,10 @@ function(sparsemla_add_cuda_backends)
   sparsemla_add_cuda_generation(sm90 "90a-real")
   sparsemla_add_cuda_part(shared "80;90-real" ${shared_sources})
 
+  # At its default level, ptxas hoists addresses out of this kernel's long loops and then spills them.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cuda/sampling/adjusted.cu
+    PROPERTIES COMPILE_OPTIONS -Xptxas=--register-usage-level=3)
+
   sparsemla_define(SPARSEMLA_WITH_CUDA)
   target_link_libraries(sparsemla PRIVATE CUDA::cudart_static)
   set_target_properties(sparsemla PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)

@@ -239,6 +239,42 @@ def test_hard_rows(lib, rng, shape, name):
     lib.check(Call("sample", logits=np.tile(rows[shape], (5, 1)), seed=5, **FILTERS[name]))
 
 
+def without_a_head(call):
+    """A GPU keeps no head for a row with a min_p, and this one removes no weight."""
+    return call.but(min_p=1e-37)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top_p", [0.9, 1.0])
+@pytest.mark.parametrize("copies", [1, 20])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_the_head_of_a_row_changes_no_token(lib, rng, dtype, copies, top_p):
+    rows, columns = normal(rng, (8, 70_001), deviation=4), np.arange(70_001)
+    rows[1] += columns / 14_000  # The head fills up.
+    rows[2] += 20 * (columns > 50_000)  # It overflows.
+    rows[3] -= 20 * (columns > 9000)  # It starts high.
+    rows[4, 30_000], rows[5, ::3] = np.nan, -np.inf
+    rows[6] += 1e5
+    rows[7, :35_000] = 1
+    call = Call("sample", logits=np.tile(rows, (copies, 1)).astype(FLOAT_TYPES[dtype]), top_p=top_p, seed=7)
+    assert_same_bits(lib.check(call, rows=range(8)), lib.run(without_a_head(call)))
+
+
+@pytest.mark.gpu
+def test_a_nucleus_that_ends_within_the_rounding_of_the_tail_s_sum(lib, rng):
+    row = normal(rng, 20_000)
+    row[[5, 9000, 19_000]] = 10.5, 10, 9.5
+    weights = np.exp(row.astype(np.float64))
+    boundary = np.float32(weights[5] / weights.sum())
+    top_p = (boundary.view(np.int32) + np.arange(-60, 60, dtype=np.int32)).view(np.float32)
+    beyond = Call("sample", logits=row[None], top_p=float(top_p[-1]))
+    seed = next(seed for seed in range(99) if beyond.but(seed=seed).expected()[0][0] == 9000)
+    call = Call("sample", logits=np.tile(row, (len(top_p), 1)), top_p=top_p, seed=np.full(len(top_p), seed))
+    results = lib.run(call)
+    assert set(results[0]) == {5, 9000}
+    assert_same_bits(results, lib.run(without_a_head(call)))
+
+
 @pytest.mark.parametrize("top_p", [0.001, 0.01, 0.5])
 @pytest.mark.parametrize("deviation", [0.01, 0.3])
 def test_the_last_weight_of_a_flat_nucleus_moves_the_draw(lib, rng, deviation, top_p):

@@ -73,6 +73,20 @@ def test_the_same_bits_in_any_batch(lib, rng, dtype, history, filtered):
         assert_same_bits(results, [np.concatenate([result] * copies) for result in expected])
 
 
+@pytest.mark.parametrize("filters", [{"top_k": 30}, {"top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_raw_logprobs_of_any_range_have_the_same_bits_at_any_alignment(lib, rng, dtype, filters):
+    """A GPU sums relative to a sample of the row, which has the first 8 of each 64th."""
+    rows = normal(rng, (7, 64_000), deviation=3)
+    rows[1, 500], rows[2, np.arange(64_000) % 1000 < 8] = 90, -np.inf
+    rows[3, np.arange(64_000) % 1000 < 8] -= 40
+    rows[4] -= 1e5
+    rows[5] /= 300
+    rows[6, 0] = 25
+    call = Call("sample", logits=rows.astype(FLOAT_TYPES[dtype]), seed=2, logprobs=5, **filters)
+    assert_same_bits(lib.run(call.but(logits=with_gaps(call["logits"]))), lib.check(call))
+
+
 @pytest.mark.gpu
 def test_more_edits_than_the_workspace_holds_at_once(lib, rng):
     call = adjusted_call(rng, 1, 100_000, FLOAT_TYPES["bf16"], 100_000).but(repetition_penalty=1.5)

@@ -101,6 +101,7 @@ def _sampling(rng):
         yield Call("sample", logits=normal(rng, (2, 50_257), dtype, 3), top_k=np.int32([300, 3000]), top_p=0.9, seed=1)
     yield Call("sample", logits=np.sort(normal(rng, (1, 50_257))), top_k=300, top_p=0.9, seed=1)
     yield Call("sample", logits=normal(rng, (2, 50_257)), top_p=0.9, seed=1)
+    yield Call("sample", logits=normal(rng, (2, 50_257), deviation=4), top_p=0.9, seed=1, logprobs=3)
     yield Call("sample", logits=np.zeros((1, 9000), np.float32), top_k=5000, top_p=0.5, rule="joint", seed=1)
     yield Call("sample", logits=np.full((1, 100), np.nan, np.float32), seed=1)
 

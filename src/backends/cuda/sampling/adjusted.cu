@@ -5,11 +5,11 @@
 #include <cstdint>
 
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/sampling/choose.cuh"
 #include "backends/cuda/sampling/edits.cuh"
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/sampling/logprobs.cuh"
 #include "backends/cuda/sampling/plan.h"
+#include "backends/cuda/sampling/quick_search.cuh"
 #include "backends/cuda/sampling/rejection.cuh"
 #include "core/status_macros.h"
 
@@ -24,7 +24,8 @@ __device__ __forceinline__ void prepare_adjusted_storage(const SampleProblem& pr
   AdjustedStorage& adjusted = adjusted_storage();
   const int32_t tile_slots = partition.segments_per_cta << partition.segment_shift;
   if (threadIdx.x == 0) {
-    adjusted = {.raw_stats = {UINT32_MAX, ~key_of(-FLT_MAX), UINT32_MAX, 0},
+    adjusted = {.raw_stats = {UINT32_MAX, ~key_of(-FLT_MAX), ~key_of(-kInfinity), 0},
+                .best_sample = key_of(-kInfinity),
                 .tile_slots = tile_slots,
                 .cache_offset = static_cast<int32_t>((storage_bytes - sizeof(Storage)) / sizeof(uint4)),
                 .sums_raw_tiles = problem.logprobs.given() && !problem.logprobs.filtered,
@@ -43,13 +44,25 @@ __device__ __forceinline__ void adjust_slice(const SampleProblem& problem, const
                                              const EditRoom& room, int32_t cluster_index) {
   const RowSlice& slice = storage().slice;
   const uint32_t* allowed = problem.adjustments.allowed_of(storage().row);
+  const bool sums_raw_tiles = adjusted_storage().sums_raw_tiles;
+  const float sample = sums_raw_tiles ? sample_for_pivot(logits, problem.vocabulary) : 0.0F;
+  prefetch_history(problem, place);
   if (allowed != nullptr) {
     prefetch_part(allowed, ceil_div(problem.vocabulary, 32), slice.first_tile * kTileWords, slice.tiles * kTileWords);
   }
+  prefetch_slice(logits, problem.vocabulary);
+  if (threadIdx.x == kThreads - 1) {
+    storage().filters = Filters::of(problem, place.request, place.depth);
+    storage().filters.has_nan = !problem.can_draw(place);
+  }
+  copy_partial_tiles(logits, problem.vocabulary);
   if (room.most_edits > 0) mark_edits(problem, place);
-  // With a tile cache there are few rows, and nothing else would keep the memory busy until the first pass.
-  prefetch_part(logits, problem.vocabulary, slice_start(), min(slice.tiles, slice.partition.cached_tiles) * kTileSize);
+  // Nothing else would keep the memory busy until the first pass. Without a tile cache there are many rows to share L2.
+  constexpr int kFewestTiles = (96 << 10) / (kTileSize * sizeof(Element));
+  const int tiles = min(slice.tiles, max(slice.partition.cached_tiles, kFewestTiles));
+  prefetch_part(logits, problem.vocabulary, slice_start(), tiles * kTileSize);
   collect_edits(problem, place, place_edits(room, cluster_index));
+  if (sums_raw_tiles) offer_for_pivot(sample);
   if (allowed != nullptr) hide_disallowed(allowed, problem.vocabulary);
   __syncthreads();
 }
@@ -78,19 +91,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   if (threadIdx.x == 0) adjusted.place = place;
   adjust_slice(problem, place, logits, room, cluster_index);
-  if (threadIdx.x == kThreads - 1) {  // The last warp has the fewest tiles.
-    shared.filters = Filters::of(problem, place.request, place.depth);
-    shared.filters.has_nan = !problem.can_draw(place);
-  }
-  copy_partial_tiles(logits, problem.vocabulary);
-  first_pass<T>();
-  if (adjusted.sums_raw_tiles) collect_raw_stats();
   finish_edits<Element>(problem);
-  const Maxima segments = share_first_pass(cluster);
+  read_slice<T>(partition.head_rows > 0);
 
   int32_t token = kNoToken;
-  if (shared.stats.best != -kInfinity && !shared.filters.has_nan) {
-    const SortKey chosen = choose<T>(segments);
+  if (const SortKey chosen = find_token<T>(problem.vocabulary); chosen != kNotFound) {
     if (threadIdx.x == 0) adjusted.token = chosen;
     __syncthreads();
     if (problem.drafts.probs.data != nullptr) {
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     token = token_at(adjusted.token, problem.vocabulary);
   }
   // No CTA may leave while another reads its memory. The draw and rejection sampling see to that themselves.
-  if (token == kNoToken || problem.logprobs.given()) Cluster::current().sync_shared();
+  if (problem.logprobs.given()) Cluster::current().sync_shared();
   if (threadIdx.x == 0 && Cluster::current().rank == 0) problem.write_token(shared.row, token, drawn);
 }
 

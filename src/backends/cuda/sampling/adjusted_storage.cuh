@@ -44,9 +44,12 @@ struct Rejection {
   SortKey draft;      // Its sort key, if this CTA has it and the filters keep it.
 };
 
-// Other CTAs read `raw_stats`, `rejection.draft`, `mass`, `rank` and the raw tile keys.
+// Other CTAs read `raw_stats`, `rejection.draft`, `terms`, `mass`, `rank` and the raw tile keys.
 struct alignas(16) AdjustedStorage {
   uint4 raw_stats;  // Like Storage::slice_stats, of the raw logits.
+  uint4 terms;      // The two parts of this CTA's share of the logprobs' sum, as fields.
+  uint4 mass;
+  Key best_sample;
   RowPlace place;
   int32_t tile_slots;    // The length of the arrays with an entry for each tile.
   int32_t cache_offset;  // Where the tile cache begins, in vectors after Storage.
@@ -59,7 +62,6 @@ struct alignas(16) AdjustedStorage {
   SortKey kept_end;  // Nothing after it passes top_k and top_p.
   SortKey token;
   Rejection rejection;
-  Mass mass;  // The logprobs' sum.
 
   // A bit for each position of the slice.
   __device__ uint32_t* hidden() { return reinterpret_cast<uint32_t*>(this + 1); }

@@ -167,22 +167,25 @@ __device__ __forceinline__ SortKey choose_from(Window window) {
   }
 }
 
-// For a row with candidates.
+// A sort key that the k best logits do not come after. It may copy them as candidates.
 template <class T>
-__device__ __forceinline__ SortKey choose(const Maxima& segments) {
+__device__ __noinline__ SortKey bound_top_k() {
   Storage& shared = storage();
   if (shared.filters.sums_whole_row()) {
     const Mass mass = sum_row_mass<T>(all_candidates(), softmax());
     if (threadIdx.x == 0) shared.row_mass = mass;
   }
   const int32_t k = shared.filters.top_k;
-  SortKey bound = UINT64_MAX;
-  if (worth_copying_candidates()) {
-    const SortKey estimate = estimate_bound<T>(segments);
-    bound = copy_candidates<T>(top_k_candidates(), estimate);
-  } else if (k != 0 && k <= segment_count()) {
-    bound = segment_bound(segments, k, k + k / 8);  // Their maxima are k logits.
-  }
+  const Maxima segments = segment_maxima(Cluster::current(), true);
+  if (worth_copying_candidates()) return copy_candidates<T>(top_k_candidates(), estimate_bound<T>(segments));
+  return k <= segment_count() ? segment_bound(segments, k, k + k / 8) : UINT64_MAX;  // Their maxima are k logits.
+}
+
+// The general search, for a row with candidates. Inlined beside the quick ones, it would spill registers.
+template <class T>
+__device__ __noinline__ SortKey choose() {
+  __syncthreads();
+  const SortKey bound = storage().filters.top_k != 0 ? bound_top_k<T>() : UINT64_MAX;
   return choose_from<T>(top_k_candidates().up_to(bound));
 }
 

@@ -134,6 +134,14 @@ __device__ __forceinline__ void prefetch_part(const T* row, int32_t count, int32
   }
 }
 
+// The start of the history, which is read only once its length has come.
+__device__ __forceinline__ void prefetch_history(const SampleProblem& problem, const RowPlace& place) {
+  constexpr int32_t kTokens = 2048;
+  const AdjustmentsView& adjustments = problem.adjustments;
+  if (adjustments.history.data == nullptr) return;
+  prefetch_part(adjustments.history.row_of<const int32_t>(place.request), adjustments.history_columns, 0, kTokens);
+}
+
 // After collect_edits. A barrier must follow.
 __device__ __forceinline__ void hide_disallowed(const uint32_t* allowed, int32_t vocabulary) {
   constexpr int kInFlight = 8;

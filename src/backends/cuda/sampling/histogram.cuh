@@ -38,7 +38,25 @@ __device__ __forceinline__ Mass from_fields(uint4 fields) {
   return fields.x + (Mass{fields.y} << 16) + (Mass{fields.z} << 32) + (Mass{fields.w} << 48);
 }
 
+using gpu::warp_sum;
+
 __device__ __forceinline__ Mass warp_sum(Mass mass) { return from_fields(reduce_warp<Sum>(to_fields(mass))); }
+
+// For whole warps: adds their masses to a sum in shared memory, modulo 2^64.
+__device__ __forceinline__ void add_to_fields(uint4& sum, Mass mass) {
+  const uint4 fields = reduce_warp<Sum>(to_fields(mass));
+  const int lane = lane_index();
+  if (lane < 4)
+    atomicAdd(&sum.x + lane, lane < 2 ? (lane == 0 ? fields.x : fields.y) : lane == 2 ? fields.z : fields.w);
+}
+
+// Over each kLanes neighbouring lanes.
+template <int kLanes>
+__device__ __forceinline__ float sum_of_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
 
 // Shared memory for reductions whose result every thread gets. The cluster must pass a barrier between two of them.
 class Reducer {
@@ -136,7 +154,8 @@ class RadixBins {
 
 struct ThresholdBin {
   int bin;
-  Mass before;  // The mass of the earlier bins.
+  Mass before;   // The mass of the earlier bins.
+  Mass through;  // With its own.
 };
 
 // Each CTA of a cluster fills its own histogram. A search reads the sums of groups of bins from all of them, then the
@@ -186,21 +205,42 @@ class Histogram {
 
   __device__ Mass own_mass(int bin) const { return Mass{high_[bin]} << 32 | low_[bin]; }
 
-  // After the last `add`: sums the groups of bins over the cluster.
-  __device__ void finalize(const Cluster& cluster) {
-    const int lane = lane_index();
+  // After the last `add`: lets the cluster read the sums of this CTA's groups of bins.
+  __device__ void publish(const Cluster& cluster) {
     __syncthreads();
 #pragma unroll
     for (int first = 0; first < kGroups; first += kWarps) {
       const int group = first + warp_index();
-      const Mass mass = warp_sum(own_mass(group * kWarpSize + lane));
-      if (lane == 0) own_groups_[group] = mass;
+      const Mass mass = warp_sum(own_mass(group * kWarpSize + lane_index()));
+      if (lane_index() == 0) own_groups_[group] = mass;
     }
     cluster.sync_shared();
-    if (warp_index() == 0) {
-      through_group_[lane] =
-          warp_prefix_sum(cluster_sum(cluster, [=](const Histogram& h) { return h.own_groups_[lane]; }));
-    }
+  }
+
+  // For a whole warp, after `publish`: the cluster's running sum at the end of each lane's group.
+  __device__ Mass through_groups(const Cluster& cluster) const {
+    return warp_prefix_sum(cluster_sum(cluster, [](const Histogram& h) { return h.own_groups_[lane_index()]; }));
+  }
+
+  // For a whole warp, given those: the group in which the running sum reaches `target`, which is in [1, total].
+  __device__ static int group_of(Mass through_groups, Mass target) {
+    return __popc(__ballot_sync(kAllLanes, through_groups < target));
+  }
+
+  // Likewise: one lane writes the first bin at which it does.
+  __device__ void find_in_warp(const Cluster& cluster, Mass through_groups, Mass target, ThresholdBin& found) const {
+    const int group = group_of(through_groups, target);
+    const int bin = group * kWarpSize + lane_index();
+    const Mass mass = cluster_sum(cluster, [=](const Histogram& h) { return h.own_mass(bin); });
+    const Mass before = __shfl_sync(kAllLanes, through_groups, group - 1);
+    const Mass through = (group > 0 ? before : 0) + warp_prefix_sum(mass);
+    if (through - mass < target && target <= through) found = {bin, through - mass, through};
+  }
+
+  // After the last `add`, for the next two.
+  __device__ void finalize(const Cluster& cluster) {
+    publish(cluster);
+    if (warp_index() == 0) through_group_[lane_index()] = through_groups(cluster);
     __syncthreads();
   }
 
@@ -208,13 +248,7 @@ class Histogram {
 
   // The first bin at which the running sum reaches `target`, which is in [1, total]. A barrier must separate two calls.
   __device__ ThresholdBin find_threshold(const Cluster& cluster, Mass target) {
-    if (warp_index() == 0) {
-      const int group = __popc(__ballot_sync(kAllLanes, through_group_[lane_index()] < target));
-      const int bin = group * kWarpSize + lane_index();
-      const Mass mass = cluster_sum(cluster, [=](const Histogram& h) { return h.own_mass(bin); });
-      const Mass through = (group > 0 ? through_group_[group - 1] : 0) + warp_prefix_sum(mass);
-      if (through - mass < target && target <= through) threshold_ = {bin, through - mass};
-    }
+    if (warp_index() == 0) find_in_warp(cluster, through_group_[lane_index()], target, threshold_);
     __syncthreads();
     return threshold_;
   }

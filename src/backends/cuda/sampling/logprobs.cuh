@@ -5,30 +5,12 @@
 #include <cstdint>
 
 #include "backends/cuda/sampling/adjusted_storage.cuh"
+#include "backends/cuda/sampling/best_tiles.cuh"
 #include "backends/cuda/sampling/choose.cuh"
+#include "backends/cuda/sampling/raw_sums.cuh"
 #include "core/limits.h"
 
 namespace sparsemla::gpu::sampling {
-
-// The mass of the best logit, for any vocabulary that the adjusted kernel takes.
-inline constexpr float kUnitMass = 0x1p40F;
-static_assert(kMaxAdjustedVocabulary < 1 << 23);
-
-// After the first pass. Each warp reads the keys of its own tiles.
-__device__ __forceinline__ void collect_raw_stats() {
-  AdjustedStorage& adjusted = adjusted_storage();
-  __syncwarp();
-  KeyBounds bounds;
-#pragma unroll 1
-  for (int tile = warp_index() + lane_index() * kWarps; tile < storage().slice.tiles; tile += kThreads) {
-    bounds.include(make_sort_key(adjusted.raw_tile_keys()[tile], 0));
-  }
-  const uint4 minima = reduce_warp<Minimum>(bounds.minima);
-  if (lane_index() == 0) {
-    atomicMin(&adjusted.raw_stats.x, minima.x);
-    atomicMin(&adjusted.raw_stats.z, minima.z);
-  }
-}
 
 // The best raw key of a segment of the CTA whose tile keys these are.
 __device__ __forceinline__ Key raw_segment_key(const Key* tile_keys, uint32_t segment) {
@@ -37,13 +19,23 @@ __device__ __forceinline__ Key raw_segment_key(const Key* tile_keys, uint32_t se
   return min(tile_keys[segment << shift], tile_keys[((segment + 1) << shift) - 1]);
 }
 
-// Makes the passes see the raw logits, at temperature 1. Call it after a barrier; it ends with one.
+// Another CTA may still be switching to the raw logits, but its tile keys have not changed since the first pass.
+__device__ __forceinline__ Maxima described_maxima(bool raw, bool wanted) {
+  const uint32_t per_cta = storage().slice.partition.segments_per_cta;
+  const Key* own = raw ? adjusted_storage().raw_tile_keys() : storage().segment_keys;
+  return Maxima(wanted ? segment_count() : 0, [&](uint32_t segment) {
+    const Key* keys = Cluster::current().shared_of(segment / per_cta, own);
+    return raw ? raw_segment_key(keys, segment % per_cta) : keys[segment % per_cta];
+  });
+}
+
+// Makes the passes see the raw logits, at temperature 1. Call it after a barrier; one must follow.
 __device__ __forceinline__ void switch_to_raw_logits(int32_t vocabulary) {
   Storage& shared = storage();
   AdjustedStorage& adjusted = adjusted_storage();
-  if (warp_index() == 0) {
+  if (warp_index() == kWarps - 1) {
     const RowStats stats = reduce_stats(Cluster::current(), &adjusted.raw_stats);
-    if (threadIdx.x == 0) {
+    if (lane_index() == 0) {
       shared.stats = stats;
       shared.filters.temperature = 1.0F;
       shared.filters.softmax = MassFunction::softmax(1.0F, vocabulary);
@@ -56,23 +48,52 @@ __device__ __forceinline__ void switch_to_raw_logits(int32_t vocabulary) {
   for (int segment = threadIdx.x; segment < shared.slice.partition.segments_per_cta; segment += kThreads) {
     shared.segment_keys[segment] = raw_segment_key(adjusted.raw_tile_keys(), segment);
   }
-  __syncthreads();
 }
 
-// Adds this CTA's share to `rank`.
-template <class T>
-__device__ __forceinline__ void count_up_to(SortKey sort_key) {
+// How many of some neighbouring values come no later than a sort key.
+template <int kCount>
+__device__ __forceinline__ uint32_t count_up_to(const float (&values)[kCount], uint32_t position, SortKey last) {
+  const float floor = floor_from(last, position);
   uint32_t count = 0;
-  scan_slice<T>(
-      {all_candidates().first, sort_key}, [&](SortKey /*member*/) { ++count; },
-      [&](const Tile<T>& tile) { count += __popc(tile.members()); });
-  count = Sum::of_warp(count);
-  if (lane_index() == 0 && count != 0) atomicAdd(&adjusted_storage().rank, count);
+#pragma unroll
+  for (const float value : values) count += value >= floor ? 1 : 0;
+  if (const uint32_t own = position_at(last) - position; own < kCount) {
+#pragma unroll
+    for (uint32_t i = 1; i < kCount; ++i) count -= i > own && values[i] == floor ? 1 : 0;
+  }
+  return count;
+}
+
+// One pass over the best logits. It lists those up to `last_listed`, and adds this CTA's share to the rank of `chosen`.
+// It moves those up to `last_exact` from the sum of terms to that of mass.
+template <class T>
+__device__ __forceinline__ void read_best(SortKey last_listed, SortKey last_exact, SortKey chosen) {
+  AdjustedStorage& adjusted = adjusted_storage();
+  uint32_t rank = 0;
+  Mass mass = 0;
+  Mass terms = 0;
+  const auto count = [&](const auto& values, uint32_t position) { rank += count_up_to(values, position, chosen); };
+  const SortKey last_member = max_of(last_listed, last_exact);
+  scan_best_tiles<T>(max_of(last_member, chosen), last_member, count, [&](SortKey sort_key) {
+    if (sort_key <= last_listed) append_to_list(sort_key);
+    if (sort_key > last_exact) return;
+    mass += softmax().mass(value_at(sort_key));
+    terms += Pivot().term(value_at(sort_key)).mass();
+  });
+  scan_edits<T>({0, max_of(last_listed, chosen)}, [&](SortKey edit) {
+    if (edit <= last_listed) append_to_list(edit);
+    rank += edit <= chosen ? 1 : 0;
+  });
+  rank = Sum::of_warp(rank);
+  if (lane_index() == 0 && rank != 0) atomicAdd(&adjusted.rank, rank);
+  if (!__any_sync(kAllLanes, (mass | terms) != 0)) return;
+  add_to_fields(adjusted.mass, mass);
+  add_to_fields(adjusted.terms, -terms);
 }
 
 // For a window with more members than the list holds, as a run of equal logits gives: a pass for each of the best.
 template <class T>
-__device__ __forceinline__ void sort_best_one_by_one(Window window, int wanted) {
+__device__ __noinline__ void sort_best_one_by_one(Window window, int wanted) {
   Storage& shared = storage();
   const Cluster cluster = Cluster::current();
   auto* own_best = reinterpret_cast<unsigned long long*>(shared.shortlist);
@@ -94,29 +115,13 @@ __device__ __forceinline__ void sort_best_one_by_one(Window window, int wanted) 
   }
 }
 
-// Puts up to `wanted` of the best members in `sorted` and returns how many. The window starts with the row's best.
-// The cluster passes a barrier on the way.
+// After read_best: puts up to `wanted` of the listed window's best members in `sorted`, and returns how many.
 template <class T>
-__device__ __forceinline__ int sort_best(Window window, int wanted, bool raw) {
+__device__ __forceinline__ int sort_best(Window window, int wanted) {
   static_assert(kMaxLogprobs <= kShortlistCapacity);
   Storage& shared = storage();
-  const Cluster cluster = Cluster::current();
-  if (wanted == 0) {
-    cluster.sync_shared();
-    return 0;
-  }
-  if (wanted <= segment_count()) {
-    // Another CTA may still be switching to the raw logits, but its tile keys have not changed since the first pass.
-    const uint32_t per_cta = shared.slice.partition.segments_per_cta;
-    const Maxima segments(segment_count(), [&](uint32_t segment) {
-      const Key* keys =
-          cluster.shared_of(segment / per_cta, raw ? adjusted_storage().raw_tile_keys() : shared.segment_keys);
-      return raw ? raw_segment_key(keys, segment % per_cta) : keys[segment % per_cta];
-    });
-    window = window.up_to(segment_bound(segments, wanted, 2 * wanted));
-  }
-  const int listed = gather_row<T>(window).listed;
-  if (listed == 0) {
+  const uint32_t listed = join_lists();
+  if (listed > kListCapacity) {
     sort_best_one_by_one<T>(window, wanted);
   } else {
     rank_entries<kThreads, SmallestFirst>(shared.list, listed, [&](int32_t rank, SortKey sort_key) {
@@ -124,7 +129,7 @@ __device__ __forceinline__ int sort_best(Window window, int wanted, bool raw) {
     });
   }
   __syncthreads();
-  return listed == 0 ? wanted : min(listed, wanted);
+  return min(static_cast<int>(listed), wanted);
 }
 
 __device__ __forceinline__ float logprob_of(float value, float log_total) {
@@ -134,37 +139,28 @@ __device__ __forceinline__ float logprob_of(float value, float log_total) {
   return (0.5F * value - 0.5F * best) / storage().filters.temperature * 2.0F - log_total;  // Halves cannot overflow.
 }
 
-// Call it after a barrier, with the token in AdjustedStorage. Other CTAs may read this one's memory until the next
-// barrier of the cluster.
-template <class T>
-__device__ __forceinline__ void write_logprobs(const SampleProblem& problem) {
-  Storage& shared = storage();
-  AdjustedStorage& adjusted = adjusted_storage();
-  const LogprobsView& out = problem.logprobs;
-  SortKey chosen = adjusted.token;
-  if (!out.filtered) {
-    const auto* logits = reinterpret_cast<const typename RowTraits<T>::Element*>(shared.slice.aligned_row);
-    const uint32_t position = token_at(chosen, problem.vocabulary) + shared.slice.first_position;
-    const auto logit = static_cast<float>(logits[position]);
-    switch_to_raw_logits(problem.vocabulary);
-    chosen = make_sort_key(key_of(logit), position);
-  }
-  const auto described = [&] { return out.filtered ? kept_window() : all_candidates(); };
-  // Sums of tiles from the first pass would save this one, but their bits depend on the row's alignment.
-  const Mass total = sum_row_mass<T>(described(), softmax());
-  if (threadIdx.x == 0) adjusted.mass = total;
-  count_up_to<T>(chosen);
-  const int found = sort_best<T>(described(), out.top, !out.filtered);
+// The best logit counts as exactly 1, also where it is among the terms.
+__device__ __forceinline__ float total_weight(Mass mass, Mass terms) {
+  const Pivot pivot;
+  const float best = storage().stats.best;
+  if (mass == 0) return 1.0F + pivot.relative_to(best, terms - pivot.term(best).mass());
+  return static_cast<float>(mass) / kUnitMass + pivot.relative_to(best, terms);
+}
 
+// For whole warps of one CTA, with the cluster's best tokens in `sorted`.
+__device__ __forceinline__ void write_described(const SampleProblem& problem, float chosen, int found) {
+  const Storage& shared = storage();
+  const LogprobsView& out = problem.logprobs;
   const Cluster cluster = Cluster::current();
-  if (cluster.rank != 0 || warp_index() * kWarpSize >= max(out.top, 1)) return;
   const bool reads = lane_index() < cluster.size;
-  const AdjustedStorage& other = *cluster.shared_of(reads ? lane_index() : 0, &adjusted);
+  const AdjustedStorage& other = *cluster.shared_of(reads ? lane_index() : 0, &adjusted_storage());
   const uint32_t rank = Sum::of_warp(reads ? other.rank : 0);
-  const float log_total = logf(static_cast<float>(adjusted.mass) / kUnitMass);
+  const Mass mass = from_fields(reduce_warp<Sum>(reads ? other.mass : uint4{}));
+  const Mass terms = from_fields(reduce_warp<Sum>(reads ? other.terms : uint4{}));
+  const float log_total = logf(total_weight(mass, terms));
   const int place = threadIdx.x;
   if (place == 0) {
-    out.chosen[shared.row] = logprob_of(value_at(chosen), log_total);
+    out.chosen[shared.row] = logprob_of(chosen, log_total);
     out.rank[shared.row] = static_cast<int32_t>(rank);
   }
   if (place < found) {
@@ -173,6 +169,40 @@ __device__ __forceinline__ void write_logprobs(const SampleProblem& problem) {
   } else if (place < out.top) {
     out.write_top(shared.row, place, -kInfinity, kNoToken);
   }
+}
+
+template <class T>
+__device__ __noinline__ void sum_kept_mass() {
+  const Mass total = sum_row_mass<T>(kept_window(), softmax());
+  if (threadIdx.x == 0 && Cluster::current().rank == 0) adjusted_storage().mass = to_fields(total);
+}
+
+// Call it after a barrier, with the token in AdjustedStorage. Other CTAs may read this one's memory until the next
+// barrier of the cluster.
+template <class T>
+__device__ __forceinline__ void write_logprobs(const SampleProblem& problem) {
+  Storage& shared = storage();
+  const bool raw = !problem.logprobs.filtered;
+  const int wanted = problem.logprobs.top;
+  const uint32_t position = token_at(adjusted_storage().token, problem.vocabulary) + shared.slice.first_position;
+  const auto* logits = reinterpret_cast<const typename RowTraits<T>::Element*>(shared.slice.aligned_row);
+  if (!raw) sum_kept_mass<T>();
+  const float chosen = raw ? static_cast<float>(logits[position]) : value_at(adjusted_storage().token);
+  const bool bounded = wanted > 0 && wanted <= segment_count();
+  const Maxima segments = described_maxima(raw, bounded);
+  if (raw) switch_to_raw_logits(problem.vocabulary);
+  if (threadIdx.x == 0) shared.gathered = shared.pulled = shared.tiles_listed = 0;
+  __syncthreads();
+
+  const SortKey none = make_sort_key(key_of(kInfinity) - 1, kLastPosition);
+  const SortKey bound = bounded ? segment_bound(segments, wanted, 2 * wanted + 8) : wanted > 0 ? UINT64_MAX : none;
+  const Window described = raw ? all_candidates() : kept_window();
+  const SortKey last_listed = min_of(described.last, bound);
+  const SortKey last_exact = raw ? min_of(described.last, make_sort_key(key_of(Pivot().value()), kLastPosition)) : none;
+  read_best<T>(last_listed, last_exact, make_sort_key(key_of(chosen), position));
+  const int found = sort_best<T>(all_candidates().up_to(last_listed), wanted);
+  if (Cluster::current().rank == 0 && warp_index() * kWarpSize < max(wanted, 1))
+    write_described(problem, chosen, found);
 }
 
 }  // namespace sparsemla::gpu::sampling

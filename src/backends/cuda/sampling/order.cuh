@@ -26,6 +26,7 @@ __device__ __forceinline__ float value_of(Key key) { return __uint_as_float(flip
 using SortKey = uint64_t;
 
 inline constexpr uint32_t kLastPosition = UINT32_MAX;
+inline constexpr SortKey kNotFound = UINT64_MAX;
 
 __device__ __forceinline__ SortKey make_sort_key(Key key, uint32_t position) { return SortKey{key} << 32 | position; }
 __device__ __forceinline__ Key key_at(SortKey sort_key) { return static_cast<Key>(sort_key >> 32); }
@@ -58,12 +59,22 @@ struct KeyBounds {
 // threads.
 using Mass = uint64_t;
 
-// A mass of up to 2^40 in two parts, so that thousands add up in 32-bit registers.
+// The mass of the best logit, in a vocabulary of under 2^23.
+inline constexpr float kUnitMass = 0x1p40F;
+
+// A mass of up to 2^42 in two parts, so that hundreds add up in 32-bit registers.
 struct Limbs {
   static constexpr int kBits = 20;
 
   uint32_t high = 0;
   uint32_t low = 0;
+
+  // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
+  // multiply-add units, which are many times faster than conversions to 64 bits.
+  __device__ static Limbs of_subnormal(float scaled) {
+    const float high = __fmul_rz(scaled, power_of_two(-kBits));
+    return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(kBits), scaled))};
+  }
 
   __device__ Mass mass() const { return (Mass{high} << kBits) + low; }
 
@@ -96,14 +107,15 @@ class MassFunction {
     return {best * tempering.gain, tempering, unit_};
   }
 
-  // The bits of a subnormal float count its multiples of 2^-149. Scaling into that range converts to integers on the
-  // multiply-add units, which are many times faster than conversions to 64 bits.
+  __device__ Tempering tempering() const { return tempering_; }
+
+  // 1 for the best logit. The minimum turns the NaN of inf - inf and of 0 * inf into that too.
+  __device__ float weight(float value) const {
+    return ptx::exp2_approx(fminf(__fmul_rn(__fmaf_rn(value, tempering_.gain, -best_), tempering_.rate), 0.0F));
+  }
+
   __device__ Limbs limbs(float value, bool counts = true) const {
-    // The minimum turns the NaN of inf - inf and of 0 * inf into a full weight.
-    const float exponent = __fmul_rn(__fmaf_rn(value, tempering_.gain, -best_), tempering_.rate);
-    const float scaled = __fmul_rn(ptx::exp2_approx(fminf(exponent, 0.0F)), counts ? unit_ : 0.0F);
-    const float high = __fmul_rz(scaled, power_of_two(-Limbs::kBits));
-    return {__float_as_uint(high), __float_as_uint(__fmaf_rn(high, -power_of_two(Limbs::kBits), scaled))};
+    return Limbs::of_subnormal(__fmul_rn(weight(value), counts ? unit_ : 0.0F));
   }
 
   __device__ Mass mass(float value) const { return limbs(value).mass(); }

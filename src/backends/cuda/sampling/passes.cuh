@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/sampling/raw_sums.cuh"
 #include "backends/cuda/sampling/storage.cuh"
 #include "backends/cuda/sampling/tiles.cuh"
 
@@ -16,6 +17,7 @@ __device__ __forceinline__ void prepare_first_pass(const RowSlice& slice) {
     shared.slice = slice;
     shared.speculation = {};
     shared.candidates = {};
+    shared.gathered = shared.pulled = shared.tiles_listed = 0;
     shared.slice_stats = KeyBounds{}.minima;
   }
 #pragma unroll
@@ -24,14 +26,13 @@ __device__ __forceinline__ void prepare_first_pass(const RowSlice& slice) {
   __syncthreads();
 }
 
-// The raw logprobs need each tile's best logit before the adjustments.
+// Keeps the memory busy while the row's parameters are read, with a line for each thread.
 template <class T>
-__device__ __forceinline__ void keep_raw_tile_key(const PackedTile<T>& tile, int local) {
-  float best = -kInfinity;
-#pragma unroll
-  for (int i = 0; i < kLaneValues; ++i) best = fmaxf(best, tile.value(i));
-  const Key key = Minimum::of_warp(key_of(best));
-  if (lane_index() == 0) adjusted_storage().raw_tile_keys()[local] = key;
+__device__ __forceinline__ void prefetch_slice(const T* row, int32_t vocabulary) {
+  const RowSlice& slice = storage().slice;
+  const int offset = threadIdx.x * (128 / sizeof(T));
+  const int32_t column = slice.first_tile * kTileSize + offset;
+  if (offset < slice.tiles * kTileSize && column < vocabulary) ptx::prefetch_l2(row + column);
 }
 
 // The first pass. Fills this CTA's tile cache, `segment_keys` and `slice_stats`.
@@ -41,6 +42,7 @@ __device__ __forceinline__ void first_pass() {
   const int tiles = shared.slice.tiles;
   const int cached_tiles = shared.slice.partition.cached_tiles;
   KeyBounds tile_bests;
+  RawSums<T> raw_sums;
   float worst = kInfinity;
 #pragma unroll 1
   for (int first = warp_index(); first < tiles; first += kThreads) {
@@ -50,9 +52,7 @@ __device__ __forceinline__ void first_pass() {
     Key lane_tile_best = 0;
     visit_tiles<T, 4 - kFewerInFlight<T>>(pending, original_tile<T>(local), [&](const PackedTile<T>& tile, int lane) {
       if (local_of(lane) < cached_tiles) tile.store(cached_tile<T>(local_of(lane)));
-      if constexpr (kIsAdjusted<T>) {
-        if (adjusted_storage().sums_raw_tiles) keep_raw_tile_key(tile, local_of(lane));
-      }
+      raw_sums.add(tile, local_of(lane));
       const uint32_t hidden = hidden_values<T>(local_of(lane));
       float best = -kInfinity;
 #pragma unroll
@@ -69,9 +69,10 @@ __device__ __forceinline__ void first_pass() {
       tile_bests.include(make_sort_key(lane_tile_best, 0));
     }
   }
+  raw_sums.finish();
   const uint4 minima = reduce_warp<Minimum>({tile_bests.minima.x, ~key_of(worst), tile_bests.minima.z, 0});
   const uint32_t mine = lane_index() == 0 ? minima.x : lane_index() == 1 ? minima.y : minima.z;
-  if (lane_index() < 3) atomicMin(&shared.slice_stats.x + lane_index(), mine);
+  if (lane_index() < 4) atomicMin(&shared.slice_stats.x + lane_index(), lane_index() < 3 ? mine : key_of(kInfinity));
 }
 
 // For one warp, after a barrier of the cluster.
@@ -79,7 +80,7 @@ __device__ __forceinline__ RowStats reduce_stats(const Cluster& cluster, const u
   const bool reads = lane_index() < cluster.size;
   const uint4 minima = reduce_warp<Minimum>(reads ? *cluster.shared_of(lane_index(), slice_stats) : KeyBounds{}.minima);
   const float best = value_of(minima.x);
-  return {best, best == kInfinity ? best : value_of(~minima.y), value_of(~minima.z)};
+  return {best, best == kInfinity ? best : value_of(~minima.y), value_of(~minima.z), value_of(minima.w)};
 }
 
 __device__ __forceinline__ int segment_count() {
@@ -102,6 +103,41 @@ class Maxima {
       const uint32_t index = i * kThreads + threadIdx.x;
       keys_[i] = index < static_cast<uint32_t>(count) ? key_of_part(index) : UINT32_MAX;
     }
+  }
+
+  // A key with `least` to `most` maxima up to it, by one histogram of their values. It gives 0 if no bin ends there.
+  __device__ Key count_off(int least, int most) const {
+    constexpr int kShift = 2;
+    constexpr int kLaneBins = (kBins >> kShift) / kWarpSize;
+    constexpr float kMostDepth = 31.0F;
+    uint32_t* counts = storage().maxima_counts;
+    const RowStats& stats = storage().stats;
+    if (stats.best == kInfinity) return 0;
+    if (threadIdx.x < kBins >> kShift) counts[threadIdx.x] = 0;
+    const ValueBins bins(stats.best, fmaxf(stats.worst_tile_best, stats.best - kMostDepth));
+    __syncthreads();
+#pragma unroll
+    for (const Key key : keys_) {
+      const int bin = bins.bin(value_of(key), bins.tail());
+      if (bin < bins.tail()) atomicAdd(&counts[bin >> kShift], 1);
+    }
+    __syncthreads();
+    int through[kLaneBins];
+#pragma unroll
+    for (int i = 0; i < kLaneBins; ++i)
+      through[i] = (i > 0 ? through[i - 1] : 0) + counts[lane_index() * kLaneBins + i];
+    const int before = warp_prefix_sum(through[kLaneBins - 1]) - through[kLaneBins - 1];
+    int too_few = 0;
+#pragma unroll
+    for (const int count : through) too_few += count < least - before ? 1 : 0;
+    const int chosen = warp_sum(too_few);
+    const int end = (chosen + 1) << kShift;
+    if (end > bins.tail()) return 0;
+    const int own = chosen - lane_index() * kLaneBins;
+    int count = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneBins; ++i) count = i == own ? before + through[i] : count;
+    return __any_sync(kAllLanes, count > most) ? 0 : key_of(bins.edge(end)) - 1;
   }
 
   // A point in that order with `least` to `most` maxima up to it, or `last` if that comes sooner. It bisects with
@@ -132,30 +168,27 @@ class Maxima {
   Key keys_[kPerThread];
 };
 
-// After a barrier of the cluster.
-__device__ __forceinline__ Maxima segment_maxima(const Cluster& cluster) {
+// After a barrier of the cluster. It reads none unless they are `wanted`.
+__device__ __forceinline__ Maxima segment_maxima(const Cluster& cluster, bool wanted) {
   const uint32_t per_cta = storage().slice.partition.segments_per_cta;
-  return Maxima(segment_count(), [&](uint32_t segment) {
+  return Maxima(wanted ? segment_count() : 0, [&](uint32_t segment) {
     return cluster.shared_of(segment / per_cta, storage().segment_keys)[segment % per_cta];
   });
 }
 
-// After the first pass: fills `stats` and returns the segments' maxima. Starts and ends with a barrier.
-__device__ __forceinline__ Maxima share_first_pass(const Cluster& cluster) {
-  Storage& shared = storage();
-  cluster.sync_shared();
-  const Maxima segments = segment_maxima(cluster);
-  if (warp_index() == 0) {
-    const RowStats stats = reduce_stats(cluster, &shared.slice_stats);
-    if (threadIdx.x == 0) shared.stats = stats;
+// After the first pass and a barrier of the cluster: fills `stats`. Ends with a barrier.
+__device__ __forceinline__ void share_stats(const Cluster& cluster) {
+  if (warp_index() == kWarps - 1) {
+    const RowStats stats = reduce_stats(cluster, &storage().slice_stats);
+    if (lane_index() == 0) storage().stats = stats;
   }
   __syncthreads();
-  return segments;
 }
 
 // A sort key that the maxima of the `least` to `most` best segments do not come after.
 __device__ __forceinline__ SortKey segment_bound(const Maxima& segments, int least, int most) {
   const Storage& shared = storage();
+  if (const Key key = segments.count_off(least, most); key != 0) return make_sort_key(key, kLastPosition);
   const auto [key, segment] =
       segments.bisect(least, most, {key_of(shared.stats.worst_tile_best), static_cast<uint32_t>(segment_count() - 1)});
   return make_sort_key(key, ((segment + 1) << (shared.slice.partition.segment_shift + kTileBits)) - 1);
@@ -192,7 +225,7 @@ __device__ __forceinline__ void bin_row_by_value(Window window, ValueBins bins) 
     histogram.add(bins.bin(value_at(sort_key), last_bin), mass_fn.mass(value_at(sort_key)));
   };
   scan_slice<T, 2>(window, add_member, [&](const Tile<T>& tile) {
-    constexpr int kAtOnce = kIsAdjusted<T> ? kLaneValues / 2 : kLaneValues;  // As the registers allow.
+    constexpr int kAtOnce = kLaneValues / 2;  // As the registers allow.
 #pragma unroll
     for (int first = 0; first < kLaneValues; first += kAtOnce) {
       int chosen[kAtOnce];
@@ -230,11 +263,24 @@ __device__ __forceinline__ void bin_row_by_radix(Window window, Histogram& histo
   histogram.finalize(Cluster::current());
 }
 
-// Appends every CTA's local list to this CTA's list, with one warp for each. Reads of distributed shared memory are
-// slow and queue up, so a warp reads its first entries together with their count, and no two warps read the same.
-__device__ __forceinline__ uint32_t pull_local_lists(const Cluster& cluster) {
+// Where a CTA collects members. `gathered` and `pulled` must start at 0.
+__device__ __forceinline__ SortKey* own_list() {
+  return Cluster::current().alone() ? storage().list : storage().local_list;
+}
+
+__device__ __forceinline__ void append_to_list(SortKey sort_key) {
+  own_list()[atomicAdd(&storage().gathered, 1) % kListCapacity] = sort_key;
+}
+
+// Returns how many members the cluster has collected, which are in this CTA's list if they fit. Reads of distributed
+// shared memory are slow and queue up, so one warp reads each CTA's first entries together with their count. Starts and
+// ends with a barrier, and other CTAs may still be reading after it.
+__device__ __forceinline__ uint32_t join_lists() {
   static_assert(kWarps >= kMaxClusterSize);
   Storage& shared = storage();
+  const Cluster cluster = Cluster::current();
+  cluster.sync_shared();
+  if (cluster.alone()) return shared.gathered;
   if (warp_index() < cluster.size) {
     const Storage& other = *cluster.shared_of(warp_index(), &shared);
     const uint32_t count = other.gathered;
@@ -246,9 +292,13 @@ __device__ __forceinline__ uint32_t pull_local_lists(const Cluster& cluster) {
       shared.list[begin + entry] = sort_key;
     }
   }
-  cluster.sync_shared();
+  __syncthreads();
   return shared.pulled;
 }
+
+// The halves of the barrier after which no CTA reads another's memory. The work between them hides it.
+__device__ __forceinline__ void arrive_after_reading() { Cluster::current().announce_start(); }
+__device__ __forceinline__ void await_readers() { Cluster::current().await_start(); }
 
 // Copies the members of a window that has some to the list of every CTA. If they do not fit, it returns a tighter
 // window with the same members.
@@ -258,7 +308,7 @@ __device__ __forceinline__ Members gather_row(Window window) {
   if (threadIdx.x == 0) shared.gathered = shared.pulled = 0;
   __syncthreads();
   const Cluster cluster = Cluster::current();
-  SortKey* local_list = cluster.alone() ? shared.list : shared.local_list;
+  SortKey* local_list = own_list();
   KeyBounds bounds;
   const auto store = [&](SortKey sort_key, uint32_t index) {
     bounds.include(sort_key);
@@ -271,8 +321,8 @@ __device__ __forceinline__ Members gather_row(Window window) {
     uint32_t index = atomicAdd(&shared.gathered, __popc(members));
     tile.for_each_sort_key(members, [&](SortKey sort_key) { store(sort_key, index++); });
   });
-  cluster.sync_shared();
-  const uint32_t total = cluster.alone() ? shared.gathered : pull_local_lists(cluster);
+  const uint32_t total = join_lists();
+  if (!cluster.alone()) cluster.sync_shared();
   if (total > kListCapacity) {
     return {window.intersect(KeyBounds{shared.reducer.reduce<Minimum>(cluster, bounds.minima)}.window()), 0};
   }

@@ -11,18 +11,15 @@ namespace {
 // What every GPU from sm_80 on gives a CTA.
 constexpr int kPortableBytes = 99 << 10;
 
-// Two such CTAs fit on a Hopper SM, and leave it some L1 cache.
-constexpr int kPairedBytes = 80 << 10;
-
 // Two such CTAs leave a Hopper SM 60 KiB of L1 cache, and hold the candidates of a top_k of 5,000.
-constexpr int kCandidateCtaBytes = 97 << 10;
+constexpr int kPairedBytes = 97 << 10;
 
 // The different tokens of a few thousand. More would take the room of the candidates and the tile cache.
 constexpr int kMaxSharedEdits = 2048;
 
 // With a segment's rounding, a CTA has at most this many tiles.
 constexpr int kMaxAdjustedTiles = kMaxAdjustedVocabulary / kTileSize + 3;
-static_assert(kAdjustedStorageBytes + (kMaxAdjustedTiles * kAdjustedTileBytes) <= kCandidateCtaBytes);
+static_assert(kAdjustedStorageBytes + (kMaxAdjustedTiles * kAdjustedTileBytes) <= kPairedBytes);
 
 struct ClusterShape {
   int size = 1;
@@ -35,27 +32,31 @@ int32_t row_tiles(const SampleProblem& problem) {
   return static_cast<int32_t>(ceil_div(problem.vocabulary + most_lead, kTileSize));
 }
 
-// A row that top_k does not cut short is read several times, so it gains more from a tile cache than it loses to a
-// cluster.
-bool reads_rows_again(const SampleProblem& problem) {
-  const bool has_top_k = problem.top_k.values != nullptr || problem.top_k.value > 0;
+// Whether some row may be one that neither top_k nor min_p cuts short.
+bool may_keep_head(const SampleProblem& problem) {
+  constexpr int kFewestTiles = 8;
+  const bool has_top_k =
+      problem.top_k.values == nullptr && problem.top_k.value > 0 && problem.top_k.value < problem.vocabulary;
   const bool greedy = problem.temperature.values == nullptr && problem.temperature.value <= 0.0F;
-  return !has_top_k && !greedy && (problem.top_p.values != nullptr || problem.top_p.value < 1.0F);
+  const bool has_min_p = problem.min_p.values == nullptr && problem.min_p.value > 0.0F;
+  return !has_top_k && !greedy && !has_min_p && !problem.needs_distribution() && row_tiles(problem) >= kFewestTiles;
 }
 
 // The largest cluster with which all rows run at once and every warp has about two tiles. A tile cache pays only while
-// each CTA has an SM to itself, or for long rows that are read again.
+// each CTA has an SM to itself.
 ClusterShape choose_cluster(const SampleProblem& problem, const Arch& arch, int device, const ClusterCounts& fitting) {
   const DeviceInfo& info = device_info(device);
   const int useful = std::max(row_tiles(problem) / (2 * kWarps - 1), 1);
   int size = std::min({info.sm_count / problem.rows, useful, kMaxClusterSize});
   while (size > 1 && fitting[size] < problem.rows) --size;
-  const bool long_rows = useful > kMaxClusterSize && problem.logits.dtype == DType::kFloat32;
-  if (size <= 1 && long_rows && problem.rows <= 4 * fitting[2] && reads_rows_again(problem)) {
-    return {.size = 2, .shared_bytes = kPairedBytes};
-  }
   if (size == 0) return {};
   return {.size = size, .shared_bytes = arch.has_clusters ? info.shared_bytes_per_cta : kPortableBytes};
+}
+
+// The most shared memory with which two CTAs fit on an SM.
+int paired_bytes(int device) {
+  constexpr int kReservedBytes = 1 << 10;  // By the system, for each CTA.
+  return std::min((device_info(device).shared_bytes_per_cta - kReservedBytes) / 2, kPairedBytes);
 }
 
 // The room for candidates where there is no tile cache to take it from. Two CTAs must still fit on an SM.
@@ -63,9 +64,41 @@ int32_t candidate_bytes(const SampleProblem& problem, int device, int storage_by
   const int32_t most_k = problem.vocabulary / kLogitsPerCandidate;
   const int32_t k = problem.top_k.values != nullptr ? most_k : problem.top_k.value;
   if (k <= kMaxDirectTopK || k > most_k) return 0;
-  constexpr int kReservedBytes = 1 << 10;  // By the system, for each CTA.
-  const int half_sm = (device_info(device).shared_bytes_per_cta - kReservedBytes) / 2;
-  return std::clamp(std::min(half_sm, kCandidateCtaBytes) - storage_bytes, 0, k * kCandidateBytesPerK);
+  return std::clamp(paired_bytes(device) - storage_bytes, 0, k * kCandidateBytesPerK);
+}
+
+// Room for an eighth of a slice if that fits in `bytes`, and none if a 32nd does not. A row of it is an eighth of a
+// tile.
+int32_t head_rows(int32_t slice_tiles, int bytes) {
+  constexpr int kSpareRows = 32;
+  const int32_t rows = std::min(slice_tiles + kSpareRows, bytes / kHeadRowBytes);
+  return rows > kSpareRows && 4 * rows >= slice_tiles ? rows : 0;
+}
+
+// About 0.6 / n of a slice lies above the mean of the maxima of n logits. That should fill a little over half the room.
+int32_t head_samples(int32_t slice_tiles, int32_t rows) {
+  return rows > 0 ? std::max(2 * ceil_div(9 * slice_tiles, 2 * rows), 8) : 0;
+}
+
+Plan plan_cluster(const SampleProblem& problem, ClusterShape cluster, int device, const KernelResources& kernel) {
+  const int32_t tiles = row_tiles(problem);
+  int32_t shift = 0;
+  while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
+  const int32_t segments_per_cta = ceil_div(ceil_div(tiles, 1 << shift), cluster.size);
+  const int32_t slice_tiles = segments_per_cta << shift;
+  const int tile_bytes = kTileSize * size_of(problem.logits.dtype);
+  const int storage_bytes = round_up(kernel.storage_bytes + slice_tiles * kernel.bytes_per_tile, 16);
+  const int32_t cached_tiles = std::min(slice_tiles, std::max(cluster.shared_bytes - storage_bytes, 0) / tile_bytes);
+  const int most_bytes = (cached_tiles > 0 ? cluster.shared_bytes : paired_bytes(device)) - storage_bytes;
+  const int32_t rows = may_keep_head(problem) ? head_rows(slice_tiles, most_bytes) : 0;
+  const int32_t spare_bytes =
+      std::max(rows * kHeadRowBytes,
+               cached_tiles > 0 ? cached_tiles * tile_bytes : candidate_bytes(problem, device, storage_bytes));
+  return {.grid = {.blocks = dim3(problem.rows * cluster.size),
+                   .threads = kThreads,
+                   .shared_bytes = storage_bytes + spare_bytes,
+                   .cluster_size = cluster.size},
+          .partition = {shift, segments_per_cta, cached_tiles, spare_bytes, rows, head_samples(slice_tiles, rows)}};
 }
 
 }  // namespace
@@ -76,7 +109,7 @@ AdjustedLayout lay_out_adjusted(const SampleProblem& problem) {
   const int32_t path = adjustments.history.data != nullptr ? problem.drafts.rows : 0;
   const int32_t entries = adjustments.bias_columns + adjustments.history_columns + path;
   const int32_t most = std::min(entries, tiles * kTileSize);
-  const int left = kCandidateCtaBytes - kAdjustedStorageBytes - ((tiles + 1) * kAdjustedTileBytes);
+  const int left = kPairedBytes - kAdjustedStorageBytes - ((tiles + 1) * kAdjustedTileBytes);
   const int32_t shared_edits = std::min({most, kMaxSharedEdits, left / kEditBytes});
   // Each CTA may skip two edits, for alignment.
   const int64_t row_bytes = most > shared_edits ? round_up(int64_t{most + (2 * kMaxClusterSize)} * kEditBytes, 16) : 0;
@@ -102,21 +135,18 @@ size_t workspace_size(const SampleProblem& problem, int /*device*/) {
 
 Plan plan_sample(const SampleProblem& problem, const Arch& arch, int device, const KernelResources& kernel) {
   const ClusterShape cluster = choose_cluster(problem, arch, device, kernel.clusters);
-  const int32_t tiles = row_tiles(problem);
-  int32_t shift = 0;
-  while (ceil_div(tiles, 1 << shift) > kMaxSegments) ++shift;
-  const int32_t segments_per_cta = ceil_div(ceil_div(tiles, 1 << shift), cluster.size);
-  const int tile_bytes = kTileSize * size_of(problem.logits.dtype);
-  const int storage_bytes = round_up(kernel.storage_bytes + (segments_per_cta << shift) * kernel.bytes_per_tile, 16);
-  const int32_t room = std::max(cluster.shared_bytes - storage_bytes, 0) / tile_bytes;
-  const int32_t cached_tiles = std::min(segments_per_cta << shift, room);
-  const int32_t spare_bytes =
-      cached_tiles > 0 ? cached_tiles * tile_bytes : candidate_bytes(problem, device, storage_bytes);
-  return {.grid = {.blocks = dim3(problem.rows * cluster.size),
-                   .threads = kThreads,
-                   .shared_bytes = storage_bytes + spare_bytes,
-                   .cluster_size = cluster.size},
-          .partition = {shift, segments_per_cta, cached_tiles, spare_bytes}};
+  const Plan plan = plan_cluster(problem, cluster, device, kernel);
+  const bool only_top_p =
+      problem.top_k.values == nullptr && (problem.top_p.values != nullptr || problem.top_p.value < 1.0F);
+  if (cluster.shared_bytes > 0 || !only_top_p || !may_keep_head(problem)) return plan;
+  // A larger cluster takes longer than a single CTA, but less than a head that is too small for the nucleus.
+  constexpr int kMostCtas = 4;
+  constexpr int kMostSamples = 16;
+  for (int size = 1; size <= kMostCtas && (size == 1 || kernel.clusters[size] > 0); ++size) {
+    const Plan shared = plan_cluster(problem, {.size = size}, device, kernel);
+    if (shared.partition.head_rows > 0 && shared.partition.head_samples <= kMostSamples) return shared;
+  }
+  return plan;
 }
 
 }  // namespace sparsemla::gpu::sampling

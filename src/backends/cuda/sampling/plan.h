@@ -24,6 +24,9 @@ inline constexpr int kMaxDirectTopK = 100;
 inline constexpr int kLogitsPerCandidate = 8;
 inline constexpr int kCandidateBytesPerK = 8 * sizeof(uint64_t);
 
+// A row that nothing cuts short keeps its best logits in the first pass, in rows of one for each lane.
+inline constexpr int kHeadRowBytes = 32 * 6;
+
 // The shared memory of the adjusted kernel, which takes all calls but plain ones: a fixed part, a part for each tile of
 // a CTA, and its edits. The largest vocabulary leaves a single CTA within what every GPU has.
 inline constexpr int kAdjustedStorageBytes = 35 << 10;
@@ -56,6 +59,8 @@ struct Partition {
   int32_t segments_per_cta;
   int32_t cached_tiles;  // How many of its tiles a CTA copies to shared memory. It reads the rest again.
   int32_t spare_bytes;   // The shared memory after the storage: for those tiles, and then for candidates.
+  int32_t head_rows;     // The room for a head, which a row takes from the end of that. 0 if no row keeps one.
+  int32_t head_samples;  // The head starts at the mean of the maxima of this many logits.
 };
 
 // What the plan needs to know of the compiled kernel.

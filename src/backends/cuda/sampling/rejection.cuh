@@ -104,7 +104,7 @@ __device__ __forceinline__ SortKey read_from_owner(uint32_t position, SortKey* v
 
 // Call it after a barrier. Returns the token, which is the one in AdjustedStorage if the row has no children.
 template <class T>
-__device__ __forceinline__ SortKey sample_by_rejection(const SampleProblem& problem) {
+__device__ __noinline__ SortKey sample_by_rejection(const SampleProblem& problem) {
   Storage& shared = storage();
   AdjustedStorage& adjusted = adjusted_storage();
   const RowPlace& place = adjusted.place;

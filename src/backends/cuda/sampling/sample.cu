@@ -2,9 +2,9 @@
 #include <cstdint>
 
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/sampling/choose.cuh"
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/sampling/plan.h"
+#include "backends/cuda/sampling/quick_search.cuh"
 #include "backends/problems/sample.h"
 
 namespace sparsemla::gpu::sampling {
@@ -22,19 +22,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  if (partition.cached_tiles > 0 || partition.head_rows > 0) prefetch_slice(logits, problem.vocabulary);
   if (threadIdx.x == kThreads - 1)
     shared.filters = Filters::of(problem, row, 0);  // The last warp has the fewest tiles.
   copy_partial_tiles(logits, problem.vocabulary);
-  first_pass<T>();
-  const Maxima segments = share_first_pass(cluster);
-
-  const bool valid = shared.stats.best != -kInfinity && !shared.filters.has_nan;
-  const uint32_t token = valid ? position_at(choose<T>(segments)) - shared.slice.first_position : 0;
-  if (!valid)
-    cluster.sync_shared();  // No CTA may leave while another reads its RowStats. A gather ends with a barrier.
-  if (threadIdx.x == 0 && cluster.rank == 0) {
-    problem.out_tokens[shared.row] = static_cast<int32_t>(token);
-    problem.out_valid[shared.row] = valid ? 1 : 0;
+  if (partition.head_rows > 0) __syncthreads();
+  read_slice<T>(partition.head_rows > 0);
+  const SortKey token = find_token<T>(problem.vocabulary);
+  if (threadIdx.x == 0 && Cluster::current().rank == 0) {
+    problem.out_tokens[shared.row] = token != kNotFound ? token_at(token, problem.vocabulary) : 0;
+    problem.out_valid[shared.row] = token != kNotFound ? 1 : 0;
   }
 }
 

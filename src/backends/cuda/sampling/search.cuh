@@ -97,7 +97,19 @@ class RunningSums {
   Mass through_[kPerLane];
 };
 
+__device__ __forceinline__ Found find_in_short_list(bool shortlisted, int count, Mass target) {
+  Storage& shared = storage();
+  sort_short_list(shortlisted ? shared.shortlist : shared.list, count);
+  return RunningSums(count, shared.search.mass_fn).find(target);
+}
+
+// For the one kernel that spills registers if that is inlined.
+__device__ __noinline__ inline Found find_in_short_list_apart(bool shortlisted, int count, Mass target) {
+  return find_in_short_list(shortlisted, count, target);
+}
+
 // The first member at which the running sum reaches `target`, which is at least 1 and at most their total.
+template <class T>
 __device__ __forceinline__ Found find_in_list(int listed, Window window, Mass target) {
   Storage& shared = storage();
   int count = listed;
@@ -115,8 +127,11 @@ __device__ __forceinline__ Found find_in_list(int listed, Window window, Mass ta
     target -= threshold.before;
     count = make_shortlist(listed, window);
   }
-  sort_short_list(listed > kShortlistCapacity ? shared.shortlist : shared.list, count);
-  return RunningSums(count, shared.search.mass_fn).find(target);
+  const bool shortlisted = listed > kShortlistCapacity;
+#if __CUDA_ARCH__ < 900
+  if constexpr (!kIsAdjusted<T>) return find_in_short_list_apart(shortlisted, count, target);
+#endif
+  return find_in_short_list(shortlisted, count, target);
 }
 
 __device__ __forceinline__ ValueBins root_value_bins() {
@@ -178,7 +193,7 @@ __device__ __forceinline__ Found find(Mass target) {
     target -= threshold.before;
   }
   if (threadIdx.x == 0) shared.last_listed = members.listed;
-  return find_in_list(members.listed, members.window, target);
+  return find_in_list<T>(members.listed, members.window, target);
 }
 
 // Keeps what the last `find` gave for `target`, with the next sort key in its list. A barrier must follow.

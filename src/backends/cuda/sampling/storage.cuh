@@ -71,6 +71,7 @@ struct RowStats {
   float best;             // -inf for a row without candidates.
   float worst;            // Of the candidates that have weight.
   float worst_tile_best;  // Every tile has a value this large.
+  float head_floor;       // If there is a head, it has all logits from here up.
 };
 
 struct Members {
@@ -100,6 +101,36 @@ struct Candidates {
   bool fit_in_list = false;    // Those of the whole cluster do.
 };
 
+// A mass that is known to lie between two ends.
+struct MassRange {
+  Mass least;
+  Mass most;
+
+  __device__ MassRange times(Fraction fraction) const {
+    return {fraction_of(least, fraction), fraction_of(most, fraction)};
+  }
+};
+
+// The state of head.cuh and head_search.cuh.
+struct Head {
+  uint32_t lengths[kWarpSize];
+  union {
+    float2 samples[kWarps];
+    Mass warp_masses[kWarps];
+  };
+  ThresholdBin bins[4];
+  MassRange needed;  // top_p * Z, or Z without top_p. Both are 0 if the head may not hold the token.
+  MassRange kept;
+  SortKey token;
+  float tail_unit;
+};
+
+struct alignas(16) ListedTile {
+  const uint4* address;
+  int32_t local;
+  float floor;  // Its members are not below this.
+};
+
 // CTA-uniform state is kept here too, which leaves the registers to the passes. Other CTAs read `segment_keys`,
 // `slice_stats`, `candidates.count`, `gathered`, `local_list`, the histograms and the reducer.
 struct Storage {
@@ -110,22 +141,30 @@ struct Storage {
   Search search;
   SpeculativeDraw speculation;
   Candidates candidates;
+  Head head;
   Mass row_mass;                                                      // If the filters need it.
   uint4 partial_tiles[2][kTileSize * sizeof(float) / sizeof(uint4)];  // Copies padded with -inf.
   Key segment_keys[kMaxSegments];
   uint4 slice_stats;  // The RowStats of this CTA's slice, as minima of keys.
   Reducer reducer;
-  Histogram root;  // Of a search's whole window: filled once for all its targets.
+  union {
+    Histogram root;  // Of a search's whole window: filled once for all its targets.
+    ListedTile listed_tiles[kThreads];
+  };
   union {
     Histogram inner;                    // Of a narrower window.
     SortKey local_list[kListCapacity];  // The members that this CTA has found.
   };
   uint32_t gathered;
   uint32_t pulled;
+  uint32_t tiles_listed;
   uint32_t shortlisted;
   int32_t last_listed;          // The list's length at the end of the last search.
   SortKey list[kListCapacity];  // The members from all CTAs, in no order.
-  SortKey shortlist[kShortlistCapacity];
+  union {
+    SortKey shortlist[kShortlistCapacity];
+    alignas(16) uint32_t maxima_counts[kBins / 4];  // A histogram of the segments' maxima.
+  };
   alignas(16) SortKey sorted[kShortlistCapacity];
 };
 

@@ -35,6 +35,12 @@ struct PackedTile {
     for (int v = 0; v < kVectors; ++v) vectors[v] = tile[v * kWarpSize + lane_index()];
   }
 
+  __device__ void load_global(const uint4* lane_start) {
+    __builtin_assume(__isGlobal(lane_start));
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) vectors[v] = lane_start[v * kWarpSize];
+  }
+
   __device__ void store(uint4* tile) const {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) tile[v * kWarpSize + lane_index()] = vectors[v];
@@ -271,13 +277,16 @@ __device__ __forceinline__ void scan_sort_keys(const SortKey* sort_keys, int cou
   }
 }
 
+template <class T, class Visit>
+__device__ __forceinline__ void scan_edits(Window window, Visit visit) {
+  if constexpr (kIsAdjusted<T>) scan_sort_keys(adjusted_storage().edits, adjusted_storage().edit_count, window, visit);
+}
+
 // Visits the CTA's members of a window: one by one if it has copied its candidates, and else in their tiles.
 // Edits always come one by one.
 template <class T, int kInFlight = 2 - kFewerInFlight<T>, class VisitMember, class VisitTile>
 __device__ __forceinline__ void scan_slice(Window window, VisitMember visit_member, VisitTile visit_tile) {
-  if constexpr (kIsAdjusted<T>) {
-    scan_sort_keys(adjusted_storage().edits, adjusted_storage().edit_count, window, visit_member);
-  }
+  scan_edits<T>(window, visit_member);
   const Candidates& candidates = storage().candidates;
   if (candidates.replace_slice) return scan_sort_keys(candidate_list<T>(), candidates.count, window, visit_member);
   scan_row<T, kInFlight>(window, visit_tile);
