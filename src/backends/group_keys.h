@@ -74,7 +74,10 @@ class GroupKeys {
 
   // Bit m is set if token m sees the main key with this non-negative index.
   SPARSEMLA_PORTABLE uint32_t seen_by(const AttentionProblem& problem, int32_t index) const {
-    const bool shown = shown_to_all_.contains(index);
+    // Without a tree, a lone token sees all of the first keys.
+    const bool among_first =
+        tokens_ == 1 && !problem.extra.given && !problem.mask.tree.given() && index < second_places_;
+    const bool shown = among_first || shown_to_all_.contains(index);
     if (shown && !problem.mask.has_bias()) return all_tokens();
     uint32_t seen = 0;
     SPARSEMLA_KEEP_LOOP
@@ -111,6 +114,14 @@ class GroupKeys {
     return problem.mask.shows(problem.batch, query, index);
   }
 
+  SPARSEMLA_PORTABLE static bool heads_share_biases(const masks::MaskView& mask) {
+    SPARSEMLA_KEEP_LOOP
+    for (int table = 0; table < mask.bias_count; ++table) {
+      if (mask.biases[table].values.strides[1] != 0) return false;
+    }
+    return true;
+  }
+
   // A key that the bias hides from every head must not be loaded, for it may hold NaN.
   SPARSEMLA_PORTABLE static bool bias_shows(const AttentionProblem& problem, const Token& query, int32_t index) {
     if (!problem.mask.has_bias()) return true;
@@ -118,6 +129,7 @@ class GroupKeys {
     SPARSEMLA_KEEP_LOOP
     for (int32_t head = 0; head < problem.heads; ++head) {
       if (problem.mask.bias(place, head) != -kInfinity) return true;
+      if (head == 0 && heads_share_biases(problem.mask)) break;
     }
     return false;
   }

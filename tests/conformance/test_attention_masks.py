@@ -152,3 +152,14 @@ def test_a_window_at_the_end_of_a_million_tokens(lib, rng, mask):
 
 def test_a_window_that_slides_through_a_prompt(lib, rng):
     lib.check(attention_call(rng, [(40, 200)], heads=2).but(mask=SlidingWindow(70)))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "fp16"])
+@pytest.mark.parametrize("shared", [False, True], ids=["each_head", "shared"])
+@pytest.mark.parametrize("heads", [12, 128])
+def test_a_bias_over_dense_16_bit_keys(lib, rng, heads, shared, dtype):
+    call = masked_call(rng, None, heads=heads, layout="bf16_576")
+    table = normal(rng, (ROWS, 1 if shared else heads, 191), FLOAT_TYPES[dtype])
+    table[rng.random(table.shape) < 0.2] = -np.inf
+    table[..., 70] = -np.inf
+    lib.check(poison_unseen(call.but(mask=Causal() & Bias(with_gaps(table)))))

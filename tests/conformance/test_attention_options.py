@@ -120,6 +120,36 @@ def test_batch_invariant_alone_and_among_19_others(lib, rng, heads, k):
     assert_same_bits([result[rows] for result in lib.run(call)], lib.check(alone))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dense", "sparse", "extra"])
+@pytest.mark.parametrize(("heads", "dtype"), [(5, "fp16"), (16, "bf16")])
+@pytest.mark.parametrize("layout", MAIN_LAYOUTS)
+def test_batch_invariant_long_rows_alone_and_among_many(lib, rng, layout, heads, dtype, kind):
+    k = None if kind == "dense" else 1100
+    requests = [(1200, 1), (600, 1), (70, 1), (9, 1)]
+    call = attention_call(rng, requests, heads=heads, k=k, layout=layout, dtype=FLOAT_TYPES[dtype], deviation=3)
+    call["batch"].cache_lengths[3] = -1
+    if k:
+        call["keys"].indices[0, 130:400] = -1
+        call["keys"].lengths = np.int32([1100, 513, 1100, 5])
+    if kind == "extra":
+        call = call.but(extra=extra_keys(rng, call, layout, k=200))
+    call = call.but(batch_invariant=True, sinks=normal(rng, heads), return_max_logits=True)
+    alone = lib.check(call)
+    for copies in (5, 15, 32):
+        large, sources = with_requests(call, [0, 1, 2, 3] * copies)
+        assert_same_bits(lib.run(large), [result[sources] for result in alone])
+
+
+@few_and_many_heads
+def test_batch_invariant_whatever_the_unused_columns(lib, rng, heads):
+    call = attention_call(rng, [(700, 1), (90, 1)], heads=heads, k=701).but(batch_invariant=True)
+    results = lib.check(call)
+    for unused in (900, 17_000):
+        indices = np.pad(call["keys"].indices, ((0, 0), (0, unused)), constant_values=-1)
+        assert_same_bits(lib.run(call.but(keys=oracle.Keys(call["keys"].cache, indices))), results)
+
+
 @both_kinds
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("heads", [8, 64])

@@ -174,7 +174,7 @@ TEST(WorkPartition, AnEvenOneCoversEachKeyOnce) {
                                   .cta_groups = drawn.draw(1, 40),
                                   .tile_keys = drawn.coin() ? 32 : 64,
                                   .splits = Divisor(splits),
-                                  .least_split_tiles = drawn.draw(1, 4),
+                                  .split_tiles = drawn.draw(1, 4),
                                   .row_partials = splits > 1 ? splits : 0};
     expect_exact_cover(drawn, partition, partition.rows.size() * splits);
   }

@@ -50,6 +50,7 @@ void add_attention(Sweep& sweep, const std::string& gpu) {
                     {"k=2048", ""},
                     {"splits=2", "splits=40", "batch_invariant", "batch_invariant tree", "batch_invariant splits=3",
                      "tree", "window=128", "bias", "page=1"}});
+  sweep.add(start + " k=2048 batch_invariant", {kCaches, kBatches, {"heads=8", "heads=16"}});
   sweep.add(start, {{"", "requests=64", "tokens=16384"},
                     {"k=2048", "context=16777216"},
                     {"", "splits=1024", "batch_invariant", "batch_invariant tree"}});

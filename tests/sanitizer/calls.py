@@ -43,6 +43,8 @@ def _attention_paths(rng):
     yield attention_call(rng, requests[:1], k=130, heads=8).but(splits=9)
     yield attention_call(rng, requests[:1], k=130, heads=2).but(splits=33)
     yield attention_call(rng, requests, k=100, heads=20).but(batch_invariant=True)
+    for layout in ("deepseek_v32", "glm5_528"):  # The streaming kernel.
+        yield attention_call(rng, [(400, 50)], k=600, heads=4, layout=layout).but(batch_invariant=True)
     yield attention_call(rng, requests, heads=5, dtype=np.float16, spare_rows=2)
     yield attention_call(rng, requests, k=70, page_size=61, offset=4, page_gap=4)
     yield attention_call(rng, [(700, 2)], heads=128, layout="bf16_576")

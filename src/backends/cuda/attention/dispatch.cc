@@ -16,6 +16,7 @@ namespace {
 // With batch_invariant a row's splits follow from its own length alone.
 constexpr int kInvariantSplits = 32;
 constexpr int kInvariantSplitKeys = 512;
+constexpr int kInvariantColumns = kInvariantSplits * kInvariantSplitKeys;
 
 // Dense lists up to this long differ too little for a balanced partition to pay for its planning kernel.
 constexpr int32_t kShortList = 2048;
@@ -23,6 +24,8 @@ constexpr int32_t kMostPlannedRows = 1 << 20;
 constexpr int kLeastBalancedSplits = 8;
 constexpr int kMostGroupCtas = 4;
 constexpr int32_t kManyTokens = 256;
+// A union of masks has no bound on its keys, but usually shows few, and even an empty split leaves a partial.
+constexpr int32_t kMostUnionSplits = 64;
 
 // The cost model, fitted on an H200.
 constexpr float kMemoryBytesPerMicrosecond = 3.9e6F;
@@ -126,14 +129,15 @@ class PassChooser {
 
   Pass invariant() const {
     Pass pass = narrowest_for(problem_.heads);
-    pass.packs_keys = problem_.keys.sparse || !problem_.mask.is_interval();
+    // Splits at fixed places make unused columns at a list's end harmless. Other splits must follow from its keys.
+    const bool has_fixed_splits = problem_.splits == 0 && problem_.keys.columns <= kInvariantColumns;
+    pass.packs_keys = !problem_.mask.is_interval() || (problem_.keys.sparse && !has_fixed_splits);
     if (problem_.splits > 0) {
       pass.splits = problem_.splits;
     } else {
-      pass.least_split_tiles = kInvariantSplitKeys / pass.variant.tile_keys;
-      pass.splits =
-          std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.least_split_tiles), 1,
-                     kInvariantSplits);
+      pass.split_tiles = kInvariantSplitKeys / pass.variant.tile_keys;
+      pass.splits = std::clamp(ceil_div(most_tiles(problem_, problem_.mask, pass.variant.tile_keys), pass.split_tiles),
+                               1, kInvariantSplits);
     }
     return pass;
   }
@@ -154,9 +158,10 @@ class PassChooser {
         continue;
       }
       consider(1);
+      const int32_t most_splits = problem_.mask.term_count > 1 ? std::min(tiles, kMostUnionSplits) : tiles;
       // Only the largest number of splits that fits in a whole number of waves can win.
       for (int waves = 1; waves <= 4; ++waves) {
-        const int splits = std::clamp(waves * pass.cta_groups / rows, 1, tiles);
+        const int splits = std::clamp(waves * pass.cta_groups / rows, 1, most_splits);
         consider(ceil_div(tiles, ceil_div(tiles, splits)));
       }
     }
@@ -259,10 +264,31 @@ Schedules choose_schedules(const AttentionProblem& problem, const Arch& arch, in
 
 bool can_run_low_latency(const AttentionProblem& problem, const Arch& arch) {
   const Layout& layout = problem.keys.cache.layout;
-  return problem.splits == 0 && !problem.batch_invariant && problem.is_plainly_sparse() &&
+  return problem.splits == 0 && problem.is_plainly_sparse() &&
          (!problem.extra.given || problem.extra.cache.layout == layout) &&
          (layout.quantized.channels > 0 || problem.dtype == layout.plain.dtype) &&
          arch.attention_kernels(layout)->launch_low_latency != nullptr;
+}
+
+// With batch_invariant its splits have a fixed length, and the rows must not decide whether it runs. So it needs the
+// streaming kernel, which takes many rows about as fast as the general one if a CTA holds all heads.
+std::optional<LowLatencyPlan> choose_invariant_low_latency(const AttentionProblem& problem, Range rows,
+                                                           const LayoutKernels& kernels, int sm_count) {
+  using namespace low_latency;
+  constexpr int32_t kMostColumns = 1 << 20;  // One row's partials must fit in the workspace.
+  if (kernels.launch_streaming == nullptr || problem.extra.given || problem.heads > kMostQRows ||
+      problem.keys.columns > kMostColumns)
+    return {};
+  LowLatencyPlan plan{rows, kMostQRows, kMostSplitKeys, std::max(ceil_div(problem.keys.columns, kMostSplitKeys), 1)};
+  // Starting a CTA costs about half as much as a split.
+  const auto cost = [&](int32_t cta_splits) {
+    return ceil_div(int64_t{rows.size()} * ceil_div(plan.splits, cta_splits), sm_count) * (2 * cta_splits + 1);
+  };
+  for (int32_t cta_splits = 2; cta_splits <= plan.splits; ++cta_splits) {
+    if (cost(cta_splits) < cost(plan.cta_splits)) plan.cta_splits = cta_splits;
+  }
+  if (problem.heads <= kFewestQRows || 2 * int64_t{rows.size()} * plan.splits <= sm_count) plan.q_rows = kFewestQRows;
+  return plan;
 }
 
 // The low-latency kernel takes some rows if all of their splits run at once, with all their keys in shared memory.
@@ -270,6 +296,8 @@ std::optional<LowLatencyPlan> choose_low_latency(const AttentionProblem& problem
                                                  int sm_count) {
   using namespace low_latency;
   if (!can_run_low_latency(problem, arch)) return {};
+  if (problem.batch_invariant)
+    return choose_invariant_low_latency(problem, rows, *arch.attention_kernels(problem.keys.cache.layout), sm_count);
   const int64_t keys = int64_t{problem.keys.columns} + problem.extra.columns;
   const auto most_splits = [&](int q_rows) {
     return sm_count / (int64_t{rows.size()} * ceil_div(problem.heads, q_rows));

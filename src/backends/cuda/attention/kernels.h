@@ -37,6 +37,7 @@ namespace low_latency {
 inline constexpr int kTileKeys = 64;
 inline constexpr int kHalfTileKeys = kTileKeys / 2;
 inline constexpr int kMostTiles = 4;
+inline constexpr int kMostSplitKeys = kMostTiles * kTileKeys;
 
 // The kernel comes in these two widths.
 inline constexpr int kFewestQRows = 8;
@@ -50,6 +51,7 @@ struct LowLatencyPlan {
   int32_t q_rows = 0;
   int32_t split_keys = 0;  // A multiple of half a tile.
   int32_t splits = 0;
+  int32_t cta_splits = 1;  // With more, the streaming kernel runs.
 };
 
 // One generation's kernels for one layout.
@@ -59,7 +61,8 @@ struct LayoutKernels {
   // Where these exist, they take the place of `variants` for queries in the keys' type.
   std::array<Variant, kMaxVariants> narrow_variants{};
   Status (*launch_low_latency)(const Launch&, const Params&, const LowLatencyPlan&) = nullptr;  // Optional.
-  int low_latency_keys = 0;  // The most that one of its CTAs takes.
+  Status (*launch_streaming)(const Launch&, const Params&, const LowLatencyPlan&) = nullptr;    // Optional.
+  int low_latency_keys = 0;  // The most that a CTA of the low-latency kernel takes.
 };
 
 using FormatKernels = std::array<LayoutKernels, FormatSpec::kMaxVariants>;

@@ -34,6 +34,11 @@ __device__ __forceinline__ int member_of(const Params& params, const WorkItem& i
   return min(params.heads.quotient(q_row), item.tokens - 1);
 }
 
+// A bias of -inf hides the key, whatever its logit.
+__device__ __forceinline__ float with_bias(float logit, float bias) {
+  return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
+}
+
 // Loads 4 bytes or 2 under predicates. Unless `wanted`, `bits` stay as they are.
 __device__ __forceinline__ void load_word_or_half(bool wanted, bool word, const void* from, uint32_t& bits) {
   asm volatile(
@@ -52,7 +57,7 @@ class BiasLoad {
     const auto* values = reinterpret_cast<const std::byte*>(table.values.row(row, head));
     const uint32_t lowest = dtype == DType::kFloat32 ? 0xFF800000 : dtype == DType::kBFloat16 ? 0xFF80 : 0xFC00;
     bits_ = table.relative ? 0 : lowest;
-    load_word_or_half(inside, dtype == DType::kFloat32, values + column * (dtype == DType::kFloat32 ? 4 : 2), bits_);
+    load_word_or_half(inside, dtype == DType::kFloat32, values + column * bias_bytes(table), bits_);
   }
 
   __device__ __forceinline__ float finish(DType dtype) const {
@@ -100,8 +105,7 @@ __device__ __forceinline__ void add_bias(float (&logits)[kCount], const Params& 
       }
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      sums[i] = sums[i] == -kInfinity ? sums[i] : saturating_fma(sums[i], kLog2E, logits[i]);
+    for (int i = 0; i < kAtOnce; ++i) sums[i] = with_bias(logits[i], sums[i]);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       logits[i] = i + kAtOnce < kCount ? logits[(i + kAtOnce) % kCount] : sums[i % kAtOnce];

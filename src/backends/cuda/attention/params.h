@@ -55,7 +55,8 @@ struct Params {
   const SharingGroup* sharing_groups = nullptr;  // If the lists are unions, for the wide kernel.
   bool two_term_queries = false;                 // fp16 queries meet bf16 keys as the sum of two bf16 terms.
   bool rows_aligned = false;
-  bool reads_keys_once = false;  // Then they are loaded with L2's evict-first policy.
+  bool has_one_dense_bias = false;  // Then consecutive keys have consecutive biases.
+  bool reads_keys_once = false;     // Then they are loaded with L2's evict-first policy.
 
   // For prefetches. A wrong guess costs only time.
   bool guesses_first_loads = false;

@@ -5,6 +5,7 @@
 #include "backends/cuda/attention/general/kernel.cuh"
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/attention/low_latency/kernel.cuh"
+#include "backends/cuda/attention/low_latency/streaming_kernel.cuh"
 #include "backends/cuda/attention/narrow/kernel.cuh"
 #include "backends/cuda/attention/wide/kernel.cuh"
 
@@ -44,6 +45,9 @@ constexpr LayoutKernels layout_kernels() {
     if constexpr (Traits::kTma && (Row::kGroupScales || Row::kPlainType == DType::kBFloat16)) {
       kernels.low_latency_keys = low_latency::most_split_keys<Traits, Row>();
       kernels.launch_low_latency = low_latency::launch_low_latency<Traits, Row>;
+      if constexpr (low_latency::most_split_keys<Traits, Row>() == low_latency::kMostSplitKeys &&
+                    Row::kSeparateScaleBytes == 0)
+        kernels.launch_streaming = low_latency::launch_streaming<Traits, Row>;
     }
   }
   return kernels;

@@ -83,7 +83,38 @@ __device__ __forceinline__ void prefetch_request(const Params& params, int32_t r
   }
 }
 
-// Starts the loads of all keys of a split. A warp has 8 keys of every tile, so each lane has one key.
+// Of a producer's lane.
+__device__ __forceinline__ int key_in_split(const ThreadCoord& coord) {
+  return coord.lane / kProducerKeys * kTileKeys + coord.warp * kProducerKeys + coord.lane % kProducerKeys;
+}
+
+template <class Shape>
+__device__ __forceinline__ void clear_row(Storage<Shape>& shared, int key) {
+  auto* pieces = reinterpret_cast<uint4*>(shared.stage(0) + key * Shape::Row::kStride);
+#pragma unroll 1
+  for (int piece = 0; piece < Shape::Row::kCopiedBytes / 16; ++piece) pieces[piece] = {};
+}
+
+// A lane's load that is still to be started. TMA takes only so many at a time, and a warp that waited for it to take
+// all could not begin on the first tile.
+template <class Shape>
+struct LaterLoad {
+  const std::byte* from = nullptr;
+
+  // For a whole warp, of any role.
+  __device__ __forceinline__ void start_if_in(int tile, Storage<Shape>& shared, const ThreadCoord& coord) const {
+    if constexpr (Shape::Row::kSeparateScaleBytes == 0) {
+      if (from != nullptr && coord.lane / kProducerKeys == tile) {
+        const int key = coord.warp * kProducerKeys + coord.lane % kProducerKeys;
+        ptx::tma_load_1d(shared_address(shared.stage(tile)) + key * Shape::Row::kStride, from, Shape::Row::kCopiedBytes,
+                         shared.full[tile], ptx::l2_policy(false));
+      }
+      __syncwarp();
+    }
+  }
+};
+
+// Looks up all keys of a split, and starts to load them. A warp has 8 keys of every tile, so each lane has one key.
 template <class Shape>
 class Producer {
   using Row = typename Shape::Row;
@@ -95,25 +126,22 @@ class Producer {
         coord_(coord),
         split_keys_(split_keys),
         own_tile_(coord.lane / kProducerKeys),
-        own_key_(own_tile_ * kTileKeys + coord.warp * kProducerKeys + coord.lane % kProducerKeys) {}
+        own_key_(key_in_split(coord)) {}
 
-  __device__ __forceinline__ void run(const Params& params) const {
+  __device__ __forceinline__ LaterLoad<Shape> run(const Params& params) const {
     const bool in_split = own_key_ < split_keys_;
     const ListedKey listed(params, own_row(params), in_split ? own_split() * split_keys_ + own_key_ : -1);
     listed.pdl_wait_after_addresses();
     const FoundKey key = listed.find();
     const uint32_t seen = __ballot_sync(kAllLanes, key.seen);
     // A TMA load from each lane starts sooner, but with separate scales it makes the kernel spill.
-    if constexpr (Row::kSeparateScaleBytes == 0) {
-      if (key.seen)
-        ptx::tma_load_1d(own_address(), key.values, Row::kCopiedBytes, shared_.full[own_tile_], ptx::l2_policy(false));
-    } else {
-      copy_rows(key, seen);
-    }
+    const LaterLoad<Shape> load{key.seen ? key.values : nullptr};
+    load.start_if_in(0, shared_, coord_);
+    if constexpr (Row::kSeparateScaleBytes > 0) copy_rows(key, seen);
     ptx::pdl_launch_dependents();
 
     Mbarrier& full = shared_.full[own_tile_];
-    if (__builtin_expect(in_split & !key.seen, 0)) clear_row();
+    if (__builtin_expect(in_split & !key.seen, 0)) clear_row(shared_, own_key_);
     if constexpr (Row::kSeparateScaleBytes > 0) {
       if (in_split) copy_scales(key);
       full.track_cp_async();
@@ -122,6 +150,7 @@ class Producer {
       shared_.seen[own_tile_][coord_.warp] = static_cast<uint8_t>(seen >> coord_.lane);
     if (own_key_ == 0) shared_.overruns = key.overruns;
     full.arrive_expect_tx(key.seen ? Row::kCopiedBytes : 0);
+    return load;
   }
 
  private:
@@ -146,12 +175,6 @@ class Producer {
         }
       }
     }
-  }
-
-  __device__ __forceinline__ void clear_row() const {
-    auto* pieces = reinterpret_cast<uint4*>(shared_.stage(0) + own_key_ * Row::kStride);
-#pragma unroll 1
-    for (int piece = 0; piece < Row::kCopiedBytes / 16; ++piece) pieces[piece] = {};
   }
 
   __device__ __forceinline__ void copy_scales(const FoundKey& key) const {
@@ -195,28 +218,7 @@ __device__ __forceinline__ void stage_queries(const Params& params, Storage<Shap
 }
 
 template <class Shape>
-__device__ __forceinline__ void attend(const Params& params, Storage<Shape>& shared, const ThreadCoord& coord,
-                                       int32_t split_keys) {
-  Mainloop<Shape> steps(params, shared, coord);
-#pragma unroll 1
-  for (int tile = 0; tile * kTileKeys < split_keys; ++tile) {
-    shared.full[tile].wait(0);
-    steps.add_tile(shared.stage(tile), min(split_keys - tile * kTileKeys, kTileKeys), [&](float(&logits)[2]) {
-      const uint32_t seen = shared.seen[tile][2 * coord.lane / kProducerKeys] >> (2 * coord.lane % kProducerKeys);
-      if ((seen & 1) == 0) logits[0] = -kInfinity;
-      if ((seen & 2) == 0) logits[1] = -kInfinity;
-      if (shared.overruns) logits[0] = kNaN;
-    });
-  }
-  const int32_t partial = static_cast<int32_t>(blockIdx.z) * params.partition.row_partials + own_split();
-  __builtin_assume(partial >= 0);
-  steps.store({.first_row = own_row(params), .tokens = 1, .partial = partial});
-}
-
-template <class Shape>
-__global__ void __maxnreg__(kRegisters)
-    low_latency_attention_kernel(const __grid_constant__ Params params, int32_t split_keys) {
-  auto& shared = shared_storage<Storage<Shape>>();
+__device__ __forceinline__ ThreadCoord start_cta(Storage<Shape>& shared) {
   // The shuffle tells the compiler that a warp stays together.
   const ThreadCoord coord{.lane = lane_index(),
                           .warp = __shfl_sync(kAllLanes, warp_index(), 0),
@@ -224,13 +226,53 @@ __global__ void __maxnreg__(kRegisters)
   __builtin_assume(coord.warp >= 0 && coord.warp < kWarps);
   if (coord.warp < kMostTiles && coord.lane == 0) shared.full[coord.warp].init(kTileKeys);
   __syncthreads();
+  return coord;
+}
+
+template <class Shape>
+__device__ __forceinline__ void add_tile(Mainloop<Shape>& steps, Storage<Shape>& shared, const ThreadCoord& coord,
+                                         int tile, int keys) {
+  steps.add_tile(shared.stage(tile), keys, [&](float(&logits)[2]) {
+    const uint32_t seen = shared.seen[tile][2 * coord.lane / kProducerKeys] >> (2 * coord.lane % kProducerKeys);
+    if ((seen & 1) == 0) logits[0] = -kInfinity;
+    if ((seen & 2) == 0) logits[1] = -kInfinity;
+    if (shared.overruns) logits[0] = kNaN;
+  });
+}
+
+template <class Shape>
+__device__ __forceinline__ void store_split(const Params& params, const Mainloop<Shape>& steps, int32_t split) {
+  const int32_t partial = static_cast<int32_t>(blockIdx.z) * params.partition.row_partials + split;
+  __builtin_assume(partial >= 0);
+  steps.store({.first_row = own_row(params), .tokens = 1, .partial = partial});
+}
+
+template <class Shape>
+__device__ __forceinline__ void attend(const Params& params, Storage<Shape>& shared, const ThreadCoord& coord,
+                                       int32_t split_keys, const LaterLoad<Shape>& load) {
+  Mainloop<Shape> steps(params, shared, coord);
+#pragma unroll 1
+  for (int tile = 0; tile * kTileKeys < split_keys; ++tile) {
+    shared.full[tile].wait(0);
+    if ((tile + 1) * kTileKeys < split_keys) load.start_if_in(tile + 1, shared, coord);
+    add_tile(steps, shared, coord, tile, min(split_keys - tile * kTileKeys, kTileKeys));
+  }
+  store_split(params, steps, own_split());
+}
+
+template <class Shape>
+__global__ void __maxnreg__(kRegisters)
+    low_latency_attention_kernel(const __grid_constant__ Params params, int32_t split_keys) {
+  auto& shared = shared_storage<Storage<Shape>>();
+  const ThreadCoord coord = start_cta(shared);
+  LaterLoad<Shape> load;
   if (coord.warp < kProducerWarps) {
-    Producer<Shape>(shared, coord, split_keys).run(params);
+    load = Producer<Shape>(shared, coord, split_keys).run(params);
   } else {
     stage_queries(params, shared, coord);
   }
   __syncthreads();
-  attend(params, shared, coord, split_keys);
+  attend(params, shared, coord, split_keys, load);
 }
 
 template <class Shape>
@@ -244,7 +286,7 @@ Status launch_shape(const Launch& launch, const Params& params, const LowLatency
 template <class Traits, class Row>
 constexpr int most_split_keys() {
   constexpr int kRoom = Traits::kSharedBytes - static_cast<int>(sizeof(Storage<Config<Traits, Row, kMostQRows>>));
-  return min_of(kRoom / Row::kStride / kHalfTileKeys * kHalfTileKeys, kMostTiles * kTileKeys);
+  return min_of(kRoom / Row::kStride / kHalfTileKeys * kHalfTileKeys, kMostSplitKeys);
 }
 
 template <class Traits, class Row>

@@ -100,6 +100,10 @@ class UnionList {
   SharingGroup group_;
 };
 
+__device__ __forceinline__ int bias_bytes(const masks::BiasTable& table) {
+  return table.values.dtype == DType::kFloat32 ? 4 : 2;
+}
+
 // Four dependent loads lie between a work item and its first keys: its request, its length, its indices and their page
 // ids. Guessing that requests are alike, lists full and indices evenly spread lets a warp prefetch all of them at once.
 //

@@ -159,10 +159,23 @@ class Producer {
     const int32_t place = present ? tile.places.begin + key_in_tile() : -1;
     const int32_t index = ptx::load_or(present & (kPlain || keys.sparse),
                                        keys.indices.row(group.token(0).row()) + place, kUnion ? 0 : place);
+    if constexpr (!kPlain && !Loader::kFewRegisters) {
+      if (__builtin_expect(params_.has_one_dense_bias & present & !tile.extra, 0)) prefetch_biases(group, place);
+    }
     const int count = tiles.begin + 1 < tiles.end ? 2 : int{in_item};
     tiles.begin = skip_hidden(group, tiles.begin + 2, tiles.end);
     const bool last = (tiles.begin >= tiles.end) & (coord_.lane / kWarpKeys == count - 1);
     return {{count, last, tile.extra, overruns}, index};
+  }
+
+  // `seen_by` will read them, and the copies wait for that.
+  __device__ __forceinline__ void prefetch_biases(const Group& group, int32_t index) const {
+    const masks::BiasTable& table = problem_.mask.biases[0];
+    if (index >= table.columns) return;
+    const std::byte* bias = table.values.row(group.token(0).row()) + int64_t{index} * bias_bytes(table);
+#pragma unroll 1
+    for (uint32_t tokens = group.all_tokens(); tokens != 0; tokens >>= 1, bias += table.values.strides[0])
+      ptx::prefetch_l2(bias);
   }
 
   __device__ __forceinline__ void find_visibility(const Group& group, Listed& listed) const {

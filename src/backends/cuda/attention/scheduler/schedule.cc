@@ -49,7 +49,7 @@ Params params_for(const AttentionProblem& problem, const Launch& launch, const S
       .tile_keys = pass.variant.tile_keys,
       .group_tokens = pass.group_tokens,
       .splits = Divisor(pass.splits),
-      .least_split_tiles = pass.least_split_tiles,
+      .split_tiles = pass.split_tiles,
       .row_partials = schedule.row_partials,
       .first_partial = pass_index == 0 ? 0 : schedule.passes[0].splits,
       .item_cost = pass.item_tiles,
@@ -107,6 +107,15 @@ size_t count_partial_rows(const AttentionProblem& problem, const LowLatencyPlan&
   return static_cast<size_t>(plan.rows.size()) * plan.splits * problem.heads;
 }
 
+// The plan of one launch: as many rows from `first` on as the workspace and a grid's third axis hold.
+LowLatencyPlan launch_from(const AttentionProblem& problem, LowLatencyPlan plan, int32_t first) {
+  constexpr size_t kMostRows = 65535;
+  const size_t row_bytes = (partial_value_bytes(problem) + sizeof(SoftmaxState)) * plan.splits * problem.heads;
+  const auto rows = static_cast<int32_t>(std::clamp<size_t>(kWorkspaceLimit / row_bytes, 1, kMostRows));
+  plan.rows = {first, first + std::min(rows, plan.rows.end - first)};
+  return plan;
+}
+
 Params params_for(const AttentionProblem& problem, const Launch& launch, const LowLatencyPlan& plan) {
   auto* values = reinterpret_cast<float*>(launch.workspace);
   auto* states =
@@ -127,6 +136,8 @@ Params params_for(const AttentionProblem& problem, const Pass& pass) {
   params.heads = Divisor(problem.heads);
   params.group_ctas = Divisor(pass.group_ctas);
   params.paired = pass.paired;
+  params.has_one_dense_bias =
+      !problem.keys.sparse && !pass.packs_keys && problem.mask.bias_count == 1 && !problem.mask.biases[0].relative;
   params.key_stages = ceil_div(pass.half_stages, 2);
   params.half_stages = pass.half_stages;
   params.two_term_queries = pass.two_term_queries;
@@ -169,14 +180,20 @@ Status run(const AttentionProblem& problem, const Schedule& schedule, const Laun
 }
 
 size_t workspace_size(const AttentionProblem& problem, const LowLatencyPlan& plan) {
-  return count_partial_rows(problem, plan) * (partial_value_bytes(problem) + sizeof(SoftmaxState));
+  return count_partial_rows(problem, launch_from(problem, plan, plan.rows.begin)) *
+         (partial_value_bytes(problem) + sizeof(SoftmaxState));
 }
 
 Status run(const AttentionProblem& problem, const LowLatencyPlan& plan, const LayoutKernels& kernels,
            const Launch& launch) {
-  const Params params = params_for(problem, launch, plan);
-  SPARSEMLA_TRY(kernels.launch_low_latency(launch, params, plan));
-  return combine_partials(launch, params, plan.splits);
+  for (int32_t first = plan.rows.begin; first < plan.rows.end;) {
+    const LowLatencyPlan part = launch_from(problem, plan, first);
+    const Params params = params_for(problem, launch, part);
+    SPARSEMLA_TRY((plan.cta_splits > 1 ? kernels.launch_streaming : kernels.launch_low_latency)(launch, params, part));
+    SPARSEMLA_TRY(combine_partials(launch, params, plan.splits));
+    first = part.rows.end;
+  }
+  return {};
 }
 
 }  // namespace sparsemla::gpu::attention

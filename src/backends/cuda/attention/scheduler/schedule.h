@@ -18,7 +18,7 @@ struct Pass {
   int cta_groups = 0;  // The most that run at once.
   int group_tokens = 1;
   int splits = 1;
-  int least_split_tiles = 1;
+  int split_tiles = 1;
   int item_tiles = 0;            // What starting and finishing a work item costs, in tiles.
   int32_t outer_acc_floats = 0;  // For each CTA.
   bool packs_keys = false;

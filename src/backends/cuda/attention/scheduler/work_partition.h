@@ -65,8 +65,8 @@ struct WorkPartition {
 
   // Even. Several launches may fill one row's partials, each from its own `first_partial` on.
   Divisor splits;
-  int32_t least_split_tiles = 1;  // A short row leaves its last splits empty rather than go below this.
-  int32_t row_partials = 0;       // 0 to write results directly.
+  int32_t split_tiles = 1;   // Every split starts at a multiple of this, unless the row is too long for that.
+  int32_t row_partials = 0;  // 0 to write results directly.
   int32_t first_partial = 0;
 
   // Balanced.
@@ -99,15 +99,11 @@ struct WorkPartition {
   SPARSEMLA_PORTABLE Range tiles_of(const WorkItem& item, int32_t group_tiles) const {
     if (is_made_on_device()) return item.share;
     if (item.is_warm_up()) return {0, min_of(group_tiles, 1)};
-    // Divisions by anything but `splits` are slow on a GPU, and rarely needed.
-    const bool uses_all = group_tiles > (int64_t{splits.value()} - 1) * least_split_tiles;
-    const int32_t used_splits = uses_all ? splits.value() : ceil_div(group_tiles, least_split_tiles);
     const int32_t split = item.share.begin;
-    if (split >= used_splits) return {};
-    const int32_t each = uses_all ? splits.quotient(group_tiles) : group_tiles / used_splits;
-    const int32_t longer_splits = group_tiles - each * used_splits;
+    const int32_t each = max_of(splits.quotient(group_tiles), split_tiles);
+    const int32_t longer_splits = max_of(group_tiles - each * splits.value(), 0);
     const int32_t begin = split * each + min_of(split, longer_splits);
-    return {begin, begin + each + (split < longer_splits ? 1 : 0)};
+    return {min_of(begin, group_tiles), min_of(begin + each + (split < longer_splits ? 1 : 0), group_tiles)};
   }
 
   // Every row that has partial results is `combined_row(i)` for one i below this.

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/attention/masking.cuh"
 #include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/attention/wide/dense_bias.cuh"
 #include "backends/cuda/attention/wide/pv_consumer.cuh"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/ptx/cp_async.cuh"
@@ -343,7 +344,15 @@ class QkPvConsumer {
         return is_settled ? logit : rescore(coord_of(i).key, coord_of(i).q_row - coord.first_q_row);
       });
     }
-    apply_mask(logits, params_, item, shared_.headers[position_.stage], flags, coord_of);
+    const Header& header = shared_.headers[position_.stage];
+    if (params_.has_one_dense_bias && (flags & Header::kBiased) != 0) {
+      const int32_t first_key = __shfl_sync(kAllLanes, header.indices[0], 0);
+      if (first_key >= 0 && first_key <= params_.problem.mask.biases[0].columns - Config::kTileKeys) {
+        add_dense_bias(logits, params_, item, coord, q_row(coord, 0), first_key);
+        flags &= ~Header::kBiased;
+      }
+    }
+    apply_mask(logits, params_, item, header, flags, coord_of);
   }
 
   __device__ __forceinline__ float rescore(int key, int own_q_row) const {
