@@ -7,6 +7,7 @@
 
 #include "core/limits.h"
 #include "fields.h"
+#include "shapes.h"
 #include "slot_reader.h"
 
 namespace sparsemla::python {
@@ -67,10 +68,6 @@ std::optional<float> optional_real(const Argument& number) {
   return number.is_none() ? std::nullopt : std::optional(number.real());
 }
 
-std::optional<int> optional_channel(const Argument& number) {
-  return number.is_none() ? std::nullopt : std::optional(number.integer(0));
-}
-
 MaskStep mask_step(Call& call, const Argument& mask) {
   using enum MaskStep::Kind;
   const std::string_view kind = MEMBER(mask, "_kind").text();
@@ -105,6 +102,26 @@ nb::object to_selection(const nb::tuple& given) {
   PyObject* selection = new_tuple(reinterpret_cast<PyTypeObject*>(selection_class.ptr()), arguments.ptr(), nullptr);
   if (selection == nullptr) throw nb::python_error();
   return nb::steal(selection);
+}
+
+// From the tensors of one, and then those of the other.
+nb::object to_selections(const nb::tuple& given) {
+  const size_t half = given.size() / 2;
+  const auto part = [&](size_t at) {
+    return to_selection(half == 2 ? nb::make_tuple(given[at], given[at + 1])
+                                  : nb::make_tuple(given[at], given[at + 1], given[at + 2]));
+  };
+  return nb::make_tuple(part(0), part(half));
+}
+
+Blocks to_blocks(Call& call, const Argument& blocks) {
+  if (blocks.is_none()) return {};
+  const bool is_sequence = PyTuple_Check(blocks.value.ptr()) || PyList_Check(blocks.value.ptr());
+  if (!is_sequence || nb::len(blocks.value) != 2) blocks.raise_wrong_class("the pair (ids, size)");
+  const auto part = [&](int index, const char* name) {
+    return call.member(blocks, nb::object(blocks.value[index]), name);
+  };
+  return EVERY_FIELD(Blocks, {.ids = call.indices(part(0, "ids")), .size = part(1, "size").integer(1, kMaxColumns)});
 }
 
 }  // namespace
@@ -173,7 +190,7 @@ Norm to_norm(Call& call, const Argument& norm) {
                             .eps = SLOT(norm, "eps").real(),
                             .unit_offset = SLOT(norm, "unit_offset").flag(),
                             .start = SLOT(norm, "start").integer(0),
-                            .end = optional_channel(SLOT(norm, "end"))});
+                            .end = optional_integer(SLOT(norm, "end"), 0, INT32_MAX)});
 }
 
 Rotation to_rotation(Call& call, const Argument& rotation) {
@@ -192,26 +209,51 @@ ScaleRule to_scale_rule(const Argument& rule) {
   return rule.choice<ScaleRule>({{"pow2", ScaleRule::kPow2}, {"amax", ScaleRule::kAmax}});
 }
 
-IndexQuery to_index_query(Call& call, nb::handle q, nb::handle weights, nb::handle cache, nb::handle batch,
-                          nb::handle kpool, nb::handle causal, nb::handle starts, nb::handle ends, nb::handle mask) {
-  return EVERY_FIELD(IndexQuery, {.q = call.input(ARG(q), kIndexQueries),
-                                  .weights = call.input(ARG(weights), kFloat32),
-                                  .cache = to_cache(call, ARG(cache)),
-                                  .batch = to_batch(call, ARG(batch)),
-                                  .kpool = ARG(kpool).integer(1, kMaxPool),
-                                  .causal = ARG(causal).flag(),
-                                  .starts = call.optional_indices(ARG(starts)),
-                                  .ends = call.optional_indices(ARG(ends)),
-                                  .mask = to_mask(call, ARG(mask))});
+std::optional<int> optional_integer(const Argument& number, int least, int most) {
+  return number.is_none() ? std::nullopt : std::optional(number.integer(least, most));
 }
 
-Selection selection_outputs(Call& call, nb::handle out, int64_t rows, int64_t columns, int k, bool scores) {
-  call.expect_outputs(out, scores ? 3 : 2, /*spare=*/!scores);
-  call.wrap_results(to_selection);
-  return EVERY_FIELD(Selection,
-                     {.indices = call.output("indices", {rows, columns}, DType::kInt32, kInt32),
-                      .lengths = call.output("lengths", {rows}, DType::kInt32, kInt32),
-                      .scores = scores ? call.output("scores", {rows, k}, DType::kFloat32, kFloat32) : Tensor{}});
+IndexQuery to_index_query(Call& call, const IndexQueryHandles& given) {
+  const auto& [q, weights, cache, batch, kpool, causal, starts, ends, mask, relu, groups, within] = given;
+  return EVERY_FIELD(IndexQuery,
+                     {.q = call.input(ARG(q), {"float8_e4m3fn, or bfloat16 for a bf16 cache", kVectorBytes}),
+                      .weights = call.optional_input(ARG(weights), kFloat32),
+                      .cache = to_cache(call, ARG(cache)),
+                      .batch = to_batch(call, ARG(batch)),
+                      .kpool = ARG(kpool).integer(1, kMaxPool),
+                      .causal = ARG(causal).flag(),
+                      .starts = call.optional_indices(ARG(starts)),
+                      .ends = call.optional_indices(ARG(ends)),
+                      .mask = to_mask(call, ARG(mask)),
+                      .relu = ARG(relu).flag(),
+                      .groups = optional_integer(ARG(groups), 1, kMaxHeads),
+                      .within = to_blocks(call, ARG(within))});
+}
+
+std::vector<int64_t> leading_axes(const IndexQuery& query) {
+  std::vector<int64_t> axes;
+  axes.reserve(3);  // With room for the columns.
+  axes.push_back(extent(query.q, 0));
+  if (query.groups) axes.push_back(*query.groups);
+  return axes;
+}
+
+void expect_selections(Call& call, nb::handle out, bool pair, bool scores) {
+  call.expect_outputs(out, (scores ? 3 : 2) * (pair ? 2 : 1), /*spare=*/!scores && !pair);
+  call.wrap_results(pair ? to_selections : to_selection);
+}
+
+Selection selection_output(Call& call, std::vector<int64_t> leading, int64_t columns, int k, bool scores,
+                           bool entries) {
+  const size_t rank = leading.size();
+  leading.push_back(columns);
+  Selection selection;
+  selection.indices = call.output(entries ? "entries.indices" : "indices", leading, DType::kInt32, kInt32);
+  selection.lengths =
+      call.output(entries ? "entries.lengths" : "lengths", Shape(leading).first(rank), DType::kInt32, kInt32);
+  leading.back() = k;
+  if (scores) selection.scores = call.output(entries ? "entries.scores" : "scores", leading, DType::kFloat32, kFloat32);
+  return selection;
 }
 
 }  // namespace sparsemla::python

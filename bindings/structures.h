@@ -1,6 +1,9 @@
 // Reads Python's arguments into the structs that several operations of the C++ API share.
 #pragma once
 
+#include <optional>
+#include <vector>
+
 #include "call.h"
 
 namespace sparsemla::python {
@@ -22,10 +25,22 @@ Mask to_mask(Call& call, const Argument& mask);
 Norm to_norm(Call& call, const Argument& norm);
 Rotation to_rotation(Call& call, const Argument& rotation);
 ScaleRule to_scale_rule(const Argument& rule);
-IndexQuery to_index_query(Call& call, nb::handle q, nb::handle weights, nb::handle cache, nb::handle batch,
-                          nb::handle kpool, nb::handle causal, nb::handle starts, nb::handle ends, nb::handle mask);
+std::optional<int> optional_integer(const Argument& number, int least, int most);
 
-// All the results of a call, which then returns Python's Selection.
-Selection selection_outputs(Call& call, nb::handle out, int64_t rows, int64_t columns, int k, bool scores);
+// The arguments that index_scores and select share.
+struct IndexQueryHandles {
+  nb::handle q, weights, cache, batch, kpool, causal, starts, ends, mask, relu, groups, within;
+};
+IndexQuery to_index_query(Call& call, const IndexQueryHandles& given);
+
+// The axes of a result before its columns: the rows, and the groups if there are any.
+std::vector<int64_t> leading_axes(const IndexQuery& query);
+
+// Declares that the call returns one of Python's Selections, or a pair of them, and takes `out=` for all their tensors.
+void expect_selections(Call& call, nb::handle out, bool pair, bool scores);
+
+// The next of these. Of a pair, the second is the `entries`.
+Selection selection_output(Call& call, std::vector<int64_t> leading, int64_t columns, int k, bool scores,
+                           bool entries = false);
 
 }  // namespace sparsemla::python

@@ -9,7 +9,8 @@ MergeTopKArgs read_arguments(Call& call, handle scores, handle indices, handle k
                                           .indices = call.indices(ARG(indices)),
                                           .k = ARG(k).integer(0, kMaxColumns),
                                           .out = {}});
-  args.out = selection_outputs(call, out, extent(args.scores, 1), args.k, args.k, /*scores=*/true);
+  expect_selections(call, out, /*pair=*/false, /*scores=*/true);
+  args.out = selection_output(call, {extent(args.scores, 1)}, args.k, args.k, /*scores=*/true);
   return args;
 }
 

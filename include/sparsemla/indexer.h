@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "sparsemla/batch.h"
 #include "sparsemla/cache.h"
@@ -22,17 +23,28 @@ struct QuantizeIndexQueriesArgs {
 };
 Status quantize_index_queries(const QuantizeIndexQueriesArgs& args, const Execution& execution = {});
 
+// Block i is the entries from i * size up to (i + 1) * size.
+struct Blocks {
+  Tensor ids;  // int32 [T, n], or [T, groups, n]; in any order. Those that name no block are skipped.
+  int size = 1;
+
+  bool given() const { return ids.given(); }
+};
+
 // What index_scores and select score.
 struct IndexQuery {
-  Tensor q;          // e4m3 [T, heads, width], 16-byte aligned
-  Tensor weights;    // f32 [T, heads]
-  PagedCache cache;  // index_fp8, with a page table
+  Tensor q;          // e4m3 [T, heads, width], or bf16 for a bf16 cache; 16-byte aligned.
+  Tensor weights;    // Optional f32 [T, heads]; ones unless given.
+  PagedCache cache;  // index_fp8, bf16 or fp8, with a page table
   Batch batch;
   int kpool = 1;
   bool causal = true;
   Tensor starts;  // Optional int32 [T]
   Tensor ends;    // Optional int32 [T]
   Mask mask;      // Optional: a tree, which keeps each draft from the other branches.
+  bool relu = true;
+  std::optional<int> groups;  // Equal runs of heads, each with its own scores. Results gain an axis after T.
+  Blocks within;              // Optional: the only blocks whose entries are candidates.
 };
 
 struct IndexScoresArgs {
@@ -55,6 +67,12 @@ struct SelectArgs {
   bool always_select_tail = false;
   PagedCache slots_in;  // Optional: give slots of this cache in place of logical indices.
   Selection out;        // k columns; k * kpool when pools are expanded, and kpool - 1 more with the tail.
+  int block = 1;        // Above 1, `out` gets k blocks of so many entries, ranked by their best.
+  int first = 0;        // So many of the first and last candidates are always among the k.
+  int last = 0;
+  // With blocks, `entries_out` gets this many best entries too. Only entries are expanded, or turned into slots.
+  std::optional<int> entry_k;
+  Selection entries_out;
 };
 Status select(const SelectArgs& args, const Execution& execution = {});
 Status workspace_size(const SelectArgs& args, Backend backend, size_t& bytes);

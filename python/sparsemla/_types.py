@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 from sparsemla._registry import STRUCTURES
 
 Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
-IndexQueries: TypeAlias = Annotated[Tensor, "e4m3"]
+IndexQueries: TypeAlias = Annotated[Tensor, "e4m3 or bf16"]
 Bits64: TypeAlias = Annotated[int, "signed or unsigned"]
 
 Backend: TypeAlias = Literal["auto", "reference", "cpu", "sm80", "sm90"]
@@ -134,7 +134,7 @@ class Selection(NamedTuple):
     """The entries chosen for each row.
 
     Attributes:
-        indices: int32 `[T, columns]`, ascending, then -1.
+        indices: int32 `[T, columns]`, ascending, then -1. With groups, every member has that axis after `T`.
         lengths: int32 `[T]`, how many are valid.
         scores: float32 `[T, k]`, the scores before pools are expanded, then -inf. None unless asked for.
     """

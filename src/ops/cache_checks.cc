@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "formats/formats.h"
+#include "formats/index_plain.h"
 #include "ops/batch_checks.h"
 
 namespace sparsemla::ops {
@@ -17,6 +18,18 @@ Name kind_of(const PagedCache& cache) {
   if (spec == nullptr) return "the cache";
   const bool vowel_sound = std::string_view("aefio").find(spec->name[0]) != std::string_view::npos;
   return {vowel_sound ? "an " : "a ", spec->name, " cache"};
+}
+
+// Where no role is asked for, a bf16 or fp8 cache has the one that its width suits.
+const FormatSpec* find_spec(const PagedCache& cache, std::optional<CacheRole> role) {
+  const Tensor& data = cache.data;
+  const bool narrow = (data.rank == 3 || data.rank == 4) && data.shape[data.rank - 1] <= formats::kWidestIndexKey;
+  if (role ? role == CacheRole::kIndexer : narrow) {
+    for (const FormatSpec* spec : {&formats::kBf16Keys, &formats::kFp8Keys}) {
+      if (spec->format == cache.format) return spec;
+    }
+  }
+  return find_format(cache.format);
 }
 
 DTypes data_types(const FormatSpec& spec) {
@@ -46,6 +59,7 @@ Layout find_layout(Checker& check, const Name& name, const PagedCache& cache, co
     if (variant.row_bytes > 0) sizes.add(row_elements(cache, variant));
   }
   check.require(false, name.member(".data"), " has rows of ", row, " elements, but ", kind_of(cache),
+                &spec != find_format(cache.format) ? " of index keys" : "",
                 cache.scales.given() ? " with separate scales" : "", " has rows of ", sizes.text());
   return {};
 }
@@ -98,7 +112,7 @@ const FormatSpec* find_format(Format format) {
 }
 
 CacheView check_cache(Checker& check, const Name& name, const PagedCache& cache, std::optional<CacheRole> role) {
-  const FormatSpec* spec = find_format(cache.format);
+  const FormatSpec* spec = find_spec(cache, role);
   check.require(spec != nullptr, name.member(".format"), " is ", static_cast<int>(cache.format),
                 ", which names no format");
   if (spec == nullptr) return {};
@@ -166,7 +180,7 @@ void check_write_options(Checker& check, const PagedCache& cache, const CacheVie
   check.require(rule == ScaleRule::kPow2 || view.layout.scales.type != ScaleType::kE8m0, "scale_rule is amax, but ",
                 kind_of(cache), " has e8m0 scales, which need pow2");
   check.require(!hadamard || find_format(cache.format)->role == CacheRole::kIndexer,
-                "hadamard is for the indexer's cache only, but cache is ", kind_of(cache));
+                "hadamard is for an index_fp8 cache only, but cache is ", kind_of(cache));
 }
 
 }  // namespace sparsemla::ops

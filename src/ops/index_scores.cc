@@ -9,8 +9,11 @@ namespace {
 bool describe(Checker& check, const IndexScoresArgs& args, IndexScoresProblem& problem) {
   Axis rows = Axis::rows();
   problem.scoring = check_index_query(check, args.query, rows);
-  Axis capacity = Axis::fixed("columns", problem.scoring.cache.capacity(), "the cache's capacity");
-  problem.out = check.output("out", args.out, DType::kFloat32, {rows, capacity}).matrix<float>();
+  problem.options = check_scoring_options(check, args.query, rows, problem.scoring.heads);
+  const Axis capacity = Axis::fixed("columns", problem.scoring.cache.capacity(), "the cache's capacity");
+  const CheckedTensor out = check_group_rows(check, "out", args.out, DType::kFloat32, rows, problem.options, capacity);
+  problem.out = out.matrix<float>();
+  if (problem.options.has_group_axis) problem.out_group_stride = out.stride(1);
   return rows.size > 0 && capacity.size > 0;
 }
 

@@ -17,7 +17,8 @@ bool describe(Checker& check, const MergeTopKArgs& args, MergeTopKProblem& probl
   problem.rows = rows.size;
   problem.candidates = columns.size;
   problem.k = check.parameter("k", args.k, 0, kMaxColumns);
-  problem.out = check_selection(check, args.out, rows, Axis::fixed("columns", problem.k, "the result"), problem.k);
+  problem.out =
+      check_selection(check, "out", args.out, rows, {}, Axis::fixed("columns", problem.k, "the result"), problem.k);
   return problem.rows > 0;
 }
 

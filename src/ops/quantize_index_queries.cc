@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "formats/index_fp8.h"
+#include "formats/index_plain.h"
 #include "ops/cache_checks.h"
 #include "ops/dispatch.h"
 #include "ops/norm_rope_checks.h"
@@ -12,12 +13,12 @@ namespace ops {
 namespace {
 
 void check_width(Checker& check, int32_t width) {
-  const auto& variants = formats::kIndexFp8.variants;
   const auto fits = [width](const FormatVariant& variant) { return variant.layout.width() == width; };
-  if (std::ranges::any_of(variants, fits)) return;
+  if (std::ranges::any_of(formats::kIndexFp8.variants, fits) || width == formats::kWidestIndexKey) return;
   Alternatives widths;
-  for (const FormatVariant& variant : variants) widths.add(variant.layout.width());
-  check.require(false, "q has width ", width, ", but an index_fp8 cache has width ", widths.text());
+  widths.add(formats::kWidestIndexKey);
+  for (const FormatVariant& variant : formats::kIndexFp8.variants) widths.add(variant.layout.width());
+  check.require(false, "q has width ", width, ", but index keys have width ", widths.text());
 }
 
 bool describe(Checker& check, const QuantizeIndexQueriesArgs& args, QuantizeQueriesProblem& problem) {

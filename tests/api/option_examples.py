@@ -4,7 +4,7 @@ import numpy as np
 
 from conformance.harness.caches import normal, random_cache
 from conformance.harness.call import Call
-from conformance.harness.cases import append_call, as_slots, attention_call, indexer_call, pooled_call
+from conformance.harness.cases import append_call, as_slots, attention_call, indexer_call, pooled_call, random_blocks
 from conformance.harness.examples import EXAMPLES
 from oracle import masks
 
@@ -32,6 +32,16 @@ def _select_in_range(rng):
     return call.but(causal=False, expand=False, starts=np.int32([0, 5, 9, 1, 30]), ends=np.int32([9, 99, 20, 3, 99]))
 
 
+def _scores_by_group(rng):
+    call = indexer_call(rng, REQUESTS, heads=4, layout="bf16_256").but(weights=None, relu=False, groups=2)
+    return call.but(within=random_blocks(rng, call, 8, 12, by_group=True))
+
+
+def _select_two_levels(rng):
+    call = indexer_call(rng, REQUESTS, heads=6, k=4, kpool=2, layout="fp8_128").but(groups=3, relu=False)
+    return call.but(block=4, first=1, last=2, entry_k=7, within=random_blocks(rng, call, 2, 90), return_scores=True)
+
+
 def _gather(layout):
     return lambda rng: Call("gather", cache=random_cache(rng, layout, [20]), slots=np.int32([64, -1, 70]))
 
@@ -47,6 +57,7 @@ CALLS = EXAMPLES | {
     "append_pooled_split": lambda rng: pooled_call(rng, REQUESTS, layout="split_128").but(
         scale_rule="amax", hadamard=True
     ),
+    "append_pooled_mean": lambda rng: pooled_call(rng, REQUESTS, layout="bf16_128", gated=False),
     "attention_pair": _attention_pair,
     "attention_biased": _attention_biased,
     "select_in_range": _select_in_range,
@@ -59,4 +70,11 @@ CALLS = EXAMPLES | {
         "top_k", x=normal(rng, (2, 3, 50), np.float16), k=7, largest=False, order="index"
     ),
     "sample_by_numbers": _sample_by_numbers,
+}
+# What the GPU back ends refuse.
+CPU_CALLS = {
+    "scores_by_group": _scores_by_group,
+    "select_blocks": lambda rng: indexer_call(rng, REQUESTS, k=3, kpool=2, layout="bf16_64").but(block=8, last=1),
+    "select_two_levels": _select_two_levels,
+    "select_two_levels_without_scores": lambda rng: _select_two_levels(rng).but(return_scores=False),
 }

@@ -11,7 +11,7 @@ from conformance.harness import assert_same_bits
 from conformance.harness.call import arrays_in
 
 from .kinds import DeviceArrays, Kind, NumpyArrays, require_gpu
-from .option_examples import CALLS
+from .option_examples import CALLS, CPU_CALLS
 from .test_frameworks import ROW
 from .test_runtime import run_alone
 
@@ -50,6 +50,9 @@ def with_32_bit_seeds(call):
 def as_function(arrays, call):
     """(a function of the call's arrays and structures, those arguments)."""
     placed = arrays.place(call)
+    if "within" in placed:  # Its size must stay a number.
+        ids, size = placed.pop("within")
+        return lambda given: getattr(sparsemla, call.op)(within=(given, size), **placed), ids
     traced = {
         name: placed.pop(name)
         for name, value in call.arguments.items()
@@ -58,9 +61,11 @@ def as_function(arrays, call):
     return lambda given: getattr(sparsemla, call.op)(**given, **placed), traced
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", CALLS | CPU_CALLS)
 def test_jax_gives_the_bits_of_a_direct_call(arrays, rng, name):
-    call = with_32_bit_seeds(CALLS[name](rng))
+    if name in CPU_CALLS and arrays.device.platform != "cpu":
+        pytest.skip("only the CPU's back ends take it")
+    call = with_32_bit_seeds((CALLS | CPU_CALLS)[name](rng))
     function, given = as_function(arrays, call)
     expected = arrays.peer.run(call)
     assert_same_bits(arrays.fetch(function(given)), expected)

@@ -9,7 +9,7 @@ import oracle
 import sparsemla
 
 from .harness import Call, assert_same_bits
-from .harness.caches import INDEX_LAYOUTS, LATENT_LAYOUTS, normal, random_cache
+from .harness.caches import INDEX_LAYOUTS, LATENT_LAYOUTS, PLAIN_INDEX_LAYOUTS, normal, random_cache
 from .harness.cases import FLOAT_TYPES, INT32_MAX, INT32_MIN, append_call, awkward_rows, with_gaps
 from .harness.prepared import (
     TABLE_ROWS,
@@ -50,6 +50,11 @@ def test_latent_formats(lib, rng, layout, dtype):
 @pytest.mark.parametrize("layout", INDEX_LAYOUTS)
 def test_index_formats(lib, rng, layout, dtype, hadamard):
     lib.check(key_call(rng, layout=layout, dtype=dtype).but(hadamard=hadamard))
+
+
+@pytest.mark.parametrize("layout", PLAIN_INDEX_LAYOUTS)
+def test_plain_index_formats(lib, rng, layout):
+    lib.check(key_call(rng, layout=layout))
 
 
 @every_type
@@ -102,6 +107,26 @@ def test_norms(lib, rng, name, kind, dtype):
     ):
         lib.check(call.but(norm=norm))
     lib.check(call.but(norm=whole, rotation=None))
+
+
+@both_pairings
+@both_sides
+def test_a_norm_with_each_rotation_of_half_a_key(lib, rng, interleaved, side):
+    """GPUs keep its pairs within a lane."""
+    lib.check(key_call(rng).but(rotation=random_rotation(rng, 64, interleaved, side), hadamard=interleaved))
+
+
+@every_type
+@pytest.mark.parametrize("layout", ["deepseek_v32", "deepseek_v4", "glm5_528", "bf16_512", "fp8_576"])
+def test_gains_of_the_latent_norm(lib, rng, layout, dtype):
+    """Its bf16 rows have a GPU kernel of their own, which takes another path for huge results."""
+    call = latent_call(rng, layout=layout)
+    call = call.but(rotation=None) if layout == "glm5_528" else call
+    norm, rule = random_norm(rng, 512, dtype=dtype, end=512), "pow2" if layout == "deepseek_v4" else "amax"
+    lib.check(call.but(norm=replace(norm, unit_offset=True), scale_rule=rule))
+    lib.check(call.but(norm=replace(norm, weight=None), rotation=None))
+    norm.weight[[3, 300]] = 6e4 if dtype == np.float16 else 1e30
+    lib.check(call.but(norm=norm))
 
 
 @every_call
@@ -238,10 +263,11 @@ def test_in_place(lib, rng, width, view, norm, interleaved, dtype):
     assert_same_bits(got[..., : view.start or 0], whole[..., : view.start or 0])
 
 
-@pytest.mark.parametrize("layout", ["deepseek_v32", "deepseek_v4", "glm5_528", "fp8_576", "bf16_576"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["deepseek_v32", "deepseek_v4", "glm5_528", "fp8_576", "fp16_512", "bf16_576"])
 def test_a_long_append_gives_the_bytes_of_short_ones(lib, rng, layout):
     """GPUs give a row of a long one fewer lanes."""
-    count = 2051
+    count = 4099
     call = append_call(rng, [(0, count)], layout=layout).but(batch=None)
     positions, slots = rng.integers(0, TABLE_ROWS, count), np.arange(count, dtype=np.int32)
     rotation = random_rotation(rng, side="first" if layout == "bf16_576" else "last")
@@ -249,7 +275,7 @@ def test_a_long_append_gives_the_bytes_of_short_ones(lib, rng, layout):
     call["rows"][5, -1] = np.inf
     (whole,) = lib.check(at_positions(call, positions))
     cache = call["cache"]
-    for part in (np.s_[:1000], np.s_[1000:]):
+    for part in (np.s_[:500], np.s_[500:]):
         short = call.but(cache=cache, rows=call["rows"][part], slots=slots[part])
         (cache,) = lib.run(at_positions(short, positions[part]))
     assert_same_bits(cache.data, whole.data)

@@ -19,13 +19,17 @@ from .harness.cases import (
 )
 
 
-def in_steps(lib, call, steps):
-    """The cache after (first position, keys, gates) for each step of one request."""
+def after_steps(lib, call, steps):
+    """The cache and the tail after (first position, keys, gates) for each step of one request."""
     cache, tail = call["cache"], call["tail"]
     for first, keys, gates in steps:
         batch = make_batch([(first, len(keys))])
         cache, tail = lib.run(call.but(cache=cache, tail=tail, keys=keys, gates=gates, batch=batch))
-    return cache
+    return [cache, tail]
+
+
+def in_steps(lib, call, steps):
+    return after_steps(lib, call, steps)[0]
 
 
 def step(call, first, end):

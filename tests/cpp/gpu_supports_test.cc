@@ -33,8 +33,8 @@ TEST(GpuSupports, TakesTheFormatsThatItHasKernelsFor) {
       if (variant.row_bytes == 0) continue;
       EXPECT_TRUE(cache_supports<AppendProblem>(variant.layout).ok());
       EXPECT_TRUE(cache_supports<GatherProblem>(variant.layout).ok());
-      if (spec.role != CacheRole::kIndexer) continue;
       EXPECT_TRUE(cache_supports<AppendPooledProblem>(variant.layout).ok());
+      if (spec.role != CacheRole::kIndexer) continue;
       EXPECT_TRUE(index_scores::can_score(variant.layout).ok());
       EXPECT_TRUE(cache::can_quantize_group(variant.layout.width()).ok());
     }

@@ -160,8 +160,8 @@ TEST(CpuSupports, NoOtherElementType) {
 }
 
 TEST(CpuSupports, NoOtherIndexKeys) {
-  for (const Layout& layout : {kTwoScales, kSmallHeads}) {
-    const std::string reason = "it scores only e4m3 keys that have one scale each";
+  for (const Layout& layout : {kTwoScales, formats::plain_rows(DType::kFloat16, {128}).layout}) {
+    const std::string reason = "it scores only bf16 keys, and e4m3 keys that have one scale each";
     EXPECT_EQ(cpu_refusal(IndexScoresProblem{{.cache = {layout}}}), reason);
     EXPECT_EQ(cpu_refusal(SelectProblem{{.cache = {layout}}}), reason);
   }

@@ -63,19 +63,29 @@ Keys make_keys(Case& c, const PagedCache& cache, const std::string& k) {
   return keys;
 }
 
+// With an axis for groups, if that option is given.
+Tensor make_rows(Case& c, DType dtype, int rows, int64_t columns) {
+  return c.has("groups") ? c.tensor(dtype, {rows, c.number("groups", 0), columns}) : c.tensor(dtype, {rows, columns});
+}
+
 Selection make_selection(Case& c, int rows, int columns) {
-  return {.indices = c.tensor(kInt, {rows, columns}), .lengths = c.tensor(kInt, {rows})};
+  return {.indices = make_rows(c, kInt, rows, columns),
+          .lengths = c.has("groups") ? c.tensor(kInt, {rows, c.number("groups", 0)}) : c.tensor(kInt, {rows})};
 }
 
 IndexQuery make_query(Case& c) {
   const PagedCache cache = index_cache(c);
   const int heads = c.number("heads", 64);
-  return {.q = c.tensor(DType::kFloat8E4M3, {rows_of(c), heads, width_of(cache)}),
-          .weights = c.tensor(kFloat, {rows_of(c), heads}),
+  const DType dtype = cache.format == Format::kBf16 ? DType::kBFloat16 : DType::kFloat8E4M3;
+  return {.q = c.tensor(dtype, {rows_of(c), heads, width_of(cache)}),
+          .weights = c.has("no_weights") ? Tensor() : c.tensor(kFloat, {rows_of(c), heads}),
           .cache = cache,
           .batch = make_batch(c),
           .kpool = c.number("kpool", 1),
-          .mask = make_mask(c)};
+          .mask = make_mask(c),
+          .relu = !c.has("no_relu"),
+          .groups = c.has("groups") ? std::optional(c.number("groups", 0)) : std::nullopt,
+          .within = c.has("within") ? Blocks{c.tensor(kInt, {rows_of(c), c.number("within", 0)}), 8} : Blocks()};
 }
 
 AttentionArgs attention_args(Case& c) {
@@ -155,16 +165,22 @@ GatherArgs gather_args(Case& c) {
 
 AppendPooledArgs append_pooled_args(Case& c) {
   const PagedCache cache = index_cache(c);
-  const int width = width_of(cache);
+  const int halves = c.has("overlap") ? 2 : 1;
+  const int width = halves * width_of(cache);
   const int kpool = c.number("kpool", 4);
   const DType dtype = c.dtype("type", "bf16");
+  Tensor keys = c.tensor(dtype, {rows_of(c), width});
+  if (c.has("unaligned_keys")) keys.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(keys.data) + 4);
   return {.cache = cache,
-          .keys = c.tensor(dtype, {rows_of(c), width}),
+          .keys = keys,
           .gates = c.tensor(dtype, {rows_of(c), width}),
           .ape = c.tensor(kFloat, {kpool, width}),
-          .tail = c.tensor(dtype, {c.number("requests", 1), 2, kpool, width}),
+          .tail = c.tensor(dtype, {c.number("requests", 1), 2, int64_t{halves} * kpool, width}),
           .batch = make_batch(c),
-          .max_drafts = 0};
+          .max_drafts = 0,
+          .overlap = halves == 2,
+          .norm = make_norm(c),
+          .rotation = make_rotation(c, rows_of(c))};
 }
 
 ExpandPoolsArgs expand_pools_args(Case& c) {
@@ -190,13 +206,23 @@ QuantizeIndexQueriesArgs quantize_args(Case& c) {
 IndexScoresArgs index_scores_args(Case& c) {
   const IndexQuery query = make_query(c);
   const int64_t capacity = query.cache.page_table.shape[1] * query.cache.data.shape[1];
-  return {.query = query, .out = c.tensor(kFloat, {rows_of(c), capacity})};
+  return {.query = query, .out = make_rows(c, kFloat, rows_of(c), capacity)};
 }
 
 SelectArgs select_args(Case& c) {
   const IndexQuery query = make_query(c);
   const int k = c.number("k", 2048);
-  return {.query = query, .k = k, .out = make_selection(c, rows_of(c), k * query.kpool)};
+  SelectArgs args{.query = query,
+                  .k = k,
+                  .out = make_selection(c, rows_of(c), k * query.kpool),
+                  .block = c.number("block", 1),
+                  .first = c.number("first", 0),
+                  .last = c.number("last", 0)};
+  if (c.has("entry_k")) {
+    args.entry_k = c.number("entry_k", 0);
+    args.entries_out = make_selection(c, rows_of(c), *args.entry_k);
+  }
+  return args;
 }
 
 MergeTopKArgs merge_top_k_args(Case& c) {

@@ -149,6 +149,35 @@ TEST(Backends, AutoTakesSm80OnAmpereIfItIsBuilt) {
   }
 }
 
+void expect_lack(const std::string& call, const std::string& reason) {
+  for (const std::string& line : {"h200 " + call, "h200 " + call + " sm80", "a100 " + call}) {
+    if (!is_built(line)) continue;
+    const LaunchPlan plan = plan_of(line);
+    EXPECT_EQ(plan.status.code(), StatusCode::kUnsupported) << line;
+    EXPECT_TRUE(plan.status.message().ends_with(reason)) << line << ": " << plan.status.message();
+    EXPECT_TRUE(plan.launches.empty()) << line;
+  }
+}
+
+TEST(Backends, OptionsOfSelectionThatNoKernelTakesAreRefusedByName) {
+  const std::string only = "only the cpu and reference back ends take ";
+  for (const std::string operation : {"index_scores", "select"}) {
+    expect_lack(operation + " cache=bf16/128", "as in index_fp8");
+    expect_lack(operation + " cache=fp8/256", "as in index_fp8");
+    expect_lack(operation + " no_weights", only + "queries without weights");
+    expect_lack(operation + " no_relu", only + "scores without relu");
+    expect_lack(operation + " groups=1", only + "groups");
+    expect_lack(operation + " groups=4", only + "groups");
+    expect_lack(operation + " within=0", only + "within");
+    expect_lack(operation + " within=2048", only + "within");
+  }
+  expect_lack("select block=8", only + "block");
+  expect_lack("select block=8 entry_k=512", only + "block");
+  expect_lack("select first=1", only + "first and last");
+  expect_lack("select last=1", only + "first and last");
+  expect_lack("quantize_index_queries width=256", "a power of two from 32 to 128");
+}
+
 TEST(Backends, AnOlderGpuIsRefusedWithTheReason) {
   expect_refusal("a100 attention sm90", "the sm90 back end needs compute capability 9.0, but cuda:2 has 8.0");
   expect_refusal("t4 attention sm90", "the sm90 back end needs compute capability 9.0, but cuda:3 has 7.5");

@@ -20,6 +20,7 @@ const Axis kCaches = {"cache=bf16/576",         "cache=bf16/512",      "cache=fp
                       "cache=fp16/512",         "cache=fp8/576",       "cache=fp8/512",
                       "cache=deepseek_v32/656", "cache=glm5_nope/528", "cache=deepseek_v4/584"};
 const Axis kIndexCaches = {"cache=index_fp8/132", "cache=index_fp8/68", "cache=index_fp8/36"};
+const Axis kPlainIndexCaches = {"cache=bf16/64", "cache=bf16/256", "cache=fp8/128"};
 
 class Sweep {
  public:
@@ -82,20 +83,25 @@ void add_selection(Sweep& sweep, const std::string& gpu) {
 }
 
 void add_caches(Sweep& sweep, const std::string& gpu) {
-  for (const Axis& caches : {kCaches, kIndexCaches}) {
+  for (const Axis& caches : {kCaches, kIndexCaches, kPlainIndexCaches}) {
     sweep.add(gpu + " append", {caches, kFloats, {"", "requests=64", "tokens=16384"}, kAlignments, {"", "rotate=32"}});
     sweep.add(gpu + " copy_entries", {caches, {"", "rows=70000"}, kAlignments, {"", "disjoint"}});
     sweep.add(gpu + " gather", {caches, {"", "rows=70000"}, kAlignments});
   }
   sweep.add(gpu + " append_pooled", {kIndexCaches, kFloats, kBatches, {"", "kpool=128", "unaligned"}});
+  for (const Axis& caches : {kCaches, kPlainIndexCaches}) {
+    sweep.add(gpu + " append_pooled norm=64 rotate=64", {caches, kFloats, {"overlap", "kpool=1024 unaligned_keys"}});
+  }
   sweep.add(gpu + " expand_pools", {kBatches, {"k=1", "", "k=65536"}, {"kpool=1", "kpool=3", ""}});
   sweep.add(gpu + " quantize_index_queries", {kFloats, kRows, {"width=32", "width=64", ""}, {"", "rotate=32"}});
+  sweep.add(gpu + " quantize_index_queries rotate=64", {kRows});
   sweep.add(gpu + " norm_rope",
             {kFloats,
              kRows,
              {"heads=1", ""},
              {"width=8 norm=8", "rotate=64", "width=512 norm=512", "width=576 rotate=64", "width=2048 norm=2048"}});
-  sweep.add(gpu + " append", {{"norm=512", "cache=index_fp8/132 norm=128"}, kBatches, {"", "rotate=64"}});
+  sweep.add(gpu + " append",
+            {{"norm=512", "norm=512 cache=bf16/576", "cache=index_fp8/132 norm=128"}, kBatches, {"", "rotate=64"}});
   sweep.add(gpu + " append norm=512 tokens=16384", {kCaches});
 }
 

@@ -92,6 +92,8 @@ class PagedCache:
 
     def read_index_keys(self, slots):
         """(unscaled keys, scales) of valid slots."""
+        if self.format in PLAIN_TYPES:
+            return self.read(slots), np.ones(len(slots))
         parts = self.read_parts(slots)
         return E4M3_VALUES[parts["codes"]].astype(np.float64), self.scales_in(parts)[:, 0]
 

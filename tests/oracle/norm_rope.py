@@ -55,10 +55,13 @@ class Rotation:
                 array[..., a], array[..., b] = first * c + minus * second * s, second * c + first * s
 
 
-def with_sizes(x, batch=None, *, norm=None, rotation=None):
-    """(float64 results, the same sums with every term's magnitude). Rounding errors are relative to the latter."""
+def with_sizes(x, batch=None, *, norm=None, rotation=None, sizes=None):
+    """(float64 results, the same sums with every term's magnitude). Rounding errors are relative to the latter.
+
+    `sizes` stands in for the magnitudes of `x`.
+    """
     x = x.astype(np.float64)
-    sizes = np.abs(x)
+    sizes = np.abs(x) if sizes is None else sizes.copy()
     with np.errstate(invalid="ignore"):
         if norm:
             norm.apply(x, sizes)

@@ -1,5 +1,6 @@
-"""Pooled index keys, and the expansion of pool ids into positions."""
+"""Pooled entries, and the expansion of pool ids into positions."""
 
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -7,31 +8,57 @@ import numpy as np
 from .caches import append
 
 
-def pool(keys, gates, ape):
-    """One pooled key from [P, width] keys and gates."""
-    logits = gates.astype(np.float64) + ape
+def pool(keys, logits):
+    """(the mean of [members, width] keys under the softmax of their logits, the same of their magnitudes)."""
     shares = np.exp(logits - logits.max(axis=0))
-    return (shares * keys.astype(np.float64)).sum(axis=0) / shares.sum(axis=0)
+    return [(shares * values).sum(axis=0) / shares.sum(axis=0) for values in (keys, np.abs(keys))]
+
+
+def _new_tokens(keys, gates, tail, batch, tail_slots):
+    """For each request that is not skipped, its slot of the tail and {position: (token, its planes)}."""
+    planes = [keys] if gates is None else [keys, gates]
+    for request, tokens in groupby(batch.tokens(), lambda token: token.request):
+        slot = request if tail_slots is None else int(tail_slots[request])
+        if 0 <= slot < len(tail):
+            yield slot, {token.position: (token, np.stack([plane[token.row] for plane in planes])) for token in tokens}
+
+
+def completed_pools(cache, keys, gates, ape, tail, batch, *, tail_slots=None, kpool=None, overlap=False, rotation=None):
+    """(slots, float64 means, means of magnitudes, their rotation) of the pools that a call completes."""
+    size, ring, width = kpool or len(ape), tail.shape[2], cache.width
+    slots, means, positions = [], [], []
+    for slot, new in _new_tokens(keys, gates, tail, batch, tail_slots):
+        for last, (token, _) in new.items():
+            if last % size != size - 1:
+                continue
+            first, members = last + 1 - size, []
+            for at in range(max(first - size, 0) if overlap else first, last + 1):
+                planes = (new[at][1] if at in new else tail[slot, :, at % ring]).astype(np.float64)
+                logits = (np.zeros(keys.shape[1]) if gates is None else planes[1]) + (
+                    0 if ape is None else ape[at % size]
+                )
+                half = np.s_[:width] if at < first else np.s_[-width:]
+                members.append((planes[0, half], logits[half]))
+            means.append(pool(*np.stack(members, axis=1)))
+            slots.append(cache.slots_of(token.request, [last // size])[0])
+            given = rotation is not None and rotation.positions is not None
+            positions.append(max(int(rotation.positions[token.row]) if given else token.start + last, -1) + 1 - size)
+    means = np.reshape(means, (len(slots), 2, width))
+    return np.int64(slots), means[:, 0], means[:, 1], rotation and replace(rotation, positions=np.int64(positions))
 
 
 def append_pooled(
-    cache, keys, gates, ape, tail, batch, *, max_drafts, tail_slots=None, scale_rule="pow2", hadamard=False
+    cache, keys, gates, ape, tail, batch, *, max_drafts, norm=None, scale_rule="pow2", hadamard=False, **options
 ):
-    size, ring = len(ape), tail.shape[2]
-    assert ring >= size + max_drafts
-    for request, tokens in groupby(batch.tokens(), lambda token: token.request):
-        slot = request if tail_slots is None else int(tail_slots[request])
-        if not 0 <= slot < len(tail):
-            continue
-        new = {token.position: np.stack([keys[token.row], gates[token.row]]) for token in tokens}
-        for last in (position for position in new if position % size == size - 1):
-            positions = range(last + 1 - size, last + 1)
-            members = np.stack([new.get(at, tail[slot, :, at % ring]) for at in positions], axis=1)
-            pooled = pool(*members, ape).astype(np.float32).astype(keys.dtype)
-            slots = cache.slots_of(request, [last // size])
-            append(cache, pooled[None], slots=slots, scale_rule=scale_rule, hadamard=hadamard)
-        for position, key_and_gate in new.items():
-            tail[slot, :, position % ring] = key_and_gate
+    size, ring = options.get("kpool") or len(ape), tail.shape[2]
+    assert ring >= size * (2 if options.get("overlap") else 1) + max_drafts
+    slots, means, _, rotation = completed_pools(cache, keys, gates, ape, tail, batch, **options)
+    if len(slots):
+        rows = means.astype(np.float32).astype(keys.dtype)
+        append(cache, rows, slots=slots, norm=norm, rotation=rotation, scale_rule=scale_rule, hadamard=hadamard)
+    for slot, new in _new_tokens(keys, gates, tail, batch, options.get("tail_slots")):
+        for position, (_, planes) in new.items():
+            tail[slot, :, position % ring] = planes
     return cache, tail
 
 

@@ -12,9 +12,18 @@ from conformance.harness.cases import (
     indexer_call,
     merge_attention_call,
     pooled_call,
+    with_gaps,
 )
 from conformance.harness.examples import EXAMPLES
-from conformance.harness.prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm
+from conformance.harness.prepared import (
+    compressor_call,
+    copy_call,
+    heads_call,
+    key_call,
+    latent_call,
+    queries_call,
+    random_norm,
+)
 from conformance.harness.sampling import adjusted_call, verify_call
 
 
@@ -129,6 +138,11 @@ def _cache(rng):
         yield append_call(rng, layout="index_128", dtype=dtype).but(hadamard=True)
         yield pooled_call(rng, dtype=dtype)
         yield pooled_call(rng, dtype=dtype, kpool=3)
+        compressor = compressor_call(rng, dtype=dtype)
+        yield compressor
+        yield compressor.but(keys=with_gaps(compressor["keys"]))
+        yield compressor_call(rng, [(100, 200)], kpool=128, dtype=dtype)
+        yield compressor_call(rng, kpool=21, layout="bf16_64", gated=False, dtype=dtype)
         yield merge_attention_call(rng, 3, dtype=dtype)
         yield Call("quantize_index_queries", q=normal(rng, (3, 5, 128), dtype), weights=normal(rng, (3, 5)))
 
@@ -145,7 +159,8 @@ def _prepared(rng):
     yield heads_call(rng, width=512).but(norm=random_norm(rng, 512))
     yield latent_call(rng, offset=4)
     yield latent_call(rng).but(norm=None, rotation=None)
-    yield latent_call(rng, [(0, 2049)])
+    yield latent_call(rng, [(0, 4097)])
+    yield latent_call(rng, [(0, 513)], layout="bf16_576")
     yield queries_call(rng, [(0, 131)], heads=63)
     for layout in ("bf16_576", "deepseek_v4", "split_32"):
         yield copy_call(rng, layout, disjoint=True)

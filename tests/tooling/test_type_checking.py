@@ -32,6 +32,8 @@ def calls(x: Any, flag: bool, name: sm.Format) -> None:
     out, *rest = sm.attention(x, cache, scale=1.0, return_max_logits=flag)
     out, lse, logits = sm.attention(x, cache, scale=1.0)  # misc
     out, lse = sm.attention(x, cache, scale=1.0, return_max_logits=True)  # misc
+    blocks, entries = sm.select(x, None, cache, x, 1, block=8, entry_k=1)
+    blocks, entries = sm.select(x, None, cache, x, 1, block=8)  # misc
     indices, lengths = sm.merge_top_k(x, x, 1)  # misc
 """
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any
 
 import torch
 
@@ -71,7 +71,10 @@ def _named_tensors(name: str, value: Any) -> list[tuple[str, torch.Tensor]]:
 def _refuse_overlap(name: str, arguments: list[Any], out: Any) -> None:
     written = _named_tensors("out", out)
     if name in _RESULT_NAMES and isinstance(out, (tuple, list)):
-        given = zip(_RESULT_NAMES[name], out, strict=False)
+        keys = _RESULT_NAMES[name]
+        if name == "select" and len(out) > len(keys):
+            keys = (*keys[: len(out) // 2], *[f"entries.{key}" for key in keys])
+        given = zip(keys, out, strict=False)
         written = [pair for key, value in given for pair in _named_tensors(f"out.{key}", value)]
     if not written:
         return
@@ -116,8 +119,11 @@ def _compute(name: str, *arguments: Any) -> Any:
     return tuple([_store(name, results[i], out[i], name == "top_k" and i == 1) for i in range(len(results))])
 
 
-def _choose(name: str, *arguments: Any) -> Selection:
-    return Selection(*_compute(name, *arguments))
+def _choose(name: str, *arguments: Any) -> Selection | tuple[Selection, Selection]:
+    results = _compute(name, *arguments)
+    if len(results) <= len(_SELECTION):
+        return Selection(*results)
+    return Selection(*results[: len(results) // 2]), Selection(*results[len(results) // 2 :])
 
 
 def _draw(name: str, *arguments: Any) -> Any:
@@ -131,7 +137,7 @@ def _draw(name: str, *arguments: Any) -> Any:
 def _stand_in(name: str) -> Callable[..., Any]:
     if OPERATIONS[name].results is None:
         return partial(_call_operator, name)
-    if get_type_hints(OPERATIONS[name].function)["return"] is Selection:
+    if _RESULT_NAMES.get(name) is _SELECTION:
         return partial(_choose, name)
     return partial(_draw if "seed" in PARAMETERS[name] else _compute, name)
 

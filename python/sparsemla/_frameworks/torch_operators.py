@@ -26,6 +26,12 @@ def _tensors_in(arguments: Iterable[Any]) -> list[torch.Tensor]:
     return [item for item in items if isinstance(item, torch.Tensor)]
 
 
+def _spread(results: Any) -> list[torch.Tensor]:
+    if isinstance(results, tuple):
+        return [tensor for result in results for tensor in _spread(result)]
+    return [] if results is None else [results]
+
+
 def split_tensors(name: str, flat: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """The tensors that an operator reads, and those that it updates."""
     read = [flat[i] for i in range(len(flat)) if not _WRITES[name][i]]
@@ -53,7 +59,7 @@ def _register(name: str) -> None:
         if shapes is None:
             return kernel(*own, backend, None)
         results = kernel(*own, None, backend, None)
-        return [result for result in results if result is not None] if isinstance(results, tuple) else [results]
+        return _spread(results)
 
     def fake(*flat: Any) -> list[torch.Tensor] | None:
         if shapes is None:

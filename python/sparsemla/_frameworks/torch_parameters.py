@@ -20,7 +20,11 @@ from sparsemla._types import Bits64, IndexQueries, Keys, PagedCache, Tensor
 _SIDES = ("left", "right")
 _NUMBERS = ("w", "causal")
 # The parameters and the members of structures that a call of an operator may leave out, each as "owner.name".
-_DEFAULTED: tuple[str, ...] = ()
+_DEFAULTED = (
+    *(f"append_pooled.{name}" for name in ("kpool", "overlap", "norm", "rotation")),
+    *(f"index_scores.{name}" for name in ("relu", "groups", "within")),
+    *(f"select.{name}" for name in ("relu", "groups", "within", "block", "first", "last", "entry_k")),
+)
 
 
 def expect(name: str, value: object, classes: Any, expected: str) -> None:
@@ -142,16 +146,16 @@ REAL = Parameter("float", (int, float, np.integer, np.floating, torch.SymInt, to
 TEXT = Parameter("str", str, "a string")
 
 
-class E4m3(Parameter):
-    """An e4m3 tensor. The operator also takes its bytes as uint8, because opcheck cannot compare e4m3 tensors."""
+class E4m3OrBf16(Parameter):
+    """The operator also takes the bytes of e4m3 as uint8, because opcheck cannot compare e4m3 tensors."""
 
     def __init__(self) -> None:
         super().__init__("Tensor", torch.Tensor, "a PyTorch tensor")
 
     def flatten(self, name: str, value: Any) -> list[Any]:
         flat = super().flatten(name, value)
-        if value.dtype != torch.float8_e4m3fn:
-            raise TypeError(f"{name} has type {value.dtype}, but must be float8_e4m3fn")
+        if value.dtype not in (torch.float8_e4m3fn, torch.bfloat16):
+            raise TypeError(f"{name} has type {value.dtype}, but must be float8_e4m3fn, or bfloat16 for a bf16 cache")
         return flat
 
     def rebuild(self, arguments: Iterator[Any]) -> Any:
@@ -176,6 +180,21 @@ class LatentAndRope(Composite):
     def rebuild(self, arguments: Iterator[Any]) -> Any:
         latent, rope = next(arguments), next(arguments)
         return latent if rope is None else (latent, rope)
+
+
+class Blocks(Composite):
+    """The pair `(ids, size)`."""
+
+    def __init__(self) -> None:
+        super().__init__({"ids": TENSOR, "size": INTEGER})
+
+    def flatten(self, name: str, value: Any) -> list[Any]:
+        if not isinstance(value, (tuple, list)) or len(value) != 2:
+            raise TypeError(f"{name} is of type {type(value).__name__}, but must be the pair (ids, size)")
+        return TENSOR.flatten(f"{name}.ids", value[0]) + INTEGER.flatten(f"{name}.size", value[1])
+
+    def rebuild(self, arguments: Iterator[Any]) -> Any:
+        return next(arguments), next(arguments)
 
 
 class PerRow(Composite):
@@ -244,8 +263,9 @@ _BY_ANNOTATION: dict[Any, Parameter] = {
     float: REAL,
     str: TEXT,
     Bits64: Word(),
-    IndexQueries: E4m3(),
+    IndexQueries: E4m3OrBf16(),
     masks.Mask | None: MaskSteps(),
+    tuple[Tensor, int]: Blocks(),
 }
 
 

@@ -25,8 +25,13 @@ def expanded_columns(pools: int, kpool: int, always_select_tail: bool) -> int:
     return pools * kpool + (kpool - 1 if always_select_tail else 0)
 
 
-def selection(rows: int, columns: int, k: int) -> Results:
-    return [((rows, columns), "int32"), ((rows,), "int32"), ((rows, k), "float32")]
+def leading_axes(q: Tensor, groups: int | None) -> tuple[Any, ...]:
+    """Those of the indexer's results."""
+    return (extent(q, 0),) if groups is None else (extent(q, 0), groups)
+
+
+def selection(rows: tuple[Any, ...], columns: int, k: int) -> Results:
+    return [((*rows, columns), "int32"), (rows, "int32"), ((*rows, k), "float32")]
 
 
 def logprobs_results(rows: tuple[Any, ...], top: int | None) -> Results:

@@ -9,7 +9,7 @@ from sparsemla._types import Backend, Selection, Tensor
 
 
 def _results(scores: Tensor, k: int, **_: Any) -> Results:
-    return selection(extent(scores, 1), k, k)
+    return selection((extent(scores, 1),), k, k)
 
 
 @operation(results=_results)

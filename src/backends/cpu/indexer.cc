@@ -1,5 +1,6 @@
 // index_scores and select, which differ only in where the scores go.
 #include <algorithm>
+#include <span>
 
 #include "backends/cpu/arena.h"
 #include "backends/cpu/kernels.h"
@@ -12,77 +13,143 @@
 namespace sparsemla::cpu {
 namespace {
 
+using Rows = std::span<const Scorer::Row>;
+
 class IndexScores {
  public:
   IndexScores(const IndexScoresProblem& problem, Arena& arena)
-      : problem_(problem), scorer_(problem.scoring, arena, std::min(problem.scoring.rows, Scorer::kMaxWave)) {}
+      : problem_(problem), scorer_(problem.scoring, problem.options, arena, /*row_bytes=*/0) {}
 
   void run() const {
-    const auto destination = [&](int64_t row, int64_t /*place*/) { return problem_.out.row(row); };
-    scorer_.for_each_wave(destination, [&](int32_t /*first*/, const Scorer::Row* rows, int32_t count) {
-      parallel_for(count, [&](int64_t place) { hide_other_columns(rows[place]); });
+    const auto destination = [&](int32_t row, int32_t group, int64_t /*place*/) {
+      return problem_.scores_of(row, group);
+    };
+    scorer_.for_each_wave(destination, [&](Rows rows) {
+      parallel_for(std::ssize(rows), [&](int64_t place) { hide_other_columns(rows[place]); });
     });
   }
 
  private:
   void hide_other_columns(const Scorer::Row& row) const {
-    std::fill(row.scores, row.scores + row.candidates.begin, -kInfinity);
-    std::fill(row.scores + row.candidates.end, row.scores + problem_.scoring.cache.capacity(), -kInfinity);
+    const Range own = row.candidates.range();
+    std::fill(row.scores, row.scores + own.begin, -kInfinity);
+    std::fill(row.scores + own.end, row.scores + problem_.scoring.cache.capacity(), -kInfinity);
   }
 
   const IndexScoresProblem& problem_;
   Scorer scorer_;
 };
 
+// What a choice ranks in a scored row: its entries, or its blocks. One that is no candidate scores -inf.
+class Items {
+ public:
+  // For blocks, their scores take the place of the entries'.
+  Items(const Scorer::Row& row, int32_t block) : row_(row), block_(block) {
+    if (block == 1) return;
+    const Range blocks = range();
+    for (int32_t id = blocks.begin; id < blocks.end; ++id) row.scores[id] = best_score(entries_of(id));
+  }
+
+  const float* scores() const { return row_.scores; }
+
+  Range range() const {
+    const Range entries = row_.candidates.range();
+    return entries.empty() ? Range{} : Range{entries.begin / block_, ceil_div(entries.end, block_)};
+  }
+
+  bool is_candidate(int32_t item) const { return first_candidate(entries_of(item)) >= 0; }
+
+ private:
+  Range entries_of(int32_t item) const {
+    return row_.candidates.range().intersect({item * block_, (item + 1) * block_});
+  }
+
+  int32_t first_candidate(Range entries) const {
+    for (int32_t column = entries.begin; column < entries.end; ++column) {
+      if (row_.candidates.contains(column)) return column;
+    }
+    return -1;
+  }
+
+  // NaN and -inf tie, so among nothing else the first candidate is the best.
+  float best_score(Range entries) const {
+    float best = -kInfinity;
+    for (int32_t column = entries.begin; column < entries.end; ++column) best = std::max(best, row_.scores[column]);
+    const int32_t first = best > -kInfinity ? -1 : first_candidate(entries);
+    return first >= 0 ? row_.scores[first] : best;
+  }
+
+  const Scorer::Row& row_;
+  int32_t block_;
+};
+
 // Keeps the scores of one wave of rows at a time.
 class Select {
  public:
-  Select(const SelectProblem& problem, Arena& arena) : Select(problem, arena, wave_rows(problem.scoring)) {}
+  Select(const SelectProblem& problem, Arena& arena) : Select(problem, arena, problem.scoring.cache.capacity()) {}
 
   void run() const {
-    const auto destination = [&](int64_t /*row*/, int64_t place) { return scores_.row(place); };
-    scorer_.for_each_wave(destination, [&](int32_t first, const Scorer::Row* rows, int32_t count) {
+    const auto destination = [&](int32_t /*row*/, int32_t /*group*/, int64_t place) { return scores_.row(place); };
+    scorer_.for_each_wave(destination, [&](Rows rows) {
+      const auto count = static_cast<int32_t>(rows.size());
       parallel_for(count, selector_.row_workers(count), [&](int64_t place, int worker) {
-        choose(rows[place], static_cast<int32_t>(first + place), worker);
+        if (problem_.wants_entries_too()) choose(rows[place], problem_.entries, worker);
+        choose(rows[place], problem_.choice(), worker);
       });
     });
   }
 
  private:
-  static int32_t wave_rows(const ScoringView& scoring) {
-    constexpr size_t kScoreBytes = size_t{24} << 20;
-    return fitting(std::min(scoring.rows, Scorer::kMaxWave), scoring.cache.capacity() * sizeof(float), kScoreBytes);
-  }
-
-  Select(const SelectProblem& problem, Arena& arena, int32_t wave_rows)
+  Select(const SelectProblem& problem, Arena& arena, int32_t capacity)
       : problem_(problem),
-        scorer_(problem.scoring, arena, wave_rows),
-        scores_(arena.take<float>(wave_rows, problem.scoring.cache.capacity())),
-        selector_(arena, wave_rows, problem.scoring.cache.capacity(), problem.k) {}
+        scorer_(problem.scoring, problem.options, arena, capacity * sizeof(float)),
+        scores_(arena.take<float>(scorer_.wave_rows(), capacity)),
+        selector_(arena, scorer_.wave_rows(), capacity, std::max(problem.k, problem.entries.k)) {}
 
-  void choose(const Scorer::Row& scored, int32_t row, int worker) const {
-    const Chosen<float> chosen = selector_.choose({scored.scores}, scored.candidates, problem_.k, worker);
-    const SelectionView& out = problem_.out;
-    int32_t* columns = out.indices.row(row);
-    const bool is_short = chosen.count < std::min(problem_.k, scored.candidates.size());
-    const int32_t count = is_short ? list_with_unranked(scored, problem_.k - chosen.count, columns) : chosen.count;
-    if (!is_short) std::copy_n(chosen.columns, count, columns);
-    if (out.scores.data != nullptr) {
+  void choose(const Scorer::Row& row, const Choice& choice, int worker) const {
+    const Items items(row, choice.block);
+    const SelectionRow out = choice.out.of(row.index, row.group);
+    const int32_t count = list_chosen(items, choice, out.indices, worker);
+    if (out.scores != nullptr) {
       float* unused =
-          std::transform(columns, columns + count, out.scores.row(row), [&](int32_t at) { return scored.scores[at]; });
-      std::fill_n(unused, problem_.k - count, -kInfinity);
+          std::transform(out.indices, out.indices + count, out.scores, [&](int32_t at) { return items.scores()[at]; });
+      std::fill_n(unused, choice.k - count, -kInfinity);
     }
-    reference::finish_selection(problem_, scored.token, row, count);
+    reference::finish_selection(problem_, choice, row.candidates.token(), out, count);
   }
 
-  // Lists every column that has a score to rank by, and the first `spare` candidates that have NaN or -inf.
-  int32_t list_with_unranked(const Scorer::Row& scored, int32_t spare, int32_t* columns) const {
+  // The first candidates, then the best of those between, then the last. Returns how many they are.
+  int32_t list_chosen(const Items& items, const Choice& choice, int32_t* chosen, int worker) const {
+    const Range all = items.range();
+    Range between = all;
     int32_t count = 0;
-    for (int32_t column = scored.candidates.begin; column < scored.candidates.end; ++column) {
-      const bool ranked = scored.scores[column] > -kInfinity;
-      if (!ranked && (spare == 0 || !problem_.scoring.is_candidate(scored.token, column))) continue;
+    for (; count < choice.first && !between.empty(); ++between.begin) {
+      if (items.is_candidate(between.begin)) chosen[count++] = between.begin;
+    }
+    for (int32_t found = 0; found < choice.last && !between.empty();)
+      found += items.is_candidate(--between.end) ? 1 : 0;
+    count += list_best(items, between, choice.k - choice.first - choice.last, chosen + count, worker);
+    for (int32_t item = between.end; item < all.end; ++item) {
+      if (items.is_candidate(item)) chosen[count++] = item;
+    }
+    return count;
+  }
+
+  int32_t list_best(const Items& items, Range range, int32_t k, int32_t* chosen, int worker) const {
+    const Chosen<float> best = selector_.choose({items.scores()}, range, k, worker);
+    if (best.count < std::min(k, range.size())) return list_with_unranked(items, range, k - best.count, chosen);
+    std::copy_n(best.columns, best.count, chosen);
+    return best.count;
+  }
+
+  // Lists every item that has a score to rank by, and the first `spare` candidates that have NaN or -inf.
+  static int32_t list_with_unranked(const Items& items, Range range, int32_t spare, int32_t* chosen) {
+    int32_t count = 0;
+    for (int32_t item = range.begin; item < range.end; ++item) {
+      const bool ranked = items.scores()[item] > -kInfinity;
+      if (!ranked && (spare == 0 || !items.is_candidate(item))) continue;
       spare -= ranked ? 0 : 1;
-      columns[count++] = column;
+      chosen[count++] = item;
     }
     return count;
   }

@@ -22,8 +22,10 @@ Status decodes(const Layout& layout) {
 }
 
 Status scores(const Layout& layout) {
-  if (layout.quantized.dtype != DType::kFloat8E4M3 || layout.plain.channels > 0 || layout.groups() != 1) {
-    return refusal("it scores only e4m3 keys that have one scale each");
+  const bool e4m3 = layout.quantized.dtype == DType::kFloat8E4M3 && layout.groups() == 1 && layout.plain.channels == 0;
+  const bool bf16 = layout.plain == Segment{DType::kBFloat16, layout.width(), 0};
+  if (!e4m3 && !bf16) {
+    return refusal("it scores only bf16 keys, and e4m3 keys that have one scale each");
   }
   if (layout.width() % IndexTile::kWidthStep != 0) {
     return refusal("index keys have width " + std::to_string(layout.width()) + ", but it needs a multiple of " +

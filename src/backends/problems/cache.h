@@ -48,10 +48,10 @@ struct PooledRequest {
 // The keys, the gates and the tail have one type.
 struct AppendPooledProblem {
   CacheView cache;
-  AnyRows keys;   // [rows, width]
-  AnyRows gates;  // [rows, width]
-  Matrix<const float> ape;
-  AnyRows tail;  // [tail_slot_count, 2, ring, width]
+  AnyRows keys;             // [rows, token_width()]
+  AnyRows gates;            // Optional, likewise.
+  Matrix<const float> ape;  // Optional [kpool, token_width()]; only with gates.
+  AnyRows tail;             // [tail_slot_count, planes(), ring, token_width()]
   int32_t rows = 0;
   int32_t kpool = 1;
   int32_t ring = 0;
@@ -60,6 +60,25 @@ struct AppendPooledProblem {
   const int32_t* tail_slots = nullptr;
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
+  bool overlap = false;
+  NormRopeView norm_rope;
+
+  SPARSEMLA_PORTABLE bool gated() const { return gates.data != nullptr; }
+  SPARSEMLA_PORTABLE int32_t planes() const { return gated() ? 2 : 1; }
+  SPARSEMLA_PORTABLE int32_t token_width() const { return cache.layout.width() * (overlap ? 2 : 1); }
+
+  // How many tokens before its own a pool takes, unless it is a request's first. They give their first halves.
+  SPARSEMLA_PORTABLE int32_t lookback() const { return overlap ? kpool : 0; }
+
+  // RotationView::table_row for the pool that `last` completes.
+  SPARSEMLA_PORTABLE int32_t table_row(const Token& last) const {
+    const RotationView& rotation = norm_rope.rotation;
+    if (!rotation.given()) return -1;
+    const int64_t position = rotation.positions.given() ? rotation.positions[last.row()]
+                                                        : int64_t{last.position()} + batch.cache_start(last.request);
+    const int64_t earlier = kpool - 1;
+    return static_cast<int32_t>(clamp_to(position, earlier - 1, earlier + rotation.table_rows) - earlier);
+  }
 
   SPARSEMLA_PORTABLE PooledRequest pooled_request(const Request& request) const {
     if (!request.valid()) return {};

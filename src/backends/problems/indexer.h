@@ -27,8 +27,8 @@ struct QuantizeQueriesProblem {
 };
 
 struct ScoringView {
-  Cube<const uint8_t> q;  // e4m3 [rows, heads, width]; every head is 16-byte aligned.
-  Matrix<const float> weights;
+  Cube<const uint8_t> q;        // The bytes of [rows, heads, width] in the keys' type; every head is 16-byte aligned.
+  Matrix<const float> weights;  // Left out, they are ones.
   int32_t rows = 0;
   int32_t heads = 0;
   CacheView cache;
@@ -61,9 +61,38 @@ struct ScoringView {
   }
 };
 
+struct BlocksView {
+  Cube<const int32_t> ids;  // [rows, groups, count]. The inner stride is 0 if the groups share a list.
+  int32_t count = 0;
+  Divisor size;
+
+  bool given() const { return ids.data != nullptr; }
+};
+
+// What no GPU kernel takes. It stands apart from ScoringView, which is among those kernels' parameters.
+struct ScoringOptions {
+  bool relu = true;
+  bool has_group_axis = false;
+  int32_t groups = 1;
+  BlocksView within;
+
+  Range heads_of(int32_t group, int32_t heads) const { return {heads / groups * group, heads / groups * (group + 1)}; }
+};
+
 struct IndexScoresProblem {
   ScoringView scoring;
-  Matrix<float> out;  // [rows, capacity]
+  Matrix<float> out;  // [rows, capacity] of the first group
+  int64_t out_group_stride = 0;
+  ScoringOptions options;
+
+  float* scores_of(int32_t row, int32_t group) const { return out.row(row) + group * out_group_stride; }
+};
+
+// The results of one row and group.
+struct SelectionRow {
+  int32_t* indices;
+  int32_t* length;
+  float* scores;  // Optional.
 };
 
 struct SelectionView {
@@ -71,6 +100,24 @@ struct SelectionView {
   int32_t columns = 0;
   int32_t* lengths = nullptr;
   Matrix<float> scores;  // Optional [rows, k]
+  // With an axis for groups, the members above are the first group's.
+  int64_t indices_group_stride = 0;
+  int64_t lengths_row_stride = 1;
+  int64_t scores_group_stride = 0;
+
+  SelectionRow of(int32_t row, int32_t group = 0) const {
+    return {indices.row(row) + group * indices_group_stride, lengths + row * lengths_row_stride + group,
+            scores.data != nullptr ? scores.row(row) + group * scores_group_stride : nullptr};
+  }
+};
+
+// One selection from a row's scores: of entries if `block` is 1, and otherwise of blocks.
+struct Choice {
+  int32_t k = 0;
+  int32_t block = 1;
+  int32_t first = 0;  // Together at most k.
+  int32_t last = 0;
+  SelectionView out;
 };
 
 struct SelectProblem {
@@ -82,6 +129,14 @@ struct SelectProblem {
   bool to_slots = false;
   CacheView slots_in;
   SelectionView out;
+  ScoringOptions options;
+  int32_t block = 1;
+  int32_t first = 0;
+  int32_t last = 0;
+  Choice entries;  // Optional, and only beside blocks.
+
+  Choice choice() const { return {k, block, first, last, out}; }
+  bool wants_entries_too() const { return entries.out.lengths != nullptr; }
 };
 
 struct MergeTopKProblem {

@@ -4,9 +4,9 @@
 #include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
-#include "core/limits.h"
 #include "formats/formats.h"
 #include "formats/hadamard.h"
+#include "formats/index_plain.h"
 #include "formats/scale_rule.h"
 
 namespace sparsemla::reference {
@@ -55,8 +55,6 @@ void store_plain(const CacheView& cache, Entry entry, const float* values) {
     store_code<Codec>(run, channel, Codec::encode(layout.quantized.channels > 0 ? nan_if_infinite(value) : value));
   }
 }
-
-DType type_after(const NormRopeView& norm_rope, DType given) { return norm_rope.given() ? DType::kFloat32 : given; }
 
 }  // namespace
 
@@ -122,7 +120,7 @@ void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
   const NormRopeView& norm_rope = problem.norm_rope;
   const int32_t table_row = norm_rope.rotation.table_row(problem.batch, problem.batch.token(row), row);
   for (int32_t head = 0; head < problem.heads; ++head) {
-    float values[kMaxIndexWidth];
+    float values[formats::kWidestIndexKey];
     load_floats(problem.q.row(row, head), problem.q.dtype, problem.width, values);
     apply_norm_rope(norm_rope, table_row, values);
     if (problem.hadamard) hadamard_transform(values, problem.width, type_after(norm_rope, problem.q.dtype));

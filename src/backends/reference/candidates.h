@@ -37,6 +37,12 @@ class Candidates {
   // As select ranks them, NaN and -inf come last and tie.
   void admit(Value value, int32_t index) { *last_++ = {value, index}; }
 
+  // Keeps only the best of the values that arrive one after another for the same block, and the first of a tie.
+  void admit_to_block(Value value, int32_t block) {
+    if (last_ == first_ || last_[-1].index != block) return admit(value, block);
+    if (rank({value, block}) > rank(last_[-1])) last_[-1].value = value;
+  }
+
   // The best `k`, best first. Among equal values the lowest index wins.
   std::span<Candidate> best(int32_t k) {
     const auto better = [largest = largest_](const Candidate& a, const Candidate& b) {
@@ -53,6 +59,17 @@ class Candidates {
     const std::span<Candidate> chosen = best(k);
     std::sort(chosen.begin(), chosen.end(), [](const Candidate& a, const Candidate& b) { return a.index < b.index; });
     return chosen;
+  }
+
+  // Likewise, but those that arrived `first` and `last` are always among the k. They must have arrived by index.
+  std::span<Candidate> best_by_index(int32_t k, int32_t first, int32_t last) {
+    if (last_ - first_ <= k) return all();
+    Candidates inner = *this;
+    inner.first_ += first;
+    inner.last_ -= last;
+    inner.best_by_index(k - first - last);
+    std::copy(inner.last_, last_, first_ + (k - last));
+    return {first_, first_ + k};
   }
 
   std::span<Candidate> all() { return {first_, last_}; }

@@ -1,13 +1,16 @@
 // Index scores, and selection from them.
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "backends/interruption.h"
+#include "backends/reference/candidate_columns.h"
 #include "backends/reference/candidates.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
 #include "core/limits.h"
 #include "core/pools.h"
+#include "formats/index_plain.h"
 
 namespace sparsemla::reference {
 namespace {
@@ -22,37 +25,51 @@ float load_index_key(const CacheView& cache, Entry entry, float* key) {
   return cache.group_scale(entry, 0);
 }
 
-// Calls `use(score, column)` for each candidate of a row.
-template <class Use>
-void score_row(const ScoringView& scoring, const Token& token, int32_t row, const Use& use) {
+// Calls `use(score, column)` for each candidate of a row and group, in the order of their columns.
+template <class Problem, class Use>
+void score_row(const Problem& problem, const CandidateColumns& columns, int32_t group, const Use& use) {
+  const ScoringView& scoring = problem.scoring;
   const CacheView& cache = scoring.cache;
+  const Token& token = columns.token();
+  if (token.is_padding()) return;
   const int32_t width = cache.layout.width();
-  float queries[kMaxHeads][kMaxIndexWidth];
-  for (int32_t head = 0; head < scoring.heads; ++head) {
-    load_floats(scoring.q.row(row, head), DType::kFloat8E4M3, width, queries[head]);
+  const Range heads = problem.options.heads_of(group, scoring.heads);
+  float queries[kMaxHeads][formats::kWidestIndexKey];
+  for (int32_t head = heads.begin; head < heads.end; ++head) {
+    load_floats(scoring.q.row(token.row(), head), formats::key_type(cache.layout), width, queries[head]);
   }
-  const Range columns = scoring.candidates(token);
-  for (int32_t column = columns.begin; column < columns.end; ++column) {
+  for (int32_t column = columns.range().begin; column < columns.range().end; ++column) {
     InterruptScope::poll_at(column);
-    if (!scoring.is_candidate(token, column)) continue;
-    const Entry entry = cache.logical_entry(token.request.index, column);
-    float key[kMaxIndexWidth];
-    const float scale = load_index_key(cache, entry, key);
+    if (!columns.contains(column)) continue;
+    float key[formats::kWidestIndexKey];
+    const float scale = load_index_key(cache, cache.logical_entry(token.request.index, column), key);
     double sum = scoring.overruns(token.request) ? kNaN : 0.0;
-    for (int32_t head = 0; head < scoring.heads; ++head) {
-      sum += scoring.weights.row(row)[head] * std::max(dot(queries[head], key, width), 0.0);
+    for (int32_t head = heads.begin; head < heads.end; ++head) {
+      const double product = dot(queries[head], key, width);
+      const float weight = scoring.weights.data != nullptr ? scoring.weights.row(token.row())[head] : 1.0F;
+      sum += weight * (problem.options.relu ? std::max(product, 0.0) : product);
     }
     use(static_cast<float>(scale * sum), column);
   }
 }
 
+// Calls `use(columns, row, group)` for each row and group. `memory` is for the CandidateColumns.
+template <class Problem, class Use>
+void for_each_group(const Problem& problem, std::byte* memory, const Use& use) {
+  for (int32_t row = 0; row < problem.scoring.rows; ++row) {
+    for (int32_t group = 0; group < problem.options.groups; ++group) {
+      InterruptScope::poll();
+      use(CandidateColumns(problem.scoring, problem.options, row, group, memory), row, group);
+    }
+  }
+}
+
 // Writes the first k indices and scores of a row, and returns how many of them are valid.
-int32_t write_best(Candidates<float>& candidates, int32_t k, const SelectionView& out, int32_t row) {
-  const auto chosen = candidates.best_by_index(k);
+int32_t write_chosen(std::span<const Candidates<float>::Candidate> chosen, int32_t k, const SelectionRow& out) {
   const auto count = static_cast<int32_t>(chosen.size());
   for (int32_t place = 0; place < k; ++place) {
-    out.indices.row(row)[place] = place < count ? chosen[place].index : -1;
-    if (out.scores.data != nullptr) out.scores.row(row)[place] = place < count ? chosen[place].value : -kInfinity;
+    out.indices[place] = place < count ? chosen[place].index : -1;
+    if (out.scores != nullptr) out.scores[place] = place < count ? chosen[place].value : -kInfinity;
   }
   return count;
 }
@@ -72,42 +89,51 @@ int32_t expand_in_place(const SelectProblem& problem, const Token& token, int32_
 
 }  // namespace
 
-Status index_scores(const IndexScoresProblem& problem, const Launch& /*launch*/) {
-  const ScoringView& scoring = problem.scoring;
-  for (int32_t row = 0; row < scoring.rows; ++row) {
-    InterruptScope::poll();
-    float* out = problem.out.row(row);
-    std::fill_n(out, scoring.cache.capacity(), -kInfinity);
-    score_row(scoring, scoring.batch.token(row), row, [out](float score, int32_t column) { out[column] = score; });
-  }
+size_t index_scores_workspace(const IndexScoresProblem& problem, int /*device*/) {
+  return CandidateColumns::bytes_for(problem.scoring, problem.options);
+}
+
+Status index_scores(const IndexScoresProblem& problem, const Launch& launch) {
+  for_each_group(problem, launch.workspace, [&](const CandidateColumns& columns, int32_t row, int32_t group) {
+    float* out = problem.scores_of(row, group);
+    std::fill_n(out, problem.scoring.cache.capacity(), -kInfinity);
+    score_row(problem, columns, group, [out](float score, int32_t column) { out[column] = score; });
+  });
   return {};
 }
 
-void finish_selection(const SelectProblem& problem, const Token& token, int32_t row, int32_t count) {
-  int32_t* indices = problem.out.indices.row(row);
-  if (problem.expand) count = expand_in_place(problem, token, indices, count);
-  if (problem.to_slots) {
+void finish_selection(const SelectProblem& problem, const Choice& choice, const Token& token, const SelectionRow& out,
+                      int32_t count) {
+  if (choice.block == 1 && problem.expand) count = expand_in_place(problem, token, out.indices, count);
+  if (choice.block == 1 && problem.to_slots) {
     const CacheView& cache = problem.slots_in;
     for (int32_t place = 0; place < count; ++place) {
-      indices[place] = cache.slot_of(cache.logical_entry(token.request.index, indices[place]));
+      out.indices[place] = cache.slot_of(cache.logical_entry(token.request.index, out.indices[place]));
     }
   }
-  std::fill(indices + count, indices + problem.out.columns, -1);
-  problem.out.lengths[row] = count;
+  std::fill(out.indices + count, out.indices + choice.out.columns, -1);
+  *out.length = count;
 }
 
 size_t select_workspace(const SelectProblem& problem, int /*device*/) {
-  return Candidates<float>::bytes_for(problem.scoring.cache.capacity());
+  return Candidates<float>::bytes_for(problem.scoring.cache.capacity()) +
+         CandidateColumns::bytes_for(problem.scoring, problem.options);
 }
 
 Status select(const SelectProblem& problem, const Launch& launch) {
-  for (int32_t row = 0; row < problem.scoring.rows; ++row) {
-    InterruptScope::poll();
-    const Token token = problem.scoring.batch.token(row);
-    Candidates<float> candidates(launch.workspace);
-    score_row(problem.scoring, token, row, [&](float score, int32_t column) { candidates.admit(score, column); });
-    finish_selection(problem, token, row, write_best(candidates, problem.k, problem.out, row));
-  }
+  std::byte* memory = launch.workspace + Candidates<float>::bytes_for(problem.scoring.cache.capacity());
+  for_each_group(problem, memory, [&](const CandidateColumns& columns, int32_t row, int32_t group) {
+    const auto choose = [&](const Choice& choice) {
+      Candidates<float> candidates(launch.workspace);
+      score_row(problem, columns, group,
+                [&](float score, int32_t column) { candidates.admit_to_block(score, column / choice.block); });
+      const SelectionRow out = choice.out.of(row, group);
+      const int32_t count = write_chosen(candidates.best_by_index(choice.k, choice.first, choice.last), choice.k, out);
+      finish_selection(problem, choice, columns.token(), out, count);
+    };
+    choose(problem.choice());
+    if (problem.wants_entries_too()) choose(problem.entries);
+  });
   return {};
 }
 
@@ -123,7 +149,7 @@ void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* wo
       if (index >= 0) candidates.admit(problem.scores.row(part, row)[column], index);
     }
   }
-  problem.out.lengths[row] = write_best(candidates, problem.k, problem.out, row);
+  problem.out.lengths[row] = write_chosen(candidates.best_by_index(problem.k), problem.k, problem.out.of(row));
 }
 
 Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch) {

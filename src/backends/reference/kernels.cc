@@ -19,7 +19,7 @@ const KernelTable& kernels() {
       Kernel<CopyEntriesProblem>{.workspace_size = copy_entries_workspace, .run = copy_entries},
       Kernel<AppendPooledProblem>{.run = append_pooled},
       Kernel<ExpandPoolsProblem>{.run = expand_pools},
-      Kernel<IndexScoresProblem>{.run = index_scores},
+      Kernel<IndexScoresProblem>{.workspace_size = index_scores_workspace, .run = index_scores},
       Kernel<SelectProblem>{.workspace_size = select_workspace, .run = select},
       Kernel<MergeTopKProblem>{.workspace_size = merge_top_k_workspace, .run = merge_top_k},
       Kernel<TopKProblem>{.workspace_size = top_k_workspace, .run = top_k},

@@ -17,6 +17,7 @@ Status append_pooled(const AppendPooledProblem& problem, const Launch& launch);
 Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 
 Status index_scores(const IndexScoresProblem& problem, const Launch& launch);
+size_t index_scores_workspace(const IndexScoresProblem& problem, int device);
 Status select(const SelectProblem& problem, const Launch& launch);
 size_t select_workspace(const SelectProblem& problem, int device);
 Status merge_top_k(const MergeTopKProblem& problem, const Launch& launch);
@@ -47,7 +48,8 @@ void append_pools_row(const AppendPooledProblem& problem, int32_t row);
 void append_tail_request(const AppendPooledProblem& problem, int32_t index);
 
 // Completes a row of select whose first `count` indices hold the chosen columns in ascending order:
-// expands pools, converts to slots, fills the rest with -1 and writes the length.
-void finish_selection(const SelectProblem& problem, const Token& token, int32_t row, int32_t count);
+// expands pools and converts to slots unless they are blocks, fills the rest with -1 and writes the length.
+void finish_selection(const SelectProblem& problem, const Choice& choice, const Token& token, const SelectionRow& out,
+                      int32_t count);
 
 }  // namespace sparsemla::reference

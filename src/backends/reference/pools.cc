@@ -7,51 +7,80 @@
 #include "backends/interruption.h"
 #include "backends/reference/kernels.h"
 #include "backends/reference/vectors.h"
-#include "core/limits.h"
+#include "formats/formats.h"
 #include "formats/hadamard.h"
 
 namespace sparsemla::reference {
 namespace {
 
-// One channel of a request's key or gate at a position.
-float token_value(const AppendPooledProblem& problem, const PooledRequest& request, TailPlane plane, int32_t position,
-                  int32_t channel) {
-  return load_float(problem.token_row(request, plane, position), problem.keys.dtype, channel);
-}
+// What one token gives to a pool.
+struct Member {
+  float keys[formats::kWidestEntry];
+  float logits[formats::kWidestEntry];
+};
 
-float pool_channel(const AppendPooledProblem& problem, const PooledRequest& request, int32_t pool, int32_t channel) {
-  const int32_t first = pool * problem.kpool;
-  const auto logit = [&](int32_t member) {
-    return token_value(problem, request, kGatePlane, first + member, channel) + problem.ape.row(member)[channel];
-  };
-  float largest = -kInfinity;
-  for (int32_t member = 0; member < problem.kpool; ++member) largest = std::max(largest, logit(member));
-  float total = 0.0F;
-  for (int32_t member = 0; member < problem.kpool; ++member) total += std::exp(logit(member) - largest);
-  float pooled = 0.0F;
-  for (int32_t member = 0; member < problem.kpool; ++member) {
-    const float share = std::exp(logit(member) - largest) / total;
-    pooled += share * token_value(problem, request, kKeyPlane, first + member, channel);
+// Calls `use(member)` for each in the order of their positions. Without gates, all logits are 0.
+template <class Use>
+void for_each_member(const AppendPooledProblem& problem, const PooledRequest& request, int32_t pool, const Use& use) {
+  const int32_t width = problem.cache.layout.width();
+  const int32_t own = pool * problem.kpool;
+  const DType dtype = problem.keys.dtype;
+  Member member;
+  std::fill_n(member.logits, width, 0.0F);
+  for (int32_t position = std::max(own - problem.lookback(), 0); position < own + problem.kpool; ++position) {
+    const int32_t half = position < own ? 0 : problem.token_width() - width;
+    const auto load = [&](TailPlane plane, float* values) {
+      load_floats(problem.token_row(request, plane, position) + half * size_of(dtype), dtype, width, values);
+    };
+    load(kKeyPlane, member.keys);
+    if (problem.gated()) load(kGatePlane, member.logits);
+    if (problem.ape.data != nullptr) {
+      const float* biases = problem.ape.row(position % problem.kpool) + half;
+      for (int32_t channel = 0; channel < width; ++channel) member.logits[channel] += biases[channel];
+    }
+    use(member);
   }
-  return round_to(problem.keys.dtype, pooled);
 }
 
-void write_pool(const AppendPooledProblem& problem, const PooledRequest& request, int32_t pool) {
+// For each channel, the mean of the members' keys under the softmax of their logits.
+void pool_members(const AppendPooledProblem& problem, const PooledRequest& request, int32_t pool, float* pooled) {
+  const int32_t width = problem.cache.layout.width();
+  const auto for_each_value = [&](const auto& use) {
+    for_each_member(problem, request, pool, [&](const Member& member) {
+      for (int32_t channel = 0; channel < width; ++channel) use(channel, member.keys[channel], member.logits[channel]);
+    });
+  };
+  float largest[formats::kWidestEntry];
+  std::fill_n(largest, width, -kInfinity);
+  for_each_value([&](int32_t at, float /*key*/, float logit) { largest[at] = std::max(largest[at], logit); });
+  double totals[formats::kWidestEntry] = {};
+  double sums[formats::kWidestEntry] = {};
+  for_each_value([&](int32_t at, float key, float logit) {
+    const double weight = std::exp(logit - largest[at]);
+    totals[at] += weight;
+    sums[at] += weight * key;
+  });
+  for (int32_t at = 0; at < width; ++at) pooled[at] = static_cast<float>(sums[at] / totals[at]);
+}
+
+void write_pool(const AppendPooledProblem& problem, const PooledRequest& request, const Token& last) {
+  const int32_t pool = last.position() / problem.kpool;
   const Entry entry = problem.cache.logical_entry(request.request.index, pool);
   if (!entry.valid()) return;
   const int32_t width = problem.cache.layout.width();
-  float values[kMaxIndexWidth];
-  for (int32_t channel = 0; channel < width; ++channel) values[channel] = pool_channel(problem, request, pool, channel);
-  if (problem.hadamard) hadamard_transform(values, width, problem.keys.dtype);
+  float values[formats::kWidestEntry];
+  pool_members(problem, request, pool, values);
+  for (int32_t channel = 0; channel < width; ++channel) values[channel] = round_to(problem.keys.dtype, values[channel]);
+  apply_norm_rope(problem.norm_rope, problem.table_row(last), values);
+  if (problem.hadamard) hadamard_transform(values, width, type_after(problem.norm_rope, problem.keys.dtype));
   store_entry(problem.cache, entry, values, problem.scale_rule);
 }
 
 void remember_token(const AppendPooledProblem& problem, const PooledRequest& request, int32_t position) {
+  const int32_t bytes = problem.token_width() * size_of(problem.tail.dtype);
   for (const TailPlane plane : {kKeyPlane, kGatePlane}) {
-    for (int32_t channel = 0; channel < problem.cache.layout.width(); ++channel) {
-      store_float(problem.tail_row(request, plane, position), problem.tail.dtype, channel,
-                  token_value(problem, request, plane, position, channel));
-    }
+    if (plane >= problem.planes()) break;
+    std::copy_n(problem.token_row(request, plane, position), bytes, problem.tail_row(request, plane, position));
   }
 }
 
@@ -61,7 +90,7 @@ void append_pools_row(const AppendPooledProblem& problem, int32_t row) {
   const Token token = problem.batch.token(row);
   const PooledRequest request = problem.pooled_request(token.request);
   if (request.fresh.contains(token.position()) && token.visible() % problem.kpool == 0) {
-    write_pool(problem, request, token.position() / problem.kpool);
+    write_pool(problem, request, token);
   }
 }
 

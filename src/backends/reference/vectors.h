@@ -32,6 +32,11 @@ void store_entry(const CacheView& cache, Entry entry, const float* values, Scale
 // In place, for one row. `table_row` is RotationView's.
 void apply_norm_rope(const NormRopeView& norm_rope, int32_t table_row, float* values);
 
+// The precision of a row of type `given` once apply_norm_rope is done with it.
+inline DType type_after(const NormRopeView& norm_rope, DType given) {
+  return norm_rope.given() ? DType::kFloat32 : given;
+}
+
 // `count` is a multiple of 4. Four sums keep the check of a long context from waiting on one chain of additions.
 inline double dot(const float* a, const float* b, int32_t count) {
   double sums[4] = {};

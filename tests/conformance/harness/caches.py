@@ -33,7 +33,8 @@ INDEX_LAYOUTS = {
     **{f"index_{w}": Layout("index_fp8", w, w + 4) for w in (128, 64, 32)},
     **{f"split_{w}": Layout("index_fp8", w, w, True) for w in (128, 32)},
 }
-LAYOUTS = LATENT_LAYOUTS | INDEX_LAYOUTS
+PLAIN_INDEX_LAYOUTS = {f"{f}_{w}": Layout(f, w, w) for f in ("bf16", "fp8") for w in (64, 128, 256)}
+LAYOUTS = LATENT_LAYOUTS | INDEX_LAYOUTS | PLAIN_INDEX_LAYOUTS
 # One for each way of loading a row.
 MAIN_LAYOUTS = ("deepseek_v32", "deepseek_v4", "glm5_528", "bf16_576", "fp8_576")
 

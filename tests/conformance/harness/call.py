@@ -95,13 +95,20 @@ def _attention_outputs(call):
 
 
 def _selection_outputs(rows, width, k):
-    return [((rows, width), np.int32), ((rows,), np.int32), ((rows, k), np.float32)]
+    return [((*rows, width), np.int32), (rows, np.int32), ((*rows, k), np.float32)]
+
+
+def _indexer_rows(call):
+    return (len(call["q"]), call["groups"]) if call.get("groups") else (len(call["q"]),)
 
 
 def _select_outputs(call):
-    width = _expanded_width(call, call["k"]) if call.get("expand", True) else call["k"]
-    outputs = _selection_outputs(len(call["q"]), width, call["k"])
-    return outputs if call.get("return_scores") else outputs[:2]
+    outputs = []
+    for k, block in ((call["k"], call.get("block", 1)), (call.get("entry_k"), 1)):
+        if k is not None:
+            width = _expanded_width(call, k) if call.get("expand", True) and block == 1 else k
+            outputs += _selection_outputs(_indexer_rows(call), width, k)[: 3 if call.get("return_scores") else 2]
+    return outputs
 
 
 def _expansion_outputs(call):
@@ -133,9 +140,9 @@ OUTPUTS = {
     "copy_entries": lambda c: [],
     "expand_pools": _expansion_outputs,
     "gather": lambda c: [((len(c["slots"]), c["cache"].width), np.float32)],
-    "index_scores": lambda c: [((len(c["q"]), c["cache"].capacity), np.float32)],
+    "index_scores": lambda c: [((*_indexer_rows(c), c["cache"].capacity), np.float32)],
     "merge_attention": lambda c: [(c[name].shape[1:], c[name].dtype) for name in ("outs", "lses")],
-    "merge_top_k": lambda c: _selection_outputs(c["scores"].shape[1], c["k"], c["k"]),
+    "merge_top_k": lambda c: _selection_outputs(c["scores"].shape[1:2], c["k"], c["k"]),
     "norm_rope": lambda c: [(c["x"].shape, c["x"].dtype)],
     "quantize_index_queries": lambda c: [
         (c["q"].shape, oracle.E4M3),

@@ -111,7 +111,8 @@ def indexer_call(
 ):
     """`select` with `k`, and `index_scores` without."""
     rows = row_count(requests) + spare_rows
-    stock = normal(rng, (min(rows * heads, 4099), LAYOUTS[layout].width), E4M3, 64)
+    dtype = BF16 if LAYOUTS[layout].format == "bf16" else E4M3
+    stock = normal(rng, (min(rows * heads, 4099), LAYOUTS[layout].width), dtype, 64)
     q = stock[rng.permutation(rows * heads) % max(len(stock), 1)]
     arguments = {
         "q": q.reshape(rows, heads, stock.shape[1]),
@@ -121,6 +122,12 @@ def indexer_call(
         "kpool": kpool,
     }
     return Call("index_scores", **arguments) if k is None else Call("select", **arguments, k=k)
+
+
+def random_blocks(rng, call, size, count, by_group=False):
+    """A `within` for an indexer call. Its ids are in no order, and some repeat, are -1 or lie past the end."""
+    shape = (len(call["q"]), call["groups"], count) if by_group else (len(call["q"]), count)
+    return rng.integers(-1, call["cache"].capacity // size + 2, shape, dtype=np.int32), size
 
 
 def select_call_with_scores(rng, scores, k, heads, new=1):
@@ -155,19 +162,22 @@ def append_call(
     return Call("append", cache=cache, rows=rows, batch=make_batch(requests, include_new))
 
 
-def pooled_call(rng, requests=MIXED, *, kpool=4, ring=8, layout="index_128", **options):
+def pooled_call(rng, requests=MIXED, *, kpool=4, ring=8, layout="index_128", gated=True, overlap=False, **options):
     """`append_pooled` on a tail that already holds some history."""
     plain = append_call(rng, requests, layout=layout, **({"page_size": 16} | options))
     keys = plain["rows"]
-    return Call(
+    if overlap:
+        keys = np.hstack([keys, normal(rng, keys.shape, keys.dtype)])
+    call = Call(
         "append_pooled",
         **plain.only("cache", "batch"),
         keys=keys,
-        gates=normal(rng, keys.shape, keys.dtype, 2),
-        ape=normal(rng, (kpool, keys.shape[1])),
-        tail=normal(rng, (len(requests), 2, ring, keys.shape[1]), keys.dtype),
-        max_drafts=ring - kpool,
+        gates=normal(rng, keys.shape, keys.dtype, 2) if gated else None,
+        ape=normal(rng, (kpool, keys.shape[1])) if gated else None,
+        tail=normal(rng, (len(requests), 2 if gated else 1, ring, keys.shape[1]), keys.dtype),
+        max_drafts=ring - kpool * (2 if overlap else 1),
     )
+    return call if gated and not overlap else call.but(kpool=kpool, overlap=overlap)
 
 
 def merge_attention_call(rng, parts, *, heads=16, dtype=BF16):

@@ -1,5 +1,6 @@
 """How each operation's results are held against the oracle. Every tolerance is here."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 import oracle
 from oracle.attention import as_keys
 from oracle.caches import destinations, joined
-from oracle.indexer import candidates, select_from_scores
+from oracle.indexer import CANDIDATE_RULES, candidates, select_from_scores
 from oracle.norm_rope import with_sizes
 from oracle.numbers import E4M3_VALUES, encode_e4m3, group_scales, walsh_hadamard
+from oracle.pools import completed_pools
 from oracle.sampling import follow_paths, sample_draws, verify_draws
 
 from .call import Call
@@ -30,6 +32,8 @@ SAMPLING_SLACK = 1e-5
 LOGPROB_BOUND, LOGPROB_RELATIVE_BOUND = 1e-5, 1e-6
 # A pooled key is summed in f32, so a rare value may land on the neighbouring e4m3 number.
 POOLED_MISMATCHES = 2e-3
+# Of a pool's f32 mean, relative to the mean of its keys' magnitudes.
+POOLED_BOUND = 4e-6
 # Of the f32 result of a norm and a rotation, relative to the same sums with every term's magnitude.
 NORM_ROPE_BOUND = 2e-6
 
@@ -144,14 +148,26 @@ def rows_alone(call, rows):
     return call.but(**changes)
 
 
+def _without_signs(call):
+    """The scores with the magnitude of each head's term."""
+    call = call if call["weights"] is None else call.but(weights=np.abs(call["weights"]))
+    if call.get("relu", True):
+        return call.expected()
+    return sum(call.but(q=q, relu=True).expected() for q in (call["q"], -call["q"]))
+
+
 def _index_scores(lib, call, scores, rows=None):
     if rows is not None:
         call, scores = rows_alone(call, rows), scores[rows]
-    want = call.expected()
+
+    def by_group(array):
+        return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+    scores, want = by_group(scores), by_group(call.expected())
     basis = _norms(np.where(np.isfinite(want), want, 0))
     has_few = np.isfinite(want).sum(axis=1) < FEW_CANDIDATES
     if has_few.any():
-        unsigned = call.but(weights=np.abs(call["weights"])).expected()
+        unsigned = by_group(_without_signs(call))
         basis[has_few] = _norms(np.where(np.isfinite(unsigned), unsigned, 0))[has_few]
     assert_rows_close("scores", scores, want, SCORE_BOUND, ("rows", "columns"), basis)
 
@@ -176,8 +192,7 @@ def _assert_same_selection(got, want):
 
 
 def scores_call(select_call):
-    names = ("q", "weights", "cache", "batch", "kpool", "causal", "starts", "ends", "mask")
-    return Call("index_scores", **select_call.only(*names))
+    return Call("index_scores", **select_call.only("q", "weights", "cache", "batch", "relu", *CANDIDATE_RULES))
 
 
 def _select(lib, call, *got, rows=None):
@@ -189,8 +204,12 @@ def _select(lib, call, *got, rows=None):
         call, got = rows_alone(call, rows), [result[rows] for result in got]
     (scores,) = lib.check(scores_call(call))
     options = call.only("batch", "k", "kpool", "expand", "always_select_tail", "slots_in")
-    rules = call.only("cache", "batch", "kpool", "causal", "starts", "ends", "mask")
-    _assert_same_selection(got, select_from_scores(scores, candidates(len(scores), **rules), **options))
+    is_candidate = candidates(len(scores), **call.only("cache", "batch", *CANDIDATE_RULES))
+    want = select_from_scores(scores, is_candidate, **options, **call.only("block", "first", "last", "entry_k"))
+    if call.get("entry_k") is not None:
+        _assert_same_selection(got[len(got) // 2 :], want[3:])
+        got = got[: len(got) // 2]
+    _assert_same_selection(got, want[:3])
 
 
 def _merge_top_k(lib, call, *got):
@@ -264,9 +283,9 @@ def _is_prepared(call):
     return call.get("norm") or call.get("rotation")
 
 
-def _f32_bounds(call, x):
+def _f32_bounds(call, x, sizes=None):
     """The least and the greatest f32 values that a call with a norm or a rotation may go on to encode."""
-    values, sizes = with_sizes(x, **call.only("batch", "norm", "rotation"))
+    values, sizes = with_sizes(x, **call.only("batch", "norm", "rotation"), sizes=sizes)
     if call.get("hadamard"):
         matrix = walsh_hadamard(np.eye(x.shape[-1], dtype=np.float32)).astype(np.float64)
         values, sizes = values @ matrix, sizes @ np.abs(matrix)
@@ -292,25 +311,30 @@ def _assert_codes_between(codes, scales, low, high):
     _assert_between("codes", E4M3_VALUES[codes], *(E4M3_VALUES[encode_e4m3(bound, scales)] for bound in (low, high)))
 
 
-def _append(lib, call, cache):
-    want = call.expected()
-    if _is_prepared(call):
-        rows = joined(call["rows"])
-        slots = destinations(cache, len(rows), **call.only("batch", "slots"))
-        low, high = (bound[slots >= 0] for bound in _f32_bounds(call, rows))
-        slots = slots[slots >= 0]
-        parts = cache.read_parts(slots)
-        if "codes" in parts:
-            scales, own = cache.scales_in(parts).astype(np.float32), np.s_[:, : parts["codes"].shape[1]]
-            if cache.format != "fp8":
-                bounds = _scale_bounds(low[own], high[own], scales.shape[1], call.get("scale_rule", "pow2"))
-                _assert_between("scales", scales, *bounds)
-            _assert_codes_between(parts["codes"], scales, low[own], high[own])
-        if "plain" in parts:
-            plain = (each["plain"].view(cache.plain_type) for each in (parts, cache.encode(low), cache.encode(high)))
-            _assert_between("plain channels", *plain)
-        want.write_parts(slots, parts)
+def _assert_entries_between(call, cache, want, slots, low, high):
+    """`cache` is `want`, except that the valid ones of `slots` may encode any values within the bounds."""
+    low, high, slots = low[slots >= 0], high[slots >= 0], slots[slots >= 0]
+    parts = cache.read_parts(slots)
+    if "codes" in parts:
+        scales, own = cache.scales_in(parts).astype(np.float32), np.s_[:, : parts["codes"].shape[1]]
+        if cache.format != "fp8":
+            bounds = _scale_bounds(low[own], high[own], scales.shape[1], call.get("scale_rule", "pow2"))
+            _assert_between("scales", scales, *bounds)
+        _assert_codes_between(parts["codes"], scales, low[own], high[own])
+    if "plain" in parts:
+        plain = (each["plain"].view(cache.plain_type) for each in (parts, cache.encode(low), cache.encode(high)))
+        _assert_between("plain channels", *plain)
+    want.write_parts(slots, parts)
     _assert_same_cache(cache, want)
+
+
+def _append(lib, call, cache):
+    if not _is_prepared(call):
+        _assert_same_cache(cache, call.expected())
+        return
+    rows = joined(call["rows"])
+    slots = destinations(cache, len(rows), **call.only("batch", "slots"))
+    _assert_entries_between(call, cache, call.expected(), slots, *_f32_bounds(call, rows))
 
 
 def _copy_entries(lib, call, cache):
@@ -322,9 +346,28 @@ def _norm_rope(lib, call, out, rows=slice(None)):
         _assert_between("out", out[rows], *(bound[rows].astype(out.dtype) for bound in _f32_bounds(call, call["x"])))
 
 
+def _pooled_bounds(call):
+    """(slots, least, greatest) of the f32 rows that `append_pooled` may go on to encode."""
+    names = ("cache", "keys", "gates", "ape", "tail", "batch", "tail_slots", "kpool", "overlap", "rotation")
+    slots, means, sizes, rotation = completed_pools(**call.only(*names))
+    low, high = (
+        (means + side * POOLED_BOUND * sizes).astype(np.float32).astype(call["keys"].dtype).astype(np.float64)
+        for side in (-1, 1)
+    )
+    if not _is_prepared(call):
+        return slots, low.astype(np.float32), high.astype(np.float32)
+    # A mean that may round either way moves its own channel, and through the norm's factor all the others.
+    middle, doubt = (low + high) / 2, (high - low) / 2
+    doubt += np.abs(middle) * (2 * _norms(doubt) / _norms(middle))[:, None]
+    return slots, *_f32_bounds(call.but(rotation=rotation), middle, np.abs(middle) + doubt / NORM_ROPE_BOUND)
+
+
 def _append_pooled(lib, call, cache, tail):
     want, want_tail = call.expected()
     assert_equal("tail", tail, want_tail, ("slots", "planes", "ring", "channels"))
+    if _is_prepared(call) or cache.format != "index_fp8":
+        _assert_entries_between(call, cache, want, *_pooled_bounds(call))
+        return
     slots = np.arange(cache.slot_count)
     before, after = call["cache"].read_parts(slots), want.read_parts(slots)
     written = slots[(before["codes"] != after["codes"]).any(axis=1)]

@@ -22,7 +22,16 @@ from .cases import (
     random_parents,
     row_count,
 )
-from .prepared import copy_call, heads_call, key_call, latent_call, queries_call, random_norm, random_rotation
+from .prepared import (
+    compressor_call,
+    copy_call,
+    heads_call,
+    key_call,
+    latent_call,
+    queries_call,
+    random_norm,
+    random_rotation,
+)
 from .sampling import adjusted_call, random_filters, verify_call
 
 ROWS, REQUESTS = 8, 4
@@ -128,6 +137,7 @@ def _verify(rng, **options):
 BATCH_EXAMPLES = {
     "append": _append,
     "append_pooled": _append_pooled,
+    "append_pooled_compressor": lambda rng: _prepared(rng, compressor_call),
     "append_latent_pair": lambda rng: _prepared(rng, latent_call),
     "append_rotated_key": lambda rng: _prepared(rng, key_call),
     "quantize_rotated": lambda rng: _prepared(rng, queries_call, has_cache=False).but(weight_scale=0.125),

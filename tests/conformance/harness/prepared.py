@@ -7,7 +7,7 @@ from oracle import BF16
 
 from .caches import normal, random_cache
 from .call import Call
-from .cases import MIXED, append_call, make_batch, row_count
+from .cases import MIXED, append_call, make_batch, pooled_call, row_count
 
 TABLE_ROWS = 256
 
@@ -39,6 +39,16 @@ def key_call(rng, requests=MIXED, layout="index_128", **options):
     width = call["cache"].width
     rotation = random_rotation(rng, width // 2, False, "first")
     return call.but(norm=random_norm(rng, width, "layer", np.float32), rotation=rotation)
+
+
+def compressor_call(rng, requests=MIXED, *, kpool=4, drafts=1, layout="deepseek_v4", **options):
+    """DeepSeek-V4's: pools of 4 overlap, and are followed by RMSNorm and a rotation of the last 64 channels."""
+    overlap = options.pop("overlap", kpool == 4)
+    ring = kpool * (2 if overlap else 1) + drafts
+    call = pooled_call(rng, requests, kpool=kpool, ring=ring, layout=layout, overlap=overlap, **options)
+    width = call["cache"].width
+    rotation = random_rotation(rng, min(width, 64), rows=4 * TABLE_ROWS)
+    return call.but(norm=random_norm(rng, width), rotation=rotation)
 
 
 def queries_call(rng, requests=MIXED, *, heads=5, width=128, dtype=BF16, spare_rows=0):

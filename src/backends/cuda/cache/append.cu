@@ -84,7 +84,7 @@ AppendProblem as_pair(AppendProblem problem) {
 
 Status append(const AppendProblem& given, const Launch& launch) {
   const AppendProblem problem = as_pair(given);
-  if (problem.norm_rope.given()) return prepare_and_append(problem, launch);
+  if (problem.norm_rope.given() || is_plain_key(problem.cache.layout)) return prepare_and_append(problem, launch);
   const bool aligned = problem.cache.rows_aligned() && rows_aligned(problem.values) && rows_aligned(problem.rope);
   return with_float_type(problem.values.dtype, [&](auto type) {
     return aligned ? launch_append<type(), true>(problem, launch) : launch_append<type(), false>(problem, launch);

@@ -1,284 +1,205 @@
 // A task (pool_tasks.h) writes its pool to the cache if the pool is complete, and its new tokens to the tail.
 //
-// The first kernel takes any problem, and each of its threads finds its own task. The second is for aligned pools of 4.
-// Its address warp works out every address while the previous kernel still runs (PDL), so that the workers can load as
-// soon as that kernel ends.
-#include "backends/cuda/cache/addressing.cuh"
+// Its threads each pool 16 bytes of channels, and a long pool is cut into slices with threads of their own. The pooled
+// row passes through shared memory to the task's first warp, which norms, rotates and encodes it.
+#include <algorithm>
+#include <bit>
+
 #include "backends/cuda/cache/kernels.h"
-#include "backends/cuda/cache/pooling.cuh"
-#include "backends/cuda/primitives/row_threads.cuh"
-#include "backends/cuda/ptx/barrier.cuh"
+#include "backends/cuda/cache/pool_slice.cuh"
+#include "backends/cuda/cache/run_writers.cuh"
 
 namespace sparsemla::gpu::cache {
 namespace {
 
-// One thread's channels of one task. kType is that of the keys, the gates and the tail.
-template <DType kType>
-struct TaskChannels {
-  static constexpr int kChannels = kChannelsOf<kType>;
-  using AnyMember = Member<kType, /*kAligned=*/false>;
-  using Means = PoolMeans<kType, /*kAligned=*/false>;
+constexpr int kMinThreads = 128;
+constexpr int kMaxThreads = 512;
 
-  TaskRows rows;
-  uint32_t channel;
-
-  __device__ __forceinline__ AnyMember load(int32_t position) const {
-    return AnyMember::load(rows.source(position), channel);
+// All counts of threads are powers of two. They depend on nothing that differs between the calls of one sequence, since
+// the slices decide the order of the sums.
+class TaskThreads {
+ public:
+  TaskThreads(const AppendPooledProblem& problem, int channels) {
+    const auto row_threads = std::bit_ceil(static_cast<unsigned>(problem.cache.layout.width() / channels));
+    const int32_t window = problem.lookback() + problem.kpool;
+    const unsigned slices = std::bit_floor(std::clamp<unsigned>(window / kRoundMembers, 1, kMaxThreads / row_threads));
+    row_shift_ = std::countr_zero(row_threads);
+    task_shift_ = std::countr_zero(row_threads * slices);
+    slice_members_ = ceil_div(window, static_cast<int32_t>(slices));
   }
 
-  // Takes the members from `done` on.
-  template <bool kFirst>
-  __device__ __forceinline__ void run_round(int32_t done, Means& means) const {
-    const AppendPooledProblem& problem = rows.problem;
-    AnyMember members[kRoundMembers];
-#pragma unroll
-    for (int next = 0; next < kRoundMembers; ++next) members[next] = load(rows.position_of(done + next));
-    if (rows.reaches_tail()) {
-#pragma unroll
-      for (int next = 0; next < kRoundMembers; ++next) {
-        if (!rows.is_saved_to_tail(done + next, problem.kpool)) continue;
-        members[next].store(rows.in_tail(rows.task.first + done + next), channel);
-      }
-    }
-    if (!rows.complete()) return;
-    means.template add<kFirst>(members, problem.kpool - done, [&](int next) {
-      return StoredChunk<DType::kFloat32, kChannels>::load(problem.ape.row(done + next), channel);
-    });
+  Grid grid(int32_t tasks) const {
+    const int threads = std::max(1 << task_shift_, kMinThreads);
+    return {.blocks = dim3(ceil_div(tasks, threads >> task_shift_)), .threads = threads};
   }
 
-  __device__ __forceinline__ void run(Means& means) const {
-    run_round<true>(0, means);
-    for (int32_t done = kRoundMembers; done < rows.task.members; done += kRoundMembers) run_round<false>(done, means);
-#pragma unroll 1
-    for (int32_t member = 0; member < rows.replaced(); ++member) {
-      const int32_t position = rows.replacement(member);
-      load(position).store(rows.in_tail(position), channel);
-    }
+  __device__ __forceinline__ int32_t task() const {
+    return static_cast<int32_t>(blockIdx.x * (blockDim.x >> task_shift_) + (threadIdx.x >> task_shift_));
   }
+  __device__ __forceinline__ uint32_t of_row() const { return 1U << row_shift_; }
+  __device__ __forceinline__ uint32_t of_task() const { return 1U << task_shift_; }
+  __device__ __forceinline__ uint32_t in_row() const { return threadIdx.x & (of_row() - 1); }
+  __device__ __forceinline__ uint32_t in_task() const { return threadIdx.x & (of_task() - 1); }
+
+  __device__ __forceinline__ Range members(const AppendPooledProblem& problem) const {
+    const int32_t first = static_cast<int32_t>(in_task() >> row_shift_) * slice_members_ - problem.lookback();
+    return {first, first + slice_members_};
+  }
+
+ private:
+  int row_shift_;
+  int task_shift_;
+  int32_t slice_members_;
 };
-
-// Without a minimum of CTAs for each SM, ptxas 13.0 spills registers to fit one more.
-template <DType kType>
-__global__ void __launch_bounds__(RowThreads::kCtaThreads, /*minBlocksPerMultiprocessor=*/3)
-    append_pooled_kernel(const __grid_constant__ AppendPooledProblem problem, PoolTasks tasks, Divisor ring,
-                         RowThreads threads, float hadamard_factor) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-
-  const uint32_t thread_in_row = threads.thread_in_row();
-  const TaskChannels<kType> own{{problem, ring, tasks.at(problem, threads.row())}, thread_in_row * kChannelsOf<kType>};
-  EntryLookup lookup = own.rows.lookup();
-  lookup.load();
-  typename TaskChannels<kType>::Means means;
-  if (own.rows.task.members > 0) own.run(means);
-  const Destination destination = lookup.destination(problem.cache);
-  if (!__any_sync(kAllLanes, destination.row != nullptr)) return;
-  const WriteRules rules{problem.cache, problem.scale_rule, problem.hadamard, hadamard_factor};
-  const auto writer = means.finish(rules, thread_in_row);
-  if (destination.row != nullptr) writer.store(rules, destination);
-}
-
-constexpr int kPool = kRoundMembers;
-
-// A task has at least four workers (32 channels in chunks of 8), so every CTA has all kMaxThreads threads.
-using CtaBarrier = NamedBarrier<1, CtaRows::kMaxThreads>;
 
 struct Params {
   AppendPooledProblem problem;
   PoolTasks tasks;
   Divisor ring;
-  CtaRows rows;
+  TaskThreads threads;
+  float norm_share;
   float hadamard_factor;
 };
 
-struct TaskPlan {
-  TokenRows sources[kPool];           // All may be read, even in an empty task.
-  TokenRows kept[kPool];              // Each member's place in the tail, or null. Set if `reaches_tail`.
-  TokenRows replacements[kPool - 1];  // The tokens that overwrite the first sources, which are in the tail.
+using Table = NormTable<kMlaHead.key_width>;
+
+// Leaves the means of all of a task's slices in its first one.
+template <DType kType>
+__device__ __forceinline__ void merge_slices(const TaskThreads& threads, PoolMeans<kType>& means) {
+  constexpr int kVectors = sizeof(means) / sizeof(uint4);
+  __shared__ uint4 sent[kVectors][kMaxThreads / 2];
+  uint4 vectors[kVectors];
+#pragma unroll 1
+  for (uint32_t distance = threads.of_task() / 2; distance >= threads.of_row(); distance /= 2) {
+    if (threads.in_task() >= distance && threads.in_task() < 2 * distance) {
+      memcpy(vectors, &means, sizeof(means));
+#pragma unroll
+      for (int index = 0; index < kVectors; ++index) sent[index][threadIdx.x - distance] = vectors[index];
+    }
+    __syncthreads();
+    if (threads.in_task() < distance) {
+#pragma unroll
+      for (int index = 0; index < kVectors; ++index) vectors[index] = sent[index][threadIdx.x];
+      PoolMeans<kType> other;
+      memcpy(&other, vectors, sizeof(other));
+      means.merge(other);
+    }
+    __syncthreads();
+  }
+}
+
+// A pooled row in shared memory, and where it goes. Whole warps must call its functions.
+template <DType kType>
+struct PooledRow {
+  const Params& params;
+  const Table& table;
+  const void* values;
+  int32_t table_row;
   Destination destination;
-  int32_t replaced;
-  bool reaches_tail;
+
+  __device__ __forceinline__ WriteRules rules() const {
+    return {params.problem.cache, params.problem.scale_rule, params.problem.hadamard, params.hadamard_factor};
+  }
+
+  template <int kRuns>
+  __device__ __forceinline__ LaneRuns<kRuns> prepare(int lanes, Run (&runs)[kRuns]) const {
+    const NormRopeView& view = params.problem.norm_rope;
+    const auto own = LaneRuns<kRuns>::in_order(lanes, static_cast<int>(threadIdx.x) & (lanes - 1), view.rotation);
+    Angles angles;
+    angles.load(view.rotation, table_row, own.rotated_channel);
+    StoredRun<kType> stored[kRuns] = {};
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (own.channels[run] >= params.problem.cache.layout.width()) continue;
+      stored[run] = StoredRun<kType>::template load<true>(values, own.channels[run]);
+    }
+    Preparation<kMlaHead.key_width>{view, params.norm_share, table, angles}.apply(own, stored, runs);
+    return own;
+  }
+
+  __device__ __forceinline__ void store_as_latent() const {
+    Run runs[kLatentRuns];
+    const auto own = prepare(kWarpSize, runs);
+    store_latent(rules(), own, runs, destination);
+  }
+
+  __device__ __forceinline__ void store_as_key() const {
+    const AppendPooledProblem& problem = params.problem;
+    const int lanes = problem.cache.layout.width() / kRunChannels;
+    Run runs[1];
+    const auto own = prepare(lanes, runs);
+    if (problem.hadamard) {
+      runs[0] = problem.norm_rope.given() ? transformed<DType::kFloat32>(rules(), runs[0])
+                                          : transformed<kType>(rules(), runs[0]);
+    }
+    store_key(rules(), own, runs[0], params.threads.in_task() < lanes ? destination : Destination{});
+  }
 };
 
-struct Shared {
-  TaskPlan plans[CtaRows::kMaxCtaRows];
-  alignas(kLoadBytes) float ape[kPool][kMaxGroupChannels];
-};
+// Finds the task's request before pdl_wait, and once more if the previous kernel has changed that request. The norm's
+// table is filled meanwhile.
+__device__ __forceinline__ PoolTask find_task(const Params& params, Table& table) {
+  const AppendPooledProblem& problem = params.problem;
+  const int32_t index = params.threads.task();
+  const Owner owner = params.tasks.owner_of(problem, index);
+  const int32_t tail_slot = tail_slot_of(problem, owner.index);
+  const PoolTask task = params.tasks.at(problem, index, owner, tail_slot);
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+  const RequestWords now = RequestWords::read(problem.batch, owner.index);
+  const int32_t slot_now = tail_slot_of(problem, owner.index);
+  if (threadIdx.x < kMinThreads) table.fill<kMinThreads>(problem.norm_rope.norm, static_cast<int>(threadIdx.x));
+  const bool holds = owner.proven && now.differences(owner.words) == 0 && slot_now == tail_slot;
+  return __builtin_expect(holds, 1) ? task : params.tasks.at(problem, index);
+}
 
-__device__ __forceinline__ void plan_task(const TaskRows& rows, TaskPlan& plan) {
+template <DType kType, bool kAligned>
+__global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/1)
+    append_pooled_kernel(const __grid_constant__ Params params) {
+  __shared__ Table table;
+  __shared__ uint4 pooled[kMaxThreads / 2];
+  const AppendPooledProblem& problem = params.problem;
+  const TaskThreads& threads = params.threads;
+  const TaskRows rows{problem, params.ring, find_task(params, table)};
   const PoolTask& task = rows.task;
-  const AppendPooledProblem& problem = rows.problem;
-  if (task.members == kPool && rows.is_new(task.first)) {
-    TokenRows next = rows.in_arguments(task.first);
-#pragma unroll
-    for (TokenRows& source : plan.sources) {
-      source = next;
-      next = {next.key + problem.keys.strides[0], next.gate + problem.gates.strides[0]};
-    }
-  } else {
-#pragma unroll 1
-    for (int member = 0; member < kPool; ++member) {
-      plan.sources[member] =
-          task.members > 0 ? rows.source(rows.position_of(member)) : TokenRows{problem.keys.data, problem.gates.data};
-    }
+
+  EntryLookup lookup = rows.lookup();
+  lookup.load();
+  const Request& request = task.request.request;
+  const int32_t table_row =
+      rows.complete() ? problem.table_row({request, task.first + (task.members - 1) - request.cached}) : -1;
+  const uint32_t channel = threads.in_row() * kChannelsOf<kType>;
+  const bool has_work = task.members > 0 && channel < problem.cache.layout.width();
+  const PoolSlice<kType, kAligned> slice(rows, has_work ? threads.members(problem) : Range{}, channel);
+
+  PoolMeans<kType> means;
+  if (rows.complete()) slice.pool(means);
+  merge_slices(threads, means);
+  if (threads.in_task() < threads.of_row()) means.pooled().template store<true>(&pooled[threadIdx.x], 0);
+  const Destination destination = lookup.destination(problem.cache);
+  __syncthreads();
+
+  if (threads.in_task() < kWarpSize && __any_sync(kAllLanes, destination.row != nullptr)) {
+    const PooledRow<kType> row{params, table, &pooled[threadIdx.x - threads.in_task()], table_row, destination};
+    is_key(problem.cache.layout) ? row.store_as_key() : row.store_as_latent();
   }
-  const bool reaches_tail = task.members > 0 && rows.reaches_tail();
-  const int32_t replaced = rows.replaced();
-  plan.reaches_tail = reaches_tail;
-  plan.replaced = replaced;
-#pragma unroll 1
-  for (int member = 0; member < (reaches_tail ? kPool : 0); ++member) {
-    plan.kept[member] = rows.is_saved_to_tail(member, kPool) ? rows.in_tail(task.first + member) : TokenRows{};
-  }
-#pragma unroll 1
-  for (int member = 0; member < replaced; ++member)
-    plan.replacements[member] = rows.in_arguments(rows.replacement(member));
-}
-
-// One lane of the address warp, which plans one task.
-class AddressLane {
- public:
-  __device__ __forceinline__ void plan(const Params& params, Shared& shared) {
-    if (threadIdx.x >= params.rows.cta_rows()) return;
-    const AppendPooledProblem& problem = params.problem;
-    const int32_t index = params.rows.row_at(threadIdx.x);
-    owner_ = params.tasks.owner_of(problem, index);
-    tail_slot_ = tail_slot_of(problem, owner_.index);
-    const TaskRows rows{problem, params.ring, params.tasks.at(problem, index, owner_, tail_slot_)};
-    plan_task(rows, shared.plans[threadIdx.x]);
-    lookup_ = rows.lookup();
-  }
-
-  // Loads what may be read only after pdl_wait. Returns whether the values that the plan was made from are unchanged.
-  __device__ __forceinline__ bool confirm(const Params& params, Shared& shared) {
-    using Biases = StoredChunk<DType::kFloat32, kMaxGroupChannels / kWarpSize>;
-    const AppendPooledProblem& problem = params.problem;
-    const uint32_t channel = threadIdx.x * Biases::kWords & (problem.cache.layout.quantized.channels - 1);
-    lookup_.load();
-    Biases biases[kPool];
-#pragma unroll
-    for (int member = 0; member < kPool; ++member)
-      biases[member] = Biases::load<true>(problem.ape.row(member), channel);
-    const bool same_slot = tail_slot_of(problem, owner_.index) == tail_slot_;
-    const bool same_owner = owner_.is_unchanged(problem.batch);
-#pragma unroll
-    for (int member = 0; member < kPool; ++member)
-      biases[member].store<true>(shared.ape[member], threadIdx.x * Biases::kWords);
-    shared.plans[threadIdx.x].destination = lookup_.destination(problem.cache);
-    return (same_slot && same_owner) || threadIdx.x >= params.rows.cta_rows();
-  }
-
- private:
-  Owner owner_;
-  int32_t tail_slot_ = 0;
-  EntryLookup lookup_;
-};
-
-template <DType kType>
-class Worker {
- public:
-  __device__ __forceinline__ void load(const TaskPlan& plan, uint32_t channel) {
-#pragma unroll
-    for (int member = 0; member < kPool; ++member)
-      members_[member] = AlignedMember::load(plan.sources[member], channel);
-  }
-
-  __device__ __forceinline__ void store(const Params& params, const Shared& shared, const TaskPlan& plan,
-                                        uint32_t channel) const {
-    if (plan.reaches_tail) {
-#pragma unroll
-      for (int member = 0; member < kPool; ++member) {
-        if (const TokenRows kept = plan.kept[member]; kept.key != nullptr) members_[member].store(kept, channel);
-      }
-    }
-    if (__any_sync(kAllLanes, plan.destination.row != nullptr)) store_pool(params, shared, plan, channel);
-#pragma unroll 1
-    for (int member = 0; member < plan.replaced; ++member) {
-      AlignedMember::load(plan.replacements[member], channel).store(plan.sources[member], channel);
-    }
-  }
-
- private:
-  static constexpr int kChannels = kChannelsOf<kType>;
-  using AlignedMember = Member<kType, /*kAligned=*/true>;
-
-  __device__ __forceinline__ void store_pool(const Params& params, const Shared& shared, const TaskPlan& plan,
-                                             uint32_t channel) const {
-    const AppendPooledProblem& problem = params.problem;
-    const WriteRules rules{problem.cache, problem.scale_rule, problem.hadamard, params.hadamard_factor};
-    PoolMeans<kType, /*kAligned=*/true> means;
-    means.template add<true>(members_, kPool, [&](int member) {
-      return StoredChunk<DType::kFloat32, kChannels>::template load<true>(shared.ape[member], channel);
-    });
-    const auto writer = means.finish(rules, channel / kChannels);
-    if (const Destination destination = plan.destination; destination.row != nullptr) writer.store(rules, destination);
-  }
-
-  AlignedMember members_[kPool];
-};
-
-// There are two barriers: after the plans are written, and after they are confirmed. If one is stale, the whole CTA
-// starts again.
-template <DType kType>
-__global__ void __launch_bounds__(CtaRows::kMaxThreads, /*minBlocksPerMultiprocessor=*/6)
-    append_pooled4_kernel(const __grid_constant__ Params params) {
-  __shared__ Shared shared;
-  const CtaRows& rows = params.rows;
-  if (rows.is_address_warp()) {
-#pragma unroll 1
-    for (bool is_final = false;; is_final = true) {
-      AddressLane lane;
-      lane.plan(params, shared);
-      __syncwarp();
-      CtaBarrier::sync();
-      ptx::pdl_wait();
-      ptx::pdl_launch_dependents();
-      const bool valid = lane.confirm(params, shared);
-      __syncwarp();
-      if (!CtaBarrier::sync_any(!valid && !is_final)) return;
-    }
-  }
-  const uint32_t channel = rows.thread_in_row() * kChannelsOf<kType>;
-  const TaskPlan& plan = shared.plans[rows.local_row()];
-  Worker<kType> worker;
-#pragma unroll 1
-  do {
-    CtaBarrier::sync();
-    ptx::pdl_wait();
-    ptx::pdl_launch_dependents();
-    worker.load(plan, channel);
-  } while (CtaBarrier::sync_any(false));
-  worker.store(params, shared, plan, channel);
-}
-
-// Pools of 4, and rows that start at multiples of 16 bytes.
-bool suits_pooled4(const AppendPooledProblem& problem) {
-  const bool ape_aligned =
-      (reinterpret_cast<uintptr_t>(problem.ape.data) | problem.ape.stride * sizeof(float)) % kLoadBytes == 0;
-  return problem.kpool == kPool && ape_aligned && rows_aligned(problem.keys) && rows_aligned(problem.gates) &&
-         rows_aligned(problem.tail) && problem.cache.rows_aligned();
-}
-
-Status append_pooled4(const AppendPooledProblem& problem, const Launch& launch) {
-  const PoolTasks tasks(problem);
-  const int32_t width = problem.cache.layout.width();
-  return with_float_type(problem.keys.dtype, [&](auto type) {
-    const Params params{problem, tasks, Divisor(problem.ring), CtaRows(width / kChannelsOf<type()>),
-                        hadamard_factor(width)};
-    return launch_kernel<append_pooled4_kernel<type()>>(launch, params.rows.grid(tasks.count()), params);
-  });
+  slice.update_tail();
 }
 
 }  // namespace
 
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch) {
   if (suits_pooled4(problem)) return append_pooled4(problem, launch);
-  const PoolTasks tasks(problem);
-  const int32_t width = problem.cache.layout.width();
   return with_float_type(problem.keys.dtype, [&](auto type) {
-    const RowThreads threads(width / kChannelsOf<type()>);
-    return launch_kernel<append_pooled_kernel<type()>>(launch, threads.grid(tasks.count()), problem, tasks,
-                                                       Divisor(problem.ring), threads, hadamard_factor(width));
+    const Params params{.problem = problem,
+                        .tasks = PoolTasks(problem),
+                        .ring = Divisor(problem.ring),
+                        .threads = TaskThreads(problem, kChannelsOf<type()>),
+                        .norm_share = norm_share(problem.norm_rope.norm),
+                        .hadamard_factor = hadamard_factor(problem.cache.layout.width())};
+    const Grid grid = params.threads.grid(params.tasks.count());
+    return tokens_aligned(problem) ? launch_kernel<append_pooled_kernel<type(), true>>(launch, grid, params)
+                                   : launch_kernel<append_pooled_kernel<type(), false>>(launch, grid, params);
   });
 }
 

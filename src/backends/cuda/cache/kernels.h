@@ -14,8 +14,16 @@ Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 Status norm_rope(const NormRopeProblem& problem, const Launch& launch);
 Status copy_entries(const CopyEntriesProblem& problem, const Launch& launch);
 
-// What append and quantize_queries turn to for a norm or a rotation. `rope` must be set.
+// What append_pooled turns to for gated pools of 4 with nothing else to do.
+bool suits_pooled4(const AppendPooledProblem& problem);
+Status append_pooled4(const AppendPooledProblem& problem, const Launch& launch);
+
+// What append and quantize_queries turn to for a norm or a rotation, and append for plain keys. `rope` must be set.
 Status prepare_and_append(const AppendProblem& problem, const Launch& launch);
 Status prepare_and_quantize_queries(const QuantizeQueriesProblem& problem, const Launch& launch);
+
+// What prepare_and_append turns to for the calls of known models.
+bool suits_rms_latent(const AppendProblem& problem);
+Status append_rms_latent(const AppendProblem& problem, const Launch& launch);
 
 }  // namespace sparsemla::gpu::cache

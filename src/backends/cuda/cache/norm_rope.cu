@@ -9,16 +9,34 @@ using Params = PrepareParams<NormRopeProblem>;
 
 static_assert(kMaxRotatedChannels <= kWarpSize * kRunChannels, "a rotation must fit in one run of a warp");
 
-template <DType kType, int kRuns, int kTaskHeads, class ItsPattern>
-class HeadsWorker {
+// RMSNorm of 512 channels without a bias, and interleaved pairs if there is a rotation. With these as constants, a
+// worker has about a third fewer instructions.
+struct LatentOptions {
+  static constexpr int32_t kWidth = kMlaHead.value_width;
+
+  static bool match(const NormRopeView& view) {
+    return is_latent_rms(view.norm) && (view.rotation.interleaved || !view.rotation.given());
+  }
+
+  __device__ __forceinline__ static NormRopeView options(const NormRopeProblem& problem) {
+    NormRopeView view = problem.norm_rope;
+    view.norm.channels = {0, kWidth};
+    view.norm.centered = false;
+    view.norm.bias.data = nullptr;
+    view.rotation.interleaved = true;
+    return view;
+  }
+};
+
+template <DType kType, int kRuns, int kTaskHeads, class Options>
+class HeadRows : public Options {
  public:
   using Problem = NormRopeProblem;
-  using Pattern = ItsPattern;
   static constexpr int kLanes = kRuns > 1 ? kWarpSize : 0;
   static constexpr int kMaxWidth = kRuns * kWarpSize * kRunChannels;
   static constexpr int kMinCtasPerSm = kRuns <= 2 && size_of(kType) == 2 ? 6 : (kRuns <= 3 ? 4 : 3);
 
-  __device__ __forceinline__ HeadsWorker(const Params& params, const TaskIndex& task, int lanes, int lane)
+  __device__ __forceinline__ HeadRows(const Params& params, const TaskIndex& task, int lanes, int lane)
       : own_(LaneRuns<kRuns>::from_rotation(lanes, lane, params.problem.norm_rope.rotation, width(params.problem))),
         row_(task.row),
         first_head_(task.in_row * kTaskHeads),
@@ -58,13 +76,14 @@ class HeadsWorker {
 
  private:
   using Stored = StoredRun<kType>;
+  static constexpr bool kHasMaxWidth = std::is_same_v<Options, LatentOptions>;
 
   __device__ __forceinline__ static int32_t width(const Problem& problem) {
-    return kIsSpecial<Pattern> ? kMaxWidth : problem.width;
+    return kHasMaxWidth ? kMaxWidth : problem.width;
   }
 
   __device__ __forceinline__ bool exists(const Problem& problem, int head, int run) const {
-    return head < heads_ && (kIsSpecial<Pattern> || own_.channels[run] < problem.width);
+    return head < heads_ && (kHasMaxWidth || own_.channels[run] < problem.width);
   }
 
   LaneRuns<kRuns> own_;
@@ -74,10 +93,10 @@ class HeadsWorker {
   Stored stored_[kTaskHeads][kRuns];
 };
 
-template <DType kType, int kRuns, int kTaskHeads, class Pattern = AnyPattern>
+template <DType kType, int kRuns, int kTaskHeads, class Options = AnyOptions>
 Status launch_heads(const NormRopeProblem& problem, const Launch& launch) {
-  return launch_prepare<HeadsWorker<kType, kRuns, kTaskHeads, Pattern>>(problem, launch, problem.width,
-                                                                        ceil_div(problem.heads, kTaskHeads));
+  return launch_prepare<RunWorker<HeadRows<kType, kRuns, kTaskHeads, Options>>>(problem, launch, problem.width,
+                                                                                ceil_div(problem.heads, kTaskHeads));
 }
 
 }  // namespace
@@ -85,9 +104,9 @@ Status launch_heads(const NormRopeProblem& problem, const Launch& launch) {
 // The narrower a head is, the more of them a task takes, so that each lane has 64 bytes or more in flight.
 Status norm_rope(const NormRopeProblem& problem, const Launch& launch) {
   constexpr int kWarpChannels = kWarpSize * kRunChannels;
-  if (problem.x.dtype == DType::kBFloat16 && problem.width == LatentPattern::kWidth &&
-      LatentPattern::matches(problem.norm_rope)) {
-    return launch_heads<DType::kBFloat16, LatentPattern::kWidth / kWarpChannels, 2, LatentPattern>(problem, launch);
+  if (problem.x.dtype == DType::kBFloat16 && problem.width == LatentOptions::kWidth &&
+      LatentOptions::match(problem.norm_rope)) {
+    return launch_heads<DType::kBFloat16, LatentOptions::kWidth / kWarpChannels, 2, LatentOptions>(problem, launch);
   }
   return with_float_type(problem.x.dtype, [&](auto type) {
     constexpr int kPerWord = 4 / size_of(type());

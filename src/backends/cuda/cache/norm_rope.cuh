@@ -7,6 +7,7 @@
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/warp.cuh"
 #include "backends/problems/norm_rope.h"
+#include "formats/head_shape.h"
 
 namespace sparsemla::gpu::cache {
 
@@ -102,20 +103,18 @@ class NormTable {
   float4 planes_[2][2][kMaxWidth / kRunChannels];
 };
 
-// The sum of `term(sum, value)` over the norm's channels, with the same bits in all of the row's lanes. With two
-// partial sums, 16 lanes add in the order that 32 lanes do with one.
-template <int kPartialSums, int kRuns, class Term>
+// The sum of `term(sum, value)` over the norm's channels, with the same bits in all of the row's lanes.
+template <int kRuns, class Term>
 __device__ __forceinline__ float row_sum(const NormView& norm, const LaneRuns<kRuns>& own, const Run (&runs)[kRuns],
                                          const Term& term) {
-  float sums[kPartialSums] = {};
+  float total = 0.0F;
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     float sum = 0.0F;
 #pragma unroll
     for (const float value : runs[run].values) sum = term(sum, value);
-    if (norm.channels.contains(own.channels[run])) sums[run % kPartialSums] = __fadd_rn(sums[run % kPartialSums], sum);
+    if (norm.channels.contains(own.channels[run])) total = __fadd_rn(total, sum);
   }
-  float total = kPartialSums == 1 ? sums[0] : __fadd_rn(sums[0], sums[kPartialSums - 1]);
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     if (distance < kMinRowLanes || distance < own.lanes)
@@ -124,13 +123,21 @@ __device__ __forceinline__ float row_sum(const NormView& norm, const LaneRuns<kR
   return total;
 }
 
-// `share` is 1 over the norm's channels. Every rounding is spelt out, so that all instantiations round alike.
-template <int kPartialSums, int kRuns, class Table>
+// RMSNorm of the 512 latent channels, without a bias.
+inline bool is_latent_rms(const NormView& norm) {
+  return norm.channels.begin == 0 && norm.channels.end == kMlaHead.value_width && !norm.centered &&
+         norm.bias.data == nullptr;
+}
+
+inline float norm_share(const NormView& norm) { return 1.0F / static_cast<float>(max_of(norm.channels.size(), 1)); }
+
+// `share` is norm_share(norm). Every rounding is spelt out, so that all instantiations round alike.
+template <int kRuns, class Table>
 __device__ __forceinline__ void normalize(const NormView& norm, float share, const Table& table,
                                           const LaneRuns<kRuns>& own, Run (&runs)[kRuns]) {
   if (norm.centered) {
     const auto add = [](float sum, float value) { return __fadd_rn(sum, value); };
-    const float mean = __fmul_rn(row_sum<kPartialSums>(norm, own, runs, add), share);
+    const float mean = __fmul_rn(row_sum(norm, own, runs, add), share);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       if (!norm.channels.contains(own.channels[run])) continue;
@@ -139,7 +146,7 @@ __device__ __forceinline__ void normalize(const NormView& norm, float share, con
     }
   }
   const auto add_square = [](float sum, float value) { return __fmaf_rn(value, value, sum); };
-  const float factor = rsqrtf(__fmaf_rn(row_sum<kPartialSums>(norm, own, runs, add_square), share, norm.eps));
+  const float factor = rsqrtf(__fmaf_rn(row_sum(norm, own, runs, add_square), share, norm.eps));
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
     if (!norm.channels.contains(own.channels[run])) continue;
@@ -214,6 +221,33 @@ class Angles {
   float4 sines_[2] = {};
   float sign_ = 0.0F;  // Of the sines. It is 0 if the run is not rotated, and NaN for a position past the table.
   int partner_ = 0;    // The lane with the other half of each pair.
+};
+
+// All that a worker needs to apply the norm and the rotation.
+template <int kMaxWidth>
+struct Preparation {
+  const NormRopeView& view;
+  float norm_share;
+  const NormTable<kMaxWidth>& table;
+  const Angles& angles;
+
+  template <DType kType, int kRuns>
+  __device__ __forceinline__ void apply(const LaneRuns<kRuns>& own, const StoredRun<kType> (&stored)[kRuns],
+                                        Run (&runs)[kRuns]) const {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      runs[run] = stored[run].unpack();
+#pragma unroll
+      for (float& value : runs[run].values)
+        asm volatile("" : "+f"(value));  // Or nvcc 13.0 unpacks again in each branch.
+    }
+    if (view.norm.given()) normalize(view.norm, norm_share, table, own, runs);
+    if (!view.rotation.given()) return;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if ((own.rotated_bit >> run & 1) != 0) angles.rotate(view.rotation, runs[run]);
+    }
+  }
 };
 
 }  // namespace sparsemla::gpu::cache

@@ -1,7 +1,8 @@
 // What append_pooled's kernels share: where a pool's members are read and saved, and their softmax-weighted mean.
 //
-// Only a request's first pool reads the tail. The ring entries that it reads are rewritten by its own threads, after
-// they have read them, and every other entry by the token that belongs there. So no two threads race for any byte.
+// Only a request's first pool reads the tail, or with overlap its first two. The ring entries that they read are
+// rewritten by the threads that read them, and every other entry by the token that belongs there. So no two threads
+// race for any byte.
 #pragma once
 
 #include <cfloat>
@@ -57,12 +58,14 @@ struct TaskRows {
   __device__ __forceinline__ int32_t oldest_kept() const { return task.request.fresh.end - problem.ring; }
   __device__ __forceinline__ bool reaches_tail() const { return task.first + task.members > oldest_kept(); }
 
-  // Whether a member is the last token for its ring entry, and the request's first pool does not read that entry.
-  __device__ __forceinline__ bool is_saved_to_tail(int32_t member, int32_t kpool) const {
+  // Whether a new token is the last for its ring entry, and no pool reads that entry. The tail is read from `lookback`
+  // tokens before the request's first pool on.
+  __device__ __forceinline__ bool is_saved_to_tail(int32_t member, int32_t kpool, int32_t lookback = 0) const {
     if (member >= task.members) return false;
     const int32_t position = task.first + member;
-    const int32_t carried = task.request.fresh.begin % kpool;
-    return position >= oldest_kept() && ring.remainder(position - (task.request.fresh.begin - carried)) >= carried;
+    const int32_t begin = task.request.fresh.begin;
+    const int32_t carried = lookback == 0 ? begin % kpool : min(begin % kpool + lookback, begin);
+    return position >= oldest_kept() && ring.remainder(position - (begin - carried)) >= carried;
   }
 
   // How many of the members that it reads from the tail give way to new tokens. Only a first pool has any.
@@ -84,6 +87,13 @@ constexpr int kLoadBytes = 16;
 template <DType kType>
 constexpr int kChannelsOf = kLoadBytes / size_of(kType);
 
+// Whether the keys, the gates, `ape` and the tail may all be moved 16 bytes at a time.
+inline bool tokens_aligned(const AppendPooledProblem& problem) {
+  const bool ape_aligned =
+      (reinterpret_cast<uintptr_t>(problem.ape.data) | problem.ape.stride * sizeof(float)) % kLoadBytes == 0;
+  return ape_aligned && rows_aligned(problem.keys) && rows_aligned(problem.gates) && rows_aligned(problem.tail);
+}
+
 // For an exponent of at most 0. Results that are not negligible beside 1 are within a few ulp.
 __device__ __forceinline__ float softmax_weight(float exponent) {
   return ptx::exp2_approx(exponent * std::numbers::log2e_v<float>);
@@ -93,8 +103,8 @@ __device__ __forceinline__ float softmax_weight(float exponent) {
 // all kernels give the same bits.
 class RunningMean {
  public:
-  template <bool kFirst>
-  __device__ __forceinline__ void add(const float (&logits)[kRoundMembers], const float (&values)[kRoundMembers]) {
+  template <bool kFirst, int kMembers>
+  __device__ __forceinline__ void add(const float (&logits)[kMembers], const float (&values)[kMembers]) {
     const float before = max_logit_;
 #pragma unroll
     for (const float logit : logits) max_logit_ = fmaxf(max_logit_, logit);
@@ -104,15 +114,30 @@ class RunningMean {
       sum_ = __fmul_rn(sum_, rescale);
     }
 #pragma unroll
-    for (int member = 0; member < kRoundMembers; ++member) {
+    for (int member = 0; member < kMembers; ++member) {
       const float weight = softmax_weight(logits[member] - max_logit_);
       total_ = kFirst && member == 0 ? weight : __fadd_rn(total_, weight);
       sum_ = __fmaf_rn(weight, values[member], sum_);
     }
   }
 
+  // For a mean whose logits are all equal.
+  __device__ __forceinline__ void add_equally(float value) {
+    total_ += 1.0F;
+    sum_ = __fadd_rn(sum_, value);
+  }
+
+  __device__ __forceinline__ void merge(const RunningMean& other) {
+    const float max_logit = fmaxf(max_logit_, other.max_logit_);
+    const float own = softmax_weight(max_logit_ - max_logit);
+    const float others = softmax_weight(other.max_logit_ - max_logit);
+    total_ = __fmaf_rn(total_, own, __fmul_rn(other.total_, others));
+    sum_ = __fmaf_rn(sum_, own, __fmul_rn(other.sum_, others));
+    max_logit_ = max_logit;
+  }
+
   __device__ __forceinline__ float mean() const {
-    return __fmul_rn(sum_, ptx::rcp_approx(total_));  // The total is between 1 and kpool.
+    return __fmul_rn(sum_, ptx::rcp_approx(total_));  // The total is at least 1.
   }
 
  private:
@@ -140,20 +165,19 @@ struct Member {
   }
 };
 
-template <DType kType, bool kAligned>
+template <DType kType>
 class PoolMeans {
  public:
   static constexpr int kChannels = kChannelsOf<kType>;
-  using Writer = KeyWriter<kType, Runs<kChannels, 1, kAligned>>;
 
   // Adds the first `count` members. `biases_of` gives a member's chunk of `ape`.
-  template <bool kFirst, class BiasesOf>
-  __device__ __forceinline__ void add(const Member<kType, kAligned> (&members)[kRoundMembers], int32_t count,
+  template <bool kFirst, bool kAligned, int kMembers, class BiasesOf>
+  __device__ __forceinline__ void add(const Member<kType, kAligned> (&members)[kMembers], int32_t count,
                                       const BiasesOf& biases_of) {
-    float logits[kChannels][kRoundMembers];
-    float keys[kChannels][kRoundMembers];
+    float logits[kChannels][kMembers];
+    float keys[kChannels][kMembers];
 #pragma unroll
-    for (int next = 0; next < kRoundMembers; ++next) {
+    for (int next = 0; next < kMembers; ++next) {
       const bool exists = next < count;
       const Chunk<kChannels> bias = biases_of(exists ? next : 0).unpack();
       const Chunk<kChannels> key = members[next].key.unpack();
@@ -168,12 +192,22 @@ class PoolMeans {
     for (int index = 0; index < kChannels; ++index) means_[index].template add<kFirst>(logits[index], keys[index]);
   }
 
-  // All 32 lanes must call it.
-  __device__ __forceinline__ Writer finish(const WriteRules& rules, uint32_t thread_in_row) const {
-    Chunk<kChannels> pooled;
+  __device__ __forceinline__ void add_equally(const StoredChunk<kType, kChannels>& stored) {
+    const Chunk<kChannels> key = stored.unpack();
 #pragma unroll
-    for (int index = 0; index < kChannels; ++index) pooled.values[index] = means_[index].mean();
-    return {rules, StoredChunk<kType, kChannels>::pack(pooled), thread_in_row};
+    for (int index = 0; index < kChannels; ++index) means_[index].add_equally(key.values[index]);
+  }
+
+  __device__ __forceinline__ void merge(const PoolMeans& other) {
+#pragma unroll
+    for (int index = 0; index < kChannels; ++index) means_[index].merge(other.means_[index]);
+  }
+
+  __device__ __forceinline__ StoredChunk<kType, kChannels> pooled() const {
+    Chunk<kChannels> chunk;
+#pragma unroll
+    for (int index = 0; index < kChannels; ++index) chunk.values[index] = means_[index].mean();
+    return StoredChunk<kType, kChannels>::pack(chunk);
   }
 
  private:

@@ -48,76 +48,8 @@ struct TaskIndex {
   }
 };
 
-// A Pattern says which calls a kernel takes. `constant` returns the view with what they share as constants, which takes
-// about a third off a worker's instructions. Only the bf16 calls of known models have patterns of their own.
-struct AnyPattern {
-  __device__ __forceinline__ static const NormRopeView& constant(const NormRopeView& view) { return view; }
-};
-
-// RMSNorm of the 512 latent channels without a bias, and interleaved pairs if there is a rotation.
-struct LatentPattern {
-  static constexpr int32_t kWidth = kMlaHead.value_width;
-
-  static bool matches(const NormRopeView& view) {
-    const auto& [norm, rotation] = view;
-    return norm.channels.begin == 0 && norm.channels.end == kWidth && !norm.centered && norm.bias.data == nullptr &&
-           (rotation.interleaved || !rotation.given());
-  }
-
-  __device__ __forceinline__ static NormRopeView constant(NormRopeView view) {
-    view.norm.channels = {0, kWidth};
-    view.norm.centered = false;
-    view.norm.bias.data = nullptr;
-    view.rotation.interleaved = true;
-    return view;
-  }
-};
-
-// An index key or query of 128 channels, with a norm of all of them or without one. The rotation lies in one half.
-template <bool kHasNorm>
-struct IndexPattern {
-  static constexpr int32_t kWidth = 128;
-  static constexpr int32_t kNormWidth = kHasNorm ? kWidth : 0;
-
-  static bool matches(const NormRopeView& view, int32_t width) {
-    return width == kWidth && view.norm.channels.size() == kNormWidth && view.rotation.channels.size() <= kWidth / 2;
-  }
-
-  __device__ __forceinline__ static NormRopeView constant(NormRopeView view) {
-    view.norm.channels = {0, kNormWidth};
-    return view;
-  }
-};
-
-template <class Pattern>
-inline constexpr bool kIsSpecial = !std::is_same_v<Pattern, AnyPattern>;
-
-// All that a worker needs to apply the norm and the rotation.
-template <int kMaxWidth>
-struct Preparation {
-  const NormRopeView& view;
-  float norm_share;
-  const NormTable<kMaxWidth>& table;
-  const Angles& angles;
-
-  template <int kPartialSums = 1, DType kType, int kRuns>
-  __device__ __forceinline__ void apply(const LaneRuns<kRuns>& own, const StoredRun<kType> (&stored)[kRuns],
-                                        Run (&runs)[kRuns]) const {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      runs[run] = stored[run].unpack();
-#pragma unroll
-      for (float& value : runs[run].values)
-        asm volatile("" : "+f"(value));  // Or nvcc 13.0 unpacks again in each branch.
-    }
-    if (view.norm.given()) normalize<kPartialSums>(view.norm, norm_share, table, own, runs);
-    if (!view.rotation.given()) return;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      if ((own.rotated_bit >> run & 1) != 0) angles.rotate(view.rotation, runs[run]);
-    }
-  }
-};
+// Among all workers of the CTA.
+__device__ __forceinline__ uint32_t worker_index() { return threadIdx.x - kWarpSize; }
 
 struct TaskPlans {
   int32_t early_table_rows[CtaRows::kMaxCtaRows];
@@ -128,59 +60,76 @@ struct TaskPlans {
 using EarlyBarrier = NamedBarrier<1, CtaRows::kMaxThreads>;
 using ConfirmedBarrier = NamedBarrier<2, CtaRows::kMaxThreads>;
 
-// Plans a task after pdl_wait. Returns whether `owner` still holds. The loads come first, so that they overlap.
+// What one lane of the address warp knows of its task, from a request that the previous kernel may still change.
 template <class Problem>
-__device__ __forceinline__ bool confirm_plan(const Problem& problem, const TaskIndex& task, const Owner& owner,
-                                             TaskPlans& plans) {
-  const BatchView& batch = problem.batch;
-  const bool has_owner = batch.requests > 0;
-  const RequestWords now{ptx::load_or(has_owner, batch.row_offsets + owner.index, 0),
-                         ptx::load_or(has_owner, batch.row_offsets + owner.index + 1, 0),
-                         ptx::load_or(has_owner, batch.cache_lengths + owner.index, 0)};
-  const Token token = BatchView::token_in(owner.request(batch), task.row);
-  if constexpr (std::is_same_v<Problem, AppendProblem>) {
-    AppendLookup lookup(problem, token, task.row);
-    lookup.load(problem);
-    plans.table_rows[threadIdx.x] = problem.norm_rope.rotation.table_row(batch, token, task.row);
-    plans.destinations[threadIdx.x] = task.exists ? lookup.destination(problem) : Destination{};
-  } else {
-    plans.table_rows[threadIdx.x] = problem.norm_rope.rotation.table_row(batch, token, task.row);
+class TaskPlan {
+ public:
+  __device__ __forceinline__ TaskPlan(const PrepareParams<Problem>& params, const TaskIndex& task)
+      : problem_(params.problem),
+        task_(task),
+        owner_(owner_of_row(problem_.batch, task.row, params.requests_per_row)),
+        token_(BatchView::token_in(owner_.request(problem_.batch), task.row)),
+        lookup_(problem_, token_, task.row) {}
+
+  __device__ __forceinline__ int32_t table_row() const {
+    return problem_.norm_rope.rotation.table_row(problem_.batch, token_, task_.row);
   }
-  return !has_owner || (owner.proven && now.differences(owner.words) == 0);
-}
+
+  // After pdl_wait. Returns whether the request still holds. The loads come first, so that they overlap.
+  __device__ __forceinline__ bool publish(TaskPlans& plans) {
+    const BatchView& batch = problem_.batch;
+    const bool has_owner = batch.requests > 0;
+    if constexpr (kAppends) lookup_.load(problem_);
+    const RequestWords now{ptx::load_or(has_owner, batch.row_offsets + owner_.index, 0),
+                           ptx::load_or(has_owner, batch.row_offsets + owner_.index + 1, 0),
+                           ptx::load_or(has_owner, batch.cache_lengths + owner_.index, 0)};
+    plans.table_rows[threadIdx.x] = table_row();
+    if constexpr (kAppends)
+      plans.destinations[threadIdx.x] = task_.exists ? lookup_.destination(problem_) : Destination{};
+    return !has_owner || (owner_.proven && now.differences(owner_.words) == 0);
+  }
+
+ private:
+  static constexpr bool kAppends = std::is_same_v<Problem, AppendProblem>;
+
+  struct NoLookup {
+    __device__ __forceinline__ NoLookup(const Problem& /*problem*/, const Token& /*token*/, int32_t /*row*/) {}
+  };
+
+  const Problem& problem_;
+  TaskIndex task_;
+  Owner owner_;
+  Token token_;
+  std::conditional_t<kAppends, AppendLookup, NoLookup> lookup_;
+};
 
 template <class Problem>
 __device__ __forceinline__ void run_address_warp(const PrepareParams<Problem>& params, TaskPlans& plans) {
-  const Problem& problem = params.problem;
-  const BatchView& batch = problem.batch;
   const TaskIndex task = TaskIndex::at(params, min(threadIdx.x, params.rows.cta_rows() - 1));
-  Owner owner = owner_of_row(batch, task.row, params.requests_per_row);
-  const Token token = BatchView::token_in(owner.request(batch), task.row);
-  plans.early_table_rows[threadIdx.x] = problem.norm_rope.rotation.table_row(batch, token, task.row);
+  TaskPlan<Problem> plan(params, task);
+  plans.early_table_rows[threadIdx.x] = plan.table_row();
   __syncwarp();
   EarlyBarrier::arrive();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  if (__builtin_expect(!confirm_plan(problem, task, owner, plans), 0)) {
-    confirm_plan(problem, task, owner_of_row(batch, task.row, params.requests_per_row), plans);
-  }
+  if (__builtin_expect(!plan.publish(plans), 0)) TaskPlan<Problem>(params, task).publish(plans);
   __syncwarp();
   ConfirmedBarrier::sync();
 }
 
-// A Worker's constructor only computes addresses, `load` starts its loads, and `finish` does the rest. Its kLanes
-// is 0 if a task's lanes are known only at run time.
+// A Worker's constructor only computes addresses, and `load` and `load_angles` only start loads. With a norm, `begin`
+// fills the worker's part of the CTA's Table, and does what needs neither that nor the angles. `finish` does the rest.
+// kLanes is 0 if a task's lanes are known only at run time.
 template <class Worker>
 __global__ void __launch_bounds__(CtaRows::kMaxThreads, Worker::kMinCtasPerSm)
     prepare_kernel(const __grid_constant__ PrepareParams<typename Worker::Problem> params) {
   __shared__ TaskPlans plans;
-  __shared__ NormTable<Worker::kMaxWidth> table;
+  __shared__ typename Worker::Table table;
   const CtaRows& rows = params.rows;
   if (rows.is_address_warp()) return run_address_warp(params, plans);
 
-  const NormRopeView& view = Worker::Pattern::constant(params.problem.norm_rope);
   const int lanes = Worker::kLanes > 0 ? Worker::kLanes : params.lanes;
-  const uint32_t local = Worker::kLanes > 0 ? (threadIdx.x - kWarpSize) / max_of(Worker::kLanes, 1) : rows.local_row();
+  const uint32_t local = Worker::kLanes > 0 ? worker_index() / max_of(Worker::kLanes, 1) : rows.local_row();
   Worker worker(params, TaskIndex::at(params, local), lanes, static_cast<int>(threadIdx.x) & (lanes - 1));
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
@@ -188,17 +137,50 @@ __global__ void __launch_bounds__(CtaRows::kMaxThreads, Worker::kMinCtasPerSm)
   __syncwarp();
   EarlyBarrier::sync();
   const int32_t early_table_row = plans.early_table_rows[local];
-  Angles angles;
-  angles.load(view.rotation, early_table_row, worker.rotated_channel());
-  table.template fill<CtaRows::kMaxWorkers>(view.norm, static_cast<int>(threadIdx.x) - kWarpSize);
+  worker.load_angles(params.problem, early_table_row);
+  // The branch also keeps ptxas 13.0 from waiting for the rows before it has asked for the angles.
+  if (params.problem.norm_rope.norm.given()) worker.begin(params, table);
   __syncwarp();
   ConfirmedBarrier::sync();
   if (const int32_t table_row = plans.table_rows[local]; __builtin_expect(table_row != early_table_row, 0)) {
-    angles.load(view.rotation, table_row, worker.rotated_channel());
+    worker.load_angles(params.problem, table_row);
   }
-  worker.finish(params, Preparation<Worker::kMaxWidth>{view, params.norm_share, table, angles},
-                plans.destinations[local]);
+  worker.finish(params, table, plans.destinations[local]);
 }
+
+// Makes a Worker of a class that only loads and stores rows of runs, by giving its `finish` a Preparation.
+template <class Rows>
+class RunWorker : public Rows {
+ public:
+  using Problem = typename Rows::Problem;
+  using Table = NormTable<Rows::kMaxWidth>;
+  using Rows::Rows;
+
+  __device__ __forceinline__ void load_angles(const Problem& problem, int32_t table_row) {
+    angles_.load(Rows::options(problem).rotation, table_row, Rows::rotated_channel());
+  }
+
+  __device__ __forceinline__ void begin(const PrepareParams<Problem>& params, Table& table) const {
+    table.template fill<CtaRows::kMaxWorkers>(Rows::options(params.problem).norm, static_cast<int>(worker_index()));
+  }
+
+  __device__ __forceinline__ void finish(const PrepareParams<Problem>& params, const Table& table,
+                                         const Destination& destination) {
+    const NormRopeView& view = Rows::options(params.problem);
+    Rows::finish(params, Preparation<Rows::kMaxWidth>{view, params.norm_share, table, angles_}, destination);
+  }
+
+ private:
+  Angles angles_;
+};
+
+// For Rows that take every norm and rotation.
+struct AnyOptions {
+  template <class Problem>
+  __device__ __forceinline__ static const NormRopeView& options(const Problem& problem) {
+    return problem.norm_rope;
+  }
+};
 
 template <class Worker>
 Status launch_prepare(const typename Worker::Problem& problem, const Launch& launch, int32_t width,
@@ -212,21 +194,19 @@ Status launch_prepare(const typename Worker::Problem& problem, const Launch& lau
       .tasks_per_row = Divisor(tasks_per_row),
       .lanes = lanes,
       .requests_per_row = static_cast<float>(problem.batch.requests) / static_cast<float>(problem.rows),
-      .norm_share = 1.0F / static_cast<float>(max_of(problem.norm_rope.norm.channels.size(), 1)),
+      .norm_share = norm_share(problem.norm_rope.norm),
       .hadamard_factor = hadamard_factor(width)};
   return launch_kernel<prepare_kernel<Worker>>(launch, params.rows.grid(params.tasks), params);
 }
 
-// An index key or query after the Hadamard transform, if that is asked for, as one scale group.
-template <class Problem, int kRuns>
-__device__ __forceinline__ Quantized<kRuns * kRunChannels> quantized_head(const PrepareParams<Problem>& params,
-                                                                          const LaneRuns<kRuns>& own,
-                                                                          const Run (&runs)[kRuns]) {
-  const int32_t width = own.lanes * kRuns * kRunChannels;
-  StoredChunk<DType::kFloat32, kRuns * kRunChannels> values;
-  memcpy(values.words, runs, sizeof(runs));
+// An index key or query after the Hadamard transform, if that is asked for, as one scale group. A lane has a run from
+// each of the row's kParts equal parts.
+template <int kParts, class Problem, int kChannels>
+__device__ __forceinline__ Quantized<kChannels> quantized_head(const PrepareParams<Problem>& params, int32_t width,
+                                                               const Chunk<kChannels>& chunk) {
+  auto values = StoredChunk<DType::kFloat32, kChannels>::pack(chunk);
   float headroom = 1.0F;  // Only fp16 needs any.
-  if (params.problem.hadamard) values = rotated<kRuns>(values, width, params.hadamard_factor, headroom);
+  if (params.problem.hadamard) values = rotated<kParts>(values, width, params.hadamard_factor, headroom);
   return quantized(values, width, params.problem.scale_rule);
 }
 

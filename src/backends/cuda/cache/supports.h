@@ -7,6 +7,7 @@
 
 #include "backends/backend.h"
 #include "core/status_macros.h"
+#include "formats/index_plain.h"
 #include "formats/layout.h"
 
 namespace sparsemla::gpu::cache {
@@ -82,25 +83,33 @@ inline Status can_write_latent(const Layout& layout) {
   return {};
 }
 
-// Whether append uses KeyWriter.
-constexpr bool is_key(const Layout& layout) { return layout.width() <= kMaxGroupChannels; }
+// An index key of the bf16 or the fp8 format.
+constexpr bool is_plain_key(const Layout& layout) {
+  const bool has_own_scales = layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
+  return layout.value_width == 0 && !has_own_scales;
+}
 
-inline Status supports(const AppendProblem& problem) {
-  const Layout& layout = problem.cache.layout;
+// Whether a row is written as an index key, and not as a latent one.
+SPARSEMLA_PORTABLE constexpr bool is_key(const Layout& layout) { return layout.width() <= formats::kWidestIndexKey; }
+
+inline Status can_write(const Layout& layout, const NormRopeView& norm_rope) {
+  if (is_plain_key(layout)) return can_convert(layout);
   if (is_key(layout)) return can_write_key(layout);
-  const Range rotated = problem.norm_rope.rotation.channels;
+  const Range rotated = norm_rope.rotation.channels;
   if (!rotated.empty() && rotated.begin / kLatentRotationSpan != (rotated.end - 1) / kLatentRotationSpan) {
     return refusal("the rotation has " + std::to_string(rotated.size()) + " channels, but it rotates at most " +
                    std::to_string(kLatentRotationSpan) +
                    " of an entry, and at most 64 at the end of an entry of width 576");
   }
   const int32_t quantized = layout.quantized.channels;
-  if (problem.norm_rope.given() && quantized > 0 && quantized < kMlaHead.value_width - kLatentRotationSpan) {
+  if (norm_rope.given() && quantized > 0 && quantized < kMlaHead.value_width - kLatentRotationSpan) {
     return refusal("with a norm or a rotation, it needs all but the last " + std::to_string(kLatentRotationSpan) +
                    " latent channels quantised, or none");
   }
   return can_write_latent(layout);
 }
+
+inline Status supports(const AppendProblem& problem) { return can_write(problem.cache.layout, problem.norm_rope); }
 
 inline Status supports(const CopyEntriesProblem& problem) {
   if (problem.row_bytes <= kMaxCopiedRowBytes && problem.scale_bytes <= kMaxCopiedScaleBytes &&
@@ -111,7 +120,9 @@ inline Status supports(const CopyEntriesProblem& problem) {
                  std::to_string(kMaxCopiedScaleBytes) + " bytes of scales behind the page, both in multiples of 4");
 }
 
-inline Status supports(const AppendPooledProblem& problem) { return can_write_key(problem.cache.layout); }
+inline Status supports(const AppendPooledProblem& problem) {
+  return can_write(problem.cache.layout, problem.norm_rope);
+}
 
 inline Status supports(const QuantizeQueriesProblem& problem) { return can_quantize_group(problem.width); }
 

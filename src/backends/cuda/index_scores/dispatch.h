@@ -11,7 +11,7 @@ Status run(const IndexScoresProblem& problem, LaunchScores launch_scores, const 
 
 template <const Arch& kArch>
 inline constexpr Kernel<IndexScoresProblem> kKernel{
-    .supports = [](const IndexScoresProblem& problem) { return can_score(problem.scoring.cache.layout); },
+    .supports = supports,
     .run = [](const IndexScoresProblem& problem,
               const Launch& launch) { return run(problem, kArch.launch_scores, launch); },
 };

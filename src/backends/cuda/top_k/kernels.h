@@ -19,7 +19,7 @@ Status run(const MergeTopKProblem& problem, const Arch& arch, const Launch& laun
 
 template <const Arch& kArch>
 inline constexpr Kernel<SelectProblem> kSelect{
-    .supports = [](const SelectProblem& problem) { return index_scores::can_score(problem.scoring.cache.layout); },
+    .supports = index_scores::supports,
     .workspace_size = [](const SelectProblem& problem, int device) { return workspace_size(problem, kArch, device); },
     .run = [](const SelectProblem& problem, const Launch& launch) { return run(problem, kArch, launch); }};
 
