@@ -19,7 +19,8 @@ std::vector<int64_t> leading_shape(nb::handle object, const Tensor& tensor) {
 
 HeadShape head_shape_of(const PagedCache& cache) {
   int width = 0;
-  static_cast<void>(cache_width(cache, width));
+  if (!cache_width(cache, width).ok()) return {};
+  if (cache.values.given()) return {width, static_cast<int32_t>(extent(cache.values, 3))};
   HeadShape shape{width, 0};
   formats::for_each_variant([&](const FormatSpec& spec, const FormatVariant& variant) {
     if (spec.format == cache.format && variant.layout.width() == width) shape = variant.layout.head_shape();

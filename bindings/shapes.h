@@ -21,7 +21,8 @@ std::vector<int64_t> leading_shape(nanobind::handle object, const Tensor& tensor
 
 inline int64_t expanded_columns(int64_t pools, int kpool, bool tail) { return pools * kpool + (tail ? kpool - 1 : 0); }
 
-// The channels of an entry, and how many of them are attention's value. Both are 0 for a wrong cache.
+// The channels of an entry, and how many of them are attention's value; or those of a key and of its value.
+// Both are 0 for a wrong cache.
 HeadShape head_shape_of(const PagedCache& cache);
 
 // The same from what is known of a fake tensor: the name of its type, and the length of its last axis.

@@ -93,6 +93,15 @@ void add_mask_steps(Call& call, const Argument& mask, int depth, MaskSteps& step
   add_mask_steps(call, call.arg(MEMBER(mask, "right").value, mask.name), depth + 1, steps);
 }
 
+// An fp8 cache's scale, which may be a tensor if the cache has key heads.
+void read_scale(Call& call, const Argument& scale, bool has_heads, std::optional<float>& shared, Tensor& per_head) {
+  if (has_heads && !scale.is_none() && Framework::of(scale.value) != nullptr) {
+    per_head = call.input(scale, kFloat32);
+  } else {
+    shared = optional_real(scale);
+  }
+}
+
 // From indices, lengths and perhaps scores.
 nb::object to_selection(const nb::tuple& given) {
   // A named tuple's own constructor is Python code that ends in this call.
@@ -156,11 +165,20 @@ Batch to_batch(Call& call, const Argument& batch) {
 PagedCache to_cache(Call& call, const Argument& cache, Access access) {
   if (!nb::isinstance(cache.value, cache_class)) cache.raise_wrong_class("a PagedCache");
   const Format format = to_format(cache, SLOT(cache, "format"));
-  return EVERY_FIELD(PagedCache, {.data = cache_data(call, SLOT(cache, "data"), format, access),
-                                  .format = format,
-                                  .page_table = call.optional_indices(SLOT(cache, "page_table")),
-                                  .scale = optional_real(SLOT(cache, "scale")),
-                                  .scales = cache_scales(call, SLOT(cache, "scales"), access)});
+  const Argument values = SLOT(cache, "values");
+  const bool has_heads = !values.is_none();
+  auto result = EVERY_FIELD(PagedCache, {.data = cache_data(call, SLOT(cache, "data"), format, access),
+                                         .format = format,
+                                         .page_table = call.optional_indices(SLOT(cache, "page_table")),
+                                         .scale = {},
+                                         .scales = cache_scales(call, SLOT(cache, "scales"), access),
+                                         .values = has_heads ? cache_data(call, values, format, access) : Tensor{},
+                                         .value_scale = {},
+                                         .head_scales = {},
+                                         .value_head_scales = {}});
+  read_scale(call, SLOT(cache, "scale"), has_heads, result.scale, result.head_scales);
+  read_scale(call, SLOT(cache, "value_scale"), has_heads, result.value_scale, result.value_head_scales);
+  return result;
 }
 
 Keys to_keys(Call& call, const Argument& keys) {
@@ -171,7 +189,8 @@ Keys to_keys(Call& call, const Argument& keys) {
   return EVERY_FIELD(Keys, {.cache = to_cache(call, SLOT(keys, "cache")),
                             .indices = call.optional_indices(SLOT(keys, "indices")),
                             .lengths = call.optional_indices(SLOT(keys, "lengths")),
-                            .physical = SLOT(keys, "physical").flag()});
+                            .physical = SLOT(keys, "physical").flag(),
+                            .block = SLOT(keys, "block").integer(1)});
 }
 
 Mask to_mask(Call& call, const Argument& mask) {

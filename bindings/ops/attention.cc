@@ -1,4 +1,5 @@
 #include <array>
+#include <optional>
 
 #include "operation.h"
 
@@ -9,7 +10,7 @@ constexpr Needs kHeads{"bfloat16 or float16", kVectorBytes};
 
 AttentionArgs read_arguments(Call& call, handle q, handle keys, handle batch, handle scale, handle extra, handle mask,
                              handle sinks, handle splits, handle batch_invariant, handle return_max_logits,
-                             handle out) {
+                             handle softcap, handle gate, handle out) {
   const bool pair = is_pair(ARG(q), "(q_latent, q_rope)");
   auto args = EVERY_FIELD(
       AttentionArgs, {.q = call.input(pair ? call.member(ARG(q), nb::object(q[0]), "q_latent") : ARG(q), kHeads),
@@ -24,7 +25,9 @@ AttentionArgs read_arguments(Call& call, handle q, handle keys, handle batch, ha
                       .batch_invariant = ARG(batch_invariant).flag(),
                       .out = {},
                       .lse = {},
-                      .max_logits = {}});
+                      .max_logits = {},
+                      .softcap = softcap.is_none() ? std::nullopt : std::optional(ARG(softcap).real()),
+                      .gate = call.optional_input(ARG(gate), kAnyFloat)});
   const bool max_logits = ARG(return_max_logits).flag();
   const std::array heads{extent(args.q, 0), extent(args.q, 1)};
   call.expect_outputs(out, max_logits ? 3 : 2);

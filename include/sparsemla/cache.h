@@ -24,10 +24,16 @@ struct PagedCache {
   std::optional<float> scale;  // fp8 only. Writing requires it; reading without it takes 1.
   Tensor scales;               // index_fp8 only: optional f32 [pages, page_size], when `data` holds the keys alone.
 
+  // Several key heads. With `values`, `data` holds keys, [pages, page_size, G, width], in bf16, fp16 or fp8.
+  Tensor values;                     // Optional [pages, page_size, G, value width]
+  std::optional<float> value_scale;  // What `scale` is to the keys.
+  Tensor head_scales;                // Optional f32 [G], in place of `scale`.
+  Tensor value_head_scales;          // Optional f32 [G], in place of `value_scale`.
+
   bool given() const { return data.given(); }
 };
 
-// The channels of one entry of `cache`.
+// The channels of one entry of `cache`, or of one key if it has values.
 Status cache_width(const PagedCache& cache, int& width);
 
 // Checks the values of the lengths, offsets and page ids, and waits for the stream. validate.h can check more.
@@ -40,7 +46,7 @@ enum class ScaleRule { kPow2, kAmax };
 // With `rope`, `norm` or `rotation`, the rows must be 16-byte aligned.
 struct AppendArgs {
   PagedCache cache;
-  Tensor rows;   // f32, bf16 or fp16 [T, width], or [T, 512] with `rope`
+  Tensor rows;   // f32, bf16 or fp16 [T, width], or [T, 512] with `rope`, or [T, G, width] with `values`
   Batch batch;   // Needed without `slots`.
   Tensor slots;  // Optional int32 or int64 [T]
   ScaleRule scale_rule = ScaleRule::kPow2;
@@ -48,13 +54,15 @@ struct AppendArgs {
   Tensor rope;        // Optional [T, 64] in the type of `rows`
   Norm norm;          // Optional.
   Rotation rotation;  // Optional.
+  Tensor values;      // For a cache with values: [T, G, value width] in the type of `rows`.
 };
 Status append(const AppendArgs& args, const Execution& execution = {});
 
 struct GatherArgs {
   PagedCache cache;
-  Tensor slots;  // int32 [n]
-  Tensor out;    // f32 [n, width]
+  Tensor slots;       // int32 [n]
+  Tensor out;         // f32 [n, width], or [n, G, width] for a cache with values
+  Tensor out_values;  // For such a cache: f32 [n, G, value width]
 };
 Status gather(const GatherArgs& args, const Execution& execution = {});
 

@@ -9,6 +9,7 @@ from sparsemla._registry import STRUCTURES
 Tensor: TypeAlias = Any  # No framework is imported, so none can be named.
 IndexQueries: TypeAlias = Annotated[Tensor, "e4m3 or bf16"]
 Bits64: TypeAlias = Annotated[int, "signed or unsigned"]
+CacheScale: TypeAlias = Annotated[float | Tensor | None, "for all key heads, or for each"]
 
 Backend: TypeAlias = Literal["auto", "reference", "cpu", "sm80", "sm90"]
 Format: TypeAlias = Literal["bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4", "index_fp8"]
@@ -46,22 +47,28 @@ class Batch(Structure):
 
 @dataclass(eq=False, slots=True)
 class PagedCache(Structure):
-    """A paged cache of latent rows or index keys. Its data is never copied.
+    """A paged cache of latent rows, of index keys, or of several heads' keys and values. Its data is never copied.
 
     Attributes:
-        data: `[pages, page_size, row]` or `[pages, page_size, 1, row]`.
+        data: `[pages, page_size, row]` or `[pages, page_size, 1, row]`. With `values` it holds the keys of `G` heads,
+            `[pages, page_size, G, width]`.
         format: "bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4" or "index_fp8".
         page_table: `[requests, pages a request]`, where -1 is a hole. Not needed to work with slots.
-        scale: What the values of an "fp8" cache are multiplied by. Writing requires it; reading without it takes 1.
+        scale: What the elements of an "fp8" cache are multiplied by. Writing requires it; reading without it takes 1.
+            With `values` it is that of the keys, and may be float32 `[G]`.
         scales: float32 `[pages, page_size]`, for an "index_fp8" cache whose `data` holds the keys alone.
+        values: `[pages, page_size, G, value_width]`, in the format "bf16", "fp16" or "fp8". Only on the CPU.
+        value_scale: What `scale` is to the keys.
     """
 
     data: Tensor
     format: Format
     page_table: Tensor | None = None
     _: KW_ONLY
-    scale: float | None = None
+    scale: CacheScale = None
     scales: Tensor | None = None
+    values: Tensor | None = None
+    value_scale: CacheScale = None
 
 
 @dataclass(eq=False, slots=True)
@@ -70,9 +77,11 @@ class Keys(Structure):
 
     Attributes:
         cache: Where the entries are.
-        indices: `[T, k]`, or None for all of a request's entries. Negative and out-of-range ones are skipped.
-        lengths: `[T]`, how many of its indices, or of its request's entries, each row uses.
+        indices: `[T, k]`, `[T, G, k]` with a list for each key head, or None for all of a request's entries. Negative
+            and out-of-range ones are skipped.
+        lengths: `[T]` or `[T, G]`, how many of its indices, or of its request's entries, each row uses.
         physical: Whether `indices` are slots of the cache, not positions within a request.
+        block: Index `i` stands for the entries from `i * block` up to `(i + 1) * block`. Above 1, only on the CPU.
     """
 
     cache: PagedCache
@@ -80,6 +89,7 @@ class Keys(Structure):
     lengths: Tensor | None = None
     _: KW_ONLY
     physical: bool = False
+    block: int = 1
 
 
 @dataclass(eq=False, slots=True)

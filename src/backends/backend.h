@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <tuple>
 
-#include "backends/problems/attention.h"
 #include "backends/problems/cache.h"
 #include "backends/problems/copy_entries.h"
+#include "backends/problems/grouped_attention.h"
 #include "backends/problems/indexer.h"
 #include "backends/problems/norm_rope.h"
 #include "backends/problems/sample.h"
@@ -52,8 +52,9 @@ class KernelTable {
  private:
   std::tuple<Kernel<AppendProblem>, Kernel<GatherProblem>, Kernel<AppendPooledProblem>, Kernel<ExpandPoolsProblem>,
              Kernel<QuantizeQueriesProblem>, Kernel<IndexScoresProblem>, Kernel<SelectProblem>,
-             Kernel<MergeTopKProblem>, Kernel<TopKProblem>, Kernel<AttentionProblem>, Kernel<MergeAttentionProblem>,
-             Kernel<SampleProblem>, Kernel<TraceTreeProblem>, Kernel<NormRopeProblem>, Kernel<CopyEntriesProblem>>
+             Kernel<MergeTopKProblem>, Kernel<TopKProblem>, Kernel<GroupedAttentionProblem>,
+             Kernel<MergeAttentionProblem>, Kernel<SampleProblem>, Kernel<TraceTreeProblem>, Kernel<NormRopeProblem>,
+             Kernel<CopyEntriesProblem>>
       kernels_;
 };
 

@@ -3,6 +3,8 @@
 #include "ops/batch_checks.h"
 #include "ops/cache_checks.h"
 #include "ops/dispatch.h"
+#include "ops/key_head_checks.h"
+#include "ops/list_checks.h"
 #include "ops/mask_access.h"
 #include "sparsemla/attention.h"
 
@@ -19,12 +21,13 @@ struct QueryAxes {
 };
 
 void describe_queries(Checker& check, const AttentionArgs& args, Axis width, QueryAxes& axes,
-                      AttentionProblem& problem) {
+                      GroupedAttentionProblem& problem) {
   const auto check_part = [&](const char* name, const Tensor& part, DTypes dtypes, Axis& part_width) {
     return check.input(name, part, dtypes, {axes.rows, axes.heads, part_width}, kVectorAlignment)
         .cube<const uint16_t>();
   };
   const HeadShape head = problem.head_shape();
+  axes.heads.most *= problem.key_heads();
   if (args.q_rope.given()) {
     Axis latent = Axis::fixed("width", head.value_width, "a latent");
     // If the keys have no rotary part, the sum below explains the mistake.
@@ -41,46 +44,44 @@ void describe_queries(Checker& check, const AttentionArgs& args, Axis width, Que
       problem.q_rope.data += head.value_width;
     }
   }
+  check.require(axes.heads.size % problem.key_heads() == 0, "q has ", Quantity{"heads", axes.heads.size},
+                ", but needs a multiple of the ", problem.key_heads(), " key heads of keys.cache");
   problem.dtype = args.q.dtype;
   problem.rows = axes.rows.size;
   problem.heads = axes.heads.size;
   problem.width = width.size;
 }
 
-// All of `view` but its cache's data.
+// All of `view` and `grouped` but their cache's data.
 void describe_keys(Checker& check, const char* name, const Keys& keys, const BatchView& batch, Axis& rows,
-                   KeysView& view) {
-  view.given = true;
-  view.sparse = keys.indices.given();
-  view.physical = keys.physical;
-  check.require(view.sparse || !keys.physical, name, " is physical, but has no indices");
-  if (view.sparse) {
-    Axis columns = Axis::columns();
-    view.indices =
-        check.input({name, ".indices"}, keys.indices, DType::kInt32, {rows, columns}).matrix<const int32_t>();
-    view.columns = columns.size;
-  }
-  view.lengths = check.optional_ints({name, ".lengths"}, keys.lengths, rows);
+                   KeysView& view, GroupedKeysView& grouped) {
+  check_lists(check, name, {name, "."}, keys, rows, view, grouped);
   if (keys.physical) return;
   check.require(batch.given(), "batch is required unless the indices of ", name, " are physical");
   check_page_table(check, {name, ".cache"}, keys.cache, batch, view.cache);
 }
 
-void describe_extra(Checker& check, const Keys& extra, Axis& rows, AttentionProblem& problem) {
-  problem.extra.cache = check_cache(check, {"extra", ".cache"}, extra.cache, CacheRole::kAttention);
+void describe_extra(Checker& check, const Keys& extra, Axis& rows, GroupedAttentionProblem& problem) {
+  KeyHeadsView& heads = problem.grouped_extra.heads;
+  problem.extra.cache = check_cache_with_heads(check, {"extra", ".cache"}, extra.cache, heads, CacheRole::kAttention);
+  check.require(heads.given() == problem.grouped_keys.heads.given(), "extra.cache has ",
+                heads.given() ? "values, but keys.cache has none" : "no values, but keys.cache has them");
+  check.require(heads.count == problem.grouped_keys.heads.count, "extra.cache has ", Quantity{"key heads", heads.count},
+                ", but keys.cache has ", problem.key_heads());
   const HeadShape own = problem.extra.cache.layout.head_shape();
   const HeadShape due = problem.head_shape();
   check.require(own.key_width == due.key_width, "extra.cache has width ", own.key_width, ", but keys.cache has width ",
                 due.key_width);
   check.require(own.value_width == due.value_width, "extra.cache has values of width ", own.value_width,
                 ", but keys.cache has values of width ", due.value_width);
-  describe_keys(check, "extra", extra, problem.batch, rows, problem.extra);
+  describe_keys(check, "extra", extra, problem.batch, rows, problem.extra, problem.grouped_extra);
   check.require(extra.indices.given() || extra.lengths.given(), "extra is dense, so it needs lengths");
 }
 
-void describe_outputs(Checker& check, const AttentionArgs& args, QueryAxes& axes, AttentionProblem& problem) {
+void describe_outputs(Checker& check, const AttentionArgs& args, QueryAxes& axes, GroupedAttentionProblem& problem) {
   auto& [rows, heads] = axes;
   Axis width = Axis::fixed("width", problem.head_shape().value_width, "the result");
+  if (args.gate.given()) problem.gate = check.input("gate", args.gate, kFloats, {rows, heads, width}).any_rows();
   problem.out = check.output("out", args.out, args.q.dtype, {rows, heads, width}, kVectorAlignment).cube<uint16_t>();
   problem.lse = check.output("lse", args.lse, DType::kFloat32, {rows, heads}).matrix<float>();
   if (args.max_logits.given()) {
@@ -88,12 +89,13 @@ void describe_outputs(Checker& check, const AttentionArgs& args, QueryAxes& axes
   }
 }
 
-bool describe(Checker& check, const AttentionArgs& args, AttentionProblem& problem) {
+bool describe(Checker& check, const AttentionArgs& args, GroupedAttentionProblem& problem) {
   QueryAxes axes;
-  problem.keys.cache = check_cache(check, {"keys", ".cache"}, args.keys.cache, CacheRole::kAttention);
+  problem.keys.cache = check_cache_with_heads(check, {"keys", ".cache"}, args.keys.cache, problem.grouped_keys.heads,
+                                              CacheRole::kAttention);
   describe_queries(check, args, width_of(args.keys.cache, problem.keys.cache), axes, problem);
   if (args.batch.given()) problem.batch = check_batch(check, args.batch);
-  describe_keys(check, "keys", args.keys, problem.batch, axes.rows, problem.keys);
+  describe_keys(check, "keys", args.keys, problem.batch, axes.rows, problem.keys, problem.grouped_keys);
   problem.keys.bounded_by_request = true;
   if (args.extra.given()) describe_extra(check, args.extra, axes.rows, problem);
 
@@ -105,6 +107,9 @@ bool describe(Checker& check, const AttentionArgs& args, AttentionProblem& probl
 
   check.require(std::isfinite(args.scale), "scale is ", args.scale, ", but must be given and finite");
   problem.scale = args.scale;
+  problem.softcap = args.softcap.value_or(0.0F);
+  check.require(!args.softcap.has_value() || (std::isfinite(problem.softcap) && problem.softcap > 0), "softcap is ",
+                problem.softcap, ", but must be positive and finite");
   if (args.sinks.given()) {
     problem.sinks = check.input("sinks", args.sinks, DType::kFloat32, {axes.heads}).pointer<const float>();
   }

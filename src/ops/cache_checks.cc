@@ -5,12 +5,10 @@
 #include "formats/formats.h"
 #include "formats/index_plain.h"
 #include "ops/batch_checks.h"
+#include "ops/key_head_checks.h"
 
 namespace sparsemla::ops {
 namespace {
-
-constexpr int kCacheAlignment = 4;
-constexpr DTypes kOneByteTypes{DType::kUInt8, DType::kFloat8E4M3, DType::kBool};
 
 // Such as "a bf16 cache".
 Name kind_of(const PagedCache& cache) {
@@ -116,6 +114,8 @@ CacheView check_cache(Checker& check, const Name& name, const PagedCache& cache,
   check.require(spec != nullptr, name.member(".format"), " is ", static_cast<int>(cache.format),
                 ", which names no format");
   if (spec == nullptr) return {};
+  if (KeyHeadsView unused; cache.values.given()) return check_cache_with_heads(check, name, cache, unused, role);
+  check_latent_members(check, name, cache);
   check.require(!role || spec->role == role, name, " is ", kind_of(cache), ", but must have a format for ",
                 role == CacheRole::kIndexer ? "the indexer, such as index_fp8" : "attention, such as deepseek_v32");
   check.require(spec->separate_scales || !cache.scales.given(), name.member(".scales"), " is given, but ",
@@ -126,8 +126,7 @@ CacheView check_cache(Checker& check, const Name& name, const PagedCache& cache,
   Axis row{"row"};
   const CheckedTensor data =
       check_data(check, name.member(".data"), cache.data, data_types(*spec), pages, page_size, row);
-  const int64_t slots = int64_t{pages.size} * page_size.size;
-  if (!check.require(slots <= INT32_MAX, name, " has ", slots, " slots, but the limit is ", INT32_MAX)) return {};
+  if (!check_slot_count(check, name, pages, page_size)) return {};
 
   CacheView view{.layout = find_layout(check, name, cache, *spec, row.size),
                  .data = data.pointer<std::byte>(),
@@ -135,11 +134,16 @@ CacheView check_cache(Checker& check, const Name& name, const PagedCache& cache,
                  .row_stride = data.byte_stride(1),
                  .pages = pages.size,
                  .page_size = Divisor(page_size.size)};
-  check.require(view.layout.scales.place != ScalePlace::kAfterRows || view.row_stride == row.size || slots == 0,
+  check.require(view.layout.scales.place != ScalePlace::kAfterRows || view.row_stride == row.size || pages.size == 0,
                 name.member(".data"), " has rows ", view.row_stride, " bytes apart, but the pages of ", kind_of(cache),
                 " must be contiguous");
   place_scales(check, name, cache, pages, page_size, view);
   return view;
+}
+
+bool check_slot_count(Checker& check, const Name& name, const Axis& pages, const Axis& page_size) {
+  const int64_t slots = int64_t{pages.size} * page_size.size;
+  return check.require(slots <= INT32_MAX, name, " has ", slots, " slots, but the limit is ", INT32_MAX);
 }
 
 void check_page_table(Checker& check, const Name& name, const PagedCache& cache, const BatchView& batch,

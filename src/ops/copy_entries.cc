@@ -4,6 +4,7 @@
 
 #include "ops/cache_checks.h"
 #include "ops/dispatch.h"
+#include "ops/key_head_checks.h"
 
 namespace sparsemla {
 namespace ops {
@@ -15,12 +16,16 @@ void measure_entry(const Layout& layout, CopyEntriesProblem& problem) {
   problem.row_bytes = std::max(
       {quantized.offset + quantized.bytes(), plain.offset + plain.bytes(), in_row ? scales.offset + scales.bytes : 0});
   problem.scale_bytes = in_row ? 0 : scales.bytes;
+  if (!problem.key_heads.given()) return;
+  const int32_t element_bytes = problem.row_bytes / layout.width();
+  problem.row_bytes = problem.key_heads.count * (layout.width() + value_width) * element_bytes;
 }
 
 bool describe(Checker& check, const CopyEntriesArgs& args, CopyEntriesProblem& problem) {
-  problem.cache = check_cache(check, "cache", args.cache);
+  problem.cache = check_cache_with_heads(check, "cache", args.cache, problem.key_heads);
   check.mark_written(args.cache.data);
   check.mark_written(args.cache.scales);
+  check.mark_written(args.cache.values);
   measure_entry(problem.cache.layout, problem);
 
   Axis rows = Axis::rows();

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "formats/formats.h"
 #include "ops/dispatch.h"
 #include "sparsemla/attention.h"
@@ -6,22 +8,32 @@ namespace sparsemla {
 namespace ops {
 namespace {
 
-// The width of `outs` if some format's values have it. Otherwise the usual one, which the error then names.
-int32_t value_width_of(const Tensor& outs) {
-  int32_t width = kMlaHead.value_width;
+bool is_key_head_width(int64_t width) {
+  return std::ranges::find(kKeyHeadShapes, width, &HeadShape::value_width) != std::end(kKeyHeadShapes);
+}
+
+void check_width(Checker& check, int32_t width) {
+  bool is_known = is_key_head_width(width);
   formats::for_each_variant([&](const FormatSpec& spec, const FormatVariant& variant) {
-    const int32_t known = variant.layout.value_width;
-    if (spec.role == CacheRole::kAttention && outs.rank == 4 && outs.shape[3] == known) width = known;
+    is_known = is_known || (spec.role == CacheRole::kAttention && variant.layout.value_width == width);
   });
-  return width;
+  if (is_known || !check.ok()) return;
+  Alternatives widths;
+  for (const HeadShape head : kKeyHeadShapes) {
+    if (head.rope_width() == 0) widths.add(head.value_width);
+  }
+  widths.add(kMlaHead.value_width);
+  check.require(false, "outs has width ", width, ", but a result of attention has width ", widths.text());
 }
 
 bool describe(Checker& check, const MergeAttentionArgs& args, MergeAttentionProblem& problem) {
   Axis parts{"parts", kMaxParts};
   Axis rows = Axis::rows();
   Axis heads = Axis::heads();
-  Axis width = Axis::fixed("width", value_width_of(args.outs), "a result of attention");
+  if (args.outs.rank == 4 && is_key_head_width(args.outs.shape[3])) heads.most *= kMaxKeyHeads;
+  Axis width{"width"};
   problem.outs = check.input("outs", args.outs, kFloats, {parts, rows, heads, width}).any_rows();
+  check_width(check, width.size);
   problem.lses = check.input("lses", args.lses, DType::kFloat32, {parts, rows, heads}).cube<const float>();
   problem.parts = parts.size;
   problem.rows = rows.size;

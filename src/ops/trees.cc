@@ -7,7 +7,7 @@
 
 namespace sparsemla::ops {
 
-Trees::Trees(AttentionProblem& problem) : batch_(&problem.batch), view_(&problem.mask.tree) {
+Trees::Trees(GroupedAttentionProblem& problem) : batch_(&problem.batch), view_(&problem.mask.tree) {
   for (const masks::Rule& rule : std::span(problem.mask.rules, problem.mask.rule_count)) {
     if (rule.kind == masks::RuleKind::kTree) parents_[count_++] = rule.values;
   }

@@ -12,7 +12,7 @@ class Trees {
  public:
   template <class Problem>
   explicit Trees(Problem& /*problem*/) {}
-  explicit Trees(AttentionProblem& problem);
+  explicit Trees(GroupedAttentionProblem& problem);
   explicit Trees(IndexScoresProblem& problem) : Trees(problem.scoring) {}
   explicit Trees(SelectProblem& problem) : Trees(problem.scoring) {}
 

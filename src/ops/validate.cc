@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
-#include "backends/problems/attention.h"
+#include "backends/problems/grouped_attention.h"
 #include "ops/backends.h"
 #include "ops/batch_checks.h"
 #include "ops/cache_checks.h"
 #include "ops/host_reader.h"
+#include "ops/key_head_checks.h"
+#include "ops/list_checks.h"
 #include "ops/profiler_range.h"
 #include "ops/repeats.h"
 
@@ -18,6 +20,9 @@ namespace {
 struct Step {
   BatchView batch;
   KeysView keys;
+  GroupedKeysView grouped;
+  bool indices_per_head = false;
+  bool lengths_per_head = false;
   int32_t kpool = 1;
   bool require_pages = false;
   Axis rows = Axis::rows();  // Unknown if no per-token tensor is given.
@@ -27,18 +32,22 @@ struct Step {
   const int32_t* parents = nullptr;
 };
 
-void describe_keys(Checker& check, const Keys& keys, Step& step) {
-  KeysView& view = step.keys;
-  view.cache = check_cache(check, "cache", keys.cache);
-  view.sparse = keys.indices.given();
-  view.physical = keys.physical;
-  check.require(view.sparse || !keys.physical, "cache is physical, but has no indices");
-  if (view.sparse) {
-    Axis columns = Axis::columns();
-    view.indices = check.input("indices", keys.indices, DType::kInt32, {step.rows, columns}).matrix<const int32_t>();
-    view.columns = columns.size;
+// Prints as the leading subscripts of a list: "3", or "3, 1" if each key head has its own.
+struct ListName {
+  int32_t row;
+  int32_t head;
+  bool per_head;
+
+  friend std::ostream& operator<<(std::ostream& out, ListName name) {
+    return name.per_head ? out << name.row << ", " << name.head : out << name.row;
   }
-  view.lengths = check.optional_ints("lengths", keys.lengths, step.rows);
+};
+
+void describe_keys(Checker& check, const Keys& keys, Step& step) {
+  step.keys.cache = check_cache_with_heads(check, "cache", keys.cache, step.grouped.heads);
+  check_lists(check, "cache", "", keys, step.rows, step.keys, step.grouped);
+  step.indices_per_head = keys.indices.rank == 3;
+  step.lengths_per_head = keys.lengths.rank == 2;
 }
 
 Step describe(Checker& check, const ValidateArgs& args) {
@@ -177,34 +186,45 @@ class Validator {
   }
 
   void check_keys() {
-    const KeysView& keys = step_.keys;
-    HostReader lengths = read(keys.lengths, step_.rows.size);
+    const GroupedKeysView& grouped = step_.grouped;
+    const int32_t lists = step_.indices_per_head || step_.lengths_per_head ? std::max(grouped.heads.count, 1) : 1;
+    HostReader shared_lengths = read(step_.keys.lengths, step_.rows.size);
     for_each_token([&](const Token& token) {
-      const int32_t most = keys.sparse ? keys.columns : entries_of(token.request);
-      const int32_t length = keys.lengths != nullptr ? lengths.at(token.row()) : most;
-      check_.require(length >= 0 && length <= most, "lengths[", token.row(), "] is ", length,
-                     ", but must be from 0 to ", most,
-                     keys.sparse ? ", the columns of indices" : ", the entries of the request");
-      if (keys.sparse) check_indices(token, length);
+      const int32_t row = token.row();
+      HostReader own_lengths =
+          read(step_.lengths_per_head ? step_.keys.lengths + row * grouped.length_row_stride : nullptr, lists);
+      for (int32_t head = 0; head < lists && check_.ok(); ++head) {
+        const int32_t most = step_.keys.sparse ? step_.keys.columns : entries_of(token.request);
+        int32_t length = most;
+        if (step_.keys.lengths != nullptr)
+          length = step_.lengths_per_head ? own_lengths.at(head) : shared_lengths.at(row);
+        check_.require(length >= 0 && length <= most, "lengths[", ListName{row, head, step_.lengths_per_head}, "] is ",
+                       length, ", but must be from 0 to ", most,
+                       step_.keys.sparse ? ", the columns of indices" : ", the entries of the request");
+        if (step_.keys.sparse) check_indices(token, head, length);
+      }
     });
   }
 
-  void check_indices(const Token& token, int32_t length) {
+  void check_indices(const Token& token, int32_t head, int32_t length) {
     const bool physical = step_.keys.physical;
-    const int32_t limit = physical ? cache_.slots() : entries_of(token.request);
-    HostReader indices = read(step_.keys.indices.row(token.row()), length);
+    const int32_t block = step_.grouped.block.value();
+    const int32_t limit = ceil_div(physical ? cache_.slots() : entries_of(token.request), block);
+    const char* unit = block > 1 ? "blocks" : physical ? "slots" : "entries";
+    const ListName list{token.row(), head, step_.indices_per_head};
+    HostReader indices = read(step_.keys.indices.row(token.row()) + head * step_.grouped.index_head_stride, length);
     const auto repeat = find_repeat([&](const auto& visit) {
       for (int32_t column = 0; column < length && check_.ok(); ++column) {
         const int32_t index = indices.at(column);
-        check_.require(index >= -1 && index < limit, "indices[", token.row(), ", ", column, "] is ", index,
-                       ", but must be -1 or below ", limit,
-                       physical ? ", the slots of the cache" : ", the entries of the request");
+        check_.require(index >= -1 && index < limit, "indices[", list, ", ", column, "] is ", index,
+                       ", but must be -1 or below ", limit, ", the ", unit,
+                       physical ? " of the cache" : " of the request");
         visit(column, index);
       }
     });
     if (!repeat) return;
-    check_.require(false, "indices[", token.row(), ", ", repeat->place, "] is ", repeat->value,
-                   ", but an earlier column of the row lists that key too");
+    check_.require(false, "indices[", list, ", ", repeat->place, "] is ", repeat->value,
+                   ", but an earlier column of the row lists that ", block > 1 ? "block" : "key", " too");
   }
 
   void check_slots() {

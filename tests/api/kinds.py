@@ -28,7 +28,8 @@ class Kind:
 
     def fetch(self, results):
         results = tensors_of(results)
-        tensors = [result.data if isinstance(result, sparsemla.PagedCache) else result for result in results]
+        parts = [(each.data, each.values) if isinstance(each, sparsemla.PagedCache) else (each,) for each in results]
+        tensors = [tensor for part in parts for tensor in part]
         return [self.get(tensor) for tensor in tensors if tensor is not None]
 
     def outputs(self, call, put=None):
@@ -84,5 +85,5 @@ class DeviceArrays(Kind):
 def except_caches(call, put, otherwise):
     """A `put` for all of the call's arrays but its caches' data, which is never copied."""
     caches = [getattr(value, "cache", value) for value in call.arguments.values()]
-    data = arrays_in([[cache.data, cache.scales] for cache in caches if hasattr(cache, "format")])
+    data = arrays_in([[cache.data, cache.scales, cache.values] for cache in caches if hasattr(cache, "format")])
     return lambda array: otherwise(array) if any(array is item for item in data) else put(array)

@@ -61,6 +61,36 @@ TEST_P(Allocation, NoCallAllocates) {
   EXPECT_EQ(allocations_of([&] { return validate(everything); }), 0);
 }
 
+TEST_P(Allocation, NorDoesACallWithKeyHeads) {
+  Random random(1);
+  const Array keys(DType::kUInt8, {1, 4, 2, 64});
+  const Array values(DType::kUInt8, {1, 4, 2, 64});
+  const Array scales(Floats{0.5F, 0.25F}, {2});
+  const Array rows(random, DType::kBFloat16, {1, 2, 64});
+  const Array slots(Ints{3});
+  const Array indices(Ints{3, 3}, {1, 2, 1});
+  const Array out(DType::kBFloat16, {1, 2, 64});
+  const Array lse(DType::kFloat32, {1, 2});
+  const Array read_keys(DType::kFloat32, {1, 2, 64});
+  const Array read_values(DType::kFloat32, {1, 2, 64});
+  const PagedCache cache{
+      .data = keys, .format = Format::kFp8, .values = values, .value_scale = 1.0F, .head_scales = scales};
+  const auto expect_none = []<class Args>(Operation<Args> operation, const Args& args) {
+    const Array workspace(DType::kUInt8, {workspace_bytes(args, GetParam())});
+    const auto call = [&] { return operation(args, with_workspace(GetParam(), workspace)); };
+    EXPECT_EQ(allocations_of(call), 0) << call().message();
+  };
+  expect_none(append, AppendArgs{.cache = cache, .rows = rows, .slots = slots, .values = rows});
+  expect_none(copy_entries, CopyEntriesArgs{.cache = cache, .sources = slots, .destinations = slots});
+  expect_none(gather, GatherArgs{.cache = cache, .slots = slots, .out = read_keys, .out_values = read_values});
+  expect_none(attention, AttentionArgs{.q = rows,
+                                       .keys = {.cache = cache, .indices = indices, .physical = true},
+                                       .scale = 1.0F,
+                                       .out = out,
+                                       .lse = lse});
+  EXPECT_EQ(out.floats(), read_values.floats());
+}
+
 TEST_P(Allocation, TheCountSeesAnErrorsMessage) {
   EXPECT_GT(allocations_of([] { return top_k({}, {GetParam()}); }), 0);
 }

@@ -147,7 +147,7 @@ Outputs attention_case(Call& call, DType dtype, int heads, int width, AttentionA
   args.batch = call.batch();
   args.scale = 0.1F;
   args.sinks = call.normal(DType::kFloat32, {heads});
-  args.out = call.dirty(dtype, {kRows, heads, 512});
+  args.out = call.dirty(dtype, {kRows, heads, args.keys.cache.values.given() ? width : 512});
   args.lse = call.dirty(DType::kFloat32, {kRows, heads});
   return call.run(attention, args, {args.out, args.lse});
 }
@@ -165,6 +165,17 @@ Outputs masked_case(Call& call) {
                         {.keys = {call.cache(Format::kDeepseekV4, DType::kUInt8, 584, 512)},
                          .extra = extra,
                          .mask = gap & masks::bias(bias)});
+}
+
+// Width 96 is no multiple of the widest target's step.
+Outputs grouped_case(Call& call) {
+  const Call::Shape pool{Call::kPages, Call::kPageSize, 2, 96};
+  const PagedCache cache{.data = call.normal(DType::kFloat16, pool),
+                         .format = Format::kFp16,
+                         .page_table = call.uniform({2, Call::kPages}, -1, Call::kPages - 1),
+                         .values = call.normal(DType::kFloat16, pool)};
+  const Tensor gate = call.normal(DType::kFloat32, {kRows, 6, 96}, 3);
+  return attention_case(call, DType::kFloat16, 6, 96, {.keys = {cache}, .softcap = 2.0F, .gate = gate});
 }
 
 Outputs sample_case(Call& call, const Tensor& logits, SampleArgs args) {
@@ -210,6 +221,7 @@ const Case kCases[] = {
      }},
     {"SparseAttention", sparse_case, 1e-3},
     {"MaskedAttention", masked_case, 1e-4},
+    {"GroupedAttention", grouped_case, 1e-4},
     {"SampleTopK",
      [](Call& call) {
        return sample_case(call, call.normal(DType::kBFloat16, {24, 3001}, 2),

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/cuda/attention/merge_attention.h"
+#include "backends/cuda/attention/supports.h"
 #include "backends/cuda/cache/supports.h"
 #include "backends/cuda/index_scores/supports.h"
 #include "formats/formats.h"
@@ -79,6 +80,35 @@ TEST(GpuSupports, RefusesOtherWidths) {
   EXPECT_TRUE(attention::can_merge(merge).ok());
   merge.value_width = 256;
   expect_refused(attention::can_merge(merge), "width 256");
+}
+
+template <class Problem>
+void expect_values_refused() {
+  Problem problem;
+  problem.cache.layout = formats::kDeepseekV32Layout;
+  EXPECT_TRUE(cache::supports_without_values(problem).ok());
+  problem.key_heads.count = 1;
+  expect_refused(cache::supports_without_values(problem), "a cache with values");
+}
+
+TEST(GpuSupports, RefusesKeyHeadsAndTheirOptions) {
+  expect_values_refused<AppendProblem>();
+  expect_values_refused<GatherProblem>();
+  expect_values_refused<CopyEntriesProblem>();
+
+  const auto verdict = [](const auto& change) {
+    GroupedAttentionProblem problem;
+    change(problem);
+    return attention::takes_options(problem);
+  };
+  std::byte gate{};
+  EXPECT_TRUE(verdict([](auto& /*problem*/) {}).ok());
+  expect_refused(verdict([](auto& problem) { problem.grouped_keys.heads.count = 1; }), "a cache with values");
+  expect_refused(verdict([](auto& problem) { problem.grouped_keys.block = Divisor(4); }), "no block");
+  expect_refused(verdict([](auto& problem) { problem.grouped_extra.block = Divisor(4); }), "no block");
+  expect_refused(verdict([](auto& problem) { problem.grouped_extra.length_row_stride = 2; }), "contiguous lengths");
+  expect_refused(verdict([](auto& problem) { problem.softcap = 50.0F; }), "no softcap");
+  expect_refused(verdict([&](auto& problem) { problem.gate.data = &gate; }), "no gate");
 }
 
 }  // namespace

@@ -48,20 +48,20 @@ TEST(Reference, AttendsWithAnyHeadShape) {
   const Array slots(Ints{0, 1});
   const Array out(DType::kBFloat16, {16});
   const Array lse(DType::kFloat32, {1});
-  ASSERT_OK(run_on_reference(AttentionProblem{.q_latent = {q.as<uint16_t>().data()},
-                                              .q_rope = {q.as<uint16_t>().data() + 16},
-                                              .rows = 1,
-                                              .heads = 1,
-                                              .width = 24,
-                                              .keys = {.given = true,
-                                                       .sparse = true,
-                                                       .physical = true,
-                                                       .cache = cache_of(kSmallHeads, page, 2),
-                                                       .indices = {slots.as<int32_t>().data()},
-                                                       .columns = 2},
-                                              .scale = std::log(3.0F),
-                                              .out = {out.as<uint16_t>().data()},
-                                              .lse = {lse.as<float>().data()}}));
+  ASSERT_OK(run_on_reference(GroupedAttentionProblem{{.q_latent = {q.as<uint16_t>().data()},
+                                                      .q_rope = {q.as<uint16_t>().data() + 16},
+                                                      .rows = 1,
+                                                      .heads = 1,
+                                                      .width = 24,
+                                                      .keys = {.given = true,
+                                                               .sparse = true,
+                                                               .physical = true,
+                                                               .cache = cache_of(kSmallHeads, page, 2),
+                                                               .indices = {slots.as<int32_t>().data()},
+                                                               .columns = 2},
+                                                      .scale = std::log(3.0F),
+                                                      .out = {out.as<uint16_t>().data()},
+                                                      .lse = {lse.as<float>().data()}}}));
   EXPECT_EQ(out.floats(), Floats(16, (1.0F + 3 * 5.0F) / 4));
   EXPECT_FLOAT_EQ(lse.floats()[0], std::log(4.0F));
 }
@@ -119,8 +119,8 @@ std::string cpu_refusal(const Problem& problem) {
   return status.message();
 }
 
-AttentionProblem attention_over(const Layout& keys, const Layout& extra = {}) {
-  AttentionProblem problem;
+GroupedAttentionProblem attention_over(const Layout& keys, const Layout& extra = {}) {
+  GroupedAttentionProblem problem;
   problem.keys.cache.layout = keys;
   problem.extra.cache.layout = extra;
   return problem;

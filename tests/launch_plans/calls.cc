@@ -31,7 +31,13 @@ PagedCache make_cache(Case& c, const std::string& kind) {
                                                       : DType::kUInt8;
   const int page_size = c.number("page", 64);
   const int pages = (c.number("context", 8192) + page_size - 1) / page_size;
-  cache.data = c.tensor(dtype, {pages, page_size, std::stoi(kind.substr(slash + 1))});
+  const int row = std::stoi(kind.substr(slash + 1));
+  if (c.has("key_heads")) {
+    cache.data = c.tensor(dtype, {pages, page_size, c.number("key_heads", 0), row});
+    cache.values = c.tensor(dtype, {pages, page_size, c.number("key_heads", 0), row});
+  } else {
+    cache.data = c.tensor(dtype, {pages, page_size, row});
+  }
   if (c.has("unaligned")) cache.data.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(cache.data.data) + 4);
   cache.page_table = c.tensor(kInt, {c.number("requests", 1), pages});
   if (cache.format == Format::kFp8) cache.scale = 1.0F;
@@ -48,6 +54,12 @@ int width_of(const PagedCache& cache) {
   return width;
 }
 
+// One entry for each of `rows`, or one key or value for each of their key heads.
+Tensor make_entries(Case& c, DType dtype, int rows, const PagedCache& cache) {
+  if (!cache.values.given()) return c.tensor(dtype, {rows, width_of(cache)});
+  return c.tensor(dtype, {rows, cache.data.shape[2], width_of(cache)});
+}
+
 Mask make_mask(Case& c) {
   if (c.has("tree")) return masks::tree(c.tensor(kInt, {rows_of(c)}));
   if (c.has("window")) return masks::sliding_window(c.number("window", 0));
@@ -60,6 +72,7 @@ Keys make_keys(Case& c, const PagedCache& cache, const std::string& k) {
   Keys keys{.cache = cache, .lengths = c.tensor(kInt, {rows_of(c)})};
   if (c.has(k)) keys.indices = c.tensor(kInt, {rows_of(c), c.number(k, 0)});
   keys.physical = c.has("physical");
+  keys.block = c.number(k + "_block", 1);
   return keys;
 }
 
@@ -93,6 +106,7 @@ AttentionArgs attention_args(Case& c) {
   const int rows = rows_of(c);
   const int heads = c.number("heads", 128);
   const DType dtype = c.dtype("type", cache.format == Format::kFp16 ? "fp16" : "bf16");
+  const int value_width = cache.values.given() ? width_of(cache) : kValueWidth;
   AttentionArgs args{.q = c.tensor(dtype, {rows, heads, width_of(cache)}),
                      .keys = make_keys(c, cache, "k"),
                      .batch = c.has("physical") ? Batch() : make_batch(c),
@@ -100,9 +114,11 @@ AttentionArgs attention_args(Case& c) {
                      .mask = make_mask(c),
                      .splits = c.number("splits", 0),
                      .batch_invariant = c.has("batch_invariant"),
-                     .out = c.tensor(dtype, {rows, heads, kValueWidth}),
+                     .out = c.tensor(dtype, {rows, heads, value_width}),
                      .lse = c.tensor(kFloat, {rows, heads})};
   if (!args.keys.indices.given()) args.keys.lengths = {};
+  if (c.has("softcap")) args.softcap = 50.0F;
+  if (c.has("gate")) args.gate = c.tensor(dtype, {rows, heads, value_width});
   if (c.has("extra")) args.extra = make_keys(c, make_cache(c, c.text("extra", "")), "extra_k");
   return args;
 }
@@ -112,9 +128,10 @@ MergeAttentionArgs merge_attention_args(Case& c) {
   const int rows = c.number("rows", 1);
   const int heads = c.number("heads", 128);
   const DType dtype = c.dtype("type", "bf16");
-  return {.outs = c.tensor(dtype, {parts, rows, heads, kValueWidth}),
+  const int width = c.number("width", kValueWidth);
+  return {.outs = c.tensor(dtype, {parts, rows, heads, width}),
           .lses = c.tensor(kFloat, {parts, rows, heads}),
-          .out = c.tensor(dtype, {rows, heads, kValueWidth}),
+          .out = c.tensor(dtype, {rows, heads, width}),
           .lse = c.tensor(kFloat, {rows, heads})};
 }
 
@@ -135,10 +152,11 @@ Rotation make_rotation(Case& c, int rows) {
 AppendArgs append_args(Case& c) {
   const PagedCache cache = main_cache(c);
   return {.cache = cache,
-          .rows = c.tensor(c.dtype("type", "bf16"), {rows_of(c), width_of(cache)}),
+          .rows = make_entries(c, c.dtype("type", "bf16"), rows_of(c), cache),
           .batch = make_batch(c),
           .norm = make_norm(c),
-          .rotation = make_rotation(c, rows_of(c))};
+          .rotation = make_rotation(c, rows_of(c)),
+          .values = cache.values.given() ? make_entries(c, c.dtype("type", "bf16"), rows_of(c), cache) : Tensor()};
 }
 
 NormRopeArgs norm_rope_args(Case& c) {
@@ -160,7 +178,10 @@ CopyEntriesArgs copy_entries_args(Case& c) {
 GatherArgs gather_args(Case& c) {
   const PagedCache cache = main_cache(c);
   const int rows = c.number("rows", 1);
-  return {.cache = cache, .slots = c.tensor(kInt, {rows}), .out = c.tensor(kFloat, {rows, width_of(cache)})};
+  return {.cache = cache,
+          .slots = c.tensor(kInt, {rows}),
+          .out = make_entries(c, kFloat, rows, cache),
+          .out_values = cache.values.given() ? make_entries(c, kFloat, rows, cache) : Tensor()};
 }
 
 AppendPooledArgs append_pooled_args(Case& c) {

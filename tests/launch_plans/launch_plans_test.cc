@@ -128,6 +128,31 @@ void expect_refusal(const std::string& line, const std::string& reason) {
   EXPECT_TRUE(plan.launches.empty()) << line;
 }
 
+TEST(Backends, WhatOnlyTheCpuHasIsRefusedWithTheReason) {
+  constexpr const char* kNoValues = "it has no kernel for a cache with values";
+  constexpr std::pair<const char*, const char*> kRefusals[] = {
+      {" attention cache=bf16/128 key_heads=8", kNoValues},
+      {" attention cache=fp8/256 key_heads=2 k=512", kNoValues},
+      {" append cache=bf16/128 key_heads=8", kNoValues},
+      {" gather cache=fp8/128 key_heads=1", kNoValues},
+      {" copy_entries cache=fp16/64 key_heads=2", kNoValues},
+      {" attention softcap", "it takes no softcap"},
+      {" attention gate", "it takes no gate"},
+      {" attention k=16 k_block=128", "it takes no block but 1"},
+      {" attention extra=bf16/576 extra_k=16 extra_k_block=4", "it takes no block but 1"},
+      {" merge_attention width=128", "values have width 128, but it needs 512"},
+  };
+  for (const std::string gpu : {"h200", "a100"}) {
+    for (const auto& [call, reason] : kRefusals) {
+      if (!is_built(gpu + call)) continue;
+      const LaunchPlan plan = plan_of(gpu + call);
+      EXPECT_EQ(plan.status.code(), StatusCode::kUnsupported) << gpu << call;
+      EXPECT_TRUE(plan.status.message().ends_with(reason)) << plan.status.message();
+      EXPECT_TRUE(plan.launches.empty()) << gpu << call;
+    }
+  }
+}
+
 TEST(Backends, AutoTakesSm90OnHopper) {
   for (const std::string operation : kOperations) {
     const std::string line = "h200" + operation;

@@ -1,13 +1,11 @@
 """Attention, one row at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .caches import PagedCache
 from .masks import Causal
-
-VALUE_WIDTH = 512
 
 
 @dataclass
@@ -16,14 +14,25 @@ class Keys:
     indices: np.ndarray | None = None
     lengths: np.ndarray | None = None
     physical: bool = False
+    block: int = 1
+
+    def of_head(self, head):
+        """One key head's lists, with every block written out."""
+        indices = self.indices[:, head] if np.ndim(self.indices) == 3 else self.indices
+        lengths = self.lengths[:, head] if np.ndim(self.lengths) == 2 else self.lengths
+        if self.block > 1:
+            indices = indices.astype(np.int64)[..., None] * self.block + np.arange(self.block)
+            indices = indices.reshape(len(indices), indices.shape[1] * self.block)
+            lengths = None if lengths is None else lengths.astype(np.int64) * self.block
+        return replace(self, indices=indices, lengths=lengths, block=1)
 
 
 def as_keys(keys):
     return Keys(keys) if isinstance(keys, PagedCache) else keys
 
 
-def _row_keys(keys, row, token, mask):
-    """(slots, bias [heads or 1, n]) of what one row sees. `mask` is None for extra keys."""
+def _row_keys(keys, row, token, mask, heads):
+    """(slots, bias [heads or 1, n]) of what a slice of one row's heads sees. `mask` is None for extra keys."""
     length = None if keys.lengths is None else max(int(keys.lengths[row]), 0)
     if keys.physical:
         slots = keys.cache.valid_slots(keys.indices[row, :length])
@@ -34,6 +43,7 @@ def _row_keys(keys, row, token, mask):
         logical = listed[:length]
         slots = np.where(logical < bound, keys.cache.slots_of(token.request, logical), -1)
         bias = mask.bias(token, logical) if mask else np.zeros((1, len(slots)))
+    bias = bias[heads] if len(bias) > 1 else bias
     seen = (slots >= 0) & (bias > -np.inf).any(axis=0)
     return slots[seen], bias[:, seen]
 
@@ -55,23 +65,29 @@ def _live_rows(count, batch):
     return dict.fromkeys(range(count)) if batch is None else batch.tokens_by_row()
 
 
-def seen_slots(count, keys, batch=None, *, mask=None, is_extra=False):
-    """Every slot that some head of one of `count` rows sees."""
+def seen_slots(count, keys, batch=None, *, mask=None, is_extra=False, key_head=0, heads=slice(None)):
+    """Every slot that one of these heads of one of `count` rows sees through `key_head`."""
     mask = None if is_extra else mask or Causal()
     tokens = _live_rows(count, batch)
-    slots = [_row_keys(as_keys(keys), row, token, mask)[0] for row, token in tokens.items()]
+    keys = as_keys(keys).of_head(key_head)
+    slots = [_row_keys(keys, row, token, mask, heads)[0] for row, token in tokens.items()]
     return np.unique(np.concatenate([np.zeros(0, np.int64), *slots]))
 
 
 class _Decoded:
-    """The rows of a cache that a call sees, decoded once."""
+    """The keys and the values of one key head that a call sees, decoded once."""
 
-    def __init__(self, cache, slots_by_row):
+    def __init__(self, cache, key_head, slots_by_row):
         self.slots = np.unique(np.concatenate([np.zeros(0, np.int64), *slots_by_row]))
-        self.rows = cache.read(self.slots)
+        keys, values = cache.head(key_head)
+        self.keys = keys.read(self.slots)
+        self.values = None if values is keys else values.read(self.slots)
+        self.value_width = cache.value_width
 
     def __getitem__(self, slots):
-        return self.rows[np.searchsorted(self.slots, slots)]
+        places = np.searchsorted(self.slots, slots)
+        keys = self.keys[places]
+        return keys, keys[:, : self.value_width] if self.values is None else self.values[places]
 
 
 def _softmax(logits, sinks):
@@ -86,30 +102,48 @@ def _softmax(logits, sinks):
     return weights / (total + sink)[..., None], largest + np.log(total), largest
 
 
-def attention(q, keys, batch=None, *, scale, extra=None, mask=None, sinks=None, rows=None):
-    """(out, lse, largest logit) of `rows`, by default of all."""
-    q = np.concatenate(q, axis=-1) if isinstance(q, tuple) else q
-    count, heads, _ = q.shape
-    rows = range(count) if rows is None else rows
+def _attend(q, key_head, heads, keys, extra, batch, scale, softcap, mask, sinks, rows):
+    """The results of the slice `heads`, which all read `key_head`."""
+    q, sinks = q[:, heads], None if sinks is None else sinks[heads]
+    keys, extra = keys.of_head(key_head), extra and extra.of_head(key_head)
+    count, group_size, _ = q.shape
     tokens = _live_rows(count, batch)
     sources = []
-    for source, its_mask in ((as_keys(keys), mask or Causal()), (as_keys(extra), None)):
+    for source, its_mask in ((keys, mask or Causal()), (extra, None)):
         if source is not None:
-            seen = {r: _row_keys(source, r, tokens[r], its_mask) for r in rows if r in tokens}
-            sources.append((seen, _Decoded(source.cache, [slots for slots, _ in seen.values()])))
+            seen = {r: _row_keys(source, r, tokens[r], its_mask, heads) for r in rows if r in tokens}
+            sources.append((seen, _Decoded(source.cache, key_head, [slots for slots, _ in seen.values()])))
 
-    out = np.zeros((len(rows), heads, VALUE_WIDTH))
-    lse, largest = np.full((2, len(rows), heads), -np.inf)
+    out = np.zeros((len(rows), group_size, keys.cache.value_width))
+    lse, largest = np.full((2, len(rows), group_size), -np.inf)
     for i, row in enumerate(rows):
         if row not in tokens:
             continue
-        latents = np.concatenate([decoded[seen[row][0]] for seen, decoded in sources])
-        biases = [np.broadcast_to(seen[row][1], (heads, len(seen[row][0]))) for seen, _ in sources]
-        logits = scale * (q[row].astype(np.float64) @ latents.T) + np.concatenate(biases, axis=1)
-        shares, lse[i], largest[i] = _softmax(logits, sinks)
-        out[i] = shares @ latents[:, :VALUE_WIDTH]
-    overruns = np.isin(rows, _overrunning_rows(as_keys(keys), as_keys(extra), batch))
+        its_keys, its_values = zip(*(decoded[seen[row][0]] for seen, decoded in sources), strict=True)
+        biases = [np.broadcast_to(seen[row][1], (group_size, len(seen[row][0]))) for seen, _ in sources]
+        products = scale * np.concatenate([q[row].astype(np.float64) @ part.T for part in its_keys], axis=1)
+        if softcap is not None:
+            products = softcap * np.tanh(products / softcap)
+        shares, lse[i], largest[i] = _softmax(products + np.concatenate(biases, axis=1), sinks)
+        out[i] = shares @ np.concatenate(its_values)
+    overruns = np.isin(rows, _overrunning_rows(keys, extra, batch))
     out[overruns] = lse[overruns] = largest[overruns] = np.nan
+    return out, lse, largest
+
+
+def attention(q, keys, batch=None, *, scale, extra=None, mask=None, sinks=None, softcap=None, gate=None, rows=None):
+    """(out, lse, largest logit) of `rows`, by default of all."""
+    q = np.concatenate(q, axis=-1) if isinstance(q, tuple) else q
+    keys, rows = as_keys(keys), range(len(q)) if rows is None else rows
+    size = q.shape[1] // keys.cache.key_heads
+    groups = [
+        _attend(q, g, slice(g * size, (g + 1) * size), keys, as_keys(extra), batch, scale, softcap, mask, sinks, rows)
+        for g in range(keys.cache.key_heads)
+    ]
+    out, lse, largest = (np.concatenate(parts, axis=1) for parts in zip(*groups, strict=True))
+    if gate is not None:
+        sigmoid = np.exp(-np.logaddexp(0, -gate[list(rows)].astype(np.float64)))
+        out = np.where(np.isneginf(lse)[..., None], 0, out * sigmoid)
     return out, lse, largest
 
 

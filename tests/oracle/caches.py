@@ -1,6 +1,6 @@
 """Paged caches: addressing, and the bytes of each format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from .numbers import BF16, E4M3_VALUES, dequantize, encode_e4m3, quantize, walsh
 
 PLAIN_TYPES = {"bf16": BF16, "fp16": np.dtype(np.float16)}
 BF16_NAN = 0x7FFF
+LATENT_VALUE_WIDTH = 512
 
 
 @dataclass
@@ -16,8 +17,29 @@ class PagedCache:
     data: np.ndarray
     format: str
     page_table: np.ndarray | None = None
-    scale: float | None = None
+    scale: float | np.ndarray | None = None
     scales: np.ndarray | None = None
+    values: np.ndarray | None = None
+    value_scale: float | np.ndarray | None = None
+
+    @property
+    def key_heads(self):
+        return 1 if self.values is None else self.data.shape[2]
+
+    @property
+    def value_width(self):
+        return LATENT_VALUE_WIDTH if self.values is None else self.values.shape[-1]
+
+    def head(self, head):
+        """Views of one head's keys and of its values, as two caches. A latent cache is both."""
+        if self.values is None:
+            return self, self
+
+        def view(data, scale):
+            scale = scale[head] if isinstance(scale, np.ndarray) else scale
+            return replace(self, data=data[:, :, head], scale=scale, values=None, value_scale=None)
+
+        return view(self.data, self.scale), view(self.values, self.value_scale)
 
     @property
     def page_size(self):
@@ -54,6 +76,8 @@ class PagedCache:
 
     def planes(self):
         """Byte views [pages, page_size, n] of a row's parts, keyed by what they hold."""
+        if self.values is not None:
+            return {"keys": self.data.view(np.uint8), "values": self.values.view(np.uint8)}
         rows = (self.data[:, :, 0] if self.data.ndim == 4 else self.data).view(np.uint8)
         if self.format in PLAIN_TYPES:
             return {"plain": rows}
@@ -155,6 +179,12 @@ def destinations(cache, count, batch=None, slots=None):
 
 
 def append(cache, rows, batch=None, *, slots=None, norm=None, rotation=None, scale_rule="pow2", hadamard=False):
+    if cache.values is not None:
+        for head in range(cache.key_heads):
+            keys, values = cache.head(head)
+            append(keys, rows[0][:, head], batch, slots=slots, norm=norm, rotation=rotation)
+            append(values, rows[1][:, head], batch, slots=slots)
+        return cache
     rows = prepared(joined(rows), batch, norm, rotation)
     slots = destinations(cache, len(rows), batch, slots)
     rows = rows[slots >= 0]
@@ -169,6 +199,9 @@ def copy_entries(cache, sources, destinations):
 
 
 def gather(cache, slots):
+    if cache.values is not None:
+        heads = [[gather(part, slots) for part in cache.head(head)] for head in range(cache.key_heads)]
+        return tuple(np.stack(parts, axis=1) for parts in zip(*heads, strict=True))
     slots = cache.valid_slots(slots)
     rows = np.zeros((len(slots), cache.width))
     rows[slots >= 0] = cache.read(slots[slots >= 0])

@@ -18,6 +18,7 @@ _SELECTION = ("indices", "lengths", "scores")
 _LOGPROBS = ("chosen", "rank", "top_values", "top_tokens")
 _RESULT_NAMES = {
     "attention": ("out", "lse", "max_logits"),
+    "gather": ("keys", "values"),
     "merge_attention": ("out", "lse"),
     "merge_top_k": _SELECTION,
     "quantize_index_queries": ("q", "weights"),
@@ -64,7 +65,7 @@ def _named_tensors(name: str, value: Any) -> list[tuple[str, torch.Tensor]]:
         return [(name, value)]
     if isinstance(value, (tuple, list)):
         return [pair for item in value for pair in _named_tensors(name, item)]
-    keys = getattr(type(value), "__match_args__", ())
+    keys = getattr(type(value), "__dataclass_fields__", ())
     return [pair for key in keys for pair in _named_tensors(f"{name}.{key}", getattr(value, key))]
 
 

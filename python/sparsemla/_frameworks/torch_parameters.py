@@ -15,7 +15,7 @@ import torch
 
 from sparsemla import masks
 from sparsemla._registry import STRUCTURES, Operation
-from sparsemla._types import Bits64, IndexQueries, Keys, PagedCache, Tensor
+from sparsemla._types import Bits64, CacheScale, IndexQueries, Keys, PagedCache, Tensor
 
 _SIDES = ("left", "right")
 _NUMBERS = ("w", "causal")
@@ -24,6 +24,11 @@ _DEFAULTED = (
     *(f"append_pooled.{name}" for name in ("kpool", "overlap", "norm", "rotation")),
     *(f"index_scores.{name}" for name in ("relu", "groups", "within")),
     *(f"select.{name}" for name in ("relu", "groups", "within", "block", "first", "last", "entry_k")),
+    "Keys.block",
+    "PagedCache.value_scale",
+    "PagedCache.values",
+    "attention.gate",
+    "attention.softcap",
 )
 
 
@@ -107,7 +112,7 @@ class Defaulted(Parameter):
 
     def declare(self, name: str, optional: bool = False) -> list[str]:
         first, *others = self.given.declare(name, optional)
-        return [f"{first}={self.default!r}", *(f"{entry}=None" for entry in others)]
+        return [f"{first}={self.default!r}", *(f"{entry.removesuffix('=None')}=None" for entry in others)]
 
     def flatten(self, name: str, value: Any) -> list[Any]:
         return self.given.flatten(name, value)
@@ -213,6 +218,13 @@ class PerRow(Composite):
         return number if values is None else values
 
 
+class PerHead(PerRow):
+    """A number or None, which has the parameter's own name, or a tensor with one entry for each key head."""
+
+    def declare(self, name: str, optional: bool = False) -> list[str]:
+        return [f"float? {name}", f"Tensor? {name}_tensor=None"]
+
+
 class MaskSteps(Parameter):
     """A mask, or None: the kinds of its parts in prefix order, then their integers, then their tensors."""
 
@@ -262,6 +274,7 @@ _BY_ANNOTATION: dict[Any, Parameter] = {
     int: INTEGER,
     float: REAL,
     str: TEXT,
+    CacheScale: PerHead(REAL),
     Bits64: Word(),
     IndexQueries: E4m3OrBf16(),
     masks.Mask | None: MaskSteps(),

@@ -8,6 +8,7 @@ from sparsemla._registry import Results
 from sparsemla._types import PagedCache, Tensor, Verified
 
 CACHE_TENSORS = ("cache.data", "cache.scales")
+CACHE_TENSORS_WITH_VALUES = (*CACHE_TENSORS, "cache.values")
 
 
 def extent(tensor: Tensor | None, axis: int) -> Any:
@@ -16,7 +17,9 @@ def extent(tensor: Tensor | None, axis: int) -> Any:
 
 
 def entry_widths(cache: PagedCache) -> tuple[int, int]:
-    """Return the channels of an entry, and how many of them are attention's value."""
+    """Return the channels of an entry, and how many of them are attention's value; or those of a key and its value."""
+    if cache.values is not None:
+        return extent(cache.data, 3), extent(cache.values, 3)
     dtype = str(cache.data.dtype).removeprefix("torch.")
     return _native.entry_widths(cache.format, dtype, int(cache.data.shape[-1]), cache.scales is not None)
 
@@ -51,4 +54,6 @@ def spread_logprobs(out: Any) -> Any:
 
 def holding(cache: PagedCache, updated: list[Tensor]) -> PagedCache:
     """The cache with the JAX arrays that have taken the place of its own."""
+    if cache.values is not None:
+        return replace(cache, data=updated[0], values=updated[1])
     return replace(cache, data=updated[0], scales=None if cache.scales is None else updated[1])

@@ -1,4 +1,4 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention, and grouped-query attention."""
 
 from typing import Any, Literal, overload
 
@@ -29,6 +29,8 @@ def attention(
     splits: int | None = None,
     batch_invariant: bool = False,
     return_max_logits: Literal[False] = False,
+    softcap: float | None = None,
+    gate: Tensor | None = None,
     out: tuple[Tensor, ...] | None = None,
     backend: Backend = "auto",
     workspace: Tensor | None = None,
@@ -46,6 +48,8 @@ def attention(
     splits: int | None = None,
     batch_invariant: bool = False,
     return_max_logits: Literal[True],
+    softcap: float | None = None,
+    gate: Tensor | None = None,
     out: tuple[Tensor, ...] | None = None,
     backend: Backend = "auto",
     workspace: Tensor | None = None,
@@ -63,6 +67,8 @@ def attention(
     splits: int | None = None,
     batch_invariant: bool = False,
     return_max_logits: bool,
+    softcap: float | None = None,
+    gate: Tensor | None = None,
     out: tuple[Tensor, ...] | None = None,
     backend: Backend = "auto",
     workspace: Tensor | None = None,
@@ -80,11 +86,15 @@ def attention(
     splits: int | None = None,
     batch_invariant: bool = False,
     return_max_logits: bool = False,
+    softcap: float | None = None,
+    gate: Tensor | None = None,
     out: tuple[Tensor, ...] | None = None,
     backend: Backend = "auto",
     workspace: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Attend to cached rows, which all heads share and whose latent channels are the value.
+
+    A cache with values has `G` key heads instead, and query head `h` reads key head `h // (H // G)`.
 
     Args:
         q: bfloat16 or float16 `[T, H, width]`, or the pair `(q_latent, q_rope)`.
@@ -97,10 +107,26 @@ def attention(
         splits: Forces the number of parts that a row's keys are split into.
         batch_invariant: Give a row the same bits whatever else is in the batch.
         return_max_logits: Also return each head's largest logit, as float32 `[T, H]`.
+        softcap: Turns each scaled product `x` into `softcap * tanh(x / softcap)`, before any bias. Only on the CPU.
+        gate: float32, bfloat16 or float16 in the shape of `out`, which is multiplied by its sigmoid. Only on the CPU.
 
     Returns:
-        `out`, `[T, H, latent]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
+        `out`, `[T, H, value_width]` in `q`'s type, and `lse`, float32 `[T, H]`. A row that sees no key gets 0 and -inf.
     """
     return operations().attention(
-        q, keys, batch, scale, extra, mask, sinks, splits, batch_invariant, return_max_logits, out, backend, workspace
+        q,
+        keys,
+        batch,
+        scale,
+        extra,
+        mask,
+        sinks,
+        splits,
+        batch_invariant,
+        return_max_logits,
+        softcap,
+        gate,
+        out,
+        backend,
+        workspace,
     )

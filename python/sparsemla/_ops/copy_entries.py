@@ -1,12 +1,12 @@
 """Copying entries within a cache."""
 
 from sparsemla._frameworks.dispatch import operations
-from sparsemla._ops._results import CACHE_TENSORS, holding
+from sparsemla._ops._results import CACHE_TENSORS_WITH_VALUES, holding
 from sparsemla._registry import operation
 from sparsemla._types import Backend, PagedCache, Tensor
 
 
-@operation(updates=CACHE_TENSORS)
+@operation(updates=CACHE_TENSORS_WITH_VALUES)
 def copy_entries(
     cache: PagedCache,
     sources: Tensor,

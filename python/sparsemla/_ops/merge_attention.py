@@ -23,6 +23,6 @@ def merge_attention(
 ) -> tuple[Tensor, Tensor]:
     """Combine results of `attention` over disjoint sets of keys into one `(out, lse)`.
 
-    `outs` is `[parts, T, H, latent]` and `lses` is `[parts, T, H]`. A part whose `lse` is -inf or +inf is ignored.
+    `outs` is `[parts, T, H, value_width]` and `lses` is `[parts, T, H]`. A part whose `lse` is -inf or +inf is ignored.
     """
     return operations().merge_attention(outs, lses, sinks, out, backend, workspace)

@@ -27,14 +27,7 @@ Status by_rows(const Problem& problem, const Launch& /*launch*/) {
   return {};
 }
 
-void gather_row(const GatherProblem& problem, int32_t row) {
-  const Entry entry = problem.cache.slot_entry(problem.slots[row]);
-  if (entry.valid()) {
-    decode_entry(problem.cache, entry, problem.out.row(row));
-  } else {
-    std::fill_n(problem.out.row(row), problem.cache.layout.width(), 0.0F);
-  }
-}
+void gather_row(const GatherProblem& problem, int32_t row) { reference::gather_row(problem, row, decode_entry); }
 
 // Pools read the tail, so it changes only when all are written.
 Status append_pooled(const AppendPooledProblem& problem, const Launch& launch) {

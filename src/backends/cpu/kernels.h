@@ -8,7 +8,7 @@ namespace sparsemla::cpu {
 Kernel<IndexScoresProblem> index_scores_kernel();
 Kernel<SelectProblem> select_kernel();
 Kernel<TopKProblem> top_k_kernel();
-Kernel<AttentionProblem> attention_kernel();
+Kernel<GroupedAttentionProblem> attention_kernel();
 Kernel<SampleProblem> sample_kernel();
 
 }  // namespace sparsemla::cpu

@@ -1,5 +1,6 @@
 #include "backends/cpu/supports.h"
 
+#include <algorithm>
 #include <string>
 
 #include "backends/cpu/simd/attention_tile.h"
@@ -34,15 +35,23 @@ Status scores(const Layout& layout) {
   return {};
 }
 
+static_assert(std::ranges::all_of(kKeyHeadShapes,
+                                  [](HeadShape head) {
+                                    return head.key_width + head.value_width <= kTileKeyWidth &&
+                                           head.value_width % kValueWidthStep == 0;
+                                  }),
+              "a row of the tile holds a key and its value");
+
 }  // namespace
 
 Status supports(const GatherProblem& problem) { return decodes(problem.cache.layout); }
 Status supports(const IndexScoresProblem& problem) { return scores(problem.scoring.cache.layout); }
 Status supports(const SelectProblem& problem) { return scores(problem.scoring.cache.layout); }
 
-Status supports(const AttentionProblem& problem) {
+Status supports(const GroupedAttentionProblem& problem) {
   const HeadShape head = problem.head_shape();
-  if (head.key_width > kTileKeyWidth || head.value_width != kTileValueWidth) {
+  const bool fits = head.key_width <= kTileKeyWidth && head.value_width == kTileValueWidth;
+  if (!fits && !problem.grouped_keys.heads.given()) {
     return refusal("keys have width " + std::to_string(head.key_width) + " and values " +
                    std::to_string(head.value_width) + ", but it needs keys of at most " +
                    std::to_string(kTileKeyWidth) + " and values of " + std::to_string(kTileValueWidth));

@@ -8,6 +8,6 @@ namespace sparsemla::cpu {
 Status supports(const GatherProblem& problem);
 Status supports(const IndexScoresProblem& problem);
 Status supports(const SelectProblem& problem);
-Status supports(const AttentionProblem& problem);
+Status supports(const GroupedAttentionProblem& problem);
 
 }  // namespace sparsemla::cpu

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/problems/key_heads.h"
 #include "backends/problems/norm_rope.h"
 #include "core/batch_view.h"
 #include "core/index_vector.h"
@@ -22,6 +23,8 @@ struct AppendProblem {
   ScaleRule scale_rule = ScaleRule::kPow2;
   bool hadamard = false;
   NormRopeView norm_rope;  // If it is given, `values` and `rope` are 16-byte aligned.
+  KeyHeadsView key_heads;  // If they are given, `values` are the keys: [rows, key heads, width].
+  AnyRows head_values;     // [rows, key heads, value width] then.
 
   SPARSEMLA_PORTABLE Entry destination(int32_t row, const Token& token) const {
     if (batch.given() && token.is_padding()) return {};
@@ -34,7 +37,10 @@ struct GatherProblem {
   CacheView cache;
   const int32_t* slots = nullptr;
   int32_t rows = 0;
-  Matrix<float> out;
+  Matrix<float> out;  // For a latent cache.
+  KeyHeadsView key_heads;
+  Cube<float> out_keys;    // With `key_heads`.
+  Cube<float> out_values;  // Likewise.
 };
 
 enum TailPlane { kKeyPlane, kGatePlane };

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backends/problems/key_heads.h"
 #include "formats/cache_view.h"
 
 namespace sparsemla {
@@ -28,9 +29,10 @@ struct CopyEntriesProblem {
   const int32_t* sources = nullptr;
   const int32_t* destinations = nullptr;
   int32_t rows = 0;
-  int32_t row_bytes = 0;    // Without padding.
+  int32_t row_bytes = 0;    // Without padding. With `key_heads`, of all keys and values of an entry.
   int32_t scale_bytes = 0;  // Of an entry's scales that lie outside its row.
   bool disjoint = false;
+  KeyHeadsView key_heads;
 
   std::span<const CopyPass> passes() const {
     static constexpr CopyPass kOnePass[] = {CopyPass::kDirect};

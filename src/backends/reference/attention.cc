@@ -32,11 +32,13 @@ class SoftmaxMean {
   float largest() const { return std::isnan(total_) ? kNaN : saturated(largest_); }
   float lse() const { return saturated(largest_ + std::log(total_)); }
 
-  // The head's sink, if there is one, takes its share of the weight.
-  void store(void* out, DType dtype, const float* sinks, int32_t head) const {
+  // The head's sink, if there is one, takes its share of the weight. `gates` may be null.
+  void store(void* out, DType dtype, const float* sinks, int32_t head, const float* gates = nullptr) const {
     const double denominator = total_ + (sinks != nullptr ? std::exp(sinks[head] - largest_) : 0.0);
     for (int channel = 0; channel < width_; ++channel) {
-      store_float(out, dtype, channel, total_ == 0.0 ? 0.0F : static_cast<float>(sums_[channel] / denominator));
+      double mean = sums_[channel] / denominator;
+      if (gates != nullptr) mean /= 1.0 + std::exp(-double{gates[channel]});
+      store_float(out, dtype, channel, total_ == 0.0 ? 0.0F : static_cast<float>(mean));
     }
   }
 
@@ -61,32 +63,52 @@ struct Head {
 // So many heads share the decoding of each key.
 constexpr int32_t kHeadsAtOnce = 16;
 
-void load_query(const AttentionProblem& problem, int32_t row, Head& head) {
+void load_query(const GroupedAttentionProblem& problem, int32_t row, Head& head) {
   const HeadShape shape = problem.head_shape();
   load_floats(problem.q_latent.row(row, head.number), problem.dtype, shape.value_width, head.query);
   if (shape.rope_width() == 0) return;
   load_floats(problem.q_rope.row(row, head.number), problem.dtype, shape.rope_width(), head.query + shape.value_width);
 }
 
-void attend(const AttentionProblem& problem, const KeysView& keys, const masks::MaskView& mask, const Token& token,
-            std::span<Head> heads) {
+double capped(double logit, double softcap) { return softcap > 0 ? softcap * std::tanh(logit / softcap) : logit; }
+
+void attend(const GroupedAttentionProblem& problem, const HeadKeys& keys, const masks::MaskView& mask,
+            const Token& token, std::span<Head> heads) {
   const int32_t row = token.row();
   const int32_t places = keys.list_length(token.request, row);
+  const CacheView key_cache = keys.key_cache();
+  const CacheView value_cache = keys.value_cache();
   for (int32_t place = 0; place < places; ++place) {
     InterruptScope::poll_at(place);
     const int32_t index = keys.index_at(row, place);
     const Entry entry = keys.entry(token.request, index);
     if (!entry.valid() || !mask.shows(problem.batch, token, index)) continue;
     float key[formats::kWidestEntry];
-    load_entry(keys.cache, entry, key);
+    float value[formats::kWidestEntry];
+    load_entry(key_cache, entry, key);
+    if (keys.has_values()) load_entry(value_cache, entry, value);
     for (Head& head : heads) {
       const float bias = mask.bias(mask.bias_place(token, index), head.number);
-      if (bias != -kInfinity) head.mean.add(problem.scale * dot(head.query, key, problem.width) + bias, key);
+      if (bias == -kInfinity) continue;
+      const double product = problem.scale * dot(head.query, key, problem.width);
+      head.mean.add(capped(product, problem.softcap) + bias, keys.has_values() ? value : key);
     }
   }
 }
 
-void attend_with(const AttentionProblem& problem, int32_t row, Range numbers) {
+void store_results(const GroupedAttentionProblem& problem, int32_t row, const Head& head) {
+  const AnyRows& gate = problem.gate;
+  const bool gated = gate.data != nullptr;
+  float gates[formats::kWidestEntry];
+  if (gated) load_floats(gate.row(row, head.number), gate.dtype, problem.head_shape().value_width, gates);
+  head.mean.store(problem.out.row(row, head.number), problem.dtype, problem.sinks, head.number,
+                  gated ? gates : nullptr);
+  problem.lse.row(row)[head.number] = head.mean.lse();
+  if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head.number] = head.mean.largest();
+}
+
+void attend_with(const GroupedAttentionProblem& problem, int32_t row, Range numbers) {
+  const int32_t key_head = numbers.begin / problem.group_size();
   Head storage[kHeadsAtOnce];
   const std::span<Head> heads(storage, numbers.size());
   for (Head& head : heads) {
@@ -95,32 +117,30 @@ void attend_with(const AttentionProblem& problem, int32_t row, Range numbers) {
     load_query(problem, row, head);
   }
   const Token token = problem.token(row);
-  if (problem.overruns(token)) {
+  if (problem.overruns(token, key_head)) {
     for (Head& head : heads) head.mean.add(kNaN, head.query);
   } else if (!token.is_padding()) {
-    attend(problem, problem.keys, problem.mask, token, heads);
-    attend(problem, problem.extra, masks::MaskView(), token, heads);
+    attend(problem, problem.keys_of(key_head), problem.mask, token, heads);
+    attend(problem, problem.extra_of(key_head), masks::MaskView(), token, heads);
   }
-  for (const Head& head : heads) {
-    head.mean.store(problem.out.row(row, head.number), problem.dtype, problem.sinks, head.number);
-    problem.lse.row(row)[head.number] = head.mean.lse();
-    if (problem.max_logits.data != nullptr) problem.max_logits.row(row)[head.number] = head.mean.largest();
-  }
+  for (const Head& head : heads) store_results(problem, row, head);
 }
 
 }  // namespace
 
-void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads) {
+void attend_with_heads(const GroupedAttentionProblem& problem, int32_t row, Range heads) {
   for (; !heads.empty(); heads.begin += kHeadsAtOnce) {
     attend_with(problem, row, heads.intersect({0, heads.begin + kHeadsAtOnce}));
   }
 }
 
 // Splits change only the rounding, so there are none here.
-Status attention(const AttentionProblem& problem, const Launch& /*launch*/) {
+Status attention(const GroupedAttentionProblem& problem, const Launch& /*launch*/) {
   for (int32_t row = 0; row < problem.rows; ++row) {
-    InterruptScope::poll();
-    attend_with_heads(problem, row, {0, problem.heads});
+    for (int32_t key_head = 0; key_head < problem.key_heads(); ++key_head) {
+      InterruptScope::poll();
+      attend_with_heads(problem, row, problem.group(key_head));
+    }
   }
   return {};
 }

@@ -76,10 +76,29 @@ void store_entry(const CacheView& cache, Entry entry, const float* values, Scale
   with_codec(cache.layout.plain.dtype, [&]<class Codec>(Codec) { store_plain<Codec>(cache, entry, values); });
 }
 
+namespace {
+
+void append_heads(const AppendProblem& problem, int32_t row, const Token& token, Entry entry) {
+  const KeyHeadsView& heads = problem.key_heads;
+  const HeadShape shape = problem.cache.layout.head_shape();
+  const int32_t table_row = problem.norm_rope.rotation.table_row(problem.batch, token, row);
+  for (int32_t head = 0; head < heads.count; ++head) {
+    float channels[formats::kWidestEntry];
+    load_floats(problem.values.row(row, head), problem.values.dtype, shape.key_width, channels);
+    apply_norm_rope(problem.norm_rope, table_row, channels);
+    store_entry(heads.keys_of(problem.cache, head), entry, channels, problem.scale_rule);
+    load_floats(problem.head_values.row(row, head), problem.head_values.dtype, shape.value_width, channels);
+    store_entry(heads.values_of(problem.cache, head), entry, channels, problem.scale_rule);
+  }
+}
+
+}  // namespace
+
 void append_row(const AppendProblem& problem, int32_t row) {
   const Token token = problem.batch.token(row);
   const Entry entry = problem.destination(row, token);
   if (!entry.valid()) return;
+  if (problem.key_heads.given()) return append_heads(problem, row, token, entry);
   const int32_t width = problem.cache.layout.width();
   float values[formats::kWidestEntry];
   const int32_t leading = problem.rope.data != nullptr ? problem.cache.layout.value_width : width;
@@ -99,19 +118,24 @@ Status append(const AppendProblem& problem, const Launch& /*launch*/) {
   return {};
 }
 
-void gather_row(const GatherProblem& problem, int32_t row) {
+void gather_row(const GatherProblem& problem, int32_t row, EntryDecoder decode) {
   const Entry entry = problem.cache.slot_entry(problem.slots[row]);
-  if (entry.valid()) {
-    load_entry(problem.cache, entry, problem.out.row(row));
-  } else {
-    std::fill_n(problem.out.row(row), problem.cache.layout.width(), 0.0F);
+  const auto read = [&](const CacheView& cache, float* out) {
+    if (entry.valid()) return decode(cache, entry, out);
+    std::fill_n(out, cache.layout.width(), 0.0F);
+  };
+  const KeyHeadsView& heads = problem.key_heads;
+  if (!heads.given()) return read(problem.cache, problem.out.row(row));
+  for (int32_t head = 0; head < heads.count; ++head) {
+    read(heads.keys_of(problem.cache, head), problem.out_keys.row(row, head));
+    read(heads.values_of(problem.cache, head), problem.out_values.row(row, head));
   }
 }
 
 Status gather(const GatherProblem& problem, const Launch& /*launch*/) {
   for (int32_t row = 0; row < problem.rows; ++row) {
     InterruptScope::poll();
-    gather_row(problem, row);
+    gather_row(problem, row, load_entry);
   }
   return {};
 }

@@ -23,7 +23,7 @@ const KernelTable& kernels() {
       Kernel<SelectProblem>{.workspace_size = select_workspace, .run = select},
       Kernel<MergeTopKProblem>{.workspace_size = merge_top_k_workspace, .run = merge_top_k},
       Kernel<TopKProblem>{.workspace_size = top_k_workspace, .run = top_k},
-      Kernel<AttentionProblem>{.run = attention},
+      Kernel<GroupedAttentionProblem>{.run = attention},
       Kernel<MergeAttentionProblem>{.run = merge_attention},
       Kernel<SampleProblem>{.workspace_size = sample_workspace, .run = sample},
       Kernel<TraceTreeProblem>{.run = trace_tree},

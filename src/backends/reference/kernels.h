@@ -26,20 +26,22 @@ size_t merge_top_k_workspace(const MergeTopKProblem& problem, int device);
 Status top_k(const TopKProblem& problem, const Launch& launch);
 size_t top_k_workspace(const TopKProblem& problem, int device);
 
-Status attention(const AttentionProblem& problem, const Launch& launch);
+Status attention(const GroupedAttentionProblem& problem, const Launch& launch);
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);
 
 Status sample(const SampleProblem& problem, const Launch& launch);
 size_t sample_workspace(const SampleProblem& problem, int device);
 
+using EntryDecoder = void (*)(const CacheView& cache, Entry entry, float* values);
+
 // One row of the operations whose rows are independent, for callers that bring their own threads.
 void append_row(const AppendProblem& problem, int32_t row);
-void gather_row(const GatherProblem& problem, int32_t row);
+void gather_row(const GatherProblem& problem, int32_t row, EntryDecoder decode);
 void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row);
 void norm_rope_row(const NormRopeProblem& problem, int32_t row);
 void copy_entry(const CopyEntriesProblem& problem, CopyPass pass, std::byte* workspace, int32_t row);
 void expand_pools_row(const ExpandPoolsProblem& problem, int32_t row);
-void attend_with_heads(const AttentionProblem& problem, int32_t row, Range heads);
+void attend_with_heads(const GroupedAttentionProblem& problem, int32_t row, Range heads);  // All of one group.
 void merge_attention_row(const MergeAttentionProblem& problem, int32_t row);
 void merge_top_k_row(const MergeTopKProblem& problem, int32_t row, std::byte* workspace);
 

@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass, replace
 import numpy as np
 
 import oracle
+from oracle.attention import as_keys
 
 # These may change how a result is computed, or which are returned, but never a value.
 NOT_FOR_THE_ORACLE = ("splits", "batch_invariant", "return_max_logits", "return_scores", "disjoint")
@@ -91,7 +92,14 @@ def _expanded_width(call, pools):
 def _attention_outputs(call):
     q = call["q"][0] if isinstance(call["q"], tuple) else call["q"]
     statistics = [(q.shape[:2], np.float32)] * (2 if call.get("return_max_logits") else 1)
-    return [((*q.shape[:2], 512), q.dtype), *statistics]
+    return [((*q.shape[:2], as_keys(call["keys"]).cache.value_width), q.dtype), *statistics]
+
+
+def _gather_outputs(call):
+    rows, cache = len(call["slots"]), call["cache"]
+    if cache.values is None:
+        return [((rows, cache.width), np.float32)]
+    return [((rows, cache.key_heads, width), np.float32) for width in (cache.width, cache.value_width)]
 
 
 def _selection_outputs(rows, width, k):
@@ -139,8 +147,8 @@ OUTPUTS = {
     "attention": _attention_outputs,
     "copy_entries": lambda c: [],
     "expand_pools": _expansion_outputs,
-    "gather": lambda c: [((len(c["slots"]), c["cache"].width), np.float32)],
     "index_scores": lambda c: [((*_indexer_rows(c), c["cache"].capacity), np.float32)],
+    "gather": _gather_outputs,
     "merge_attention": lambda c: [(c[name].shape[1:], c[name].dtype) for name in ("outs", "lses")],
     "merge_top_k": lambda c: _selection_outputs(c["scores"].shape[1:2], c["k"], c["k"]),
     "norm_rope": lambda c: [(c["x"].shape, c["x"].dtype)],

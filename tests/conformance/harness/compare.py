@@ -274,6 +274,10 @@ def _sample(lib, call, tokens, valid, *logprobs, rows=None):
 
 
 def _assert_same_cache(got, want):
+    if want.values is not None:
+        for name, plane in got.planes().items():
+            assert_equal(f"bytes of the {name}", plane, want.planes()[name], ("pages", "rows", "key heads", "bytes"))
+        return
     assert_equal("cache bytes", got.data.view(np.uint8), want.data.view(np.uint8), CACHE_AXES)
     if want.scales is not None:
         assert_equal("cache scales", got.scales, want.scales, ("pages", "rows"))
@@ -341,6 +345,18 @@ def _copy_entries(lib, call, cache):
     _assert_same_cache(cache, call.expected())
 
 
+def _append_by_heads(lib, call, cache):
+    """Each head's keys, and its values, are held to what a cache of their own would be."""
+    if cache.values is None:
+        _append(lib, call, cache)
+        return
+    calls = call, call.but(norm=None, rotation=None)
+    for head in range(cache.key_heads):
+        parts = zip(calls, call["cache"].head(head), call["rows"], cache.head(head), strict=True)
+        for own, before, rows, after in parts:
+            _append(lib, own.but(cache=before, rows=rows[:, head]), after)
+
+
 def _norm_rope(lib, call, out, rows=slice(None)):
     with np.errstate(over="ignore"):
         _assert_between("out", out[rows], *(bound[rows].astype(out.dtype) for bound in _f32_bounds(call, call["x"])))
@@ -383,7 +399,11 @@ def _append_pooled(lib, call, cache, tail):
     _assert_same_cache(cache, want)
 
 
-def _gather(lib, call, rows):
+def _gather(lib, call, rows, values=None):
+    if values is not None:
+        for name, got, want in zip(("keys", "values"), (rows, values), call.expected(), strict=True):
+            assert_equal(name, got, want.astype(np.float32), ("rows", "key heads", "channels"))
+        return
     assert_equal("rows", rows, call.expected().astype(np.float32), ("rows", "channels"))
 
 
@@ -415,7 +435,7 @@ def _quantize_index_queries(lib, call, q, weights, rows=slice(None)):
 
 
 COMPARISONS = {
-    "append": _append,
+    "append": _append_by_heads,
     "append_pooled": _append_pooled,
     "attention": _attention,
     "copy_entries": _copy_entries,

@@ -148,7 +148,7 @@ class StagedCall:
         written = self.call.written()
         writable = set()
         for value in written:
-            parts = (value.data, value.scales) if isinstance(value, oracle.PagedCache) else [value]
+            parts = (value.data, value.scales, value.values) if isinstance(value, oracle.PagedCache) else [value]
             writable.update(map(id, parts))
         now = {id(staged.array): staged.read(name, id(staged.array) in writable) for name, staged in self.inputs}
         outputs = [output.read(f"out[{i}]", True) for i, output in enumerate(self.outputs)]

@@ -16,12 +16,13 @@ namespace sparsemla::gpu {
 template <const Arch& kArch>
 KernelTable make_kernel_table() {
   return KernelTable{
-      Kernel<AppendProblem>{.supports = cache::supports, .run = cache::append},
-      Kernel<GatherProblem>{.supports = cache::supports, .run = cache::gather},
+      Kernel<AppendProblem>{.supports = cache::supports_without_values, .run = cache::append},
+      Kernel<GatherProblem>{.supports = cache::supports_without_values, .run = cache::gather},
       Kernel<QuantizeQueriesProblem>{.supports = cache::supports, .run = cache::quantize_queries},
       Kernel<NormRopeProblem>{.run = cache::norm_rope},
-      Kernel<CopyEntriesProblem>{
-          .supports = cache::supports, .workspace_size = copy_entries_workspace, .run = cache::copy_entries},
+      Kernel<CopyEntriesProblem>{.supports = cache::supports_without_values,
+                                 .workspace_size = copy_entries_workspace,
+                                 .run = cache::copy_entries},
       Kernel<AppendPooledProblem>{.supports = cache::supports, .run = cache::append_pooled},
       Kernel<ExpandPoolsProblem>{.run = cache::expand_pools},
 

@@ -3,6 +3,8 @@
 
 #include "backends/cuda/arch/arch.h"
 #include "backends/cuda/attention/kernels.h"
+#include "backends/cuda/attention/supports.h"
+#include "core/status_macros.h"
 
 namespace sparsemla::gpu::attention {
 
@@ -11,11 +13,15 @@ size_t workspace_size(const AttentionProblem& problem, const Arch& arch, int dev
 Status run(const AttentionProblem& problem, const Arch& arch, const Launch& launch);
 
 template <const Arch& kArch>
-inline constexpr Kernel<AttentionProblem> kKernel{
-    .supports = [](const AttentionProblem& problem) { return supports(problem, kArch); },
-    .workspace_size = [](const AttentionProblem& problem,
+inline constexpr Kernel<GroupedAttentionProblem> kKernel{
+    .supports =
+        [](const GroupedAttentionProblem& problem) {
+          SPARSEMLA_TRY(takes_options(problem));
+          return supports(problem, kArch);
+        },
+    .workspace_size = [](const GroupedAttentionProblem& problem,
                          int device) { return workspace_size(problem, kArch, device); },
-    .run = [](const AttentionProblem& problem, const Launch& launch) { return run(problem, kArch, launch); },
+    .run = [](const GroupedAttentionProblem& problem, const Launch& launch) { return run(problem, kArch, launch); },
 };
 
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch);

@@ -137,4 +137,10 @@ inline Status supports(const GatherProblem& problem) {
   return {};
 }
 
+// For the operations that also take a cache with values.
+template <class Problem>
+Status supports_without_values(const Problem& problem) {
+  return problem.key_heads.given() ? refusal("it has no kernel for a cache with values") : supports(problem);
+}
+
 }  // namespace sparsemla::gpu::cache

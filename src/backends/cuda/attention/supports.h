@@ -1,0 +1,21 @@
+// Which of attention's options the kernels take. Every call checks this, so only a refusal builds a string.
+#pragma once
+
+#include "backends/backend.h"
+
+namespace sparsemla::gpu::attention {
+
+// Whether the base of `problem` says all there is to compute.
+inline Status takes_options(const GroupedAttentionProblem& problem) {
+  const auto refusal = [](const char* reason) { return Status(StatusCode::kUnsupported, reason); };
+  if (problem.grouped_keys.heads.given()) return refusal("it has no kernel for a cache with values");
+  if (problem.softcap != 0.0F) return refusal("it takes no softcap");
+  if (problem.gate.data != nullptr) return refusal("it takes no gate");
+  for (const GroupedKeysView* keys : {&problem.grouped_keys, &problem.grouped_extra}) {
+    if (keys->block.value() > 1) return refusal("it takes no block but 1");
+    if (keys->length_row_stride != 1) return refusal("it needs contiguous lengths");
+  }
+  return {};
+}
+
+}  // namespace sparsemla::gpu::attention
