@@ -4,29 +4,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import sparsemla
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "real_input"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def run_script(name, *arguments):
     run = subprocess.run([sys.executable, EXAMPLE / name, *map(str, arguments)], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
-
-
-@pytest.fixture
-def model_folder():
-    pytest.importorskip("torch")
-    pytest.importorskip("transformers")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        return hub.snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{MODEL} cannot be downloaded: {type(error).__name__}")
 
 
 def test_real_activations_agree_with_transformers(model_folder, tmp_path):

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 
-from hugging_face.tiny import CACHE, FAMILIES, OTHER_FAMILIES, feed, prompts, tiny_model, torch, transformers
+from hugging_face.tiny import (
+    CACHE,
+    FAMILIES,
+    GROUPED_FAMILIES,
+    OTHER_FAMILIES,
+    feed,
+    prompts,
+    tiny_model,
+    torch,
+    transformers,
+)
 from sparsemla.integrations.transformers import enable
 
 IDS, MASK = prompts([12, 9])
@@ -43,10 +53,10 @@ def test_wrong_arguments(model):
 
 
 def test_another_model_type():
-    config = transformers.LlamaConfig(num_hidden_layers=1, hidden_size=32, intermediate_size=32, vocab_size=10)
-    with pytest.raises(ValueError, match=r"LlamaModel \(llama\) is not supported; these are: ") as refusal:
-        enable(transformers.LlamaModel(config))
-    assert f"these are: {', '.join(sorted(FAMILIES + OTHER_FAMILIES))}, as " in str(refusal.value)
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=10)
+    with pytest.raises(ValueError, match=r"GPT2Model \(gpt2\) is not supported; these are: ") as refusal:
+        enable(transformers.GPT2Model(config))
+    assert f"these are: {', '.join(sorted(FAMILIES + OTHER_FAMILIES + GROUPED_FAMILIES))}, as " in str(refusal.value)
 
 
 def test_other_releases(model, monkeypatch):

@@ -28,6 +28,21 @@ OTHER_FAMILIES = [
     "sarvam_mla",
     "youtu",
 ]
+# Those with grouped-query attention.
+GROUPED_FAMILIES = [
+    "gemma2",
+    "gemma3",
+    "gpt_oss",
+    "granite",
+    "llama",
+    "mistral",
+    "olmo2",
+    "phi3",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "smollm3",
+]
 # What this release calls the cache, in arguments and in results.
 CACHE = "cache" if "cache" in inspect.signature(transformers.DeepseekV3Model.forward).parameters else "past_key_values"
 
@@ -137,7 +152,11 @@ def tiny_model(family, device="cpu", **changes):
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    # With the default initialisation attention is nearly uniform and adds little, which would hide its faults.
+    return with_telling_weights(model).to(device).eval()
+
+
+def with_telling_weights(model):
+    """With the default initialisation attention is nearly uniform and adds little, which would hide its faults."""
     for name, parameter in model.named_parameters():
         if name.endswith(("softmax_scaling.bias", "sinks")):
             torch.nn.init.uniform_(parameter, *((1, 4) if name.endswith("sinks") else (0.3, 0.9)))
@@ -149,7 +168,7 @@ def tiny_model(family, device="cpu", **changes):
             torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)
         elif "norm" in name:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
-    return model.to(device).eval()
+    return model
 
 
 def prompts(lengths, device="cpu"):

@@ -1,4 +1,4 @@
-"""Runs the attention of Transformers' MLA models on sparsemla. Needs the extra `sparsemla[transformers]`."""
+"""Runs the attention of Transformers' MLA and grouped-query models on sparsemla. Needs `sparsemla[transformers]`."""
 
 from sparsemla.integrations.transformers._enable import disable, enable
 

@@ -66,6 +66,10 @@ def _check_options(config: Any, kwargs: dict[str, Any]) -> None:
         raise ValueError("sparsemla keeps no attention weights, so output_attentions must be False")
     if kwargs.get("is_causal", getattr(config, "is_causal", None)) is False:
         raise ValueError("sparsemla's attention in this model is causal, but is_causal is False")
+    check_implementation(config)
+
+
+def check_implementation(config: Any) -> None:
     implementation = config._attn_implementation or "eager"
     if "flash" not in implementation and implementation not in ("eager", "sdpa", "flex_attention"):
         raise ValueError(

@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeVar
 
 from torch import nn
 
+from sparsemla.integrations.transformers import _grouped_models as grouped
 from sparsemla.integrations.transformers._attention import LatentAttention
 from sparsemla.integrations.transformers._cache import INDEX_LAYOUTS, LATENT_LAYOUTS, LATENT_WIDTH
-from sparsemla.integrations.transformers._decoder import DecoderForward
+from sparsemla.integrations.transformers._decoder import DecoderForward, check_implementation
 from sparsemla.integrations.transformers._families import (
     ALIASES,
     FAMILIES,
@@ -34,12 +35,16 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
     No weight is changed or copied. Calling it again changes the format of the caches made afterwards.
 
     Args:
-        model: A model with latent attention, such as DeepSeek-V3.2, or a module that holds one. An error lists the
-            supported model types.
-        cache_format: How cached latents are stored. Index keys are always FP8.
+        model: A model with latent attention, such as DeepSeek-V3.2, or a module that holds one. On the CPU it may
+            instead have grouped-query attention, such as Llama. An error lists the supported model types.
+        cache_format: How cached latents are stored. Index keys are always FP8. A grouped-query model keeps its own
+            cache, and takes only "bf16".
     """
     check_release()
     decoders = _decoders("enable", model)
+    if not decoders:
+        _enable_grouped(grouped.grouped_decoders(model), cache_format)
+        return model
     _check_choice("cache_format", cache_format, list(LATENT_LAYOUTS))
     for decoder, family in decoders:
         _check_sizes(decoder.config, family)
@@ -51,7 +56,7 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
 
 
 def disable(model: Model) -> Model:
-    """Undo `enable`, in place. Returns the model. Caches that were filled while it was enabled cannot be continued."""
+    """Undo `enable`, in place. Returns the model. Latent caches filled while it was enabled cannot be continued."""
     decoders = [decoder for decoder, _ in _decoders("disable", model)]
     modules = [module for decoder in decoders for module in decoder.modules() if "_sparsemla" in vars(module)]
     for module in modules:
@@ -62,17 +67,20 @@ def disable(model: Model) -> Model:
             )
     for module in modules:
         _restore_forward(module)
+    for decoder in grouped.grouped_decoders(model):
+        grouped.switch_off(decoder)
     return model
 
 
 def _decoders(caller: str, model: nn.Module) -> list[tuple[Module, Family]]:
+    """Return the decoders with latent attention. There are none only if the model has a grouped-query one."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a torch.nn.Module, but is a {type(model).__name__}")
     decoders = [(module, family) for module in model.modules() if (family := family_of(module))]
-    if not decoders:
+    if not decoders and not grouped.grouped_decoders(model):
         model_type = getattr(getattr(model, "config", None), "model_type", None)
         found = f"{type(model).__module__}.{type(model).__name__}" + f" ({model_type})" * bool(model_type)
-        names = sorted([*(family.name for family in FAMILIES), *ALIASES])
+        names = sorted([*(family.name for family in FAMILIES), *ALIASES, *grouped.DECODERS])
         raise _unsupported(f"{caller}: {found}", names, ", as Transformers' own classes (not trust_remote_code)")
     return decoders
 
@@ -84,6 +92,18 @@ def _unsupported(found: str, supported: Iterable[str], condition: str = "") -> V
 def _check_choice(name: str, value: object, allowed: list[Any]) -> None:
     if value not in allowed:
         raise _unsupported(f"enable: {name}={value!r}", map(repr, allowed))
+
+
+def _enable_grouped(decoders: list[Module], cache_format: str) -> None:
+    if cache_format != "bf16":
+        raise _unsupported(f"enable: cache_format={cache_format!r}", ["'bf16'"], ", for a grouped-query model")
+    for decoder in decoders:
+        _check_choice("head_dim", grouped.head_width(decoder), grouped.HEAD_WIDTHS)
+        grouped.check_devices(decoder)
+        if decoder.config._attn_implementation != grouped.IMPLEMENTATION:
+            check_implementation(decoder.config)
+    for decoder in decoders:
+        grouped.switch_on(decoder)
 
 
 def _check_sizes(config: Any, family: Family) -> None:

@@ -1,0 +1,24 @@
+"""The examples that run a trained model, at a small size."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run_example(model_folder, monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, "--model", model_folder, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
+def test_it_has_the_same_loss_and_answers(run_example):
+    unchanged, enabled, *answer = run_example("trained_model.py", "--tokens", 256, "--new-tokens", 10)
+    assert float(enabled.split()[-1]) == pytest.approx(float(unchanged.split()[-1]), abs=0.01)
+    assert "Paris" in " ".join(answer)
