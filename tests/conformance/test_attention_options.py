@@ -170,3 +170,14 @@ def test_batch_invariant_prefill_equals_decode(lib, rng, heads, window, k):
         batch=make_batch([(250 + step, 1) for step in range(9)]),
     )
     assert_same_bits(lib.run(decode), lib.check(prefill))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["bf16_576", "deepseek_v32"])
+def test_dense_requests_of_about_one_length_that_nearly_fill_the_gpu(lib, rng, layout):
+    import torch
+
+    call = attention_call(rng, [(2100, 1), (2140, 1), (9, 1)], heads=3, layout=layout)
+    call["batch"].cache_lengths[2] = -1
+    pairs = torch.cuda.get_device_properties().multi_processor_count // 2 - 1
+    lib.check(with_requests(call, [2] + [0, 1] * pairs)[0])

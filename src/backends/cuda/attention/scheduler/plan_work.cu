@@ -7,6 +7,16 @@ namespace {
 constexpr int kMostThreads = 1024;
 constexpr int kLeastThreads = 160;  // One for each CTA group, on today's cards.
 
+// Where each row fits a slightly longer stretch, it gets one to itself: no partials then pay for a few idle CTA groups.
+// Returns the stretch to use. A thread has at most one row.
+__device__ int64_t try_whole_rows(const WorkPartition& partition, int32_t thread, int64_t stretch) {
+  const int64_t longer = stretch + stretch / 16;
+  PlannedRow* row = thread < partition.rows.size() ? &partition.planned_rows[partition.rows.begin + thread] : nullptr;
+  if (__syncthreads_or(row != nullptr && partition.cost_of(*row) > longer)) return stretch;
+  if (row != nullptr) row->start = thread * longer;
+  return longer;
+}
+
 __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constant__ Params params) {
   __shared__ CtaScan<int64_t, kMostThreads> scan;
   const WorkPartition& partition = params.partition;
@@ -25,7 +35,8 @@ __global__ void __launch_bounds__(kMostThreads) plan_kernel(const __grid_constan
     total_cost += cost;
     if (row < partition.rows.end) partition.planned_rows[row] = planned;
   }
-  const int64_t stretch = partition.stretch_for(total_cost);
+  int64_t stretch = partition.stretch_for(total_cost);
+  if (partition.rows.size() <= min(partition.cta_groups, threads)) stretch = try_whole_rows(partition, thread, stretch);
   for (int32_t row = partition.rows.begin + thread; row < partition.rows.end; row += threads) {
     partition.place_row(partition.planned_rows[row], stretch);
   }
