@@ -264,18 +264,24 @@ def test_in_place(lib, rng, width, view, norm, interleaved, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["deepseek_v32", "deepseek_v4", "glm5_528", "fp8_576", "fp16_512", "bf16_576"])
+@pytest.mark.parametrize(
+    "layout", ["deepseek_v32", "deepseek_v4", "glm5_528", "fp8_576", "fp16_512", "bf16_576", "index_128"]
+)
 def test_a_long_append_gives_the_bytes_of_short_ones(lib, rng, layout):
-    """GPUs give a row of a long one fewer lanes."""
-    count = 4099
+    """GPUs give a row of a long one fewer lanes, and those lanes several rows."""
+    count = 8195
     call = append_call(rng, [(0, count)], layout=layout).but(batch=None)
-    positions, slots = rng.integers(0, TABLE_ROWS, count), np.arange(count, dtype=np.int32)
+    positions, slots = rng.integers(-1, TABLE_ROWS, count), np.arange(count, dtype=np.int32)
+    slots[::37] = -1
     rotation = random_rotation(rng, side="first" if layout == "bf16_576" else "last")
-    call = call.but(norm=random_norm(rng, 512, end=512), rotation=rotation, slots=slots)
-    call["rows"][5, -1] = np.inf
+    if layout in INDEX_LAYOUTS:
+        call = call.but(**key_call(rng).only("norm", "rotation"), slots=slots, hadamard=True, scale_rule="amax")
+    else:
+        call = call.but(norm=random_norm(rng, 512, end=512), rotation=rotation, slots=slots)
+        call["rows"][[5, 29], -1] = np.inf
     (whole,) = lib.check(at_positions(call, positions))
     cache = call["cache"]
-    for part in (np.s_[:500], np.s_[500:]):
+    for part in (np.s_[:300], np.s_[300:1800], np.s_[1800:]):
         short = call.but(cache=cache, rows=call["rows"][part], slots=slots[part])
         (cache,) = lib.run(at_positions(short, positions[part]))
     assert_same_bits(cache.data, whole.data)

@@ -159,8 +159,9 @@ def _prepared(rng):
     yield heads_call(rng, width=512).but(norm=random_norm(rng, 512))
     yield latent_call(rng, offset=4)
     yield latent_call(rng).but(norm=None, rotation=None)
-    yield latent_call(rng, [(0, 4097)])
-    yield latent_call(rng, [(0, 513)], layout="bf16_576")
+    yield latent_call(rng, [(0, 2049)])
+    yield latent_call(rng, [(0, 2049)], layout="bf16_576")
+    yield key_call(rng, [(0, 4097)])
     yield queries_call(rng, [(0, 131)], heads=63)
     for layout in ("bf16_576", "deepseek_v4", "split_32"):
         yield copy_call(rng, layout, disjoint=True)

@@ -2,6 +2,8 @@
 //
 // A lane's channels share one scale, and the norm's factor is folded into that scale's reciprocal. An entry's last 64
 // channels are spread over all lanes instead, whether they lie within the norm or behind it.
+#include <bit>
+
 #include "backends/cuda/cache/fixed_shapes.cuh"
 #include "backends/cuda/cache/kernels.h"
 
@@ -61,7 +63,8 @@ class RmsLatentWorker {
  public:
   using Problem = AppendProblem;
   static constexpr int kLanes = kRowLanes;
-  static constexpr int kMinCtasPerSm = kLanes == kWarpSize ? 7 : 6;
+  static constexpr int kMinCtasPerSm = kLanes == kShares ? 4 : 7;
+  static constexpr int kMaxPasses = kLanes == kShares ? 4 : 1;
 
   // In the order in which the lanes read them. Each worker fills in one quad.
   struct Table {
@@ -72,29 +75,39 @@ class RmsLatentWorker {
   __device__ __forceinline__ RmsLatentWorker(const Params& params, const TaskIndex& task, int /*lanes*/, int lane)
       : share_(lane / kShareLanes),
         first_run_(lane % kShareLanes * kRuns),
-        latent_(params.problem.values.row(static_cast<uint32_t>(task.row))),
-        rope_(params.problem.rope.row(static_cast<uint32_t>(task.row)) +
-              (rope_channel(params.problem.cache.layout) - kNormWidth) * size_of(DType::kBFloat16)),
+        first_task_(task),
         table_gains_(table_gains_of(params.problem)),
         angles_(share_ * kRopeQuad / 2, 0) {
-    have_ready(latent_);
-    have_ready(rope_);
+    have_ready(params.problem.values.row(static_cast<uint32_t>(task.row)));
   }
 
   __device__ __forceinline__ void load(const AppendProblem& problem) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      stored_[run] = Stored::load<true>(latent_, channel(problem.cache.layout, run));
-    stored_rope_ = StoredRope::load<true>(rope_, 0);
+    load_task(problem, first_task_);
     table_gains_.load();
+  }
+
+  __device__ __forceinline__ void load_task(const AppendProblem& problem, const TaskIndex& task) {
+    const Layout& layout = problem.cache.layout;
+    const auto row = static_cast<uint32_t>(task.row);
+    const std::byte* latent = problem.values.row(row);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) stored_[run] = Stored::load<true>(latent, channel(layout, run));
+    const int32_t past_norm = rope_channel(layout) - kNormWidth;
+    stored_rope_ = StoredRope::load<true>(problem.rope.row(row) + past_norm * StoredRope::kElementBytes, 0);
   }
 
   __device__ __forceinline__ void load_angles(const AppendProblem& problem, int32_t table_row) {
     angles_.load(problem.norm_rope.rotation, table_row);
   }
 
-  // 16 and 32 lanes add in the same order.
   __device__ __forceinline__ void begin(const Params& params, Table& table) {
+    reduce(params);
+    table.gains[worker_index() / kShares][worker_index() % kShares] = table_gains_.values();
+  }
+
+  // 16 and 32 lanes add in the same order.
+  __device__ __forceinline__ void reduce(const Params& params) {
+    rope_ = stored_rope_;
     float sums[kRuns] = {};
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
@@ -108,31 +121,27 @@ class RmsLatentWorker {
     float sum = __fadd_rn(sums[0], sums[1]);
     if constexpr (kRuns == kShareRuns) sum = __fadd_rn(sum, __fadd_rn(sums[2], sums[3]));
     factor_ = rsqrtf(__fmaf_rn(sum_of_lanes<kLanes>(sum), 1.0F / kNormWidth, params.problem.norm_rope.norm.eps));
-    table.gains[worker_index() / kShares][worker_index() % kShares] = table_gains_.values();
   }
 
   __device__ __forceinline__ void finish(const Params& params, const Table& table, const Destination& destination) {
     const CacheView& cache = params.problem.cache;
     const Layout& layout = cache.layout;
     const Destination to = destination;
-    const auto rope = prepared_rope(layout, table);
-    if constexpr (kGrouped) {
-      if (to.row != nullptr && layout.plain.channels > 0 && first_run_ == 0) {
-        const ConvertTo<DType::kBFloat16, /*kNanIfInfinite=*/true> to_plain{};
-        to_plain(rope).template store<true>(in_global(to.row) + layout.plain.offset, share_ * kRopeQuad);
-      }
-    }
 #pragma unroll
     for (int quad = 0; quad < 2 * kRuns; ++quad)
       multiply(chunk_.values + 4 * quad, table.gains[2 * first_run_ + quad][share_]);
     if constexpr (kGrouped) {
       store_groups(params.problem, to);
+      if (to.row == nullptr || layout.plain.channels == 0 || first_run_ != 0) return;
+      const ConvertTo<DType::kBFloat16, /*kNanIfInfinite=*/true> to_plain{};
+      to_plain(prepared_rope(layout, table))
+          .template store<true>(in_global(to.row) + layout.plain.offset, share_ * kRopeQuad);
     } else if (layout.quantized.channels > 0) {
-      store_alike(layout, to, rope, [&](const auto& values) { return quantized_by(values, cache.whole_cache_scale); });
+      store_alike(layout, to, table, [&](const auto& values) { return quantized_by(values, cache.whole_cache_scale); });
     } else if (layout.plain.dtype == DType::kBFloat16) {
-      store_alike(layout, to, rope, ConvertTo<DType::kBFloat16>());
+      store_alike(layout, to, table, ConvertTo<DType::kBFloat16>());
     } else {
-      store_alike(layout, to, rope, ConvertTo<DType::kFloat16>());
+      store_alike(layout, to, table, ConvertTo<DType::kFloat16>());
     }
   }
 
@@ -165,7 +174,7 @@ class RmsLatentWorker {
   }
 
   __device__ __forceinline__ Rope prepared_rope(const Layout& layout, const Table& table) const {
-    Chunk<kRopeQuad> rope = stored_rope_.unpack();
+    Chunk<kRopeQuad> rope = rope_.unpack();
     if (layout.width() == kNormWidth) {
       multiply(rope.values, rope_gains(table));
       rope = times(rope, factor_).unpack();
@@ -190,7 +199,7 @@ class RmsLatentWorker {
   }
 
   template <class Convert>
-  __device__ __forceinline__ void store_alike(const Layout& layout, Destination to, const Rope& rope,
+  __device__ __forceinline__ void store_alike(const Layout& layout, Destination to, const Table& table,
                                               const Convert& convert) const {
     if (to.row == nullptr) return;
     const auto stored = convert(times(chunk_, factor_));
@@ -199,17 +208,18 @@ class RmsLatentWorker {
       if (run == kRuns - 1 && channel(layout, run) >= layout.width() - kRopeChannels) continue;
       stored.template run<kRunChannels>(run).template store<true>(in_global(to.row), channel(layout, run));
     }
-    if (first_run_ == 0) convert(rope).template store<true>(in_global(to.row), rope_channel(layout));
+    if (first_run_ == 0)
+      convert(prepared_rope(layout, table)).template store<true>(in_global(to.row), rope_channel(layout));
   }
 
   uint32_t share_;
   uint32_t first_run_;
-  const std::byte* latent_;
-  const std::byte* rope_;
+  TaskIndex first_task_;
   NormQuad table_gains_;
   PairAngles<kRopeQuad / 2, 1> angles_;
-  Stored stored_[kRuns];
+  Stored stored_[kRuns];  // `reduce` empties these two, so the next task can be loaded.
   StoredRope stored_rope_;
+  StoredRope rope_;
   Chunk<kRuns * kRunChannels> chunk_;
   float factor_ = 0.0F;
 };
@@ -218,14 +228,21 @@ bool has_groups(const Layout& layout) {
   return layout.scales.type == ScaleType::kFloat32 || layout.scales.type == ScaleType::kE8m0;
 }
 
-// A whole warp finishes a row soonest, and half a warp takes fewer instructions for it. Both give the same bits.
+template <class Worker>
+Status launch_passes(const AppendProblem& problem, const Launch& launch) {
+  constexpr int32_t kRowsOfAPass = 4096;  // About four CTAs for each of 132 SMs.
+  const auto wanted = static_cast<int>(std::bit_ceil(static_cast<uint32_t>(ceil_div(problem.rows, kRowsOfAPass))));
+  const int passes = min_of(wanted, Worker::kMaxPasses);
+  return launch_prepare<Worker>(problem, launch, problem.cache.layout.width(), /*tasks_per_row=*/1, passes);
+}
+
+// A whole warp finishes a row soonest. With more rows the instructions count: half a warp takes fewer, and fewer still
+// if it shares its set-up among several rows. All give the same bits.
 template <bool kGrouped>
 Status launch_rows(const AppendProblem& problem, const Launch& launch) {
-  constexpr int32_t kMostRowsWithAWarpEach = kGrouped ? 4096 : 512;
-  const int32_t width = problem.cache.layout.width();
-  return problem.rows <= kMostRowsWithAWarpEach
-             ? launch_prepare<RmsLatentWorker<kWarpSize, kGrouped>>(problem, launch, width)
-             : launch_prepare<RmsLatentWorker<kShares, kGrouped>>(problem, launch, width);
+  constexpr int32_t kMostRowsWithAWarpEach = 512;
+  return problem.rows <= kMostRowsWithAWarpEach ? launch_passes<RmsLatentWorker<kWarpSize, kGrouped>>(problem, launch)
+                                                : launch_passes<RmsLatentWorker<kShares, kGrouped>>(problem, launch);
 }
 
 }  // namespace

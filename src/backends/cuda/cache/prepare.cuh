@@ -117,6 +117,31 @@ __device__ __forceinline__ void run_address_warp(const PrepareParams<Problem>& p
   ConfirmedBarrier::sync();
 }
 
+// A Worker that can take several of the CTA's tasks in turn. `load_task` and `reduce` repeat what of `load` and `begin`
+// depends on the task.
+template <class Worker>
+concept TakesPasses = Worker::kMaxPasses >
+1;
+
+// Each task is loaded while the one before it is finished.
+template <class Worker>
+__device__ __forceinline__ void run_passes(const PrepareParams<typename Worker::Problem>& params,
+                                           const TaskPlans& plans, const typename Worker::Table& table, uint32_t local,
+                                           Worker& worker) {
+#pragma unroll 1
+  for (;;) {
+    const uint32_t next = local + CtaRows::kMaxWorkers / Worker::kLanes;
+    const bool has_next = next < params.rows.cta_rows();
+    if (has_next) worker.load_task(params.problem, TaskIndex::at(params, next));
+    worker.finish(params, table, plans.destinations[local]);
+    if (!has_next) return;
+    __syncwarp();
+    local = next;
+    worker.load_angles(params.problem, plans.table_rows[local]);
+    worker.reduce(params);
+  }
+}
+
 // A Worker's constructor only computes addresses, and `load` and `load_angles` only start loads. With a norm, `begin`
 // fills the worker's part of the CTA's Table, and does what needs neither that nor the angles. `finish` does the rest.
 // kLanes is 0 if a task's lanes are known only at run time.
@@ -145,7 +170,11 @@ __global__ void __launch_bounds__(CtaRows::kMaxThreads, Worker::kMinCtasPerSm)
   if (const int32_t table_row = plans.table_rows[local]; __builtin_expect(table_row != early_table_row, 0)) {
     worker.load_angles(params.problem, table_row);
   }
-  worker.finish(params, table, plans.destinations[local]);
+  if constexpr (TakesPasses<Worker>) {
+    run_passes(params, plans, table, local, worker);
+  } else {
+    worker.finish(params, table, plans.destinations[local]);
+  }
 }
 
 // Makes a Worker of a class that only loads and stores rows of runs, by giving its `finish` a Preparation.
@@ -184,12 +213,12 @@ struct AnyOptions {
 
 template <class Worker>
 Status launch_prepare(const typename Worker::Problem& problem, const Launch& launch, int32_t width,
-                      int32_t tasks_per_row = 1) {
+                      int32_t tasks_per_row = 1, int passes = 1) {
   const auto runs = static_cast<int>(std::bit_ceil(static_cast<unsigned>(width / kRunChannels)));
   const int lanes = Worker::kLanes > 0 ? Worker::kLanes : std::clamp(runs, kMinRowLanes, kWarpSize);
   const PrepareParams<typename Worker::Problem> params{
       .problem = problem,
-      .rows = CtaRows(lanes),
+      .rows = CtaRows(lanes / passes),
       .tasks = problem.rows * tasks_per_row,
       .tasks_per_row = Divisor(tasks_per_row),
       .lanes = lanes,

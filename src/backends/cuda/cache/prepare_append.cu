@@ -85,15 +85,15 @@ class KeyRows : public AnyOptions {
 };
 
 // For bf16 keys of width 128 with a norm of all channels, in an aligned index_fp8 cache.
+template <int kRowLanes>
 class NormedKeyWorker {
-  using Lane = IndexLane<8>;
+  using Lane = IndexLane<kRowLanes>;
   static constexpr int kQuads = Lane::kWidth / 4;
-  static_assert(Lane::kRun == 4, "a run takes one quad of gains");
 
  public:
   using Problem = AppendProblem;
-  static constexpr int kLanes = Lane::kWidth / Lane::kChannels;
-  static constexpr int kMinCtasPerSm = 7;
+  static constexpr int kLanes = kRowLanes;
+  static constexpr int kMinCtasPerSm = kLanes == 8 ? 7 : 4;
 
   struct Table {
     float4 quads[2 * kQuads];  // The gains, and then the biases.
@@ -138,7 +138,7 @@ class NormedKeyWorker {
   __device__ __forceinline__ void finish(const Params& params, const Table& table, const Destination& destination) {
 #pragma unroll
     for (int index = 0; index < Lane::kChannels; index += 4) {
-      const int quad = index / Lane::kRun * kLanes + lane_;
+      const int quad = (index / Lane::kRun * kRowLanes + lane_) * (Lane::kRun / 4) + index % Lane::kRun / 4;
       const float4 gains = table.quads[quad];
       const float4 biases = table.quads[kQuads + quad];
       float* values = chunk_.values + index;
@@ -163,30 +163,42 @@ class NormedKeyWorker {
     return {vector, static_cast<int32_t>(worker_index() % kQuads * 4), is_gain, norm.unit_offset};
   }
 
-  // Of `term(sum, value)` over the key.
+  // Of `term(sum, value)` over the key. Each quad of a run has a sum of its own, so 4 and 8 lanes add in the same
+  // order.
   template <class Term>
   __device__ __forceinline__ float mean_of(const Term& term) const {
-    float sum = 0.0F;
+    float sums[Lane::kRun / 4] = {};
 #pragma unroll
-    for (const float value : chunk_.values) sum = term(sum, value);
-    return __fmul_rn(sum_of_lanes<kLanes>(sum), 1.0F / Lane::kWidth);
+    for (int index = 0; index < Lane::kChannels; ++index) {
+      float& sum = sums[index % Lane::kRun / 4];
+      sum = term(sum, chunk_.values[index]);
+    }
+    if constexpr (Lane::kRun == 8) sums[0] = __fadd_rn(sums[0], sums[1]);
+    return __fmul_rn(sum_of_lanes<kLanes>(sums[0]), 1.0F / Lane::kWidth);
   }
 
   Lane own_;
   int lane_;
   const std::byte* source_;
   NormQuad quad_;
-  Lane::Stored stored_;
+  typename Lane::Stored stored_;
   Chunk<Lane::kChannels> chunk_;
   float factor_ = 0.0F;
 };
+
+// Eight lanes finish a key sooner, and four take fewer instructions for it.
+constexpr int32_t kMostKeysWithEightLanes = 4096;
 
 }  // namespace
 
 Status prepare_and_append(const AppendProblem& problem, const Launch& launch) {
   const Layout& layout = problem.cache.layout;
   if (suits_rms_latent(problem)) return append_rms_latent(problem, launch);
-  if (NormedKeyWorker::suits(problem)) return launch_prepare<NormedKeyWorker>(problem, launch, layout.width());
+  if (NormedKeyWorker<8>::suits(problem)) {
+    return problem.rows <= kMostKeysWithEightLanes
+               ? launch_prepare<NormedKeyWorker<8>>(problem, launch, layout.width())
+               : launch_prepare<NormedKeyWorker<4>>(problem, launch, layout.width());
+  }
   return with_float_type(problem.values.dtype, [&](auto type) {
     return is_key(layout) ? launch_prepare<RunWorker<KeyRows<type()>>>(problem, launch, layout.width())
                           : launch_prepare<RunWorker<LatentRows<type()>>>(problem, launch, layout.width());
