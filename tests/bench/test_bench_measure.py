@@ -17,6 +17,7 @@ from sparsemla._tools.bench.rows import (  # noqa: E402
     DenseRow,
     LayerRow,
     LogitsRow,
+    PreparationRow,
     RequestsRow,
     WindowRow,
 )
@@ -30,6 +31,10 @@ WINDOW = WindowRow("window", "cpu", requests=2, window=64, extra=64, entries=128
 RAGGED = replace(LAYER, id="ragged", stages=("select", "total"), contexts=(5, 300, 200), ragged=(5, 1, 1))
 APPEND = AppendRow("append", "cpu", tokens=256)
 POOLED = replace(APPEND, id="pooled", kpool=4, hadamard=True)
+NORMED = PreparationRow("normed", "cpu", tokens=128, format="deepseek_v32")
+INDEX_QUERIES = PreparationRow("index queries", "cpu", call="quantize_index_queries", tokens=8, heads=4)
+QUERIES = replace(INDEX_QUERIES, id="queries", call="norm_rope")
+COPIED = replace(NORMED, id="copied", call="copy_entries")
 OVERLAP = replace(LAYER, id="overlap", contexts=(1024,), tokens=40, prefill=True, overlap=True, capacity=2048)
 SMALL_PAGES = replace(LAYER, id="small pages", stages=("select",), page_size=16, ours_only=True)
 SMALL_ROWS = [
@@ -58,6 +63,12 @@ SMALL_ROWS = [
     replace(APPEND, id="plain", format="bf16"),
     replace(APPEND, id="rotated", hadamard=True),
     POOLED,
+    NORMED,
+    replace(NORMED, id="normed bf16", format="bf16"),
+    replace(NORMED, id="normed keys", format="index_fp8"),
+    INDEX_QUERIES,
+    QUERIES,
+    COPIED,
     TOP_K,
     NUCLEUS,
     replace(TOP_K, id="both", top_p=0.9),
@@ -74,7 +85,7 @@ DEVICES = [
 
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
-    for module in ("layer", "attention", "logits", "append"):
+    for module in ("layer", "attention", "logits", "append", "preparation"):
         monkeypatch.setattr(f"sparsemla._tools.bench.workloads.{module}.layer_count", lambda *_: 2)
 
 
@@ -184,6 +195,10 @@ def test_ascending_scores_select_the_last_keys():
         (RAGGED, "total", lambda o: o.attention[-1].mul_(1.01), "attention error"),
         (APPEND, "total", lambda o: o.cache[0, 0].bitwise_xor_(1), "cache error"),
         (POOLED, "total", lambda o: o.cache[0, :128].bitwise_xor_(1), "cache error"),
+        (NORMED, "total", lambda o: o.cache.bitwise_xor_(1), "prepared error"),
+        (INDEX_QUERIES, "total", lambda o: o.scores[-1].mul_(2), "prepared error"),
+        (QUERIES, "total", lambda o: o.attention[0].mul_(1.01), "prepared error"),
+        (COPIED, "total", lambda o: o.cache[0].bitwise_xor_(1), "cache error"),
         (TOP_K, "total", lambda o: o.indices[0].copy_(o.indices[1]), "better column"),
         (NUCLEUS, "total", lambda o: o.tokens.add_(1), "outside the nucleus"),
         (NUCLEUS, "total", lambda o: o.poison(), "out of range"),

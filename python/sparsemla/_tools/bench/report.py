@@ -24,6 +24,7 @@ _TITLES = {
     "ragged": "Ragged and mixed batches, apart and in one call",
     "cliffs": "Cliffs: each Z row beside its neighbour",
     "append": "Appending, beside a copy that moves as many bytes",
+    "preparation": "Norms, rotations and copied entries, beside a copy that moves as many bytes",
     "host": "Host time of an eager call",
     "context": "Decode against context",
     "batch": "Decode against batch size",

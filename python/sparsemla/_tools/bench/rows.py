@@ -155,6 +155,19 @@ class AppendRow(Row):
 
 
 @dataclass(frozen=True)
+class PreparationRow(Row):
+    """A call with DeepSeek-V3.2's norm and rotation, or `copy_entries`."""
+
+    call: str = "append"
+    tokens: int = 8 * K
+    format: str = ""
+    heads: int = 1
+
+    def describe(self) -> str:
+        return f"{self.call}, {self.format or f'{self.heads} heads'}, {_count(self.tokens)} tokens"
+
+
+@dataclass(frozen=True)
 class LogitsRow(Row):
     """`top_k` or, where `top_p` is given, `sample`. If `mixed`, three of four rows add greed, a top-k or a min-p."""
 
@@ -245,6 +258,21 @@ _APPENDS = (
     AppendRow("", tokens=M, kpool=4),
     AppendRow("", tokens=M, kpool=4, hadamard=True),
 )
+_PREPARATIONS = (
+    PreparationRow("", tokens=256 * K, format="deepseek_v32"),
+    PreparationRow("", tokens=256 * K, format="bf16"),
+    PreparationRow("", tokens=M, format="index_fp8"),
+    PreparationRow("", call="quantize_index_queries", tokens=32 * K, heads=64),
+    PreparationRow("", call="norm_rope", tokens=128 * K, heads=16),
+    PreparationRow("", call="copy_entries", tokens=256 * K, format="deepseek_v32"),
+)
+
+
+def _at_both_sizes(first: int, rows: tuple[AppendRow, ...] | tuple[PreparationRow, ...]) -> tuple[Row, ...]:
+    both = [*(replace(row, tokens=8 * K) for row in rows), *rows]
+    return tuple(replace(row, id=f"A{i}") for i, row in enumerate(both, first))
+
+
 # From 37 to 3,881 tokens, most of them short, in no order.
 _PROMPTS = tuple(37 + 4 * (13 * i % 32) ** 2 for i in range(32))
 _BATCHES = (1, 32, 256)
@@ -355,10 +383,8 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         *_step_from(12, DenseRow("", requests=24, tokens=4, heads=128), bias=True),
         *_step_from(13, DenseRow("", context=128 * K, window=K), first=4),
     ),
-    "append": (
-        *(replace(row, id=f"A{i}", tokens=8 * K) for i, row in enumerate(_APPENDS, 1)),
-        *(replace(row, id=f"A{i}") for i, row in enumerate(_APPENDS, len(_APPENDS) + 1)),
-    ),
+    "append": _at_both_sizes(1, _APPENDS),
+    "preparation": _at_both_sizes(2 * len(_APPENDS) + 1, _PREPARATIONS),
     "host": (
         LayerRow("H1", stages=STAGES, contexts=(4 * K,), host_time=True),
         LogitsRow("H2", top_k=50, top_p=0.9, host_time=True),

@@ -17,6 +17,7 @@ from ..workloads.base import Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows
+from ..workloads.preparation import Preparation
 from ..workloads.requests import Requests
 from .base import Contender, Step
 
@@ -83,8 +84,8 @@ _COPIES: dict[str, Callable[[Tensor, Tensor], object]] = {
 }
 
 
-def _copy(work: Append, copy: Callable[[Tensor, Tensor], object]) -> Step:
-    """It reads half of the bytes that the append moves, and writes as many."""
+def _copy(work: Append | Preparation, copy: Callable[[Tensor, Tensor], object]) -> Step:
+    """It reads half of the bytes that the call moves, and writes as many."""
     pairs = [
         torch.randint(1 << 30, (2, work.moved // 8), dtype=torch.int32, device=work.row.device)
         for _ in range(work.layers)
@@ -93,7 +94,7 @@ def _copy(work: Append, copy: Callable[[Tensor, Tensor], object]) -> Step:
 
 
 def contenders(work: Workload, _: Options) -> list[Contender]:
-    if isinstance(work, Append):
+    if isinstance(work, Append | Preparation):
         return [Contender(COPY, "total", partial(_copy, work, copy), name, None) for name, copy in _COPIES.items()]
     needs_triton = work.row.device == "cuda"
     if work.row.host_time or (needs_triton and not importlib.util.find_spec("triton")):

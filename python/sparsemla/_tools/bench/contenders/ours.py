@@ -19,6 +19,7 @@ from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows, Tokens
+from ..workloads.preparation import EPS, CopiedEntries, IndexQueries, NormedAppend, RotaryQueries
 from ..workloads.requests import LOGPROBS, PENALTIES, PROMPT, Requests
 from .base import Contender, Step
 
@@ -238,6 +239,52 @@ def _append(work: Append, backend: Backend) -> Step:
     return step
 
 
+def _rotation(work: NormedAppend | IndexQueries | RotaryQueries) -> sparsemla.Rotation:
+    return sparsemla.Rotation(
+        work.table, work.positions, interleaved=not work.is_index, channels="first" if work.is_index else "last"
+    )
+
+
+def _normed_append(work: NormedAppend, backend: Backend) -> Step:
+    if work.is_index:
+        norm = sparsemla.Norm("layer", work.gain, work.bias, eps=EPS)
+    else:
+        norm = sparsemla.Norm("rms", work.gain, eps=EPS, end=VALUE_WIDTH)
+    caches = _caches(work.rows)
+    call = partial(sparsemla.append, batch=_batch(work.tokens), norm=norm, rotation=_rotation(work), backend=backend)
+
+    def step(layer: int) -> Output:
+        call(caches[layer], work.inputs[layer, :, 0])
+        return Output(cache=work.rows.data[layer].view(torch.int8))
+
+    return step
+
+
+def _index_queries(work: IndexQueries, backend: Backend) -> Step:
+    call = partial(sparsemla.quantize_index_queries, rotation=_rotation(work), backend=backend)
+
+    def step(layer: int) -> Output:
+        codes, scales = call(work.inputs[layer], work.weights[layer])
+        return Output(cache=codes.view(torch.int8), scores=scales)
+
+    return step
+
+
+def _rotary_queries(work: RotaryQueries, backend: Backend) -> Step:
+    call = partial(sparsemla.norm_rope, rotation=_rotation(work), backend=backend)
+    return lambda layer: Output(attention=call(work.inputs[layer]))
+
+
+def _copied_entries(work: CopiedEntries, backend: Backend) -> Step:
+    caches = _caches(work.rows)
+
+    def step(layer: int) -> Output:
+        sparsemla.copy_entries(caches[layer], *work.slots[layer], disjoint=True, backend=backend)
+        return Output(cache=work.rows.data[layer, work.first_pages[1]].view(torch.int8))
+
+    return step
+
+
 def _logits(work: Logits, backend: Backend) -> Step:
     row = work.row
     if row.top_p is None:
@@ -281,5 +328,9 @@ def _requests(work: Requests, backend: Backend) -> Step:
 def contenders(work: Workload, options: Options) -> list[Contender]:
     if isinstance(work, Layer):
         return _layer(work, options)
-    steps: dict[type, Any] = {Window: _window, Dense: _dense, Logits: _logits, Requests: _requests, Append: _append}
+    steps: dict[type, Any] = {
+        Window: _window, Dense: _dense, Logits: _logits, Requests: _requests, Append: _append,
+        NormedAppend: _normed_append, IndexQueries: _index_queries, RotaryQueries: _rotary_queries,
+        CopiedEntries: _copied_entries,
+    }  # fmt: skip
     return [Contender(OURS, "total", partial(steps[type(work)], work, options.backend))]

@@ -6,12 +6,13 @@ import torch
 
 from ..activations import read_activations
 from ..records import Options
-from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, RequestsRow, Row, WindowRow
+from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, PreparationRow, RequestsRow, Row, WindowRow
 from .append import Append
 from .attention import Dense, Window
 from .base import Workload
 from .layer import Layer
 from .logits import Logits
+from .preparation import PREPARATIONS
 from .requests import Requests
 
 
@@ -30,4 +31,6 @@ def workload_for(row: Row, options: Options) -> Workload:
         return Requests(row, options.logits, real.get("logits"))
     if isinstance(row, AppendRow):
         return Append(row)
+    if isinstance(row, PreparationRow):
+        return PREPARATIONS[row.call](row)
     raise TypeError(f"no workload for {row!r}")
