@@ -14,6 +14,7 @@ const char* name_of(ScaleType type) {
     case ScaleType::kWholeCache: return "whole_cache";
     case ScaleType::kFloat32: return "float32";
     case ScaleType::kE8m0: return "e8m0";
+    case ScaleType::kE4m3: return "float8_e4m3fn";
   }
   return "none";
 }

@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "formats/formats.h"
 #include "tensors/view.h"
 
@@ -33,8 +35,13 @@ std::pair<int, int> entry_widths(std::string_view format, std::string_view dtype
   const ElementType* type = find_element_type(dtype);
   const DType element = type != nullptr ? type->dtype.value_or(DType::kUInt8) : DType::kUInt8;
   PagedCache cache{.data = Tensor::contiguous(nullptr, element, {0, kPageSize, row})};
-  if (separate_scales) cache.scales = Tensor::contiguous(nullptr, DType::kFloat32, {0, kPageSize});
   if (!parse_format(format, cache.format).ok()) return {0, 0};
+  if (separate_scales) {
+    const Layout& layout = std::ranges::find(formats::kAll, cache.format, &FormatSpec::format)->variants[0].layout;
+    cache.scales = layout.scales.type == ScaleType::kFloat32
+                       ? Tensor::contiguous(nullptr, DType::kFloat32, {0, kPageSize})
+                       : Tensor::contiguous(nullptr, DType::kUInt8, {0, kPageSize, layout.groups()});
+  }
   const HeadShape shape = head_shape_of(cache);
   return {shape.key_width, shape.value_width};
 }

@@ -49,11 +49,15 @@ Tensor cache_data(Call& call, const Argument& data, Format format, Access access
   return tensor;
 }
 
-Tensor cache_scales(Call& call, const Argument& scales, Access access) {
+Tensor cache_scales(Call& call, const Argument& scales, Format format, Access access) {
   if (scales.is_none()) return {};
   const View view = view_in_place(call, scales, access);
-  if (!view.has_dtype()) raise_wrong_dtype(scales, kFloat32.types);
-  return view.tensor;
+  if (view.has_dtype()) return view.tensor;
+  if (format == Format::kIndexFp8) raise_wrong_dtype(scales, kFloat32.types);
+  if (view.element_bytes != 1) raise_wrong_dtype(scales, "uint8 or another type of one byte");
+  Tensor bytes = view.tensor;  // Such as float8_e8m0fnu, which the C++ API lacks.
+  bytes.dtype = DType::kUInt8;
+  return bytes;
 }
 
 Format to_format(const Argument& cache, const Argument& name) {
@@ -171,7 +175,7 @@ PagedCache to_cache(Call& call, const Argument& cache, Access access) {
                                          .format = format,
                                          .page_table = call.optional_indices(SLOT(cache, "page_table")),
                                          .scale = {},
-                                         .scales = cache_scales(call, SLOT(cache, "scales"), access),
+                                         .scales = cache_scales(call, SLOT(cache, "scales"), format, access),
                                          .values = has_heads ? cache_data(call, values, format, access) : Tensor{},
                                          .value_scale = {},
                                          .head_scales = {},

@@ -12,7 +12,18 @@
 
 namespace sparsemla {
 
-enum class Format { kBf16, kFp16, kFp8, kDeepseekV32, kGlm5Nope, kDeepseekV4, kIndexFp8 };
+enum class Format {
+  kBf16,
+  kFp16,
+  kFp8,
+  kDeepseekV32,
+  kGlm5Nope,
+  kDeepseekV4,
+  kIndexFp8,
+  kDeepseekV41,
+  kDeepseekV41Fp4,
+  kIndexFp4
+};
 
 std::string_view format_name(Format format);
 Status parse_format(std::string_view name, Format& format);
@@ -22,7 +33,9 @@ struct PagedCache {
   Format format = Format::kBf16;
   Tensor page_table;           // Optional int32 [requests, pages a request]; -1 is a hole.
   std::optional<float> scale;  // fp8 only. Writing requires it; reading without it takes 1.
-  Tensor scales;               // index_fp8 only: optional f32 [pages, page_size], when `data` holds the keys alone.
+  // Optional, when `data` holds no scales: f32 [pages, page_size] for index_fp8, and bytes [pages, page_size, groups]
+  // for deepseek_v41, deepseek_v41_fp4 and index_fp4.
+  Tensor scales;
 
   // Several key heads. With `values`, `data` holds keys, [pages, page_size, G, width], in bf16, fp16 or fp8.
   Tensor values;                     // Optional [pages, page_size, G, value width]

@@ -35,7 +35,7 @@ struct Blocks {
 struct IndexQuery {
   Tensor q;          // e4m3 [T, heads, width], or bf16 for a bf16 cache; 16-byte aligned.
   Tensor weights;    // Optional f32 [T, heads]; ones unless given.
-  PagedCache cache;  // index_fp8, bf16 or fp8, with a page table
+  PagedCache cache;  // index_fp8, index_fp4, bf16 or fp8, with a page table
   Batch batch;
   int kpool = 1;
   bool causal = true;

@@ -6,7 +6,8 @@
 
 namespace sparsemla {
 
-enum class DType { kBool, kUInt8, kFloat8E4M3, kBFloat16, kFloat16, kFloat32, kInt32, kInt64 };
+// kFloat4E2M1 occurs only inside cache formats, whose tensors are bytes.
+enum class DType { kBool, kUInt8, kFloat8E4M3, kBFloat16, kFloat16, kFloat32, kInt32, kInt64, kFloat4E2M1 };
 
 enum class DeviceKind { kCpu, kCuda };
 

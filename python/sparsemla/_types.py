@@ -12,7 +12,18 @@ Bits64: TypeAlias = Annotated[int, "signed or unsigned"]
 CacheScale: TypeAlias = Annotated[float | Tensor | None, "for all key heads, or for each"]
 
 Backend: TypeAlias = Literal["auto", "reference", "cpu", "sm80", "sm90"]
-Format: TypeAlias = Literal["bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4", "index_fp8"]
+Format: TypeAlias = Literal[
+    "bf16",
+    "fp16",
+    "fp8",
+    "deepseek_v32",
+    "glm5_nope",
+    "deepseek_v4",
+    "index_fp8",
+    "deepseek_v41",
+    "deepseek_v41_fp4",
+    "index_fp4",
+]
 ScaleRule: TypeAlias = Literal["pow2", "amax"]
 
 
@@ -52,11 +63,13 @@ class PagedCache(Structure):
     Attributes:
         data: `[pages, page_size, row]` or `[pages, page_size, 1, row]`. With `values` it holds the keys of `G` heads,
             `[pages, page_size, G, width]`.
-        format: "bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4" or "index_fp8".
+        format: "bf16", "fp16", "fp8", "deepseek_v32", "glm5_nope", "deepseek_v4" or "index_fp8". Only on the CPU:
+            "deepseek_v41", "deepseek_v41_fp4" or "index_fp4".
         page_table: `[requests, pages a request]`, where -1 is a hole. Not needed to work with slots.
         scale: What the elements of an "fp8" cache are multiplied by. Writing requires it; reading without it takes 1.
             With `values` it is that of the keys, and may be float32 `[G]`.
-        scales: float32 `[pages, page_size]`, for an "index_fp8" cache whose `data` holds the keys alone.
+        scales: For a cache whose `data` holds no scales: float32 `[pages, page_size]` for "index_fp8", and bytes
+            `[pages, page_size, groups]` for "deepseek_v41", "deepseek_v41_fp4" and "index_fp4".
         values: `[pages, page_size, G, value_width]`, in the format "bf16", "fp16" or "fp8". Only on the CPU.
         value_scale: What `scale` is to the keys.
     """

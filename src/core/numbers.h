@@ -89,11 +89,25 @@ SPARSEMLA_PORTABLE uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>(code | ((bits >> 24) & 0x80));
 }
 
+SPARSEMLA_PORTABLE float e2m1_to_float(uint8_t bits) {
+  const float magnitude = numbers_detail::widen_magnitude<1, 1>(bits & 0x7U);
+  return (bits & 0x8) != 0 ? -magnitude : magnitude;
+}
+
+// Saturates at 6. The type has no NaN, which becomes 0.
+SPARSEMLA_PORTABLE uint8_t float_to_e2m1(float value) {
+  const auto bits = bits_as<uint32_t>(value);
+  const uint32_t magnitude = bits & numbers_detail::kMagnitude;
+  if (magnitude > numbers_detail::kInfinityBits) return 0;
+  const uint32_t code = min_of(numbers_detail::narrow_magnitude<1, 1>(magnitude), 0x7U);
+  return static_cast<uint8_t>(code | ((bits >> 28) & 0x8));
+}
+
 SPARSEMLA_PORTABLE float e8m0_to_float(uint8_t bits) {
   return bits_as<float>(bits == 0 ? 0x00400000U : uint32_t{bits} << 23);
 }
 
-// `scale` is a normal power of two.
+// `scale` is a normal power of two, or NaN.
 SPARSEMLA_PORTABLE uint8_t float_to_e8m0(float scale) { return static_cast<uint8_t>(bits_as<uint32_t>(scale) >> 23); }
 
 // Element `index` of an array of a floating type.

@@ -72,6 +72,9 @@ struct CacheView {
     switch (layout.scales.type) {
       case ScaleType::kFloat32: return reinterpret_cast<const float*>(row_scales(entry))[group];
       case ScaleType::kE8m0: return e8m0_to_float(static_cast<uint8_t>(row_scales(entry)[group]));
+#ifndef __CUDA_ARCH__  // No kernel takes a format with such scales, so none pays for the case.
+      case ScaleType::kE4m3: return e4m3_to_float(static_cast<uint8_t>(row_scales(entry)[group]));
+#endif
       default: return whole_cache_scale;
     }
   }

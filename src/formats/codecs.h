@@ -19,9 +19,22 @@ struct E4m3Codec {
   static constexpr int kBits = 8;
   static constexpr float kMax = kE4m3Max;
   static constexpr float kLeastAmax = 1e-4F;
+  static constexpr bool kHasNan = true;
 
   SPARSEMLA_PORTABLE static float decode(uint8_t code) { return e4m3_to_float(code); }
   SPARSEMLA_PORTABLE static uint8_t encode(float value) { return float_to_e4m3(value); }
+};
+
+struct E2m1Codec {
+  static constexpr DType kType = DType::kFloat4E2M1;
+  static constexpr const char* kName = "float4_e2m1fn";
+  static constexpr int kBits = 4;
+  static constexpr float kMax = 6.0F;
+  static constexpr float kLeastAmax = kMax * 0x1p-126F;
+  static constexpr bool kHasNan = false;
+
+  SPARSEMLA_PORTABLE static float decode(uint8_t code) { return e2m1_to_float(code); }
+  SPARSEMLA_PORTABLE static uint8_t encode(float value) { return float_to_e2m1(value); }
 };
 
 struct Bf16Codec {
@@ -48,6 +61,7 @@ constexpr auto with_codec(DType dtype, const Use& use) {
   switch (dtype) {
     case DType::kBFloat16: return use(Bf16Codec{});
     case DType::kFloat16: return use(Fp16Codec{});
+    case DType::kFloat4E2M1: return use(E2m1Codec{});
     default: return use(E4m3Codec{});
   }
 }
@@ -57,6 +71,7 @@ template <class Codec>
 concept QuantizingCodec = requires {
   Codec::kMax;
   Codec::kLeastAmax;
+  Codec::kHasNan;
 };
 
 template <class Codec>

@@ -4,14 +4,18 @@
 #include "core/limits.h"
 #include "formats/deepseek_v32.h"
 #include "formats/deepseek_v4.h"
+#include "formats/deepseek_v41.h"
+#include "formats/deepseek_v41_fp4.h"
 #include "formats/fp8.h"
 #include "formats/glm5_nope.h"
+#include "formats/index_fp4.h"
 #include "formats/index_fp8.h"
 #include "formats/plain.h"
 
 namespace sparsemla::formats {
 
-inline constexpr FormatSpec kAll[] = {kBf16, kFp16, kFp8, kDeepseekV32, kGlm5Nope, kDeepseekV4, kIndexFp8};
+inline constexpr FormatSpec kAll[] = {kBf16,       kFp16,     kFp8,         kDeepseekV32,    kGlm5Nope,
+                                      kDeepseekV4, kIndexFp8, kDeepseekV41, kDeepseekV41Fp4, kIndexFp4};
 
 // Calls use(spec, variant) for each row size of each format.
 template <class Use>

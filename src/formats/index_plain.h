@@ -24,9 +24,9 @@ inline constexpr FormatSpec kFp8Keys{
     .variants = {fp8_rows({64}), fp8_rows({128}), fp8_rows({kWidestIndexKey})},
 };
 
-// Of an index key's channels, and so of the queries'.
-constexpr DType key_type(const Layout& layout) {
-  return layout.quantized.channels > 0 ? layout.quantized.dtype : layout.plain.dtype;
+// Of the queries that are scored against index keys of this layout.
+constexpr DType query_type(const Layout& layout) {
+  return layout.quantized.channels > 0 ? DType::kFloat8E4M3 : layout.plain.dtype;
 }
 
 }  // namespace sparsemla::formats

@@ -27,11 +27,11 @@ struct Segment {
   constexpr bool operator==(const Segment&) const = default;
 };
 
-enum class ScaleType { kNone, kWholeCache, kFloat32, kE8m0 };
+enum class ScaleType { kNone, kWholeCache, kFloat32, kE8m0, kE4m3 };
 
 enum class ScalePlace {
   kInRow,      // `offset` bytes into each row.
-  kAfterRows,  // A page holds its rows of `offset` bytes, then each row's scales.
+  kAfterRows,  // A page holds its rows of `offset` bytes, then each row's scales. Or a tensor of their own holds them.
 };
 
 struct Scales {

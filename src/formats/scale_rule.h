@@ -36,4 +36,11 @@ SPARSEMLA_PORTABLE float group_scale_for(float amax, ScaleRule rule) {
   return rounded_scale(max_of(amax, Codec::kLeastAmax) / Codec::kMax, rule);
 }
 
+// The nearest e4m3 number that is not 0. No ScaleRule applies.
+template <QuantizingCodec Codec>
+float e4m3_scale_for(float amax) {
+  constexpr float kLeastE4m3 = 0x1p-9F;
+  return e4m3_to_float(float_to_e4m3(max_of(amax / Codec::kMax, kLeastE4m3)));
+}
+
 }  // namespace sparsemla

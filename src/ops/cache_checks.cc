@@ -69,6 +69,18 @@ CheckedTensor check_data(Checker& check, const Name& name, const Tensor& data, D
   return check.input(name, data, dtypes, {pages, page_size, key_heads, row}, kCacheAlignment);
 }
 
+// Scales of one byte may have any strides, and so may the rows then, unless the format's pages are contiguous.
+void place_separate_bytes(Checker& check, const Name& name, const PagedCache& cache, Axis& pages, Axis& page_size,
+                          CacheView& view) {
+  Axis groups = Axis::fixed("groups", view.layout.groups(), kind_of(cache));
+  const CheckedTensor own =
+      check.input(name.member(".scales"), cache.scales, kOneByteTypes, {pages, page_size, groups}, kCacheAlignment);
+  view.layout.scales.place = ScalePlace::kAfterRows;
+  view.scales = own.pointer<std::byte>();
+  view.scale_page_stride = own.byte_stride(0);
+  view.scale_row_stride = own.byte_stride(1);
+}
+
 void place_scales(Checker& check, const Name& name, const PagedCache& cache, Axis& pages, Axis& page_size,
                   CacheView& view) {
   const Scales& scales = view.layout.scales;
@@ -82,6 +94,9 @@ void place_scales(Checker& check, const Name& name, const PagedCache& cache, Axi
   check.require(scale == 1.0F, name.member(".scale"), " is ", scale, ", but ", kind_of(cache),
                 " takes no scale for the whole cache");
   if (scales.type == ScaleType::kNone) return;
+  if (cache.scales.given() && scales.type != ScaleType::kFloat32) {
+    return place_separate_bytes(check, name, cache, pages, page_size, view);
+  }
 
   view.scale_page_stride = view.page_stride;
   if (scales.place == ScalePlace::kInRow) {
@@ -184,7 +199,7 @@ void check_write_options(Checker& check, const PagedCache& cache, const CacheVie
   check.require(rule == ScaleRule::kPow2 || view.layout.scales.type != ScaleType::kE8m0, "scale_rule is amax, but ",
                 kind_of(cache), " has e8m0 scales, which need pow2");
   check.require(!hadamard || find_format(cache.format)->role == CacheRole::kIndexer,
-                "hadamard is for an index_fp8 cache only, but cache is ", kind_of(cache));
+                "hadamard is for an index_fp8 or index_fp4 cache only, but cache is ", kind_of(cache));
 }
 
 }  // namespace sparsemla::ops

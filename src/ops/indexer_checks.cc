@@ -30,7 +30,7 @@ ScoringView check_index_query(Checker& check, const IndexQuery& query, Axis& row
 
   Axis heads = Axis::heads();
   Axis width = width_of(query.cache, view.cache);
-  const DType q_type = formats::key_type(view.cache.layout);
+  const DType q_type = formats::query_type(view.cache.layout);
   const CheckedTensor q = check.input("q", query.q, q_type, {rows, heads, width}, kVectorAlignment);
   view.q = {q.pointer<const uint8_t>(), q.byte_stride(0), q.byte_stride(1)};
   if (query.weights.given()) {

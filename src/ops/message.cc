@@ -7,8 +7,8 @@ namespace sparsemla::ops {
 namespace {
 
 // In the order of DType.
-constexpr const char* kDTypeNames[] = {"bool",    "uint8",   "float8_e4m3fn", "bfloat16",
-                                       "float16", "float32", "int32",         "int64"};
+constexpr const char* kDTypeNames[] = {"bool",    "uint8", "float8_e4m3fn", "bfloat16",     "float16",
+                                       "float32", "int32", "int64",         "float4_e2m1fn"};
 
 }  // namespace
 

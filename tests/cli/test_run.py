@@ -50,6 +50,12 @@ def test_other_cache_formats(command, model, cache_format):
     assert_passed(command("run", "--model", model, "--cache-format", cache_format, *SMALL))
 
 
+@pytest.mark.parametrize("cache_format", ["deepseek_v41", "deepseek_v41_fp4"])
+def test_the_cache_formats_of_the_cpu(command, cache_format):
+    options = ("--cache-format", cache_format, "--backend", "cpu")
+    assert_passed(command("run", "--model", "deepseek-v4-flash", *options, *SMALL))
+
+
 def lose_the_first_keys(selection):
     selection.indices[:] = np.maximum(selection.indices, 100)
 

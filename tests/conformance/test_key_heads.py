@@ -10,7 +10,7 @@ import oracle
 import sparsemla
 from oracle import masks
 
-from .harness import Call, Library, assert_same_bits
+from .harness import Call, SkippingRefusals, assert_same_bits
 from .harness.caches import normal, punch_holes
 from .harness.cases import (
     DECODE,
@@ -48,18 +48,6 @@ each_pool = pytest.mark.parametrize("pool", POOLS)
 
 # A chunk of a prompt that fills several tiles of tokens, beside decodes and drafts.
 PROMPT = ((100, 45), (130, 1), (20, 3))
-
-
-class SkippingRefusals(Library):
-    """The CPU's back ends must take every call here. A GPU's may say that it cannot."""
-
-    def stage(self, call, out=None):
-        try:
-            return super().stage(call, out)
-        except ValueError as error:
-            if self.backend.startswith("sm") and "back end cannot do this" in str(error):
-                pytest.skip(str(error))
-            raise
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_rejected_drafts_are_undone(lib, rng, drafts):
         ({"gates": None, "ape": None}, "tail has 2 planes, but a tail without gates has 1"),
         ({"ape": None, "kpool": None}, "kpool is required without ape"),
         ({"kpool": 2}, "ape has 4 rows, but a pool of kpool has 2"),
-        ({"hadamard": True}, "hadamard is for an index_fp8 cache only"),
+        ({"hadamard": True}, "hadamard is for an index_fp8 or index_fp4 cache only"),
     ],
 )
 def test_a_wrong_call_is_refused(lib, rng, change, message):

@@ -126,6 +126,19 @@ Outputs scores_case(Call& call, int heads, int width) {
   return call.run(index_scores, args, {args.out});
 }
 
+Outputs fp4_scores_case(Call& call) {
+  IndexScoresArgs args{index_query(call, 20, 128, 0), call.dirty(DType::kFloat32, {kRows, Call::kContext})};
+  args.query.cache = call.cache(Format::kIndexFp4, DType::kUInt8, 68, 128);
+  return call.run(index_scores, args, {args.out});
+}
+
+Outputs fp4_gather_case(Call& call) {
+  const GatherArgs args{.cache = call.cache(Format::kDeepseekV41Fp4, DType::kUInt8, 288, 512),
+                        .slots = call.ascending({50}),
+                        .out = call.dirty(DType::kFloat32, {50, 512})};
+  return call.run(gather, args, {args.out});
+}
+
 Outputs select_case(Call& call) {
   const Selection out{call.dirty(DType::kInt32, {kRows, 99}), call.dirty(DType::kInt32, {kRows}),
                       call.dirty(DType::kFloat32, {kRows, 99})};
@@ -202,6 +215,8 @@ void PrintTo(const Case& printed, std::ostream* stream) { *stream << printed.nam
 const Case kCases[] = {
     {"Scores", [](Call& call) { return scores_case(call, 64, 128); }, 1e-6},
     {"NarrowScores", [](Call& call) { return scores_case(call, 37, 32); }, 1e-6},
+    {"Fp4Scores", fp4_scores_case, 1e-6},
+    {"Fp4Gather", fp4_gather_case},
     {"Select", select_case},
     {"TopK",
      [](Call& call) {

@@ -77,7 +77,7 @@ TEST_F(Errors, Caches) {
   EXPECT_EQ(MESSAGE(append, latents, args.cache.scale = 2),
             "append: cache.scale is 2, but a deepseek_v32 cache takes no scale for the whole cache");
   EXPECT_EQ(MESSAGE(append, latents, args.hadamard = true),
-            "append: hadamard is for an index_fp8 cache only, but cache is a deepseek_v32 cache");
+            "append: hadamard is for an index_fp8 or index_fp4 cache only, but cache is a deepseek_v32 cache");
   EXPECT_EQ(MESSAGE(append, keys, args.cache.data.strides[1] = 136),
             "append: cache.data has rows 136 bytes apart, but the pages of an index_fp8 cache must be contiguous");
   EXPECT_EQ(MESSAGE(append, keys, args.slots = {}), "append: batch or slots is required");

@@ -74,11 +74,11 @@ TEST_P(FormatBytes, EveryFormatGivesBackWhatWasAppended) {
     ASSERT_OK(cache_width(cache, width));
     ASSERT_EQ(width, layout.width());
 
-    // Small integers times a power of two survive 8 bits, and those up to 4 survive 4 bits.
-    const int most = layout.quantized.bits() < 8 ? 4 : 15;
+    // Small integers times a power of two survive 8 bits. Those up to 3 survive 4 bits, with a scale that is exact.
+    const int most = layout.quantized.bits() < 8 ? 3 : 15;
     Floats values(3 * width);
     for (int index = 0; index < 3 * width; ++index)
-      values[index] = std::ldexp(static_cast<float>(index * 7 % (2 * most + 1) - most), index / 64 % 4);
+      values[index] = std::ldexp(static_cast<float>(index * 5 % (2 * most + 1) - most), index / 64 % 4);
     const Array rows(values, {3, width});
     const Array slots(Ints{5, 0, 3});
     const Array out(DType::kFloat32, {3, width});
@@ -133,6 +133,10 @@ TEST_P(FormatBytes, PackedLayouts) {
       .with(1160, 7, Page::kE8m0Scale)
       .check(Format::kDeepseekV4, 512, GetParam());
   Page(132).with(128, 128, Page::kCode).with(260, 1, Page::kScale).check(Format::kIndexFp8, 128, GetParam());
+  Page(528).with(528, 512, Page::kCode).with(1040, 16, Page::kE8m0Scale).check(Format::kDeepseekV41, 512, GetParam());
+  // 6 times 0.5625, the e4m3 number next to 3.5 / 6; and a tie that goes to 4, times 1.
+  Page(288).with(288, 256, uint8_t{0x77}).with(544, 32, uint8_t{0x31}).check(Format::kDeepseekV41Fp4, 512, GetParam());
+  Page(68).with(64, 64, uint8_t{0x66}).with(132, 4, uint8_t{127}).check(Format::kIndexFp4, 128, GetParam());
 }
 
 INSTANTIATE_TEST_SUITE_P(, FormatBytes, host_backends(), name_of_backend);

@@ -87,6 +87,23 @@ INSTANTIATE_TEST_SUITE_P(, Numbers,
                                          NumberFormat{"bf16", DType::kBFloat16, 7, 127, 0x7F7F, 0x7F80, 0x8000}),
                          testing::PrintToStringParamName());
 
+TEST(E2m1, RoundsToNearestEvenAndSaturates) {
+  constexpr float kMagnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  for (uint8_t code = 0; code < 8; ++code) {
+    EXPECT_EQ(e2m1_to_float(code), kMagnitudes[code]);
+    EXPECT_EQ(e2m1_to_float(code | 8), -kMagnitudes[code]);
+    EXPECT_EQ(float_to_e2m1(-kMagnitudes[code]), code | 8);
+    if (code == 7) continue;
+    const float midpoint = (kMagnitudes[code] + kMagnitudes[code + 1]) / 2;
+    EXPECT_EQ(float_to_e2m1(std::nextafter(midpoint, 0.0F)), code);
+    EXPECT_EQ(float_to_e2m1(midpoint), code + code % 2);
+    EXPECT_EQ(float_to_e2m1(std::nextafter(midpoint, kInfinity)), code + 1);
+  }
+  EXPECT_EQ(float_to_e2m1(7.0F), 7);
+  EXPECT_EQ(float_to_e2m1(-kInfinity), 15);
+  EXPECT_EQ(float_to_e2m1(-kNaN), 0);
+}
+
 TEST(E8m0, IsAPowerOfTwo) {
   for (int code = 0; code < 255; ++code) ASSERT_EQ(e8m0_to_float(code), std::ldexp(1.0, code - 127));
   for (int code = 1; code < 255; ++code) ASSERT_EQ(float_to_e8m0(e8m0_to_float(code)), code);

@@ -127,8 +127,9 @@ GroupedAttentionProblem attention_over(const Layout& keys, const Layout& extra =
 }
 
 TEST(CpuSupports, TheFormatsThatItIsTunedFor) {
-  for (const FormatSpec& spec : {formats::kBf16, formats::kFp16, formats::kFp8, formats::kDeepseekV32,
-                                 formats::kGlm5Nope, formats::kDeepseekV4, formats::kIndexFp8}) {
+  for (const FormatSpec& spec :
+       {formats::kBf16, formats::kFp16, formats::kFp8, formats::kDeepseekV32, formats::kGlm5Nope, formats::kDeepseekV4,
+        formats::kIndexFp8, formats::kDeepseekV41, formats::kDeepseekV41Fp4, formats::kIndexFp4}) {
     for (const auto& [row_bytes, layout] : spec.variants) {
       if (row_bytes == 0) continue;
       SCOPED_TRACE(spec.name);
@@ -161,7 +162,7 @@ TEST(CpuSupports, NoOtherElementType) {
 
 TEST(CpuSupports, NoOtherIndexKeys) {
   for (const Layout& layout : {kTwoScales, formats::plain_rows(DType::kFloat16, {128}).layout}) {
-    const std::string reason = "it scores only bf16 keys, and e4m3 keys that have one scale each";
+    const std::string reason = "it scores only bf16 keys, index_fp4 keys, and e4m3 keys that have one scale each";
     EXPECT_EQ(cpu_refusal(IndexScoresProblem{{.cache = {layout}}}), reason);
     EXPECT_EQ(cpu_refusal(SelectProblem{{.cache = {layout}}}), reason);
   }

@@ -5,11 +5,31 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .norm_rope import prepared
-from .numbers import BF16, E4M3_VALUES, dequantize, encode_e4m3, quantize, walsh_hadamard
+from .numbers import (
+    BF16,
+    E2M1_VALUES,
+    E4M3_VALUES,
+    E8M0_NAN,
+    dequantize,
+    e2m1_scales,
+    encode_e2m1,
+    encode_e4m3,
+    encode_e8m0,
+    pack_pairs,
+    quantize,
+    unpack_pairs,
+    walsh_hadamard,
+)
 
 PLAIN_TYPES = {"bf16": BF16, "fp16": np.dtype(np.float16)}
 BF16_NAN = 0x7FFF
 LATENT_VALUE_WIDTH = 512
+# The formats with nothing but codes and one-byte scales: the names of those two planes, and the bytes of the first.
+MICROSCALED = {
+    "deepseek_v41": ("codes", "e8m0", 512),
+    "deepseek_v41_fp4": ("pairs", "e4m3", 256),
+    "index_fp4": ("pairs", "e8m0", 64),
+}
 
 
 @dataclass
@@ -58,6 +78,7 @@ class PagedCache:
         if self.format == "index_fp8" and self.scales is None:
             return self.data.shape[-1] - 4
         fixed = {"deepseek_v32": 576, "glm5_nope": 512, "deepseek_v4": 512}
+        fixed |= {"deepseek_v41": 512, "deepseek_v41_fp4": 512, "index_fp4": 128}
         return fixed.get(self.format, self.data.shape[-1])
 
     def valid_slots(self, slots):
@@ -90,6 +111,13 @@ class PagedCache:
         if self.format == "deepseek_v4":
             values, scales = _split_pages(rows, 576)
             return {"codes": values[..., :448], "e8m0": scales[..., :7], "plain": values[..., 448:]}
+        if self.format in MICROSCALED:
+            *names, first = MICROSCALED[self.format]
+            if self.scales is not None:
+                parts = rows, self.scales.view(np.uint8)
+            else:
+                parts = _split_pages(rows, first) if self.format == "index_fp4" else np.split(rows, [first], axis=-1)
+            return dict(zip(names, parts, strict=True))
         if self.scales is not None:
             return {"codes": rows, "scales": self.scales[..., None].view(np.uint8)}
         codes, scales = _split_pages(rows, self.width)
@@ -110,13 +138,15 @@ class PagedCache:
         pieces = []
         if "codes" in parts:
             pieces.append(dequantize(parts["codes"], self.scales_in(parts)))
+        if "pairs" in parts:
+            pieces.append(dequantize(unpack_pairs(parts["pairs"]), self.scales_in(parts), E2M1_VALUES))
         if "plain" in parts:
             pieces.append(parts["plain"].view(self.plain_type).astype(np.float64))
         return np.concatenate(pieces, axis=1)
 
     def read_index_keys(self, slots):
-        """(unscaled keys, scales) of valid slots."""
-        if self.format in PLAIN_TYPES:
+        """(keys, the scales that multiply their scores) of valid slots."""
+        if self.format in (*PLAIN_TYPES, "index_fp4"):
             return self.read(slots), np.ones(len(slots))
         parts = self.read_parts(slots)
         return E4M3_VALUES[parts["codes"]].astype(np.float64), self.scales_in(parts)[:, 0]
@@ -125,13 +155,17 @@ class PagedCache:
         if "scales" in parts:
             return parts["scales"].view(np.float32).astype(np.float64)
         if "e8m0" in parts:
-            return np.exp2(parts["e8m0"].astype(np.float64) - 127)
+            return np.where(parts["e8m0"] == E8M0_NAN, np.inf, np.exp2(parts["e8m0"].astype(np.float64) - 127))
+        if "e4m3" in parts:
+            return E4M3_VALUES[parts["e4m3"]].astype(np.float64)
         return np.full((len(parts["codes"]), 1), np.float32(self.scale or 1), np.float64)
 
     def encode(self, rows, scale_rule="pow2"):
         """The bytes of `rows`, keyed as `planes` are."""
         rows = rows.astype(np.float32)
         planes = self.planes()
+        if "pairs" in planes:
+            return self._encode_fp4(rows)
         quantised = planes["codes"].shape[-1] if "codes" in planes else 0
         parts = {}
         if "plain" in planes:
@@ -143,11 +177,19 @@ class PagedCache:
             parts["codes"], scales = quantize(rows[:, :quantised], min(quantised, 128), scale_rule)
             parts["scales"] = np.ascontiguousarray(scales).view(np.uint8)
         elif "e8m0" in planes:
-            parts["codes"], scales = quantize(rows[:, :quantised], 64, "pow2")
-            parts["e8m0"] = (np.log2(scales.astype(np.float64)) + 127).astype(np.uint8)
+            parts["codes"], scales = quantize(rows[:, :quantised], quantised // planes["e8m0"].shape[-1], "pow2")
+            parts["e8m0"] = encode_e8m0(scales)
         elif "codes" in planes:
             parts["codes"] = encode_e4m3(rows, np.float32(self.scale))
         return parts
+
+    def _encode_fp4(self, rows):
+        scale_type = MICROSCALED[self.format][1]
+        count = self.planes()[scale_type].shape[-1]
+        groups = rows.reshape(len(rows), count, self.width // count)
+        scales = e2m1_scales(groups, scale_type)
+        pairs = pack_pairs(encode_e2m1(groups, scales[..., None]).reshape(rows.shape))
+        return {"pairs": pairs, scale_type: encode_e8m0(scales) if scale_type == "e8m0" else encode_e4m3(scales)}
 
     @property
     def plain_type(self):

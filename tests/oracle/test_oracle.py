@@ -5,7 +5,7 @@ import pytest
 
 import oracle
 from oracle import masks
-from oracle.numbers import E4M3_VALUES, encode_e4m3, group_scales, walsh_hadamard
+from oracle.numbers import E2M1_VALUES, E4M3_VALUES, encode_e2m1, encode_e4m3, group_scales, walsh_hadamard
 from oracle.philox import philox4x32, uniform
 
 EXAMPLE = np.float32([[1, 3, 2, 3, 0]])
@@ -91,6 +91,7 @@ def test_hadamard_is_sylvesters_matrix():
         ("deepseek_v32", 656, 576, 656, 656 + 512, np.float32([2] * 4).tobytes()),
         ("glm5_nope", 528, 512, 528, 528 + 512, np.float32([2] * 4).tobytes()),
         ("deepseek_v4", 584, 512, 576, 3 * 576 + 8, bytes([128] * 7 + [0])),
+        ("deepseek_v41", 528, 512, 528, 528 + 512, bytes([128] * 16 + [0])),
         ("index_fp8", 132, 128, 128, 3 * 128 + 4, np.float32(2).tobytes()),
     ],
 )
@@ -101,6 +102,28 @@ def test_layouts(name, row, width, codes_at, scale_at, scale_bytes):
     assert page[codes_at - 1 : codes_at + 2] == b"\x00\x7e\x7e"
     assert page[scale_at : scale_at + len(scale_bytes)] == scale_bytes
     assert oracle.gather(cache, [1, 0, 3]).tolist() == [[896] * width, [0] * width, [0] * width]
+
+
+def test_e2m1_rounds_ties_to_even_and_saturates():
+    ties = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    assert E2M1_VALUES[encode_e2m1(ties)].tolist() == [0, 1, 1, 2, 2, 4, 4]
+    assert encode_e2m1(np.float32([0.5, 6, 1e9, -7, -0.1, np.nan])).tolist() == [1, 7, 7, 15, 8, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "width", "codes_at", "scale_at", "scale_bytes"),
+    [
+        ("deepseek_v41_fp4", 288, 512, 288, 288 + 256, bytes([0x40] * 32)),
+        ("index_fp4", 68, 128, 64, 3 * 64 + 4, bytes([128] * 4)),
+    ],
+)
+def test_fp4_layouts(name, row, width, codes_at, scale_at, scale_bytes):
+    cache, values = oracle.PagedCache(np.zeros((1, 3, row), np.uint8), name), [12, -1] * (width // 2)
+    oracle.append(cache, np.float32([values]), slots=np.int32([1]))
+    page = cache.data.tobytes()
+    assert page[codes_at - 1 : codes_at + 2] == b"\x00\x97\x97"
+    assert page[scale_at : scale_at + len(scale_bytes) + 1] == scale_bytes + b"\x00"
+    assert oracle.gather(cache, [1]).tolist() == [values]
 
 
 def test_attention_with_equal_logits_is_a_mean():

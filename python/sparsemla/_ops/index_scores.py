@@ -40,7 +40,7 @@ def index_scores(
     Args:
         q: e4m3 `[T, heads, width]`, from `quantize_index_queries`. For a "bf16" cache it is bfloat16.
         weights: float32 `[T, heads]`, likewise, or None for ones.
-        cache: An "index_fp8", "bf16" or "fp8" cache with a page table.
+        cache: An "index_fp8", "index_fp4", "bf16" or "fp8" cache with a page table.
         kpool: The tokens that one entry of the cache stands for.
         causal: Whether a row's candidates end at its own position, or at its request's last.
         starts: `[T]`, each row's first candidate.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparsemla._formats import find_layout
 from sparsemla._tools.engine import REFERENCE
 from sparsemla._tools.layer import Call, Layer
 from sparsemla._tools.workload import PlantedKeys, Step, Tensors, Workload
@@ -15,6 +16,7 @@ LSE_BOUND = 1e-3
 _LSE_SPAN = 100  # Past this, float32 is too coarse for an absolute bound, which then grows in proportion.
 _SWAPPED_SHARE = 0.01  # Scores are rounded, so entries near the k-th may change places.
 _PLANTED_BOUND = 0.1  # Storing a value as FP8 moves it by about 0.03.
+_PLANTED_BOUND_FP4 = 0.2  # As FP4, by about 0.1. Another key's value is about 1.4 away.
 _SAMPLED_ROWS = 8
 
 
@@ -111,9 +113,10 @@ class Checker:
 
     def _find_planted(self, planted: PlantedKeys, results: Tensors) -> Check:
         """A key is found if it is selected and every head's output is its value."""
+        bound = _PLANTED_BOUND_FP4 if find_layout(self._model.cache_format).quantized.bits == 4 else _PLANTED_BOUND
         found = np.array(
             [
-                _relative_error(out, np.broadcast_to(value, out.shape)) <= _PLANTED_BOUND
+                _relative_error(out, np.broadcast_to(value, out.shape)) <= bound
                 for out, value in zip(results["out"], planted.values, strict=True)
             ]
         )

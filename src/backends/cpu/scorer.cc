@@ -23,6 +23,7 @@ constexpr int32_t kTaskRows = 8;
 // Where a tile's keys are.
 struct TileEntries {
   const uint8_t* keys[IndexTile::kKeys];
+  const uint8_t* exponents[IndexTile::kKeys];  // Of FP4 keys, which get their `scales` when they are decoded.
   float scales[IndexTile::kKeys];
   int32_t columns[IndexTile::kKeys];
   int count = 0;
@@ -49,6 +50,8 @@ class ScoreTask {
   }
 
  private:
+  bool has_fp4_keys() const { return scoring_.cache.layout.quantized.dtype == DType::kFloat4E2M1; }
+
   bool read_same_keys(const Scorer::Row& a, const Scorer::Row& b) const {
     if (options_.within.given()) return a.index == b.index && options_.within.ids.inner_stride == 0;
     return a.candidates.token().request.index == b.candidates.token().request.index;
@@ -72,7 +75,8 @@ class ScoreTask {
   // Takes the next keys off the front of `columns`, passing over holes and unlisted blocks, and starts to load them.
   void take_entries(const reference::CandidateColumns& candidates, Range& columns, TileEntries& entries) const {
     const CacheView& cache = scoring_.cache;
-    const int32_t bytes = cache.layout.width() * size_of(formats::key_type(cache.layout));
+    const int32_t bytes = cache.layout.quantized.bytes() + cache.layout.plain.bytes();
+    const bool fp4 = has_fp4_keys();
     int count = 0;
     while (count < IndexTile::kKeys) {
       const Range listed = options_.within.given() ? candidates.first_run(columns) : columns;
@@ -83,7 +87,12 @@ class ScoreTask {
         run = std::min(run, IndexTile::kKeys - count);
         for (int32_t column = listed.begin; column < listed.begin + run; ++column, ++entry.row, ++count) {
           entries.keys[count] = reinterpret_cast<const uint8_t*>(cache.row(entry) + cache.layout.quantized.offset);
-          entries.scales[count] = cache.group_scale(entry, 0);
+          if (fp4) {
+            entries.exponents[count] = reinterpret_cast<const uint8_t*>(cache.row_scales(entry));
+            prefetch(entries.exponents[count], cache.layout.scales.bytes);
+          } else {
+            entries.scales[count] = cache.group_scale(entry, 0);
+          }
           entries.columns[count] = column;
           prefetch(entries.keys[count], bytes);
         }
@@ -93,9 +102,13 @@ class ScoreTask {
     entries.count = count;
   }
 
-  void score_entries(const TileEntries& entries, Rows rows) const {
+  void score_entries(TileEntries& entries, Rows rows) const {
     IndexTile tile;
-    decode_index_keys(entries.keys, entries.count, scoring_.cache.layout, tile);
+    if (has_fp4_keys()) {
+      decode_fp4_keys(entries.keys, entries.exponents, entries.count, tile, entries.scales);
+    } else {
+      decode_index_keys(entries.keys, entries.count, scoring_.cache.layout, tile);
+    }
     const Range columns{entries.columns[0], entries.columns[entries.count - 1] + 1};
     IndexProducts products;
     int32_t multiplied = -1;  // A token's groups share its products.

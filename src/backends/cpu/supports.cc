@@ -7,6 +7,7 @@
 #include "backends/cpu/simd/convert.h"
 #include "backends/cpu/simd/index_tile.h"
 #include "core/status_macros.h"
+#include "formats/index_fp4.h"
 
 namespace sparsemla::cpu {
 namespace {
@@ -15,7 +16,9 @@ Status refusal(const std::string& reason) { return {StatusCode::kUnsupported, re
 
 Status decodes(const Layout& layout) {
   for (const Segment& segment : {layout.quantized, layout.plain}) {
-    if (segment.channels > 0 && !widens(segment.dtype)) {
+    const bool e2m1 = segment.dtype == DType::kFloat4E2M1 && segment == layout.quantized &&
+                      layout.scales.group_channels % kE2m1Step == 0;
+    if (segment.channels > 0 && !widens(segment.dtype) && !e2m1) {
       return refusal(std::string("it cannot decode elements of type ") + segment.type_name());
     }
   }
@@ -25,8 +28,8 @@ Status decodes(const Layout& layout) {
 Status scores(const Layout& layout) {
   const bool e4m3 = layout.quantized.dtype == DType::kFloat8E4M3 && layout.groups() == 1 && layout.plain.channels == 0;
   const bool bf16 = layout.plain == Segment{DType::kBFloat16, layout.width(), 0};
-  if (!e4m3 && !bf16) {
-    return refusal("it scores only bf16 keys, and e4m3 keys that have one scale each");
+  if (!e4m3 && !bf16 && layout != formats::kIndexFp4Layout) {
+    return refusal("it scores only bf16 keys, index_fp4 keys, and e4m3 keys that have one scale each");
   }
   if (layout.width() % IndexTile::kWidthStep != 0) {
     return refusal("index keys have width " + std::to_string(layout.width()) + ", but it needs a multiple of " +

@@ -1,5 +1,6 @@
 // Writing and reading cache entries, and the quantisation that index queries share with them.
 #include <algorithm>
+#include <cmath>
 
 #include "backends/interruption.h"
 #include "backends/reference/kernels.h"
@@ -12,11 +13,19 @@
 namespace sparsemla::reference {
 namespace {
 
-template <QuantizingCodec Codec>
-float scale_of_group(const float* values, int32_t count, ScaleRule rule) {
+float amax_of(const float* values, int32_t count) {
   float amax = 0.0F;
   for (int32_t index = 0; index < count; ++index) amax = std::max(amax, finite_magnitude(values[index]));
-  return group_scale_for<Codec>(amax, rule);
+  return amax;
+}
+
+// Where no code stands for NaN, the scale does, for its whole group.
+template <QuantizingCodec Codec>
+float scale_of_group(const Scales& scales, const float* values, ScaleRule rule) {
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  if (!Codec::kHasNan && !std::all_of(values, values + scales.group_channels, is_finite)) return kNaN;
+  const float amax = amax_of(values, scales.group_channels);
+  return scales.type == ScaleType::kE4m3 ? e4m3_scale_for<Codec>(amax) : group_scale_for<Codec>(amax, rule);
 }
 
 // Returns the scale that the group's values are to be divided by.
@@ -24,11 +33,12 @@ template <QuantizingCodec Codec>
 float store_scale(const CacheView& cache, Entry entry, int32_t group, const float* values, ScaleRule rule) {
   const Scales& scales = cache.layout.scales;
   if (scales.type == ScaleType::kWholeCache) return cache.whole_cache_scale;
-  const float scale = scale_of_group<Codec>(values, scales.group_channels, rule);
+  const float scale = scale_of_group<Codec>(scales, values, rule);
   if (scales.type == ScaleType::kE8m0) {
     cache.row_scales(entry)[group] = std::byte{float_to_e8m0(scale)};
   } else {
-    store_float(cache.row_scales(entry), DType::kFloat32, group, scale);
+    const DType dtype = scales.type == ScaleType::kE4m3 ? DType::kFloat8E4M3 : DType::kFloat32;
+    store_float(cache.row_scales(entry), dtype, group, scale);
   }
   return scale;
 }
@@ -148,7 +158,7 @@ void quantize_queries_row(const QuantizeQueriesProblem& problem, int32_t row) {
     load_floats(problem.q.row(row, head), problem.q.dtype, problem.width, values);
     apply_norm_rope(norm_rope, table_row, values);
     if (problem.hadamard) hadamard_transform(values, problem.width, type_after(norm_rope, problem.q.dtype));
-    const float scale = scale_of_group<E4m3Codec>(values, problem.width, problem.scale_rule);
+    const float scale = group_scale_for(amax_of(values, problem.width), problem.scale_rule);
     uint8_t* out = problem.out_q.row(row, head);
     for (int32_t channel = 0; channel < problem.width; ++channel) out[channel] = quantize_value(values[channel], scale);
     const float weight = load_float(problem.weights.row(row), problem.weights.dtype, head);

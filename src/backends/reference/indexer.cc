@@ -15,15 +15,32 @@
 namespace sparsemla::reference {
 namespace {
 
-// Returns the factor that is left out of `key`: the entry's scale if it has only one, since that multiplies the score.
-float load_index_key(const CacheView& cache, Entry entry, float* key) {
-  if (cache.layout.scales.group_channels != cache.layout.width()) {
-    load_entry(cache, entry, key);
-    return 1.0F;
+// Keeps the channels apart from their scales, since their products may lie outside the range of f32.
+class IndexKey {
+ public:
+  IndexKey(const CacheView& cache, Entry entry) : cache_(cache), entry_(entry), groups_(cache.layout.groups()) {
+    load_segment(cache.row(entry), groups_ > 0 ? cache.layout.quantized : cache.layout.plain, channels_);
   }
-  load_segment(cache.row(entry), cache.layout.quantized, key);
-  return cache.group_scale(entry, 0);
-}
+
+  // What `times` leaves out: the entry's scale if it has only one, since that multiplies the score.
+  float score_factor() const { return groups_ == 1 ? cache_.group_scale(entry_, 0) : 1.0F; }
+
+  double times(const float* query) const {
+    if (groups_ <= 1) return dot(query, channels_, cache_.layout.width());
+    const int32_t size = cache_.layout.scales.group_channels;
+    double sum = 0.0;
+    for (int32_t group = 0, first = 0; group < groups_; ++group, first += size) {
+      sum += cache_.group_scale(entry_, group) * dot(query + first, channels_ + first, size);
+    }
+    return sum;
+  }
+
+ private:
+  const CacheView& cache_;
+  Entry entry_;
+  int32_t groups_;
+  float channels_[formats::kWidestIndexKey];
+};
 
 // Calls `use(score, column)` for each candidate of a row and group, in the order of their columns.
 template <class Problem, class Use>
@@ -36,20 +53,19 @@ void score_row(const Problem& problem, const CandidateColumns& columns, int32_t 
   const Range heads = problem.options.heads_of(group, scoring.heads);
   float queries[kMaxHeads][formats::kWidestIndexKey];
   for (int32_t head = heads.begin; head < heads.end; ++head) {
-    load_floats(scoring.q.row(token.row(), head), formats::key_type(cache.layout), width, queries[head]);
+    load_floats(scoring.q.row(token.row(), head), formats::query_type(cache.layout), width, queries[head]);
   }
   for (int32_t column = columns.range().begin; column < columns.range().end; ++column) {
     InterruptScope::poll_at(column);
     if (!columns.contains(column)) continue;
-    float key[formats::kWidestIndexKey];
-    const float scale = load_index_key(cache, cache.logical_entry(token.request.index, column), key);
+    const IndexKey key(cache, cache.logical_entry(token.request.index, column));
     double sum = scoring.overruns(token.request) ? kNaN : 0.0;
     for (int32_t head = heads.begin; head < heads.end; ++head) {
-      const double product = dot(queries[head], key, width);
+      const double product = key.times(queries[head]);
       const float weight = scoring.weights.data != nullptr ? scoring.weights.row(token.row())[head] : 1.0F;
       sum += weight * (problem.options.relu ? std::max(product, 0.0) : product);
     }
-    use(static_cast<float>(scale * sum), column);
+    use(static_cast<float>(key.score_factor() * sum), column);
   }
 }
 

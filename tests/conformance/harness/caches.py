@@ -12,6 +12,7 @@ from .staging import NAN_BYTE
 
 PAGE_SIZES = (1, 32, 61, 64)
 STOCK_ROWS = 2048
+SCALE_BYTES = {"deepseek_v41": 16, "deepseek_v41_fp4": 32, "index_fp4": 4}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ INDEX_LAYOUTS = {
 }
 PLAIN_INDEX_LAYOUTS = {f"{f}_{w}": Layout(f, w, w) for f in ("bf16", "fp8") for w in (64, 128, 256)}
 LAYOUTS = LATENT_LAYOUTS | INDEX_LAYOUTS | PLAIN_INDEX_LAYOUTS
+# No GPU back end takes these, so the tests that every back end must pass leave them out.
+HOST_LAYOUTS = {
+    "v41": Layout("deepseek_v41", 512, 528),
+    "v41_fp4": Layout("deepseek_v41_fp4", 512, 288),
+    "index_fp4": Layout("index_fp4", 128, 68),
+    "split_v41": Layout("deepseek_v41", 512, 512, True),
+    "split_v41_fp4": Layout("deepseek_v41_fp4", 512, 256, True),
+    "split_index_fp4": Layout("index_fp4", 128, 64, True),
+}
+ALL_LAYOUTS = LAYOUTS | HOST_LAYOUTS
 # One for each way of loading a row.
 MAIN_LAYOUTS = ("deepseek_v32", "deepseek_v4", "glm5_528", "bf16_576", "fp8_576")
 
@@ -52,7 +63,7 @@ def uneven_rows(rng, count, width):
 
 def blank_cache(layout, pages, page_size, *, page_gap=0, row_gap=0, offset=0, head_axis=False):
     """A cache full of NaN. The gaps and the offset of its base address are in bytes."""
-    layout = LAYOUTS[layout]
+    layout = ALL_LAYOUTS[layout]
     dtype = PLAIN_TYPES.get(layout.format, np.dtype(np.uint8))
     row_stride = layout.row * dtype.itemsize + row_gap
     strides = (page_size * row_stride + page_gap, row_stride, dtype.itemsize)
@@ -61,7 +72,10 @@ def blank_cache(layout, pages, page_size, *, page_gap=0, row_gap=0, offset=0, he
     if head_axis:
         data = data.reshape(pages, page_size, 1, layout.row)
     scales = None
-    if layout.has_separate_scales:
+    if layout.has_separate_scales and layout.format in SCALE_BYTES:
+        count = SCALE_BYTES[layout.format]
+        scales = np.full((pages, page_size + page_gap // 4, count + row_gap), NAN_BYTE, np.uint8)[:, :page_size, :count]
+    elif layout.has_separate_scales:
         scales = np.full((pages, page_size + page_gap // 4), np.nan, np.float32)[:, :page_size]
     return oracle.PagedCache(data, layout.format, scales=scales)
 
@@ -102,6 +116,14 @@ def random_cache(rng, layout, totals, page_size=64, *, scale_rule="pow2", capaci
     if cache.format == "index_fp8":  # or else repeated keys would make most scores tie
         key_scales(cache)[...] *= rng.uniform(0.5, 1.5, picks.shape).astype(np.float32)
     return cache
+
+
+def as_one_pool(cache, padding=0):
+    """[pages, bytes] of a cache with separate scales: each page's rows, then their scales, then zeros."""
+    pages = len(cache.data)
+    return np.hstack(
+        [cache.data.reshape(pages, -1), cache.scales.reshape(pages, -1), np.zeros((pages, padding), np.uint8)]
+    )
 
 
 def key_scales(cache):

@@ -9,7 +9,7 @@ from oracle import BF16, E4M3
 from oracle.attention import as_keys
 from oracle.numbers import E4M3_VALUES
 
-from .caches import LAYOUTS, key_scales, normal, poison_all_but, random_cache, uneven_rows
+from .caches import ALL_LAYOUTS, key_scales, normal, poison_all_but, random_cache, uneven_rows
 from .call import Call, members
 
 SOFTMAX_SCALE = 0.135234
@@ -111,8 +111,8 @@ def indexer_call(
 ):
     """`select` with `k`, and `index_scores` without."""
     rows = row_count(requests) + spare_rows
-    dtype = BF16 if LAYOUTS[layout].format == "bf16" else E4M3
-    stock = normal(rng, (min(rows * heads, 4099), LAYOUTS[layout].width), dtype, 64)
+    dtype = BF16 if ALL_LAYOUTS[layout].format == "bf16" else E4M3
+    stock = normal(rng, (min(rows * heads, 4099), ALL_LAYOUTS[layout].width), dtype, 64)
     q = stock[rng.permutation(rows * heads) % max(len(stock), 1)]
     arguments = {
         "q": q.reshape(rows, heads, stock.shape[1]),

@@ -10,7 +10,16 @@ from oracle.attention import as_keys
 from oracle.caches import destinations, joined
 from oracle.indexer import CANDIDATE_RULES, candidates, select_from_scores
 from oracle.norm_rope import with_sizes
-from oracle.numbers import E4M3_VALUES, encode_e4m3, group_scales, walsh_hadamard
+from oracle.numbers import (
+    E2M1_VALUES,
+    E4M3_VALUES,
+    e2m1_scales,
+    encode_e2m1,
+    encode_e4m3,
+    group_scales,
+    unpack_pairs,
+    walsh_hadamard,
+)
 from oracle.pools import completed_pools
 from oracle.sampling import follow_paths, sample_draws, verify_draws
 
@@ -304,15 +313,15 @@ def _assert_between(name, got, low, high):
         fail(describe(name, got, (low + high) / 2, wrong, ("rows",)))
 
 
-def _scale_bounds(low, high, groups, rule):
+def _scale_bounds(low, high, groups, rule, scales_of=group_scales):
     low, high = (bound.reshape(*bound.shape[:-1], groups, bound.shape[-1] // groups) for bound in (low, high))
-    return group_scales(np.clip(0, low, high), rule), group_scales(np.maximum(-low, high), rule)
+    return scales_of(np.clip(0, low, high), rule), scales_of(np.maximum(-low, high), rule)
 
 
-def _assert_codes_between(codes, scales, low, high):
+def _assert_codes_between(codes, scales, low, high, table=E4M3_VALUES, encode=encode_e4m3):
     """The codes are exactly those of some values within the bounds, under the scales that came with them."""
     scales = np.repeat(scales, codes.shape[-1] // scales.shape[-1], axis=-1)
-    _assert_between("codes", E4M3_VALUES[codes], *(E4M3_VALUES[encode_e4m3(bound, scales)] for bound in (low, high)))
+    _assert_between("codes", table[codes], *(table[encode(bound, scales)] for bound in (low, high)))
 
 
 def _assert_entries_between(call, cache, want, slots, low, high):
@@ -325,6 +334,10 @@ def _assert_entries_between(call, cache, want, slots, low, high):
             bounds = _scale_bounds(low[own], high[own], scales.shape[1], call.get("scale_rule", "pow2"))
             _assert_between("scales", scales, *bounds)
         _assert_codes_between(parts["codes"], scales, low[own], high[own])
+    if "pairs" in parts:
+        scales, scale_type = cache.scales_in(parts).astype(np.float32), "e4m3" if "e4m3" in parts else "e8m0"
+        _assert_between("scales", scales, *_scale_bounds(low, high, scales.shape[1], scale_type, e2m1_scales))
+        _assert_codes_between(unpack_pairs(parts["pairs"]), scales, low, high, E2M1_VALUES, encode_e2m1)
     if "plain" in parts:
         plain = (each["plain"].view(cache.plain_type) for each in (parts, cache.encode(low), cache.encode(high)))
         _assert_between("plain channels", *plain)

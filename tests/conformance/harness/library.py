@@ -66,3 +66,15 @@ class Library:
         staged.load(then)
         staged.launch()
         assert_same_bits(staged.results(), self.run(then))
+
+
+class SkippingRefusals(Library):
+    """The CPU's back ends must take every call. A GPU's may say that it cannot."""
+
+    def stage(self, call, out=None):
+        try:
+            return super().stage(call, out)
+        except ValueError as error:
+            if self.backend.startswith("sm") and "back end cannot do this" in str(error):
+                pytest.skip(str(error))
+            raise

@@ -47,9 +47,17 @@ void widen(const void* from, DType dtype, int count, float* to) { widen_scaled(f
 void decode_entry(const CacheView& cache, Entry entry, float* to) {
   const auto& [quantized, plain, scales, value_width] = cache.layout;
   const std::byte* row = cache.row(entry);
+  const auto* run = reinterpret_cast<const uint8_t*>(row + quantized.offset);
   for (int group = 0, channel = 0; channel < quantized.channels; ++group, channel += scales.group_channels) {
-    const std::byte* from = row + quantized.offset + int64_t{channel} * size_of(quantized.dtype);
-    widen_scaled(from, quantized.dtype, scales.group_channels, cache.group_scale(entry, group), to + channel);
+    const float scale = cache.group_scale(entry, group);
+    if (quantized.dtype == DType::kFloat4E2M1) {
+      for (int first = channel; first < channel + scales.group_channels; first += kLanes) {
+        store(hn::Mul(load_e2m1(run, first), splat(scale)), to + first);
+      }
+    } else {
+      const uint8_t* from = run + int64_t{channel} * size_of(quantized.dtype);
+      widen_scaled(from, quantized.dtype, scales.group_channels, scale, to + channel);
+    }
   }
   widen(row + plain.offset, plain.dtype, plain.channels, to + quantized.channels);
 }

@@ -15,7 +15,10 @@ constexpr bool widens(DType dtype) {
 // `count` values of a type that `widens` accepts, aligned only to their size.
 void widen(const void* from, DType dtype, int count, float* to);
 
-// The dequantised channels of a valid entry, for types that `widens` accepts.
+// e2m1 channels are decoded in whole vectors, so a scale must cover a multiple of this many.
+inline constexpr int kE2m1Step = 16;
+
+// The dequantised channels of a valid entry, for e2m1 and the types that `widens` accepts.
 void decode_entry(const CacheView& cache, Entry entry, float* to);
 
 // `count` values, a multiple of 16, rounded to nearest even in bf16 or fp16.

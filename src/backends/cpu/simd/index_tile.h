@@ -20,7 +20,7 @@ struct IndexTile {
   static constexpr int kKeyStride = formats::kWidestIndexKey + kPanelHeads;
 
   alignas(64) float words[kKeys][kKeyStride];
-  DType dtype = DType::kFloat8E4M3;
+  DType dtype = DType::kFloat8E4M3;  // Of the queries that the words suit.
   int count = 0;
 };
 
@@ -33,13 +33,18 @@ struct IndexProducts {
 // The words of a packed head.
 int index_depth(const Layout& layout);
 
-// `query` comes with its memory, head count and depth set. `q` holds heads of the keys' type and width, `head_stride`
+// `query` comes with its memory, head count and depth set. `q` holds heads that suit the layout, `head_stride`
 // bytes apart. Null weights are ones.
 void pack_index_query(const uint8_t* q, int64_t head_stride, const Layout& layout, const float* weights,
                       const PackedIndexQuery& query);
 
 // Fills the tile with `count` e4m3 or bf16 keys, without their scales.
 void decode_index_keys(const uint8_t* const* keys, int count, const Layout& layout, IndexTile& tile);
+
+// Fills the tile with `count` index_fp4 keys, whose e8m0 scales are at `exponents`. Each key is divided by a power of
+// two that brings it well within the range of f32, and `scales` gets that.
+void decode_fp4_keys(const uint8_t* const* keys, const uint8_t* const* exponents, int count, IndexTile& tile,
+                     float* scales);
 
 void multiply_index_tile(const IndexTile& tile, const PackedIndexQuery& query, IndexProducts& products);
 

@@ -12,7 +12,9 @@
 
 #include <array>
 #include <cfloat>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <numbers>
 
 #include "backends/cpu/simd/dispatch.h"
@@ -89,6 +91,25 @@ HWY_INLINE Floats exp2_of(Floats x) {
   series = hn::MulAdd(series, rest, splat(1.0F));
   series = hn::MulAdd(series, rest, splat(1.0F));
   return hn::IfThenZeroElse(hn::Lt(x, splat(FLT_MIN_EXP - 1)), hn::Mul(series, power));
+}
+
+// The e2m1 values of a run from channel `first` on, which is a multiple of kLanes. Reads whole words of eight codes.
+HWY_INLINE Floats load_e2m1(const uint8_t* run, int first) {
+  constexpr hn::RebindToSigned<FloatTag> kI32;
+  const auto word_at = [&](int channel) {
+    uint32_t word = 0;
+    std::memcpy(&word, run + std::ptrdiff_t{channel / 8} * 4, sizeof(word));
+    return word;
+  };
+  auto words = hn::Set(kU32, word_at(first));
+  if constexpr (kLanes > 8) words = hn::IfThenElse(hn::FirstN(kU32, 8), words, hn::Set(kU32, word_at(first + 8)));
+  // Each lane moves its own code to the top, where the sign is that of an f32.
+  const auto codes_above = hn::AndNot(hn::Iota(kU32, kLanes >= 8 ? 0 : first), hn::Set(kU32, 7));
+  const auto top = hn::Shl(words, hn::ShiftLeft<2>(codes_above));
+  const Floats code = hn::ConvertTo(kF32, hn::BitCast(kI32, hn::And(hn::ShiftRight<28>(top), hn::Set(kU32, 7))));
+  // The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are the upper envelope of three lines.
+  const Floats steep = hn::Max(hn::Sub(code, splat(2.0F)), hn::MulAdd(code, splat(2.0F), splat(-8.0F)));
+  return hn::CopySignToAbs(hn::Max(hn::Mul(code, splat(0.5F)), steep), hn::BitCast(kF32, top));
 }
 
 // load_small_e4m3 gives values that are too small by this factor. Callers fold it into a scale.

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "backends/backend.h"
+#include "backends/cuda/arch/host_formats.h"
 #include "core/status_macros.h"
 #include "formats/index_plain.h"
 #include "formats/layout.h"
@@ -93,6 +94,7 @@ constexpr bool is_plain_key(const Layout& layout) {
 SPARSEMLA_PORTABLE constexpr bool is_key(const Layout& layout) { return layout.width() <= formats::kWidestIndexKey; }
 
 inline Status can_write(const Layout& layout, const NormRopeView& norm_rope) {
+  SPARSEMLA_TRY(takes_format(layout));
   if (is_plain_key(layout)) return can_convert(layout);
   if (is_key(layout)) return can_write_key(layout);
   const Range rotated = norm_rope.rotation.channels;
@@ -112,6 +114,7 @@ inline Status can_write(const Layout& layout, const NormRopeView& norm_rope) {
 inline Status supports(const AppendProblem& problem) { return can_write(problem.cache.layout, problem.norm_rope); }
 
 inline Status supports(const CopyEntriesProblem& problem) {
+  SPARSEMLA_TRY(takes_format(problem.cache.layout));
   if (problem.row_bytes <= kMaxCopiedRowBytes && problem.scale_bytes <= kMaxCopiedScaleBytes &&
       (problem.row_bytes | problem.scale_bytes) % 4 == 0) {
     return {};
@@ -127,6 +130,7 @@ inline Status supports(const AppendPooledProblem& problem) {
 inline Status supports(const QuantizeQueriesProblem& problem) { return can_quantize_group(problem.width); }
 
 inline Status supports(const GatherProblem& problem) {
+  SPARSEMLA_TRY(takes_format(problem.cache.layout));
   SPARSEMLA_TRY(can_convert(problem.cache.layout));
   const auto& [quantized, plain, scales, value_width] = problem.cache.layout;
   if (quantized.channels % kGatherChannels != 0 || plain.channels % kGatherChannels != 0 ||

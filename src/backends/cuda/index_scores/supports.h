@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "backends/cuda/arch/host_formats.h"
 #include "backends/cuda/index_scores/swizzle.h"
 #include "backends/problems/indexer.h"
 #include "core/status_macros.h"
@@ -13,6 +14,7 @@ namespace sparsemla::gpu::index_scores {
 
 inline Status can_score(const Layout& layout) {
   constexpr int kWidthStep = 2 * kPieceBytes;  // On sm80 a lane loads two pieces of a query, or none.
+  SPARSEMLA_TRY(takes_format(layout));
   const auto& [quantized, plain, scales, value_width] = layout;
   if (quantized.dtype != DType::kFloat8E4M3 || quantized.offset != 0 || plain.channels > 0 ||
       scales.type != ScaleType::kFloat32 || scales.group_channels != quantized.channels) {
