@@ -13,27 +13,17 @@ from .installed import require_engine
 require_engine("vllm")
 
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 from vllm.models.deepseek_v32 import attention as model
 from vllm.models.deepseek_v32.common import kernels
 
+from .interpreter import round_to_nearest
 from .queries import POSITIONS, arguments, assert_same_bits
 from .vllm_layer import as_scheduled_step, start_vllm
 
 
 @pytest.fixture
 def start(opt_in, monkeypatch):
-    convert = interpreter._convert_float
-
-    def to_nearest(values, source, target, rounding):
-        """As a GPU rounds. The interpreter truncates to bf16, and breaks e4m3's ties upwards."""
-        dtype = {tl.bfloat16.name: torch.bfloat16, tl.float8e4nv.name: torch.float8_e4m3fn}.get(target.name)
-        if source != tl.float32 or dtype is None:
-            return convert(values, source, target, rounding)
-        return torch.from_numpy(values.copy()).to(dtype).view(getattr(torch, f"uint{8 * dtype.itemsize}")).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", to_nearest)
+    round_to_nearest(monkeypatch)
     return lambda stages, shadow="": start_vllm(opt_in, monkeypatch, stages, shadow)
 
 
