@@ -7,7 +7,8 @@ import pytest
 
 import oracle
 import sparsemla
-from conformance.harness.caches import normal, random_cache
+from api.kinds import TorchTensors
+from conformance.harness.caches import as_one_pool, normal, random_cache
 from conformance.harness.cases import INT32_MAX, INT32_MIN
 from conformance.harness.compare import assert_attention_close
 from oracle import BF16, E4M3
@@ -92,6 +93,34 @@ def test_sparse_decode_with_extra_keys(kind, rng, layout, tokens):
     assert_attention_close(got, oracle.attention(by_row(q), keys, scale=0.05, extra=extra, sinks=SINKS))
     keys.lengths = None
     assert_attention_close(decode(kind, q, data, **options), oracle.attention(by_row(q), keys, scale=0.05))
+
+
+@pytest.mark.parametrize("kv_format", [None, "V41"])
+@pytest.mark.parametrize("use_legacy", [False, True])
+def test_the_v41_formats_on_the_cpu(rng, use_legacy, kv_format):
+    kind = TorchTensors("cpu")
+
+    def keys_in(layout):
+        cache = random_cache(rng, "split_" * use_legacy + layout, [50, 50], 16)
+        pool = kind.put(as_one_pool(cache, padding=64))[:, :-64] if use_legacy else kind.put(cache.data)
+        slots = rng.integers(-1, cache.slot_count, (2, 1, 40), dtype=np.int32)
+        return pool.view(len(pool), 16, 1, -1), slots, oracle.Keys(cache, by_row(slots), physical=True)
+
+    (data, slots, keys), (extra_data, extra_slots, extra) = keys_in("v41"), keys_in("v41_fp4")
+    q, options = normal(rng, (2, 1, HEADS, 512), BF16), {"use_legacy": use_legacy, "kv_format": kv_format}
+    got = decode(
+        kind, q, data, indices=slots, extra_k_cache=extra_data, extra_indices_in_kvcache=extra_slots, **options
+    )
+    assert_attention_close(got, oracle.attention(by_row(q), keys, scale=512**-0.5, extra=extra))
+    batch = oracle.Batch(np.int32([0, 1, 2]), np.int32([50, 33]), True)
+    got = decode(kind, q, data, keys.cache.page_table, batch.cache_lengths, **options)
+    assert_attention_close(got, oracle.attention(by_row(q), keys.cache, batch, scale=512**-0.5))
+
+
+def test_legacy_pages_that_would_need_a_copy_are_refused():
+    k_cache = torch.zeros(1, 4, 1, 544, dtype=torch.uint8)[..., :528]
+    with pytest.raises(ValueError, match="use_legacy needs contiguous pages"):
+        decode(TorchTensors("cpu"), **sparse(512, 528, use_legacy=True) | {"k_cache": k_cache})
 
 
 @pytest.mark.parametrize("width", [576, 512])
@@ -227,16 +256,15 @@ SLOTS = np.zeros((2, 1, 8), np.int32)
         ({"block_table": None}, TypeError, "block_table is of type NoneType"),
         ({"k_cache": np.zeros((1, 4, 3, 576), BF16)}, ValueError, "3 heads, which must divide the 4"),
         (sparse(576, 656, is_fp8_kvcache=False), TypeError, "unless is_fp8_kvcache is set"),
-        (sparse(512, 528), ValueError, 'kv_format V41, but that format is not supported.*"V32_NO_ROPE"'),
-        (sparse(512, 528, kv_format="V41"), ValueError, "kv_format V41, but that format is not supported"),
+        (sparse(512, 288, kv_format="V41"), ValueError, "V41 needs 528 bytes"),
         (sparse(576, 352), ValueError, "V32_NVFP4_FP8ROPE, but that format is not supported"),
         (sparse(512, 584, kv_format="V32_NO_ROPE"), ValueError, "V32_NO_ROPE needs 528 bytes"),
         (sparse(576, 656, kv_format="v32"), ValueError, "kv_format is 'v32'"),
         (sparse(576, 656, heads_per_group=2), ValueError, "heads_per_group is given"),
         (
-            sparse(512, 584, extra_k_cache=np.zeros((1, 4, 1, 288), np.uint8), extra_indices_in_kvcache=SLOTS),
+            sparse(576, 656, extra_k_cache=np.zeros((1, 4, 1, 352), np.uint8), extra_indices_in_kvcache=SLOTS),
             ValueError,
-            "extra_k_cache has rows of 288.*V41_FP4",
+            "extra_k_cache has rows of 352.*V32_NVFP4_FP8ROPE",
         ),
         ({"kv_format": "V32"}, ValueError, "kv_format is given, but needs is_fp8_kvcache"),
         ({"descale_k": ONE}, ValueError, "descale_k is given, but needs a float8_e4m3fn q"),

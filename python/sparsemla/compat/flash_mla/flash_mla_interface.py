@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsemla import Batch, Format, Keys, PagedCache, attention
 from sparsemla.compat._arguments import check_shape, even_row_offsets, for_each_row, refuse
-from sparsemla.compat.flash_mla._formats import VALUE_WIDTH, packed_format, plain_format
+from sparsemla.compat.flash_mla._formats import VALUE_WIDTH, packed_format, paged_cache, plain_format
 from sparsemla.compat.flash_mla._schedule import FlashMLASchedMeta, has_one_partition
 
 _DECODE = "flash_mla_with_kvcache"
@@ -51,8 +51,10 @@ def flash_mla_with_kvcache(
         is_fp8_kvcache: Whether the caches are quantised. By default, whether their elements are bytes.
         indices: `[requests, tokens, k]`, of which a request uses the first `topk_length`.
         extra_k_cache: A second cache for the same softmax, with indices and lengths of its own.
-        use_legacy: Chooses between two sets of kernels in SGLang's FlashMLA. The result is the same.
-        kv_format: "V32", "V32_NO_ROPE" or "V4". Only the second cannot be told from the size of a row.
+        use_legacy: Chooses between two sets of kernels in SGLang's FlashMLA. With it, a page of "V41" or "V41_FP4"
+            holds all its values and then all its scales. Nothing else depends on it.
+        kv_format: "V32", "V32_NO_ROPE" or "V4", and on the CPU "V41" or "V41_FP4". Only the second cannot be told from
+            the size of a row.
         descale_q: One float32, which an e4m3 `q` is multiplied by. `descale_k` is the same for its cache.
 
     Returns:
@@ -78,7 +80,7 @@ def flash_mla_with_kvcache(
     if indices is None:
         refuse(_DECODE, "needs indices", attn_sink=attn_sink, extra_k_cache=extra_k_cache, topk_length=topk_length)
         check_shape(_DECODE, "k_cache", k_cache, "pages", "page_size", "key_heads", "row")
-        pages = (block_table, cache_seqlens, causal)
+        pages = (use_legacy, block_table, cache_seqlens, causal)
         if is_e4m3:
             refuse(_DECODE, "the cache of an e4m3 q has no scales in its rows", kv_format=kv_format)
             scaled_q = _descaled(q, k_cache, descale_q, descale_k)
@@ -92,11 +94,12 @@ def flash_mla_with_kvcache(
         if causal:
             raise ValueError(f"{_DECODE}: causal is True, but indices are slots, which have no position")
         refuse(_DECODE, "an e4m3 q needs dense attention", indices=is_e4m3)
-        keys = _slots(q, is_fp8_kvcache, kv_format, k_cache=k_cache, indices=indices, topk_length=topk_length)
+        kind = (is_fp8_kvcache, kv_format, use_legacy)
+        keys = _slots(q, *kind, k_cache=k_cache, indices=indices, topk_length=topk_length)
         extra = None
         if extra_k_cache is not None:
             extra = _slots(
-                q, is_fp8_kvcache, kv_format, extra_k_cache=extra_k_cache,
+                q, *kind, extra_k_cache=extra_k_cache,
                 extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
             )  # fmt: skip
         results = _results(rows_out, statistics=1)
@@ -144,7 +147,7 @@ def flash_mla_sparse_fwd(
         q: `[tokens, heads, width]`.
         kv: `[keys, 1, width]`.
         indices: `[tokens, 1, k]`, of which a token uses the first `topk_length`.
-        use_legacy: As for `flash_mla_with_kvcache`.
+        use_legacy: Chooses between two sets of kernels in SGLang's FlashMLA. The result is the same.
         return_log2_lse: True gives both statistics in base 2, and False gives None for them.
 
     Returns:
@@ -191,6 +194,7 @@ def _dense(
     q: Tensor,
     data: Tensor,
     cache_format: Format,
+    use_legacy: bool,
     table: Tensor | None,
     lengths: Tensor | None,
     causal: bool,
@@ -209,7 +213,7 @@ def _dense(
     batch = Batch(even_row_offsets(len(lengths), tokens, q.device), lengths, lengths_include_new=True)
 
     groups = q.flatten(0, 1).chunk(key_heads, dim=1)
-    caches = [PagedCache(rows, cache_format, table, scale=1.0) for rows in data.unbind(2)]
+    caches = [paged_cache(_DECODE, "k_cache", rows, cache_format, use_legacy, table) for rows in data.unbind(2)]
     if key_heads == 1:
         return attention(groups[0], caches[0], batch, out=_results(out, statistics=1), **options)
     results = [attention(group, cache, batch, **options) for group, cache in zip(groups, caches, strict=True)]
@@ -231,7 +235,7 @@ def _descaled(q: Tensor, k_cache: Tensor, descale_q: Tensor | None, descale_k: T
     return q.float().mul_(descale_q * descale_k).half().nan_to_num_(torch.nan, torch.nan, torch.nan)
 
 
-def _slots(q: Tensor, is_fp8: bool | None, kv_format: str | None, **named: Tensor | None) -> Keys:
+def _slots(q: Tensor, is_fp8: bool | None, kv_format: str | None, use_legacy: bool, **named: Tensor | None) -> Keys:
     """Takes a cache, its indices and their lengths, in that order, under the names that errors should use."""
     (cache_name, data), (indices_name, indices), (lengths_name, lengths) = named.items()
     requests, tokens = q.shape[:2]
@@ -241,7 +245,7 @@ def _slots(q: Tensor, is_fp8: bool | None, kv_format: str | None, **named: Tenso
     if lengths is not None:
         check_shape(_DECODE, lengths_name, lengths, requests)
         lengths = for_each_row(lengths, tokens)
-    cache = PagedCache(data, _decode_format(cache_name, data, q, is_fp8, kv_format))
+    cache = paged_cache(_DECODE, cache_name, data, _decode_format(cache_name, data, q, is_fp8, kv_format), use_legacy)
     return Keys(cache, indices.flatten(0, 1), lengths, physical=True)
 
 
