@@ -104,8 +104,8 @@ HWY_INLINE Floats load_e2m1(const uint8_t* run, int first) {
   auto words = hn::Set(kU32, word_at(first));
   if constexpr (kLanes > 8) words = hn::IfThenElse(hn::FirstN(kU32, 8), words, hn::Set(kU32, word_at(first + 8)));
   // Each lane moves its own code to the top, where the sign is that of an f32.
-  const auto codes_above = hn::AndNot(hn::Iota(kU32, kLanes >= 8 ? 0 : first), hn::Set(kU32, 7));
-  const auto top = hn::Shl(words, hn::ShiftLeft<2>(codes_above));
+  static constexpr uint32_t kShifts[] = {28, 24, 20, 16, 12, 8, 4, 0, 28, 24, 20, 16, 12, 8, 4, 0};
+  const auto top = hn::Shl(words, hn::LoadU(kU32, kShifts + (kLanes >= 8 ? 0 : first % 8)));
   const Floats code = hn::ConvertTo(kF32, hn::BitCast(kI32, hn::And(hn::ShiftRight<28>(top), hn::Set(kU32, 7))));
   // The magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 are the upper envelope of three lines.
   const Floats steep = hn::Max(hn::Sub(code, splat(2.0F)), hn::MulAdd(code, splat(2.0F), splat(-8.0F)));
