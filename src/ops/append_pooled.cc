@@ -44,6 +44,7 @@ void describe_tail(Checker& check, const AppendPooledArgs& args, Axis& width, Ap
 }
 
 bool describe(Checker& check, const AppendPooledArgs& args, AppendPooledProblem& problem) {
+  check.require(!args.cache.values.given(), "cache.values is given, but pools have no values");
   problem.cache = check_cache(check, "cache", args.cache);
   problem.batch = check_batch(check, args.batch);
   check_page_table(check, "cache", args.cache, problem.batch, problem.cache);

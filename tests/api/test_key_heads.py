@@ -52,6 +52,9 @@ ERRORS = {
     "keys has blocks of 4, but no indices": lambda: attend(keys=Keys(CACHE, block=4)),
     "keys.block is 0": lambda: attend(keys=Keys(CACHE, integers(1, 4), block=0)),
     "keys.indices lists 33554432 keys in blocks of": lambda: attend(keys=Keys(CACHE, integers(1, 4), block=2**23)),
+    "cache.values is given, but pools have no values": lambda: sparsemla.append_pooled(
+        CACHE, ROWS[:, 0], None, None, zeros(1, 1, 2, 64), BATCH, kpool=2, max_drafts=0
+    ),
     "softcap is 0, but must be positive and finite": lambda: attend(softcap=0),
     "softcap is inf": lambda: attend(softcap=np.inf),
     "gate has 2 heads, but q has 6 heads": lambda: attend(gate=ROWS),
