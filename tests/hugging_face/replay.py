@@ -88,9 +88,9 @@ class Replay:
             assert lengths.tolist() == ((visible - tail).clamp(max=indexer.index_topk) + tail * with_tail).tolist()
 
 
-def compare(model, scenario, *, max_error=F32_ERROR, enabled=None):
+def compare(model, scenario, *, max_error=F32_ERROR, enabled=None, kind=Replay):
     """Run `scenario(model)` with and without sparsemla, and return the first result. `model` stays unchanged."""
-    enabled, unchanged, replay = enabled or enable(copy.deepcopy(model)), copy.deepcopy(model), Replay(model)
+    enabled, unchanged, replay = enabled or enable(copy.deepcopy(model)), copy.deepcopy(model), kind(model)
     for module in (enabled.lm_head, *indexers(enabled)):
         module.register_forward_hook(replay.record)
     unchanged.register_forward_pre_hook(replay.note_mask, with_kwargs=True)

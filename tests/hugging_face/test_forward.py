@@ -122,7 +122,7 @@ def test_cropping_and_going_on_with_other_tokens(family, device):
 
 
 def test_the_deepest_crop_of_pools_leaves_no_trace(device, monkeypatch):
-    monkeypatch.setattr(_cache, "MAX_POOLED_CROP", 30)
+    monkeypatch.setattr(_cache.PagedLayer, "max_crop", 30)
     model, (ids, mask) = enable(croppable_model("glm5_next", device)), prompts([81, 80, 79, 78], device)
     straight, cropped = feed(model, ids, mask, [51]), feed(model, ids, mask, [51, 81])
     cropped.crop(-30)

@@ -8,6 +8,7 @@ from hugging_face.tiny import (
     CACHE,
     FAMILIES,
     GROUPED_FAMILIES,
+    INDEXED_FAMILIES,
     OTHER_FAMILIES,
     feed,
     prompts,
@@ -56,7 +57,8 @@ def test_another_model_type():
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=10)
     with pytest.raises(ValueError, match=r"GPT2Model \(gpt2\) is not supported; these are: ") as refusal:
         enable(transformers.GPT2Model(config))
-    assert f"these are: {', '.join(sorted(FAMILIES + OTHER_FAMILIES + GROUPED_FAMILIES))}, as " in str(refusal.value)
+    names = sorted(FAMILIES + OTHER_FAMILIES + GROUPED_FAMILIES + INDEXED_FAMILIES)
+    assert f"these are: {', '.join(names)}, as " in str(refusal.value)
 
 
 def test_other_releases(model, monkeypatch):

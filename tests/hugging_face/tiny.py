@@ -43,6 +43,8 @@ GROUPED_FAMILIES = [
     "qwen3_moe",
     "smollm3",
 ]
+# Sparse, without latent attention. The last two have several key heads, which only the CPU's back ends read.
+INDEXED_FAMILIES = ["deepseek_v4", "minimax_m3_vl", "qwen4_exp"]
 # What this release calls the cache, in arguments and in results.
 CACHE = "cache" if "cache" in inspect.signature(transformers.DeepseekV3Model.forward).parameters else "past_key_values"
 
@@ -115,6 +117,58 @@ SETTINGS = {
         "hc_sinkhorn_iters": 2,
     },
     "youtu": {"qk_rope_head_dim": 64},
+    # Every layer of these two has experts, so all are chosen.
+    "deepseek_v4": {
+        **INDEXER,
+        "index_topk": 8,
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "sliding_window": 9,
+        "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536},
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "mlp_layer_types": ["moe"] * 3,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+    },
+    "qwen4_exp": {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.25},
+        "indexer_n_heads": 8,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": TOP_K,
+        "indexer_compress_ratio": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+        "hc_count": 2,
+        "hc_lowrank": 8,
+    },
+    "minimax_m3_vl": {
+        "num_hidden_layers": 3,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1, 1]},
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.5},
+        "index_n_heads": 2,
+        "index_block_size": 8,
+        "index_topk_blocks": 3,
+        "mlp_layer_types": ["dense"] * 3,
+        "dense_intermediate_size": 64,
+    },
 }
 VISION = {
     "depth": 1,
@@ -132,7 +186,13 @@ WITH_VISION = {
         "image_token_id": VOCABULARY - 1,
     },
     "kimi_k25": {"vision_config": SMALL_VISION, "projection_hidden_size": 32, "tie_word_embeddings": False},
+    "minimax_m3_vl": {"vision_config": SMALL_VISION, "projector_hidden_size": 32},
     "mistral_large4": {"vision_config": SMALL_VISION},
+    "qwen4_exp": {
+        "vision_config": VISION | {"num_position_embeddings": 16},
+        "image_token_id": VOCABULARY - 1,
+        "vision_start_token_id": VOCABULARY - 2,
+    },
 }
 # glm5_next without linear attention, whose state cannot be cropped.
 ONLY_POOLED_LAYERS = {"layer_types": ["full_attention"] * 3}
@@ -162,12 +222,15 @@ def with_telling_weights(model):
             torch.nn.init.uniform_(parameter, *((1, 4) if name.endswith("sinks") else (0.3, 0.9)))
         elif name.endswith(("softmax_scaling.scale", "rotary_emb.alpha")):
             torch.nn.init.uniform_(parameter, -0.2, 0.2)
-        elif name.endswith(("embed_tokens.weight", "compress_ape", ".bias")):
+        elif name.endswith(("embed_tokens.weight", "compress_ape", "position_bias", ".bias")):
             torch.nn.init.normal_(parameter)
         elif parameter.ndim == 2:
             torch.nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)
         elif "norm" in name:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    for module in model.modules():
+        if type(module).__name__ in ("MiniMaxM3VLRMSNorm", "Qwen4ExpTextRMSNorm"):  # They add 1 to their gains.
+            torch.nn.init.uniform_(module.weight, -0.5, 0.5)
     return model
 
 

@@ -1,27 +1,19 @@
-"""What replaces the `forward` of an attention module."""
+"""What replaces the `forward` of a module with latent attention."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import sparsemla
 from sparsemla import Keys, PagedCache, Selection
-from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PagedLayer, cache_in, paged_layer
+from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PackedLayer, PagedLayer, cache_in, paged_layer
 from sparsemla.integrations.transformers._families import Family, Module, keeps_cache
-from sparsemla.integrations.transformers._mask import FOREIGN_MASK, UnbuiltMask
-from sparsemla.integrations.transformers._patches import check_methods, has_hooks
+from sparsemla.integrations.transformers._guards import FOREIGN_PART, WithoutGradient, call_part, checked_step
 from sparsemla.integrations.transformers._release import CACHES_EXPANDED_KEYS
 from sparsemla.integrations.transformers._rotary import rotate, rotations
 from sparsemla.integrations.transformers._step import Step, join
 from sparsemla.integrations.transformers._up_projection import TOLERANCES, UpProjection, up_projection
-
-# What Transformers' attention functions take from the model's keyword arguments.
-UNSUPPORTED_OPTIONS = ("position_bias", "softcap", "s_aux", "sliding_window")
-FOREIGN_SELECTION = (
-    "a hook or a replaced forward on the indexer of layer {} expects Transformers' arguments or indices, "
-    "but sparsemla's indexer has its own"
-)
 
 
 class Projections(NamedTuple):
@@ -61,12 +53,8 @@ class LatentAttention:
         sparsemla_step: Step | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        if sparsemla_step is None:
-            raise ValueError("with sparsemla, attention runs only within a call of the whole model, as in model(...)")
         module = self.module
-        _check_module(module, attention_mask, kwargs)
-        _check_input(hidden_states, sparsemla_step)
-        step = sparsemla_step.on(hidden_states.device)
+        step = checked_step(module, hidden_states, attention_mask, sparsemla_step, kwargs)
         projected = self._project(hidden_states, position_embeddings, kwargs)
         up, up_sources = up_projection(module, projected.latents)
         rotation = None if position_embeddings is None else rotations(position_embeddings).to(hidden_states.device)
@@ -83,7 +71,7 @@ class LatentAttention:
             rows = self._attend(projected.q, own_rotation, sinks, up, cache, selection, step)
         values = step.queries.unpack(rows)
         if torch.is_grad_enabled():
-            values = _WithoutGradient.apply(values, *projected, rotation, sinks, *up_sources)
+            values = WithoutGradient.apply(values, *projected, rotation, sinks, *up_sources)
         if self.family.gate:
             gates = getattr(module, self.family.gate)(hidden_states).sigmoid()
             values = (values.unflatten(2, (gates.shape[2], -1)) * gates[..., None]).flatten(2)
@@ -107,7 +95,10 @@ class LatentAttention:
         """Return this layer's part of the cache, with the step's tokens counted."""
         if not keeps_cache(self.module):
             return PagedLayer(step.cache_format)
-        layer = paged_layer(cache, self.module.layer_idx, step)
+        if step.packed_pages is None:
+            layer = paged_layer(PagedLayer, cache, self.module.layer_idx, step)
+        else:
+            layer = PackedLayer(step.cache_format, step.packed_pages)
         if CACHES_EXPANDED_KEYS and self.family.indexer and cache is not None:
             _check_same_projection(up, layer, len(step.mask))
         layer.advance(step)
@@ -128,19 +119,14 @@ class LatentAttention:
     def _select(self, inputs: tuple[Any, ...], earlier: Any) -> Selection | None:
         if self.family.indexer is None:
             return None
-        indexer, index, selection = self.module.indexer, self.module.layer_idx, earlier
+        indexer, index = self.module.indexer, self.module.layer_idx
         if indexer is not None:
-            try:
-                selection = indexer(*inputs)
-            except (TypeError, AttributeError, LookupError) as error:
-                if has_hooks(indexer) or indexer.forward is not getattr(indexer, "_sparsemla", None):
-                    raise ValueError(f"{FOREIGN_SELECTION.format(index)}: {error}") from error
-                raise
-        elif earlier is None:
+            return call_part(indexer, "indexer", index, inputs, Selection)
+        if earlier is None:
             raise ValueError(f"layer {index} shares its indices, but the layer before it selected none")
-        if not isinstance(selection, Selection):
-            raise ValueError(FOREIGN_SELECTION.format(index))
-        return selection
+        if not isinstance(earlier, Selection):
+            raise ValueError(FOREIGN_PART.format("indexer", index))
+        return earlier
 
     def _attend(
         self,
@@ -180,43 +166,6 @@ class LatentAttention:
         rope = self.family.rope
         interleaved = self.module.config.rope_interleave if rope == "configured" else rope == "interleaved"
         return rotate(x, rotation, interleaved=interleaved)
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, and a backward pass fail instead of leaving attention out."""
-
-    @staticmethod
-    def forward(context: Any, output: Tensor, *sources: Tensor | None) -> Tensor:
-        return output.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError("sparsemla's attention has no backward pass: call disable(model) before training")
-
-
-def _check_module(module: Module, mask: Tensor | None, options: dict[str, Any]) -> None:
-    check_methods(module)
-    if not isinstance(mask, UnbuiltMask):
-        raise ValueError(FOREIGN_MASK)
-    if not module.is_causal or options.get("is_causal") is False:
-        raise ValueError(f"sparsemla's attention is causal, but is_causal is False in layer {module.layer_idx}")
-    if module.training and module.attention_dropout:
-        raise ValueError(f"sparsemla has no attention_dropout, which is {module.attention_dropout}: call model.eval()")
-    for name in UNSUPPORTED_OPTIONS:
-        if options.get(name) is not None:
-            raise ValueError(f"sparsemla's attention in this model takes no {name}")
-
-
-def _check_input(hidden_states: Tensor, step: Step) -> None:
-    if hidden_states.shape[:2] != step.tokens.shape:
-        raise ValueError(
-            f"the model got {list(step.tokens.shape)} tokens, but attention got {list(hidden_states.shape[:2])}: "
-            "with sparsemla, no hook may add or drop any between them"
-        )
-    if hidden_states.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise TypeError(f"sparsemla needs a model in float32, bfloat16 or float16, not {hidden_states.dtype}")
-    if hidden_states.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"sparsemla needs a model on the CPU or a CUDA device, not on {hidden_states.device}")
 
 
 def _check_same_projection(up: UpProjection, layer: PagedLayer, requests: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from sparsemla._formats import Layout, find_layout, layouts_of
 from sparsemla.integrations.transformers._patches import is_original
 from sparsemla.integrations.transformers._step import PAGE_SIZE, Step
 
-# Pooling reads recent keys from a ring, whose length bounds how far a cache with pools can be cropped.
-MAX_POOLED_CROP = 1024
 LATENT_WIDTH = find_layout("bf16").value_width
 # By the `cache_format` of `enable`, and then by the width of a cached row.
 LATENT_LAYOUTS = {
@@ -25,6 +23,8 @@ INDEX_LAYOUTS = {layout.width: layout for layout in layouts_of("index_fp8")}
 NO_KEYS = "sparsemla's cache has pages in place of keys and values: use its methods, copy.copy or copy.deepcopy"
 # Those that keep every token as it was given.
 PLAIN_LAYERS = ("DynamicLayer", "DynamicIndexedLayer", "DynamicCompressedLayer")
+
+Layer = TypeVar("Layer", bound="PagedLayer")
 
 
 class PagedLayer(CacheLayerMixin):
@@ -41,6 +41,10 @@ class PagedLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
     is_probed = False
+    # The classes of Transformers' layers that it can stand in for.
+    replaces: tuple[str, ...] = PLAIN_LAYERS
+    # Pooling reads recent keys from a ring, whose length bounds how far a cache with pools can be cropped.
+    max_crop = 1024
 
     def __init__(self, cache_format: str) -> None:
         super().__init__()
@@ -55,8 +59,8 @@ class PagedLayer(CacheLayerMixin):
 
     def __copy__(self) -> PagedLayer:
         # Shallow copies of Transformers' own layers are independent, because those never write in place.
-        fork = PagedLayer(self.cache_format)
-        fork.mask, fork._longest, fork.is_probed = self.mask, self._longest, self.is_probed
+        fork = type(self)(self.cache_format)
+        fork.__dict__.update(self.__dict__, _tables={})
         fork.tensors = {name: tensor.clone() for name, tensor in self.tensors.items()}
         return fork
 
@@ -75,7 +79,7 @@ class PagedLayer(CacheLayerMixin):
 
     def advance(self, step: Step) -> None:
         """Count the step's tokens as cached."""
-        expected = step.mask.shape[1] - step.tokens.shape[1]
+        expected = step.cached_columns
         if self.get_seq_length() != expected:
             raise ValueError(
                 f"the cache's layers hold {expected} and {self.get_seq_length()} tokens, "
@@ -90,30 +94,41 @@ class PagedLayer(CacheLayerMixin):
     def index_keys(self, width: int, kpool: int) -> PagedCache:
         return self._pages("index", INDEX_LAYOUTS[width], -(-self.get_seq_length() // kpool))
 
-    def tail(self, width: int, kpool: int, dtype: torch.dtype) -> Tensor:
-        """Return the ring, in `dtype` or a wider type: autocast can change it between calls."""
-        tail = self.tensors.get("tail")
+    def tail(self, name: str, shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
+        """Return a ring for `append_pooled`, in `dtype` or a wider type: autocast can change it between calls.
+
+        `shape` is that of the keys and gates that one pool reads: `(1 or 2, tokens, width)`.
+        """
+        tail = self.tensors.get(name)
         if tail is None:
-            tail = self.mask.new_empty((len(self.mask), 2, kpool + MAX_POOLED_CROP, width), dtype=dtype)
-        self.tensors["tail"] = tail.to(torch.promote_types(tail.dtype, dtype))
-        return self.tensors["tail"]
+            tail = self.mask.new_empty((len(self.mask), shape[0], shape[1] + self.max_crop, shape[2]), dtype=dtype)
+        self.tensors[name] = tail.to(torch.promote_types(tail.dtype, dtype))
+        return self.tensors[name]
 
     def _pages(self, name: str, layout: Layout, entries: int) -> PagedCache:
         """Return a cache with room for `entries` in each request."""
+        data = self._grown(name, entries, (layout.row_length,), getattr(torch, layout.dtype))
+        return PagedCache(data.flatten(0, 1), layout.format, self._table(name))
+
+    def _grown(self, name: str, entries: int, row: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Return `[requests, pages, PAGE_SIZE, *row]` with room for `entries`."""
         data = self.tensors.get(name)
         if data is None or data.shape[1] * PAGE_SIZE < entries:
             # An eighth to spare makes the copying linear in the length.
             pages = (entries + entries // 8) // PAGE_SIZE + 1
             # Zeros, because padded queries make a request look longer than what it has stored.
-            shape = (len(self.mask), pages, PAGE_SIZE, layout.row_length)
-            larger = self.mask.new_zeros(shape, dtype=getattr(torch, layout.dtype))
+            larger = self.mask.new_zeros((len(self.mask), pages, PAGE_SIZE, *row), dtype=dtype)
             if data is not None:
                 larger[:, : data.shape[1]] = data
             data = self.tensors[name] = larger
+        return data
+
+    def _table(self, name: str) -> Tensor:
+        data = self.tensors[name]
         requests, pages = data.shape[:2]
         if name not in self._tables or self._tables[name].shape != (requests, pages):
             self._tables[name] = torch.arange(requests * pages, dtype=torch.int32, device=data.device).view(-1, pages)
-        return PagedCache(data.flatten(0, 1), layout.format, self._tables[name])
+        return self._tables[name]
 
     def get_seq_length(self) -> int:
         return self.mask.shape[1]
@@ -130,12 +145,15 @@ class PagedLayer(CacheLayerMixin):
         kept = min(count, length) if count > 0 else max(length + count, 0)
         if kept == 0:
             self.reset()
-        elif "tail" in self.tensors and self._longest - kept > MAX_POOLED_CROP:
+        elif self._forgets() and self._longest - kept > self.max_crop:
             raise ValueError(
-                f"a cache with pools can go back {MAX_POOLED_CROP} tokens from the longest it has been, "
+                f"a cache with pools or a window can go back {self.max_crop} tokens from the longest it has been, "
                 f"which is {self._longest}, but not to {kept}"
             )
         self.mask = self.mask[:, :kept]
+
+    def _forgets(self) -> bool:
+        return "tail" in self.tensors
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.get_seq_length() > 0:
@@ -175,7 +193,7 @@ def cache_in(kwargs: dict[str, Any]) -> Any:
     return kwargs.get("past_key_values") if kwargs.get("cache") is None else kwargs["cache"]
 
 
-def cached_mask(cache: Any, layer_indices: list[int], cache_format: str) -> Tensor | None:
+def cached_mask(kind: type[PagedLayer], cache: Any, layer_indices: list[int], cache_format: str) -> Tensor | None:
     """Check that attention can use `cache`, and return the mask of its tokens if it has any."""
     if cache is None:
         return None
@@ -186,28 +204,27 @@ def cached_mask(cache: Any, layer_indices: list[int], cache_format: str) -> Tens
         raise ValueError(f"sparsemla would never call {type(cache).__name__}.update, which has been replaced")
     layers = [cache.layers[index] for index in layer_indices if index < len(cache.layers)]
     for layer in layers:
-        if not isinstance(layer, PagedLayer):
-            _check_replaceable(layer)
+        if type(layer) is not kind:
+            _check_replaceable(layer, kind)
         elif layer.cache_format != cache_format:
             raise ValueError(f"the cache's format is {layer.cache_format!r}, but the model's is {cache_format!r}")
     return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
 
 
-def paged_layer(cache: DynamicCache | None, index: int, step: Step) -> PagedLayer:
-    """Return the cache's layer, putting a `PagedLayer` in place of an empty one. Without a cache it is a temporary."""
-    if step.packed_pages is not None:
-        return PackedLayer(step.cache_format, step.packed_pages)
+def paged_layer(kind: type[Layer], cache: DynamicCache | None, index: int, step: Step) -> Layer:
+    """Return the cache's layer, putting a `kind` in place of an empty one. Without a cache it is a temporary."""
     if cache is None:
-        return PagedLayer(step.cache_format)
+        return kind(step.cache_format)
     cache.layers.extend((cache.layer_class_to_replicate or DynamicLayer)() for _ in range(len(cache.layers), index + 1))
-    if not isinstance(cache.layers[index], PagedLayer):
-        _check_replaceable(cache.layers[index])
-        cache.layers[index] = PagedLayer(step.cache_format)
-    return cache.layers[index]
+    if type(cache.layers[index]) is not kind:
+        _check_replaceable(cache.layers[index], kind)
+        cache.layers[index] = kind(step.cache_format)
+    layer: Layer = cache.layers[index]
+    return layer
 
 
-def _check_replaceable(layer: Any) -> None:
-    if type(layer).__name__ not in PLAIN_LAYERS or not is_original(layer.update):
+def _check_replaceable(layer: Any, kind: type[PagedLayer]) -> None:
+    if type(layer).__name__ not in kind.replaces or not is_original(layer.update):
         raise ValueError(f"sparsemla needs the default layers of a DynamicCache, not a {type(layer).__name__}")
     if layer.get_seq_length() > 0:
         raise ValueError("the cache was filled without sparsemla: start a new one")

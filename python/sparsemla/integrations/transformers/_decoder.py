@@ -9,12 +9,14 @@ from torch import Tensor
 from transformers.masking_utils import create_recurrent_attention_mask
 
 from sparsemla.integrations.transformers._cache import cache_in, cached_mask
-from sparsemla.integrations.transformers._families import Family, Module, keeps_cache, latent_attentions
+from sparsemla.integrations.transformers._families import Family, Module, attentions, compressors, indexers, keeps_cache
 from sparsemla.integrations.transformers._mask import UnbuiltMask, full_mask
 from sparsemla.integrations.transformers._packing import sequence_starts
+from sparsemla.integrations.transformers._padding import check_padding
 from sparsemla.integrations.transformers._patches import check_functions
 from sparsemla.integrations.transformers._release import INDEXERS_DROP_PADDING
 from sparsemla.integrations.transformers._step import Step
+from sparsemla.integrations.transformers._variants import cache_layer_of
 
 
 class DecoderForward:
@@ -29,7 +31,8 @@ class DecoderForward:
         self.__wrapped__ = forward  # Under this name, `inspect.signature` follows it.
         self.cache_format = "bf16"
         self.argument_names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        self.layer_indices = [module.layer_idx for module in latent_attentions(decoder) if keeps_cache(module)]
+        self.layer_indices = [module.layer_idx for module in attentions(decoder, family) if keeps_cache(module)]
+        self.is_dense = not indexers(decoder, family) and not compressors(decoder, family)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.argument_names, args, strict=False))
@@ -40,25 +43,37 @@ class DecoderForward:
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if tokens is None:
             return kwargs  # The decoder has its own error for that.
-        config, indexer, new = self.decoder.config, self.family.indexer, tokens.shape[1]
-        check_functions(self.family)
+        config, family = self.decoder.config, self.family
+        check_functions(family)
         _check_options(config, kwargs)
-        cached = cached_mask(cache_in(kwargs), self.layer_indices, self.cache_format)
+        cached = cached_mask(cache_layer_of(family), cache_in(kwargs), self.layer_indices, self.cache_format)
         mask, has_padding = full_mask(kwargs.get("attention_mask"), cached, tokens)
-        if indexer == "pooled" and not INDEXERS_DROP_PADDING and kwargs.get("attention_mask") is not None:
-            _check_pools(mask, config.index_kpool, is_padded_step=has_padding and new == 1)
-
-        starts = sequence_starts(self.family, config, kwargs, tokens)
+        starts = sequence_starts(family, config, kwargs, tokens)
         if starts is None:
-            attends = indexer is None or not (indexer == "pooled" or INDEXERS_DROP_PADDING)
-            step = Step.from_mask(mask, new, self.cache_format, has_padding=has_padding, padding_attends=attends)
+            attends = family.attention == "latent" and not (
+                family.indexer == "pooled" or (family.indexer and INDEXERS_DROP_PADDING)
+            )
+            step = Step.from_mask(
+                mask, tokens.shape[1], self.cache_format, has_padding=has_padding, padding_attends=attends
+            )
         else:
             step = Step.from_starts(starts, self.cache_format)
+        if not self.is_dense:
+            check_padding(family, config, step, kwargs)
+            if family.attention == "compressed" and kwargs.get("position_ids") is None:
+                # The model would count them from the mask that is not built.
+                kwargs["position_ids"] = (step.token_counts() - 1).clamp(min=0).long()
+        return kwargs | {"attention_mask": self._masks(mask, tokens, has_padding), "sparsemla_step": step}
+
+    def _masks(self, mask: Tensor, tokens: Tensor, has_padding: bool) -> Any:
+        config, family = self.decoder.config, self.family
         unbuilt = mask[:, None, None].clone().as_subclass(UnbuiltMask)
-        masks: Any = dict.fromkeys(config.layer_types, unbuilt) if indexer or self.family.is_hybrid else unbuilt
-        if self.family.is_hybrid:
+        if family.attention == "latent" and not family.indexer and not family.is_hybrid:
+            return unbuilt
+        masks: dict[str, Any] = dict.fromkeys(config.layer_types, unbuilt)
+        if family.is_hybrid:
             masks["linear_attention"] = create_recurrent_attention_mask(config, tokens, mask if has_padding else None)
-        return kwargs | {"attention_mask": masks, "sparsemla_step": step}
+        return masks
 
 
 def _check_options(config: Any, kwargs: dict[str, Any]) -> None:
@@ -75,13 +90,4 @@ def check_implementation(config: Any) -> None:
         raise ValueError(
             f"attn_implementation {implementation!r} is not supported, as sparsemla would never call it; "
             "these are: 'sdpa', 'eager', 'flex_attention' and FlashAttention's"
-        )
-
-
-def _check_pools(mask: Tensor, kpool: int, *, is_padded_step: bool) -> None:
-    """Older releases cut pools by column, padding included, and ignore the mask of a single new token."""
-    if is_padded_step or (kpool > 1 and (mask[:, 1:] & ~mask[:, :-1] & (mask.cumsum(1)[:, 1:] > 1)).any()):
-        raise ValueError(
-            "before Transformers 5.26, glm5_next pools padding that lies between tokens or is a call's only column, "
-            "which sparsemla does not: pad the attention_mask on the left, or upgrade Transformers"
         )

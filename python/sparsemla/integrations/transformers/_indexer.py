@@ -71,9 +71,9 @@ class Indexer:
         if self.is_pooled:
             gates = tokens.pack(nn.functional.linear(hidden, module.index_kpool_compress_gate))
             ape = module.index_kpool_compress_ape.detach().float()
-            tail = layer.tail(module.head_dim, module.index_kpool, torch.promote_types(keys.dtype, gates.dtype))
-            keys, gates, max_drafts = keys.to(tail.dtype), gates.to(tail.dtype), tail.shape[2] - len(ape)
-            sparsemla.append_pooled(cache, keys, gates, ape, tail, tokens.batch, max_drafts=max_drafts)
+            tail = layer.tail("tail", (2, len(ape), module.head_dim), torch.promote_types(keys.dtype, gates.dtype))
+            keys, gates = keys.to(tail.dtype), gates.to(tail.dtype)
+            sparsemla.append_pooled(cache, keys, gates, ape, tail, tokens.batch, max_drafts=layer.max_crop)
         else:
             sparsemla.append(cache, keys, tokens.batch)
 

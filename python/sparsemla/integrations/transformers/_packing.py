@@ -27,6 +27,8 @@ def sequence_starts(family: Family, config: Any, kwargs: dict[str, Any], tokens:
 
     if family.is_hybrid:
         raise _refusal(f"in {family.name}, whose linear attention runs on from one into the next: pad them instead")
+    if family.attention != "latent":
+        raise _refusal(f"in {family.name}: pad them instead")
     use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
     if is_masked or use_cache or cache_in(kwargs) is not None:
         raise _refusal("with an attention_mask or a cache: pass neither, and use_cache=False")

@@ -4,7 +4,8 @@ import inspect
 import sys
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from sparsemla.integrations.transformers._families import Family, Module
 
@@ -16,6 +17,7 @@ METHODS = (
     "get_visible_tokens",
     "get_pooled_states",
     "append_visible_tail",
+    "build_block_mask",
 )
 FUNCTIONS = (
     "apply_rotary_emb",
@@ -24,6 +26,9 @@ FUNCTIONS = (
     "eager_attention_forward",
     "prepare_indexer_keys",
     "select_indexer_tokens",
+    "compress_kv",
+    "prepare_compression_groups",
+    "select_compression_indices",
     "build_attention_mask_from_topk",
 )
 LIBRARIES = ("transformers", "torch")
@@ -53,6 +58,20 @@ def check_forward(module: Module) -> None:
     if getattr(getattr(module, forward_name(module)), "__func__", None) is not type(module).forward:
         raise _replaced(f"{type(module).__name__}.forward")
     check_methods(module)
+
+
+def check_fused(module: Module) -> None:
+    """Raise if a module whose work is part of one of the library's operations does more than its class says."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise ValueError(f"{type(module).__name__} has a hook, but sparsemla computes it within another operation")
+    check_forward(module)
+
+
+def fused_gain(norm: Module, width: int, eps: float, device: torch.device) -> Tensor:
+    """Return the f32 gain of an RMSNorm that the library applies. A call gives it even if the weight is offloaded."""
+    check_fused(norm)
+    gain: Tensor = norm(torch.ones(width, dtype=torch.float32, device=device))
+    return gain * (1 + eps) ** 0.5
 
 
 def check_methods(module: Module) -> None:

@@ -16,7 +16,7 @@ def _parse(version: str) -> tuple[int, ...]:
 CACHES_EXPANDED_KEYS = _parse(transformers.__version__) < (5, 18)
 # Hy4's rotary embedding paired the two halves of its channels. Now it pairs neighbours.
 HY_V4_ROTATES_HALVES = _parse(transformers.__version__) < (5, 25)
-# Indexers drop padding: it selects nothing, and takes no place in a pool.
+# Indexers and compressors drop padding: it selects nothing, is no candidate, and takes no place in a pool.
 INDEXERS_DROP_PADDING = _parse(transformers.__version__) >= (5, 26)
 # The sparse models find packed sequences by `cu_seq_lens_q`, and no longer by `position_ids`.
 INDEXERS_READ_OFFSETS = _parse(transformers.__version__) >= (5, 26)

@@ -107,6 +107,21 @@ class Step:
         rows = Rows((len(starts), starts.shape[1]), None, Batch(offsets, torch.zeros_like(offsets[1:])))
         return cls(torch.ones_like(starts), cache_format, rows, rows, _chunks(rows, None), _pages_of(offsets.diff()))
 
+    def by_column(self) -> Step:
+        """Return the step in which padding keeps its place: it counts as a token, and attends."""
+        lengths = torch.full_like(self.tokens.batch.cache_lengths, self.cached_columns)
+        rows = Rows.where(torch.ones_like(self.mask[:, self.cached_columns :]), lengths, is_all=True)
+        return Step(self.mask, self.cache_format, rows, rows, _chunks(rows, None))
+
+    @property
+    def cached_columns(self) -> int:
+        return self.mask.shape[1] - self.tokens.shape[1]
+
+    def token_counts(self) -> Tensor:
+        """Return int32 `[requests, new]`: a request's tokens up to and including each new column."""
+        new_mask = self.mask[:, self.cached_columns :]
+        return self.tokens.batch.cache_lengths[:, None] + new_mask.cumsum(1, dtype=torch.int32)
+
     def on(self, device: torch.device) -> Step:
         """Return the step for a layer on `device`."""
         return self if device == self.mask.device else _moved(self, device)

@@ -9,6 +9,13 @@ from torch import Tensor
 from sparsemla import PagedCache
 from sparsemla.integrations.transformers._attention import LatentAttention, Projections
 from sparsemla.integrations.transformers._cache import LATENT_LAYOUTS, LATENT_WIDTH, PagedLayer
+from sparsemla.integrations.transformers._compressed_attention import CompressedAttention
+from sparsemla.integrations.transformers._compressed_cache import CompressedLayer
+from sparsemla.integrations.transformers._compressor import EntryIndexer
+from sparsemla.integrations.transformers._families import Family
+from sparsemla.integrations.transformers._indexed_attention import BlockAttention, PoolAttention
+from sparsemla.integrations.transformers._indexed_cache import KeyValueLayer
+from sparsemla.integrations.transformers._indexed_selection import BlockIndexer, PoolIndexer
 from sparsemla.integrations.transformers._indexer import Indexer
 from sparsemla.integrations.transformers._rotary import rotate
 from sparsemla.integrations.transformers._step import Step
@@ -84,5 +91,22 @@ class MistralIndexer(Indexer):
         return super()._rotate(x, rotation) if self.module.use_rope else x
 
 
-ATTENTIONS: dict[str, type[LatentAttention]] = {"longcat_flash": LongcatAttention, "mistral_large4": MistralAttention}
-INDEXERS: dict[str, type[Indexer]] = {"hy_v4": HyIndexer, "hy_v4_vl": HyIndexer, "mistral_large4": MistralIndexer}
+ATTENTIONS: dict[str, type] = {
+    "deepseek_v4": CompressedAttention,
+    "longcat_flash": LongcatAttention,
+    "minimax_m3_vl": BlockAttention,
+    "mistral_large4": MistralAttention,
+    "qwen4_exp": PoolAttention,
+}
+INDEXERS: dict[str, type] = {
+    "deepseek_v4": EntryIndexer,
+    "hy_v4": HyIndexer,
+    "hy_v4_vl": HyIndexer,
+    "minimax_m3_vl": BlockIndexer,
+    "mistral_large4": MistralIndexer,
+    "qwen4_exp": PoolIndexer,
+}
+
+
+def cache_layer_of(family: Family) -> type[PagedLayer]:
+    return {"latent": PagedLayer, "compressed": CompressedLayer, "grouped": KeyValueLayer}[family.attention]
