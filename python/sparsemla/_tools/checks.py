@@ -44,6 +44,11 @@ def _valid(indices: np.ndarray) -> np.ndarray:
     return indices[indices >= 0]
 
 
+def _lists(indices: np.ndarray) -> list[np.ndarray]:
+    """Return a row's selection, or that of each key head."""
+    return [_valid(part) for part in np.atleast_2d(indices)]
+
+
 class Checker:
     """Follows a workload with caches of its own, on the reference back end.
 
@@ -77,10 +82,12 @@ class Checker:
         call = Call(self._reference, query)
         if "indices" in results:
             call.select()
-            chosen = _valid(results["indices"][row])
-            self._compare_selection(chosen, _valid(call.results["indices"]))
+            chosen = _lists(results["indices"][row])
+            for ours, expected in zip(chosen, _lists(call.results["indices"][0]), strict=True):
+                self._compare_selection(ours, expected)
             if self._tested:
-                self._exact_rows.append(self._is_exact(chosen, Call(self._tested, query).index_scores()[0]))
+                scores = np.atleast_2d(Call(self._tested, query).index_scores()[0])
+                self._exact_rows.append(all(map(self._is_exact, chosen, scores)))
             # The same keys for both, so that a swap near the k-th score is not taken for an error of attention.
             call.results.update({name: results[name][row : row + 1] for name in ("indices", "lengths")})
         call.attend()
@@ -95,6 +102,10 @@ class Checker:
 
     def _is_exact(self, chosen: np.ndarray, scores: np.ndarray) -> bool:
         """Against the back end's own scores no rounding excuses a swap."""
+        block = self._model.block
+        if block > 1:
+            scores = np.maximum.reduceat(scores, np.arange(0, len(scores), block))
+            scores[np.flatnonzero(scores > -np.inf)[-1]] = np.inf  # The query's own block.
         candidates = int((scores > -np.inf).sum())
         best = np.sort(np.argsort(-scores, kind="stable")[: min(self._model.top_k, candidates)])
         if self._model.pooled:
@@ -121,7 +132,9 @@ class Checker:
             ]
         )
         if self._model.sparse:
-            found &= (results["indices"] == planted.positions[:, None] // self._model.tokens_per_index).any(axis=1)
+            lists = results["indices"].reshape(len(found), -1, results["indices"].shape[-1])
+            index = planted.positions[:, None, None] // (self._model.tokens_per_index * self._model.block)
+            found &= (lists == index).any(axis=2).all(axis=1)
         detail = f"found in {found.sum()} of {len(found)} requests (in the first, at position {planted.positions[0]:,})"
         return Check("planted key", bool(found.all()), detail)
 

@@ -1,13 +1,16 @@
 """One attention layer with its paged caches, driven as a server would drive it."""
 
+import math
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
 import sparsemla
-from sparsemla import Batch, Keys, PagedCache
+from sparsemla import Batch, Format, Keys, PagedCache
 from sparsemla._formats import Layout
 from sparsemla._tools.engine import Engine
+from sparsemla._tools.models import KEY_HEAD_FORMATS
 from sparsemla._tools.workload import Step, Workload, completed_entries
 from sparsemla._types import Tensor
 
@@ -24,8 +27,11 @@ def _shuffled_page_table(capacities: np.ndarray) -> np.ndarray:
 
 
 def least_cache_bytes(workload: Workload) -> int:
-    """Return the size of the latent rows, which are most of a layer's memory."""
-    return int(workload.capacities.sum()) * workload.model.layout.row_bytes
+    """Return the size of what attention reads, which is most of a layer's memory."""
+    model, tokens = workload.model, int(workload.capacities.sum())
+    if model.key_heads:
+        return tokens * math.prod(model.entry_shape) * np.dtype(KEY_HEAD_FORMATS[model.cache_format]).itemsize
+    return tokens * model.layout.row_bytes
 
 
 class Layer:
@@ -38,19 +44,31 @@ class Layer:
         self.parameters = {name: engine.put(array) for name, array in workload.parameters.items()}
         self._entry_table = _shuffled_page_table(workload.capacities // model.kpool)
 
-        self.latents = self._cache(_shuffled_page_table(workload.capacities), model.layout)
+        table = _shuffled_page_table(workload.capacities)
+        self.tokens = self._key_head_cache(table) if model.key_heads else self._cache(table, model.layout)
         if model.compressed:
             self.compressed = self._cache(self._entry_table, model.layout)
-        if model.index_heads:
+        if model.key_heads:
+            data = self._pages(self._entry_table, (model.index_width,), "bfloat16")
+            self.index_keys = PagedCache(data, "bf16", engine.put(self._entry_table))
+        elif model.index_heads:
             self.index_keys = self._cache(self._entry_table, model.index_layout)
         if model.index_heads and model.pooled:
             self.max_drafts = workload.widest_step  # Repeating a step takes back all of its tokens.
-            ring = model.kpool + self.max_drafts
-            self.tail = engine.put(np.zeros((len(workload.capacities), 2, ring, model.index_width), np.float32))
+            ring = 1 if model.key_heads else 2, model.kpool + self.max_drafts, model.index_width
+            self.tail = engine.put(np.zeros((len(workload.capacities), *ring), np.float32))
+
+    def _pages(self, table: np.ndarray, row: tuple[int, ...], dtype: str) -> Tensor:
+        return self.engine.put(np.zeros((int(table.max()) + 1, PAGE_SIZE, *row), dtype))
 
     def _cache(self, table: np.ndarray, layout: Layout) -> PagedCache:
-        data = np.zeros((int(table.max()) + 1, PAGE_SIZE, layout.row_length), layout.dtype)
-        return PagedCache(self.engine.put(data), layout.format, self.engine.put(table), scale=1.0)
+        data = self._pages(table, (layout.row_length,), layout.dtype)
+        return PagedCache(data, layout.format, self.engine.put(table), scale=1.0)
+
+    def _key_head_cache(self, table: np.ndarray) -> PagedCache:
+        name = cast(Format, self.model.cache_format)
+        keys, values = (self._pages(table, self.model.entry_shape[1:], KEY_HEAD_FORMATS[name]) for _ in range(2))
+        return PagedCache(keys, name, self.engine.put(table), values=values, scale=1.0, value_scale=1.0)
 
     def entry_slots(self, step: Step) -> np.ndarray:
         """Return the slots of the compressed entries that a step completes."""
@@ -86,7 +104,8 @@ class Call:
 
     def append(self) -> None:
         layer, inputs, backend = self._layer, self._inputs, self._backend
-        sparsemla.append(layer.latents, inputs["kv"], self._batch, backend=backend)
+        rows = (inputs["kv"][:, 0], inputs["kv"][:, 1]) if self._model.key_heads else inputs["kv"]
+        sparsemla.append(layer.tokens, rows, self._batch, backend=backend)
         if self._model.compressed:
             sparsemla.append(layer.compressed, inputs["compressed_kv"], slots=self._entry_slots, backend=backend)
         if self._model.index_heads:
@@ -97,24 +116,31 @@ class Call:
         if self._model.compressed:
             sparsemla.append(cache, keys, slots=self._entry_slots, backend=backend)
         elif self._model.pooled:
-            pooling = keys, self._inputs["index_gates"], self._layer.parameters["index_ape"], self._layer.tail
-            sparsemla.append_pooled(cache, *pooling, self._batch, max_drafts=self._layer.max_drafts, backend=backend)
+            layer, kpool = self._layer, self._model.kpool
+            pooling = keys, self._inputs.get("index_gates"), layer.parameters.get("index_ape"), layer.tail, self._batch
+            sparsemla.append_pooled(cache, *pooling, max_drafts=layer.max_drafts, kpool=kpool, backend=backend)
         else:
             sparsemla.append(cache, keys, self._batch, backend=backend)
 
-    def _index_queries(self) -> tuple[Tensor, Tensor]:
+    def _index_queries(self) -> tuple[Tensor, Tensor | None]:
         inputs = self._inputs
+        if self._model.key_heads:
+            return inputs["index_q"], None
         return sparsemla.quantize_index_queries(inputs["index_q"], inputs["index_weights"], backend=self._backend)
+
+    def _scoring(self) -> dict[str, Any]:
+        model = self._model
+        by_key_head = {"relu": False, "groups": model.key_heads} if model.block > 1 else {}
+        return {"kpool": model.kpool, "backend": self._backend, **by_key_head}
 
     def index_scores(self) -> np.ndarray:
         """Return, on the host, the scores that `select` chooses by and does not keep."""
         q, weights = self._index_queries()
-        cache, kpool = self._layer.index_keys, self._model.kpool
-        scores = sparsemla.index_scores(q, weights, cache, self._batch, kpool=kpool, backend=self._backend)
+        scores = sparsemla.index_scores(q, weights, self._layer.index_keys, self._batch, **self._scoring())
         return self._layer.engine.get(scores)
 
     def select(self) -> None:
-        model, backend = self._model, self._backend
+        model = self._model
         q, weights = self._index_queries()
         self.results["indices"], self.results["lengths"], _ = sparsemla.select(
             q,
@@ -122,27 +148,29 @@ class Call:
             self._layer.index_keys,
             self._batch,
             model.top_k,
-            kpool=model.kpool,
             expand=not model.compressed,
             always_select_tail=model.pooled,
-            backend=backend,
+            block=model.block,
+            last=int(model.block > 1),
+            **self._scoring(),
         )
 
     def _chosen(self, cache: PagedCache) -> Keys:
         if "indices" in self._inputs:
             return Keys(cache, self._inputs["indices"])
-        return Keys(cache, self.results.get("indices"), self.results.get("lengths"))
+        return Keys(cache, self.results.get("indices"), self.results.get("lengths"), block=self._model.block)
 
     def attend(self) -> None:
         layer, model = self._layer, self._model
         self.results["out"], self.results["lse"] = sparsemla.attention(
             self._inputs["q"],
-            layer.latents if model.compressed else self._chosen(layer.latents),
+            layer.tokens if model.compressed else self._chosen(layer.tokens),
             self._batch,
             scale=model.scale,
             extra=self._chosen(layer.compressed) if model.compressed else None,
             mask=sparsemla.masks.SlidingWindow(model.window) if model.compressed else None,
             sinks=layer.parameters.get("sinks"),
+            gate=self._inputs.get("gate"),
             backend=self._backend,
         )
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from sparsemla._formats import Layout, find_layout
 
 INDEX_FORMAT = "index_fp8"
+# The formats of a cache with key heads, and the types of their data.
+KEY_HEAD_FORMATS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"}
 MOST_HEADS = 128
 MOST_TOKENS = 2**24
 
@@ -17,6 +19,10 @@ class Model:
         top_k: How many entries the indexer chooses. 0 means dense attention.
         kpool: The tokens that one entry stands for.
         window: If not 0, attention reads this many recent tokens, the chosen compressed entries, and sinks.
+        key_heads: If not 0, the cache holds this many heads' keys and values in place of latent rows. Index keys
+            are then bf16, and have no weights.
+        block: Above 1, each key head chooses `top_k` blocks of this many tokens, of which one is the query's own.
+        gated: Whether a sigmoid gate multiplies attention's result.
     """
 
     name: str
@@ -29,6 +35,14 @@ class Model:
     top_k: int = 0
     kpool: int = 1
     window: int = 0
+    key_heads: int = 0
+    block: int = 1
+    gated: bool = False
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        """What a token stores: a latent row, or its keys and then its values."""
+        return (2, self.key_heads, self.width) if self.key_heads else (self.width,)
 
     @property
     def layout(self) -> Layout:
@@ -57,12 +71,18 @@ class Model:
         """The tokens that one index of a selection stands for."""
         return self.kpool if self.compressed else 1
 
+    def describe_heads(self) -> str:
+        shared = f" and {self.key_heads} key heads" if self.key_heads else ""
+        return f"{self.heads} heads{shared} of width {self.width}"
+
     def describe_keys(self) -> str:
         if not self.sparse:
             return "all tokens"
         chooser = f"chosen by {self.index_heads} index heads" if self.index_heads else "given"
         if self.compressed:
             return f"a window of {self.window}, sinks, and {self.top_k} entries of {self.kpool} tokens, {chooser}"
+        if self.block > 1:
+            return f"{self.top_k} blocks of {self.block} tokens for each key head, {chooser}"
         if self.pooled:
             return f"the tail and {self.top_k} pools of {self.kpool} tokens, {chooser}"
         return f"{self.top_k} tokens, {chooser}"
@@ -83,6 +103,11 @@ MODELS = {
         Model("glm-5.3-flash", 64, 512, "glm5_nope", 1 / 16, index_heads=32, top_k=512, kpool=4),
         _V4_FLASH,
         replace(_V4_FLASH, name="deepseek-v4-pro", heads=128, top_k=1024),
+        Model(
+            "qwen3.8-flash-next", 24, 256, "bf16", 1 / 16, index_heads=4, top_k=512, kpool=4, key_heads=2, gated=True
+        ),
+        Model("minimax-m3", 64, 128, "bf16", 128**-0.5, index_heads=4, top_k=16, key_heads=4, block=128),
     )
 }
+LATENT_MODELS = [name for name, model in MODELS.items() if not model.key_heads]
 DEFAULT_MODEL = "deepseek-v3.2"

@@ -8,7 +8,7 @@ from typing import Any
 
 from sparsemla._formats import attention_formats
 from sparsemla._tools.errors import CommandError
-from sparsemla._tools.models import DEFAULT_MODEL, MODELS, MOST_TOKENS, Model
+from sparsemla._tools.models import DEFAULT_MODEL, KEY_HEAD_FORMATS, MODELS, MOST_TOKENS, Model
 
 Parser = Callable[[str], Any]
 
@@ -72,7 +72,9 @@ def model_from(settings: Mapping[str, Any]) -> Model:
     if "top_k" in changes and not model.sparse:
         raise CommandError(f"top_k is {changes['top_k']}, but {model.name} is dense and selects nothing")
     model = replace(model, **changes)
-    formats = attention_formats(model.width)
+    if model.block > 1 and model.top_k == 1:
+        raise CommandError(f"top_k is 1, but {model.name} always takes the query's own block and would select nothing")
+    formats: Collection[str] = KEY_HEAD_FORMATS if model.key_heads else attention_formats(model.width)
     if model.cache_format not in formats:
         raise CommandError(
             f"the cache format is {model.cache_format}, but {model.name} has width {model.width} "

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model", "These replace the metadata of an input file.").add_argument
     for name, text in {
         "model": f"{', '.join(MODELS)} (default: {DEFAULT_MODEL})",
-        "cache_format": "the latent cache's format (default: the model's)",
-        "top_k": "how many tokens, pools or entries to select (default: the model's)",
+        "cache_format": "the attention cache's format (default: the model's)",
+        "top_k": "how many tokens, pools, entries or blocks to select (default: the model's)",
         "scale": "the softmax scale (default: the model's)",
     }.items():
         add(f"--{name.replace('_', '-')}", type=settings.option(settings.PARSERS[name]), help=text)
@@ -55,6 +55,8 @@ def _workload(args: argparse.Namespace) -> Workload:
         return read_workload(args.input, given)
     model = settings.model_from(given)
     model = replace(model, heads=args.heads or model.heads)
+    if model.key_heads and model.heads % model.key_heads:
+        raise CommandError(f"--heads is {model.heads}, but must be a multiple of the {model.key_heads} key heads")
     return synthetic_workload(model, args.context or _DEFAULT_CONTEXT, args.batch or _DEFAULT_REQUESTS, args.seed)
 
 
@@ -89,7 +91,7 @@ def main(args: argparse.Namespace) -> int:
     if args.output is not None:
         destination.check(args.output, [args.input])
     workload = _workload(args)
-    engine = choose_engine(args.backend)
+    engine = choose_engine(args.backend, key_heads=workload.model.key_heads > 0)
     _check_memory(workload, engine)
     report.print_heading(workload, engine)
     if not args.output:

@@ -155,6 +155,8 @@ def _steps(tensors: Tensors, model: Model) -> list[Step]:
 def read_workload(path: Path, given_settings: Mapping[str, Any]) -> Workload:
     with storage.opened(path) as file:
         model, unused_keys = _read_settings(file.metadata() or {}, given_settings)
+        if model.key_heads:
+            raise CommandError(f"{model.name} has several key heads, but a layer file holds latent rows")
         reader = _Reader(file, model)
         model = _read_tensors(reader, model)
 

@@ -28,14 +28,14 @@ class _Generator:
         self._contexts = contexts
         self._lengths = np.zeros_like(contexts)
         self._planted_positions = contexts // 16
-        self._planted_rows = self._normal(len(contexts), model.width)
+        self._planted_rows = self._normal(len(contexts), *model.entry_shape)
         self._planted_index_keys = self._normal(len(contexts), model.index_width)
 
     def _normal(self, *shape: int) -> np.ndarray:
         return self._rng.standard_normal(shape, np.float32)
 
     def parameters(self) -> Tensors:
-        if self._model.pooled:
+        if self._model.pooled and not self._model.key_heads:
             return {"index_ape": self._normal(self._model.kpool, self._model.index_width)}
         return {"sinks": self._normal(self._model.heads)} if self._model.compressed else {}
 
@@ -45,29 +45,44 @@ class _Generator:
         places = completed_entries(length, count, model.tokens_per_index)
         planted = places == self._planted_positions[request] // model.tokens_per_index
 
-        keys = {"kv": self._normal(count, model.width)}
+        keys = {"kv": self._normal(count, *model.entry_shape)}
         if model.compressed:
             keys["compressed_kv"] = self._normal(len(places), model.width)
         keys["compressed_kv" if model.compressed else "kv"][planted] = self._planted_rows[request]
         if model.sparse:
             keys["index_keys"] = self._normal(len(places), model.index_width)
             keys["index_keys"][planted] = _PLANTED_GAIN * self._planted_index_keys[request]
-        if model.pooled:
+        if model.pooled and model.key_heads:
+            keys["index_keys"][planted] *= model.kpool  # These pools are plain means.
+        elif model.pooled:
             keys["index_gates"] = self._normal(count, model.index_width)
             keys["index_gates"][planted] = _PLANTED_GATE
         return keys
+
+    def _planted_by_head(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the planted keys and values, each `[requests, heads or 1, width]`."""
+        model = self._model
+        if model.key_heads:
+            rows = self._planted_rows.repeat(model.heads // model.key_heads, axis=2)
+            return rows[:, 0], rows[:, 1]
+        return self._planted_rows[:, None], self._planted_rows[:, None, : model.layout.value_width]
 
     def _queries(self, rows: int, *, at_planted_keys: bool = False) -> Tensors:
         model = self._model
         q = self._normal(rows, model.heads, model.width) * (_LOGIT_DEVIATION / (model.scale * model.width**0.5))
         if at_planted_keys:
-            q += self._planted_rows[:, None] * (_PLANTED_LOGIT / (model.scale * model.width))
+            q += self._planted_by_head()[0] * (_PLANTED_LOGIT / (model.scale * model.width))
         queries = {"q": q.astype(ml_dtypes.bfloat16)}
         if model.sparse:
             queries["index_q"] = self._normal(rows, model.index_heads, model.index_width)
-            queries["index_weights"] = self._rng.uniform(-0.25, 1, (rows, model.index_heads)).astype(np.float32)
+            if not model.key_heads:
+                queries["index_weights"] = self._rng.uniform(-0.25, 1, (rows, model.index_heads)).astype(np.float32)
             if at_planted_keys:
                 queries["index_q"] += self._planted_index_keys[:, None]
+            if model.key_heads:
+                queries["index_q"] = queries["index_q"].astype(ml_dtypes.bfloat16)
+        if model.gated:
+            queries["gate"] = self._normal(*q.shape)
         queries["logits"] = 3 * self._normal(len(self._contexts), _VOCABULARY)
         return queries
 
@@ -96,8 +111,10 @@ class _Generator:
         for number in range(DECODE_STEPS - 1):
             checked_rows = (number * (requests - 1),) if number < 2 else ()  # The first request, then the last.
             yield self._step("decode", ones, self._queries(requests), checked_rows)
-        planted = PlantedKeys(self._planted_positions, self._planted_rows[:, : self._model.layout.value_width])
-        yield self._step("decode", ones, self._queries(requests, at_planted_keys=True), planted=planted)
+        queries, values = self._queries(requests, at_planted_keys=True), self._planted_by_head()[1]
+        if self._model.gated:
+            values = values / (1 + np.exp(-queries["gate"]))
+        yield self._step("decode", ones, queries, planted=PlantedKeys(self._planted_positions, values))
 
 
 def synthetic_workload(model: Model, context: int, requests: int, seed: int) -> Workload:
