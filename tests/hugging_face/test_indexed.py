@@ -136,17 +136,17 @@ def test_qwen4_generates_after_an_image():
 )
 def test_a_cropped_or_forked_cache_goes_on_like_a_new_one(family, changes):
     """Not every release can crop these caches, so the enabled model is its own reference."""
-    model, (ids, mask) = enable(tiny_model(family, **changes)), prompts([270])
+    model, (ids, mask) = enable(tiny_model(family, **changes)), prompts([258])
     other = ids.flip(1)[:, :30]
-    cache = feed(model, ids, mask, [142, 270])
+    cache = feed(model, ids, mask, [130, 258])
     fork = copy.copy(cache)
     fork.layers = [copy.copy(layer) for layer in cache.layers]
-    expected = model(other, **{CACHE: feed(model, ids, mask, [142])}).logits
+    expected = model(other, **{CACHE: feed(model, ids, mask, [130])}).logits
     for each in cache, fork:
         each.crop(-128)
         assert torch.equal(model(other, **{CACHE: each}).logits, expected)
     if family == "deepseek_v4":
-        with pytest.raises(ValueError, match="can go back 128 tokens from the longest it has been, which is 270"):
+        with pytest.raises(ValueError, match="can go back 128 tokens from the longest it has been, which is 258"):
             cache.crop(-31)
 
 

@@ -12,6 +12,14 @@ class KeyValueLayer(PagedLayer):
 
     replaces = (*PLAIN_LAYERS, "MiniMaxM3VLSparseCacheLayer")
 
+    @property
+    def indexer_position_ids(self) -> None:
+        """Some releases collect Qwen4's positions here, to rotate all pools again. Stored pools need none."""
+
+    @indexer_position_ids.setter
+    def indexer_position_ids(self, positions: Tensor) -> None:
+        pass
+
     def key_heads(self, heads: int, width: int) -> PagedCache:
         keys, values = (
             self._grown(name, self.get_seq_length(), (heads, width), torch.bfloat16).flatten(0, 1)

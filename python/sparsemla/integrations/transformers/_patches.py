@@ -18,6 +18,7 @@ METHODS = (
     "get_pooled_states",
     "append_visible_tail",
     "build_block_mask",
+    "_select_tokens",
 )
 FUNCTIONS = (
     "apply_rotary_emb",
