@@ -58,7 +58,7 @@ def test_ranges_and_nan(lib, rng):
 def test_pools_and_slots(lib, rng, expand):
     requests = [(3 * cached, new) for cached, new in REQUESTS]
     call = large_call(rng, requests, kpool=3).but(expand=expand, always_select_tail=expand, return_scores=True)
-    lengths = totals(requests, 1 if expand else 3)
+    lengths = totals(requests + IDLE, 1 if expand else 3)
     check_each_alone(lib, call.but(slots_in=random_cache(rng, "index_128", lengths, pages=100)))
 
 

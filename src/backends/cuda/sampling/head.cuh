@@ -114,12 +114,12 @@ class HeadSplitter {
     best_key_ = min(best_key_, key);
     ptx::red_min_if(lane_index() == 0, shared_address(&shared_.segment_keys[local >> segment_shift_]), key);
 
-    const uint32_t row_offset = min(start_, last_start_) * sizeof(HeadRow);
-    SharedAddress value_at = first_value_ + row_offset;
+    const float floor = start_ > last_start_ ? kNaN : floor_;  // A full column takes nothing.
+    SharedAddress value_at = first_value_ + start_ * static_cast<uint32_t>(sizeof(HeadRow));
     SharedAddress tag_at = value_at + tag_distance_;
 #pragma unroll
     for (int i = 0; i < kLaneValues; ++i) {
-      ptx::append_if_reaches<sizeof(HeadRow)>(values[i], floor_, local * kLaneValues + i, value_at, tag_at);
+      ptx::append_if_reaches<sizeof(HeadRow)>(values[i], floor, local * kLaneValues + i, value_at, tag_at);
     }
     if (start_ > last_start_ - last_start_ / 8) floor_ = high_;
   }

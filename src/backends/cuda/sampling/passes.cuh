@@ -269,7 +269,7 @@ __device__ __forceinline__ SortKey* own_list() {
 }
 
 __device__ __forceinline__ void append_to_list(SortKey sort_key) {
-  own_list()[atomicAdd(&storage().gathered, 1) % kListCapacity] = sort_key;
+  if (const uint32_t index = atomicAdd(&storage().gathered, 1); index < kListCapacity) own_list()[index] = sort_key;
 }
 
 // Returns how many members the cluster has collected, which are in this CTA's list if they fit. Reads of distributed

@@ -26,7 +26,7 @@ CONFIG: dict[str, Any] = {
     },
     # No layer has experts, but the engines read these.
     "n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1,
-    "moe_intermediate_size": 256, "num_nextn_predict_layers": 0,
+    "moe_intermediate_size": 256, "moe_layer_freq": 1, "num_nextn_predict_layers": 0,
 }  # fmt: skip
 
 
