@@ -15,7 +15,6 @@ pytestmark = pytest.mark.gpu
 CALLS = {
     "select": lambda rng: indexer_call(rng, [(130_000, 1)], k=2048, pages=500),
     "select by groups": lambda rng: indexer_call(rng, [(600_000, 1)], heads=16, k=4000, pages=500),
-    "select in chunks": lambda rng: indexer_call(rng, [(2**20 - 4, 4)] * 25, heads=16, k=300, pages=500),
     "small top_k": lambda rng: Call("top_k", x=normal(rng, (1, 130_000)), k=50),
     "top_k": lambda rng: Call("top_k", x=normal(rng, (1, 600_000)), k=4096),
     "top_k in runs": lambda rng: Call("top_k", x=normal(rng, (1, 130_000)), k=20_000),

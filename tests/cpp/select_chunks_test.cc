@@ -30,7 +30,9 @@ class Requests {
   std::vector<int32_t> lengths_;
 };
 
-ChunkSeries series_of(const ScoringView& scoring) { return {{0, scoring.rows}, full_rows(scoring, kSpace), 264}; }
+ChunkSeries series_of(const ScoringView& scoring) {
+  return {{0, scoring.rows}, ScoreSpace::whole_passes(kSpace.floats / kSpace.row_floats(kCapacity)), 264};
+}
 
 std::vector<ChunkShape> chunks_of(const ScoringView& scoring) {
   const auto largest = [&](const auto& value) {
@@ -42,8 +44,7 @@ std::vector<ChunkShape> chunks_of(const ScoringView& scoring) {
   std::vector<ChunkShape> chunks;
   const ChunkSeries series = series_of(scoring);
   for (Range rest = series.rows; !rest.empty(); rest.begin = chunks.back().rows.end)
-    chunks.push_back(
-        first_chunk(scoring, kSpace, rest, series.most_rows(static_cast<int32_t>(chunks.size())), largest));
+    chunks.push_back(kSpace.first_chunk(scoring, rest, series.most_rows(static_cast<int32_t>(chunks.size())), largest));
   return chunks;
 }
 

@@ -68,7 +68,6 @@ void add_selection(Sweep& sweep, const std::string& gpu) {
   sweep.add(gpu + " index_scores",
             {kIndexCaches, kBatches, {"heads=4", "heads=16", "heads=32", "", "heads=128"}, {"", "page=16", "tree"}});
   sweep.add(gpu + " select", {kBatches, contexts, {"k=16", "", "k=65536"}, {"", "heads=32 kpool=4", "tree"}});
-  sweep.add(gpu + " select requests=200 context=1048576", {{"heads=16", "heads=32", "", "heads=128"}});
   sweep.add(gpu + " select context=16777216", {{"", "requests=32"}, {"", "k=1000000", "k=16777216"}});
   sweep.add(gpu + " top_k", {{"type=f32", "type=bf16", "type=fp16", "type=int32", "type=int64"},
                              kRows,

@@ -96,8 +96,6 @@ def _selection(rng):
     unranked["weights"][:] = np.nan
     yield unranked
     yield indexer_call(rng, [(300, 1)], heads=16, k=16, capacity=1 << 19, pages=8)
-    for heads in (16, 32, 64, 128):  # A decode step whose rows are packed.
-        yield indexer_call(rng, [(300, 4)] * 4, heads=heads, k=16, capacity=1 << 22, pages=8)
 
 
 def _many_rows(rng):

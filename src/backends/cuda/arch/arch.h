@@ -10,10 +10,6 @@ namespace attention {
 struct LayoutKernels;
 }
 
-namespace top_k {
-struct SelectParams;
-}
-
 struct Arch {
   // Without clusters, a generation also keeps to the 99 KiB of shared memory that every GPU from sm_80 on has.
   bool has_clusters;
@@ -22,9 +18,6 @@ struct Arch {
   const attention::LayoutKernels* (*attention_kernels)(const Layout&);  // Null for a layout that it has none for.
   index_scores::LaunchScores launch_scores;
   ScoreRows score_rows{launch_scores};
-
-  // Optional: one kernel that scores and searches any number of chunks (top_k/chunks.h).
-  Status (*select_overflow)(const top_k::SelectParams&, const Launch&) = nullptr;
 };
 
 }  // namespace sparsemla::gpu

@@ -15,8 +15,9 @@ namespace sparsemla::gpu::index_scores {
 // By a whole warp. Starts copying each lane's entry into one of 32 swizzled rows, and its scale into one of 32 floats.
 // Missing entries, and the channels past a narrow key's width, become zeros. Returns the mask of lanes with an entry.
 __device__ __forceinline__ uint32_t copy_keys(const CacheView& cache, Entry entry, SharedAddress rows,
-                                              SharedAddress scales, int lane = lane_index()) {
+                                              SharedAddress scales) {
   constexpr int kRowsPerStep = kWarpSize / kScorePieces;
+  const int lane = lane_index();
   const int piece = lane % kScorePieces;
   const uint32_t present = __ballot_sync(kAllLanes, entry.valid());
   const uint32_t wanted_rows = piece * kPieceBytes < cache.layout.width() ? present : 0;

@@ -70,18 +70,17 @@ __device__ __forceinline__ void find_share(const ScoringView& scoring, const Sco
   NamedBarrier<1, kThreads>::sync();
 }
 
-// One of `shares` whole shares, found by one warp and returned in all its lanes.
-__device__ __forceinline__ ScoreShare find_share_by_warp(const ScoringView& scoring, const ScoreSchedule& schedule,
-                                                         int index, int shares) {
+// The CTA's whole share, found by one warp and returned in all its lanes.
+__device__ __forceinline__ ScoreShare find_share_by_warp(const ScoringView& scoring, const ScoreSchedule& schedule) {
   const int32_t per_thread = ceil_div(scoring.batch.requests, kWarpSize);
   const int32_t first = min(lane_index() * per_thread, scoring.batch.requests);
   const int32_t last = first + min(per_thread, scoring.batch.requests - first);
   int64_t own = 0;
 #pragma unroll 1
-  for (int32_t next = first; next < last; ++next) own += schedule.cost(scoring, scoring.batch.request(next));
+  for (int32_t index = first; index < last; ++index) own += schedule.cost(scoring, scoring.batch.request(index));
   const int64_t inclusive = warp_prefix_sum(own);
   const int64_t total = __shfl_sync(kAllLanes, inclusive, kWarpSize - 1);
-  const ScoreShare share = schedule.share_of_cta(total, index, shares);
+  const ScoreShare share = schedule.share_of_cta(total, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
   if (share.begin >= total) return {};
   const int owner = __popc(__ballot_sync(kAllLanes, inclusive <= share.begin));
   const int64_t before = __shfl_sync(kAllLanes, inclusive - own, owner);

@@ -1,5 +1,6 @@
-// Hides the other branches of a draft tree from a chunk of rows, with one CTA for each.
-#include "backends/cuda/index_scores/hide_branches.cuh"
+// The score kernels treat a draft tree as a causal sequence. This kernel then sets the scores of the other branches'
+// drafts to -inf, and recomputes the maxima of the blocks that hold them. One CTA works on each row.
+#include "backends/cuda/index_scores/output.cuh"
 #include "backends/cuda/index_scores/target.cuh"
 
 namespace sparsemla::gpu::index_scores {
@@ -11,22 +12,22 @@ __global__ void __launch_bounds__(kThreads) hide_branches_kernel(const __grid_co
   const ScoringView& scoring = job.scoring;
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  const ScoreSpace& space = job.chunk.space;
-  ScoreTarget target = load_target(job.chunk);
-  const Range rows = target.rows;
-  if (blockIdx.x >= rows.size()) return;
-  const int32_t row = rows.begin + blockIdx.x;
-  const Token token = guess_token(scoring.batch, row, scoring.rows);
-  if (scoring.candidates(token).size() <= space.most_unscored) return;
-  if (job.chunk.packed) {
-    const auto [all, before] = packed_floats_by_cta<kThreads>(scoring, space, rows, {rows.begin, row});
-    if (all > space.floats) return;
-    target = space.packed_target(target.scores.data, scoring, token.request, {row, row + 1}, before);
+  const ScoreTarget target = load_target(job.chunk);
+  if (blockIdx.x >= target.rows.size()) return;
+  const Token token = guess_token(scoring.batch, target.rows.begin + blockIdx.x, scoring.rows);
+  const Range columns = scoring.candidates(token);
+  if (columns.size() <= job.chunk.most_unscored) return;
+  float* scores = target.scores.row(blockIdx.x);
+  const int32_t first_branch = clamp_to(scoring.tree.first_branch(token.row(), token.position()), 0, columns.end);
+  for (int32_t first = max(first_branch, columns.begin) & -kScoreBlock; first < columns.end; first += kThreads) {
+    const int32_t column = first + threadIdx.x;
+    const bool visible = columns.contains(column) && scoring.on_own_branch(token, column);
+    if (columns.contains(column) && !visible) scores[column] = -kInfinity;
+    if (!job.needs_maxima(target, token.request)) continue;
+    const float largest = max_over_lanes<1, kScoreBlock>(visible ? scores[column] : -kInfinity);
+    if (column % kScoreBlock == 0 && column < columns.end)
+      target.maxima.row(blockIdx.x)[column / kScoreBlock] = largest;
   }
-  const int32_t in_target = row - target.rows.begin;
-  hide_branches<kThreads>(scoring, token, target.scores.row(in_target),
-                          job.needs_maxima(target, token.request) ? target.maxima.row(in_target) : nullptr,
-                          threadIdx.x);
 }
 
 }  // namespace

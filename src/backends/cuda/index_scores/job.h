@@ -14,7 +14,7 @@ struct ScoreJob {
   bool fills_rest = false;  // Whether the columns that are no candidates must be set to -inf too.
 
   SPARSEMLA_PORTABLE bool needs_maxima(const ScoreTarget& target, const Request& request) const {
-    return target.maxima.data != nullptr && scoring.kpool.quotient(request.length()) > chunk.space.most_without_maxima;
+    return target.maxima.data != nullptr && scoring.kpool.quotient(request.length()) > chunk.most_without_maxima;
   }
 };
 

@@ -5,7 +5,6 @@
 
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/primitives/request_lookup.cuh"
-#include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
 namespace sparsemla::gpu::index_scores {
@@ -33,8 +32,7 @@ __device__ __forceinline__ float max_over_lanes(float value) {
 // One warp writes -inf to `columns` of a row.
 __device__ __forceinline__ void write_padding(float* row, Range columns) {
 #pragma unroll 4
-  for (int64_t column = int64_t{columns.begin} + ptx::read_thread() % kWarpSize; column < columns.end;
-       column += kWarpSize) {
+  for (int64_t column = int64_t{columns.begin} + threadIdx.x % kWarpSize; column < columns.end; column += kWarpSize) {
     row[column] = -kInfinity;
   }
 }
@@ -53,7 +51,7 @@ __device__ __forceinline__ void fill_rest(const ScoreJob& job, int warp, int war
     const auto row = static_cast<int32_t>(unit / parts);
     const auto edge = [&](int64_t part) { return static_cast<int32_t>(min_of<int64_t>(part * part_columns, columns)); };
     const Range part{edge(unit % parts), edge(unit % parts + 1)};
-    const Range candidates = job.scoring.candidates(guess_token(job.scoring.batch, row, rows));
+    const Range candidates = job.scoring.candidates(find_token(job.scoring.batch, row));
     write_padding(target.scores.row(row), part.intersect({0, candidates.begin}));
     write_padding(target.scores.row(row), part.intersect({candidates.end, columns}));
   }

@@ -80,11 +80,6 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// The same for a multiple of 16 bytes from an aligned address. It needs Hopper.
-__device__ __forceinline__ void prefetch_l2_bulk(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 // Drops 128 aligned bytes from L2 without writing them back. They are then undefined.
 __device__ __forceinline__ void discard_l2_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");

@@ -2,8 +2,6 @@
 //
 // The host knows only the page table's width, so it launches as many chunks as full rows would need. If that is more
 // than one, a kernel first sizes them by the real lengths, and the launches that are left over find no rows.
-//
-// A decode step on sm90 packs its rows instead, which nearly always makes one chunk. One more launch is for the rest.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +11,9 @@
 #include "backends/cuda/top_k/plan.h"
 
 namespace sparsemla::gpu::top_k {
+
+// Rows of scores are padded to L2 lines of 128 bytes.
+inline constexpr int kLineFloats = 32;
 
 // The scoring kernel handles up to this many rows in one pass over the keys.
 inline constexpr int32_t kRowsPerPass = 16;
@@ -26,33 +27,56 @@ struct ChunkShape {
   int32_t columns = 0;
 };
 
-SPARSEMLA_PORTABLE int32_t whole_passes(int32_t rows) {
-  return rows < kRowsPerPass ? rows : rows / kRowsPerPass * kRowsPerPass;
-}
+// The room for one chunk: its rows of scores, and then their maxima.
+struct ScoreSpace {
+  int32_t floats = 0;
+  int32_t most_unscored = 0;
+  int32_t most_without_maxima = INT32_MAX;
 
-// So many rows fit at any length.
-SPARSEMLA_PORTABLE int32_t full_rows(const ScoringView& scoring, const ScoreSpace& space) {
-  return whole_passes(space.floats / space.row_floats(max_of(scoring.cache.capacity(), 1)));
-}
+  SPARSEMLA_PORTABLE static int32_t whole_passes(int32_t rows) {
+    return rows < kRowsPerPass ? rows : rows / kRowsPerPass * kRowsPerPass;
+  }
 
-// The next chunk of the `rest` of the rows. `largest(value)` gives the largest `value(request)` of the batch, or 0.
-template <class Largest>
-SPARSEMLA_PORTABLE ChunkShape first_chunk(const ScoringView& scoring, const ScoreSpace& space, Range rest,
-                                          int32_t most_rows, const Largest& largest) {
-  const auto columns_among = [&](Range rows, const Request& request) {
+  SPARSEMLA_PORTABLE int32_t score_stride(int32_t columns) const { return round_up(columns, kLineFloats); }
+
+  SPARSEMLA_PORTABLE int32_t maxima_stride(int32_t columns) const {
+    return columns > most_without_maxima ? round_up(ceil_div(columns, kGroupColumns), kLineFloats) : 0;
+  }
+
+  SPARSEMLA_PORTABLE int32_t row_floats(int32_t columns) const {
+    return score_stride(columns) + maxima_stride(columns);
+  }
+
+  SPARSEMLA_PORTABLE ScoreTarget target(float* data, Range rows, int32_t columns) const {
+    ScoreTarget target{rows, {data, score_stride(columns)}, {}, static_cast<uint32_t>(score_stride(columns))};
+    if (maxima_stride(columns) > 0) target.maxima = {target.scores.row(rows.size()), maxima_stride(columns)};
+    return target;
+  }
+
+  // The next chunk of the `rest` of the rows. `largest(value)` gives the largest `value(request)` of the batch, or 0.
+  template <class Largest>
+  SPARSEMLA_PORTABLE ChunkShape first_chunk(const ScoringView& scoring, Range rest, int32_t most_rows,
+                                            const Largest& largest) const {
+    const int32_t left_out =
+        largest([&](const Request& request) { return rest.size() - rows_allowed_by(scoring, request, rest); });
+    const int32_t allowed = min_of(rest.size() - left_out, most_rows);
+    const Range rows{rest.begin, allowed == rest.size() ? rest.end : rest.begin + whole_passes(allowed)};
+    return {rows, largest([&](const Request& request) { return columns_for(scoring, request, rows); })};
+  }
+
+  // The columns that a request needs among these rows.
+  SPARSEMLA_PORTABLE int32_t columns_for(const ScoringView& scoring, const Request& request, Range rows) const {
+    const int32_t entries = min_of(scoring.kpool.quotient(request.length()), scoring.cache.capacity());
     const bool present = !rows.intersect({request.first_row, request.first_row + request.new_tokens}).empty();
-    return present ? space.columns_for(scoring, request) : 0;
-  };
-  // A request lets the chunk take as many rows as fit at its length, or all that come before it.
-  const int32_t left_out = largest([&](const Request& request) {
-    const int32_t columns = columns_among(rest, request);
-    if (columns == 0) return 0;
-    return rest.size() - max_of(space.floats / space.row_floats(columns), request.first_row - rest.begin);
-  });
-  const int32_t allowed = min_of(rest.size() - left_out, most_rows);
-  const Range rows{rest.begin, allowed == rest.size() ? rest.end : rest.begin + whole_passes(allowed)};
-  return {rows, largest([&](const Request& request) { return columns_among(rows, request); })};
-}
+    return present && entries > most_unscored ? entries : 0;
+  }
+
+  // How many of these rows a request lets the chunk take: as many as fit at its length, or all that come before it.
+  SPARSEMLA_PORTABLE int32_t rows_allowed_by(const ScoringView& scoring, const Request& request, Range rows) const {
+    const int32_t columns = columns_for(scoring, request, rows);
+    return columns == 0 ? rows.size() : max_of(floats / row_floats(columns), request.first_row - rows.begin);
+  }
+};
 
 // The launches for some rows.
 struct ChunkSeries {
@@ -80,24 +104,8 @@ struct SelectPlan {
   int32_t full_rows = 0;  // All rows, or else the chunks are planned on the device.
   size_t workspace_bytes = 0;
   Plan search;
-  bool packed = false;
 };
 
 SelectPlan plan_select(const SelectProblem& problem, const Arch& arch, int device);
-
-// All that the kernels that search a chunk need.
-struct SelectParams {
-  SelectProblem problem;
-  ScoreChunk chunk;
-  Divisor expansion;  // Output indices for each chosen column.
-  Plan plan;
-  bool columns_only = false;  // A row that has k results gets only their columns and its length.
-  bool discards_scores = false;
-};
-
-namespace sm90 {
-// Follows the two kernels of a packed chunk. If its rows did not fit, it selects for those that need scores.
-Status select_overflow(const SelectParams& params, const Launch& launch);
-}  // namespace sm90
 
 }  // namespace sparsemla::gpu::top_k

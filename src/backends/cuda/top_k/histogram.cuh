@@ -30,11 +30,10 @@ struct LinearBinner {
   __device__ uint32_t bin(float approx) const { return biased_bin(approx) - kBias; }
 
   // The bin plus kBias, which leaves it as the low byte.
-  template <uint32_t kTop = kTopBin>
   __device__ uint32_t biased_bin(float approx) const {
     // Multiplying by a subnormal would save an instruction, but the ptxas of nvcc 13.0 then wrongly folds some of the
     // bins to 0.
-    return __float_as_uint(__fmaf_rn(__saturatef(__fmaf_rn(approx, scale, offset)), kTop, __uint_as_float(kBias)));
+    return __float_as_uint(__fmaf_rn(__saturatef(__fmaf_rn(approx, scale, offset)), kTopBin, __uint_as_float(kBias)));
   }
 
   // Spreads the bins over `width` from `low` on, and leaves the fraction `margin` of them for lower values.
@@ -55,25 +54,6 @@ struct LinearBinner {
   // Puts every eligible item in a bin above 0.
   __device__ static LinearBinner of_everything() { return {0x1p-130F, 0.5F}; }
 };
-
-// Counts biased bins in shared memory, with one instruction less than taking the bias off each.
-class BiasedCounter {
- public:
-  __device__ explicit BiasedCounter(uint32_t* counts) : origin_(shared_address(counts) - kBytes * LinearBinner::kBias) {
-    ptx::make_opaque(origin_);
-  }
-
-  __device__ void count(uint32_t biased_bin) const { ptx::red_increment(origin_ + kBytes * biased_bin); }
-
- private:
-  static constexpr uint32_t kBytes = sizeof(uint32_t);
-  SharedAddress origin_;
-};
-
-// The inverse of float_key. A key that no float has gives NaN.
-__device__ __forceinline__ float value_of_key(uint32_t key) {
-  return __uint_as_float(key ^ (~(static_cast<int32_t>(key) >> 31) | INT32_MIN));
-}
 
 // Bins of equal width in key. Applied repeatedly, they separate any two different keys.
 template <class Key>
@@ -158,7 +138,20 @@ class Histogram {
   // The count of bin 0 is never read, so it may be wrong.
   __device__ void count(uint32_t bin) { atomicAdd(&counts_[bin], 1); }
 
-  __device__ BiasedCounter counter() { return BiasedCounter(counts_); }
+  // Counts biased bins, with one instruction less than taking the bias off each.
+  class Counter {
+   public:
+    __device__ explicit Counter(Histogram& histogram)
+        : origin_(shared_address(histogram.counts_) - kBytes * LinearBinner::kBias) {
+      ptx::make_opaque(origin_);
+    }
+
+    __device__ void count(uint32_t biased_bin) const { ptx::red_increment(origin_ + kBytes * biased_bin); }
+
+   private:
+    static constexpr uint32_t kBytes = sizeof(uint32_t);
+    SharedAddress origin_;
+  };
 
   // For all threads of the cluster, with a cluster barrier between two calls. `items` is the number of this CTA's
   // items, and `round` counts the calls from 0.

@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kPlanThreads)
   ptx::pdl_wait();
   int32_t launch = 0;
   for (Range rest = series.rows; !rest.empty(); ++launch) {
-    const auto [rows, columns] = first_chunk(scoring, space, rest, series.most_rows(launch), [&](const auto& value) {
+    const auto [rows, columns] = space.first_chunk(scoring, rest, series.most_rows(launch), [&](const auto& value) {
       return largest_of_requests(scoring.batch, value);
     });
     if (threadIdx.x == 0)

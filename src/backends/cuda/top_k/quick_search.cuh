@@ -53,7 +53,7 @@ class SampleMaxima {
     const uint32_t other = keys_[lane_index()];
     const uint32_t above_even = __ballot_sync(kAllLanes, other > even);
     const uint32_t above_odd = __ballot_sync(kAllLanes, other > odd);
-    if (lane_index() < 2) ranked_[__popc(lane_index() == 0 ? above_even : above_odd)] = value_of_key(own & kValueBits);
+    if (lane_index() < 2) ranked_[__popc(lane_index() == 0 ? above_even : above_odd)] = value_of(own & kValueBits);
     const uint32_t eligible = __popc(__ballot_sync(kAllLanes, other >= kLowestFiniteKey));
     __syncthreads();
 
@@ -83,6 +83,11 @@ class SampleMaxima {
     return {
         clamp_to<uint32_t>(static_cast<uint32_t>(expected + 3.6F * variance * rsqrtf(variance) + 1), 9, kMaxima - 1),
         max(static_cast<uint32_t>(0.4F * expected), 1U), 1.26F + __fdividef(6.3F, fmaxf(expected, 2.5F))};
+  }
+
+  // The inverse of float_key. A key that is not eligible gives NaN.
+  __device__ static float value_of(uint32_t key) {
+    return __uint_as_float(key ^ (~(static_cast<int32_t>(key) >> 31) | INT32_MIN));
   }
 
   Window window_;

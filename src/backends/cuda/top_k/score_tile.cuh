@@ -92,7 +92,7 @@ class ScoreTile {
 
   // Follows start_loads. Bins all items and adds them to the histogram.
   __device__ void assign_bins(LinearBinner binner, Histogram& histogram) {
-    const BiasedCounter counter = histogram.counter();
+    const Histogram::Counter counter(histogram);
     uint8_t* to = bins_ + swizzled(own_item());
 #pragma unroll 1
     for (uint32_t batch = 0;; batch += kBatchItems) {

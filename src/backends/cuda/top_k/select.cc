@@ -29,13 +29,6 @@ Plan plan_search(const Workload& workload, bool has_all_rows, const Arch& arch, 
   return plan;
 }
 
-// Packed rows that overflow are searched more slowly, which matters only where many of them share their keys.
-bool is_decode_step(const ScoringView& scoring) {
-  constexpr int32_t kMostRows = 512;
-  constexpr int32_t kMostTokens = 4;  // For each request, on average.
-  return scoring.rows <= std::min(kMostRows, kMostTokens * scoring.batch.requests);
-}
-
 }  // namespace
 
 SelectPlan plan_select(const SelectProblem& problem, const Arch& arch, int device) {
@@ -49,16 +42,14 @@ SelectPlan plan_select(const SelectProblem& problem, const Arch& arch, int devic
       longest_without_groups(plan_selection({rows, capacity, problem.k}, arch, device).cluster_size);
   const size_t bytes = sizeof(float) * rows * space.row_floats(capacity);
   const auto workload = [&](int32_t chunk_rows) {
-    return Workload{chunk_rows, capacity, problem.k, space.maxima_floats(capacity) > 0};
+    return Workload{chunk_rows, capacity, problem.k, space.maxima_stride(capacity) > 0};
   };
   if (bytes <= kWorkspaceLimit) return {space, rows, bytes, plan_search(workload(rows), true, arch, device)};
 
   space.most_without_maxima = longest_without_groups(1);
   space.floats = (kWorkspaceLimit - kPlanBytes) / sizeof(float);
-  if (arch.select_overflow != nullptr && is_decode_step(problem.scoring))
-    return {space, rows, kWorkspaceLimit, plan_search(workload(rows), true, arch, device), true};
-  const int32_t chunk_rows = full_rows(problem.scoring, space);
-  return {space, chunk_rows, kWorkspaceLimit, plan_search(workload(chunk_rows), false, arch, device)};
+  const int32_t full_rows = ScoreSpace::whole_passes(space.floats / space.row_floats(capacity));
+  return {space, full_rows, kWorkspaceLimit, plan_search(workload(full_rows), false, arch, device)};
 }
 
 size_t workspace_size(const SelectProblem& problem, const Arch& arch, int device) {

@@ -3,22 +3,143 @@
 #include <cstdint>
 
 #include "backends/cuda/index_scores/target.cuh"
+#include "backends/cuda/primitives/request_lookup.cuh"
 #include "backends/cuda/ptx/memory.cuh"
 #include "backends/cuda/top_k/chunks.h"
 #include "backends/cuda/top_k/kernels.h"
 #include "backends/cuda/top_k/quick_search.cuh"
-#include "backends/cuda/top_k/scored_row.cuh"
 #include "backends/cuda/top_k/search.cuh"
 #include "core/status_macros.h"
 
 namespace sparsemla::gpu::top_k {
 namespace {
 
-// The RowOutput of the row that the CTA works on.
-__device__ __forceinline__ RowOutput& shared_output() {
-  __shared__ RowOutput shared;
-  return shared;
+struct SelectParams {
+  SelectProblem problem;
+  ScoreChunk chunk;
+  Divisor expansion;  // Output indices for each chosen column.
+  Plan plan;
+  bool columns_only = false;  // A row that has k results gets only their columns and its length.
+  bool discards_scores = false;
+};
+
+// What writing a row's results takes. The search is short of registers, so it keeps this in shared memory.
+struct RowOutput {
+  int32_t row;
+  int32_t request;
+  int32_t visible;
+  int32_t columns;
+  const float* scores;
+  const float* maxima;
+};
+
+class SelectionWriter {
+ public:
+  __device__ SelectionWriter(const SelectParams& params, const RowOutput& output)
+      : problem_(params.problem),
+        expansion_(params.expansion),
+        row_(output.row),
+        request_(output.request),
+        visible_(output.visible),
+        row_scores_(output.scores) {}
+
+  // `kept` is a Kept, or like one.
+  template <class Items, class List>
+  __device__ void operator()(const Items& items, const List& kept) const {
+    const int32_t width = expansion_.value();
+    int32_t* indices = problem_.out.indices.row(row_) + kept.first * width;
+    if (width == 1 && !problem_.to_slots) {
+#pragma unroll 1
+      for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
+        indices[index] = items.column(kept.item(index));
+      }
+    } else {
+#pragma unroll 1
+      for (int32_t position = threadIdx.x; position < kept.count * width; position += kThreads) {
+        const int32_t index = expansion_.quotient(position);
+        indices[position] = output_index((items.column(kept.item(index)) - index) * width + position);
+      }
+    }
+    if (problem_.out.scores.data == nullptr) return;
+    float* scores = problem_.out.scores.row(row_) + kept.first;
+#pragma unroll 1
+    for (int32_t index = threadIdx.x; index < kept.count; index += kThreads) {
+      scores[index] = row_scores_[items.column(kept.item(index))];
+    }
+  }
+
+  // Writes what follows the chosen columns: the tail, the padding and the length.
+  __device__ void finish(int32_t chosen) const {
+    const int32_t expanded = chosen * expansion_.value();
+    const int32_t tail = problem_.always_select_tail ? expansion_.remainder(visible_) : 0;
+    int32_t* rest = problem_.out.indices.row(row_) + expanded;
+    if (threadIdx.x == 0) problem_.out.lengths[row_] = expanded + tail;
+#pragma unroll 1
+    for (int32_t position = threadIdx.x; position < problem_.out.columns - expanded; position += kThreads) {
+      rest[position] = position < tail ? output_index(visible_ - tail + position) : -1;
+    }
+    if (problem_.out.scores.data == nullptr) return;
+#pragma unroll 1
+    for (int32_t position = chosen + threadIdx.x; position < problem_.k; position += kThreads) {
+      problem_.out.scores.row(row_)[position] = -kInfinity;
+    }
+  }
+
+ private:
+  __device__ int32_t output_index(int32_t logical) const {
+    const CacheView& cache = problem_.slots_in;
+    return problem_.to_slots ? cache.slot_of(cache.logical_entry(request_, logical)) : logical;
+  }
+
+  const SelectProblem& problem_;
+  const Divisor& expansion_;
+  int32_t row_;
+  int32_t request_;
+  int32_t visible_;
+  const float* row_scores_;
+};
+
+// Short rows make a large chunk. It has a CTA for each row instead of a cluster.
+__device__ __forceinline__ bool has_clusters_for(int32_t rows) {
+  return rows * Cluster::current().size <= static_cast<int32_t>(gridDim.x);
 }
+
+// A row of the chunk, as its cluster finds it.
+struct ScoredRow {
+  Cluster cluster;
+  int32_t index;  // In the batch.
+  Token token;
+  Row<float> scores;
+  const float* maxima;  // Null if the row has none.
+  bool exists;
+
+  // The scoring kernel triggers its PDL dependents only after its own PDL wait, so the batch can be read before ours.
+  __device__ explicit ScoredRow(const SelectParams& params) : cluster(Cluster::current()) {
+    const ScoringView& scoring = params.problem.scoring;
+    const ScoreTarget target = load_target(params.chunk);
+    if (params.chunk.planned != nullptr && !has_clusters_for(target.rows.size())) cluster = {};
+    const int32_t in_chunk = cluster.index();
+    exists = params.chunk.planned == nullptr || in_chunk < target.rows.size();
+    if (!exists) return;
+    index = target.rows.begin + in_chunk;
+    token = guess_token(scoring.batch, index, scoring.rows);
+    scores = {target.scores.row(in_chunk), scoring.candidates(token)};
+    maxima = scores.columns.size() > params.chunk.most_without_maxima ? target.maxima.row(in_chunk) : nullptr;
+    if (scores.columns.size() <= max(kMaxSingleCtaItems, params.chunk.most_unscored)) cluster.size = 1;
+  }
+
+  __device__ RowOutput output() const {
+    return {index, token.request.index, token.is_padding() ? 0 : token.visible(), scores.columns.size(), scores.data,
+            maxima};
+  }
+
+  // It may be read after a barrier.
+  __device__ const RowOutput& shared_output() const {
+    __shared__ RowOutput shared;
+    if (threadIdx.x == 0) shared = output();
+    return shared;
+  }
+};
 
 // Up to this many results of a CTA are stored directly by the threads that found them. More are staged in shared memory
 // first, so that the stores are coalesced.
@@ -78,8 +199,6 @@ __device__ __forceinline__ int32_t write_columns(const SelectParams& params, con
     __syncthreads();
     const int32_t position = selector.scan().exclusive_sum(kept, count);
     if (kept) offsets[position] = threadIdx.x;
-    // Where requests' rows overlap, the scores may be any, and more may be ranked than the maxima showed.
-    count = min(count, params.problem.k - written);
     __syncthreads();
     writer(Columns(), Kept{written, count, first, offsets});
     written += count;
@@ -99,7 +218,7 @@ __device__ __forceinline__ bool any_column(Range columns, const Test& test) {
 // By one CTA, for a row with fewer than k scores to rank by: writes it again with all of those, and with its first
 // `spare` candidates whose scores are NaN or -inf. Returns how many of these there are.
 __device__ __forceinline__ int32_t add_unranked(const SelectParams& params, int32_t spare) {
-  const ScoredRow row(params, shared_output());
+  const ScoredRow row(params);
   const auto is_ranked = [&](int32_t column) { return row.scores.data[column] > -kInfinity; };
   const auto is_unranked = [&](int32_t column) {
     return !is_ranked(column) && params.problem.scoring.is_candidate(row.token, column);
@@ -140,8 +259,8 @@ __device__ __forceinline__ void select_all(const SelectParams& params, const Sco
 // It looks the row up again, so that the quick search need not keep it in registers.
 template <bool kHasMaxima>
 __device__ __forceinline__ void select_any_row(const SelectParams& params, LinearBinner guess) {
-  const RowOutput& output = shared_output();
-  const ScoredRow row(params, output);
+  const ScoredRow row(params);
+  const RowOutput& output = row.shared_output();
   Selector<uint32_t> selector(params.plan, row.cluster);
   const auto sink = [&](const RowItems<float>& items, const Kept& kept) {
     SelectionWriter(params, output)(items, kept);
@@ -181,56 +300,33 @@ __device__ __forceinline__ void discard_scores(const ScoredRow& row, const RowOu
   discard_lines(output.maxima, slice_of_items(row.scores.columns.end / kGroupColumns, row.cluster));
 }
 
-// For all threads. Returns false if the chunk's rows did not fit, and so were not scored.
-__device__ __forceinline__ bool find_packed_scores(const SelectParams& params, ScoredRow& row) {
-  const ScoringView& scoring = params.problem.scoring;
-  const ScoreSpace& space = params.chunk.space;
-  const auto [all, before] = packed_floats_by_cta<kThreads>(scoring, space, {0, scoring.rows}, {0, row.index});
-  row.find_scores(space, space.packed_target(params.chunk.target.scores.data, scoring, row.token.request,
-                                             {row.index, row.index + 1}, before));
-  return __all_sync(kAllLanes, all <= space.floats);
-}
-
-// Short rows make a large planned chunk. It has a CTA for each row instead of a cluster.
-__device__ __forceinline__ bool has_clusters_for(int32_t rows) {
-  return rows * Cluster::current().size <= static_cast<int32_t>(gridDim.x);
-}
-
-// Whether the host knows where a row's scores lie, or a kernel has planned it, or the rows are packed.
-enum class Placement { kFixed, kPlanned, kPacked };
-
-// kHasMaxima is for a chunk that may have any.
-template <bool kHasMaxima, Placement kPlacement>
+// kPlanned is for a chunk that was planned on the device, and kHasMaxima for one that may have any.
+template <bool kHasMaxima, bool kPlanned>
 __global__ void __launch_bounds__(kThreads, 2) select_kernel(const __grid_constant__ SelectParams params) {
-  if constexpr (kPlacement != Placement::kFixed) ptx::pdl_launch_dependents();
-  const ScoreTarget target = kPlacement == Placement::kPlanned ? load_target(params.chunk) : params.chunk.target;
-  Cluster cluster = Cluster::current();
-  if constexpr (kPlacement == Placement::kPlanned) {
-    const bool has_clusters = has_clusters_for(target.rows.size());
-    if (__all_sync(kAllLanes, cluster.index() * (has_clusters ? 1 : cluster.size) >= target.rows.size()))
-      return leave_early();
-    if (!has_clusters) cluster = {};
+  if constexpr (kPlanned) {
+    ptx::pdl_launch_dependents();
+    const Cluster launched = Cluster::current();
+    const int32_t rows = load_target(params.chunk).rows.size();
+    const int32_t first_row = launched.index() * (has_clusters_for(rows) ? 1 : launched.size);
+    if (__all_sync(kAllLanes, first_row >= rows)) return leave_early();
+  } else {
+    __builtin_assume(params.chunk.planned == nullptr);
   }
   auto& shared = pinned_shared_storage<QuickStorage>();
   if (threadIdx.x == 0) shared.open();
   __syncwarp();
   Cluster::current().announce_start();
-  ScoredRow row(params, target.rows.begin + cluster.index(), cluster);
+  const ScoredRow row(params);
   Cluster::current().await_start();
-  if (kPlacement == Placement::kPlanned && row.index >= target.rows.end) return;
-  if (row.cluster.rank >= row.cluster.size) return;
-  if (__all_sync(kAllLanes, !row.needs_scores(params.chunk.space))) [[unlikely]]
+  if (!row.exists || row.cluster.rank >= row.cluster.size) return;
+  if (__all_sync(kAllLanes, row.scores.columns.size() <= params.chunk.most_unscored)) [[unlikely]]
     return select_all(params, row);
-  if constexpr (kPlacement == Placement::kPacked) {
-    if (!find_packed_scores(params, row)) return leave_early();
-  } else {
-    row.find_scores(params.chunk.space, target);
-  }
-  if (threadIdx.x == 0) shared_output() = row.output();
+
+  const RowOutput& output = row.shared_output();
   QuickSearch search(row.cluster, params.problem.k, shared);
   // The vote tells nvcc 13.0 that the branch is warp-uniform.
-  if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, shared_output(), search, shared))) [[likely]] {
-    if (params.discards_scores) discard_scores<kHasMaxima>(row, shared_output());
+  if (__all_sync(kAllLanes, select_quickly<kHasMaxima>(params, row, output, search, shared))) [[likely]] {
+    if (params.discards_scores) discard_scores<kHasMaxima>(row, output);
     return;
   }
   close_quick_search();
@@ -243,7 +339,8 @@ constexpr size_t kMinDiscardedBytes = 8 << 20;
 SelectParams params_for(const SelectProblem& problem, const SelectPlan& plan, const Launch& launch) {
   SelectParams params{
       .problem = problem, .expansion = problem.expand ? problem.scoring.kpool : Divisor(), .plan = plan.search};
-  params.chunk.space = plan.space;
+  params.chunk.most_unscored = plan.space.most_unscored;
+  params.chunk.most_without_maxima = plan.space.most_without_maxima;
   params.columns_only = !problem.expand && !problem.to_slots && problem.out.scores.data == nullptr;
   params.discards_scores = problem.out.scores.data == nullptr && plan.workspace_bytes >= kMinDiscardedBytes &&
                            reinterpret_cast<uintptr_t>(launch.workspace) % (kLineFloats * sizeof(float)) == 0;
@@ -259,26 +356,15 @@ Status run_one_chunk(SelectParams params, const SelectPlan& plan, const Arch& ar
       params.discards_scores && scoring.rows <= kMostHeldRows && capacity <= plan.search.cluster_size * kMaxDiscarded;
   SPARSEMLA_TRY(arch.score_rows(scoring, params.chunk, launch));
   const Grid grid = grid_for(plan.search, scoring.rows);
-  return plan.search.by_groups ? launch_row_clusters<select_kernel<true, Placement::kFixed>>(launch, grid, params)
-                               : launch_row_clusters<select_kernel<false, Placement::kFixed>>(launch, grid, params);
-}
-
-Status run_packed(SelectParams params, const Arch& arch, const Launch& launch) {
-  const ScoringView& scoring = params.problem.scoring;
-  params.chunk.packed = true;
-  params.chunk.target = {{0, scoring.rows}, {reinterpret_cast<float*>(launch.workspace)}};
-  SPARSEMLA_TRY(arch.score_rows(scoring, params.chunk, launch));
-  const Grid grid = grid_for(params.plan, scoring.rows);
-  SPARSEMLA_TRY((launch_row_clusters<select_kernel<true, Placement::kPacked>>(launch, grid, params)));
-  return arch.select_overflow(params, launch);
+  return plan.search.by_groups ? launch_row_clusters<select_kernel<true, false>>(launch, grid, params)
+                               : launch_row_clusters<select_kernel<false, false>>(launch, grid, params);
 }
 
 Status run_series(SelectParams params, const SelectPlan& plan, const ChunkSeries& series, const Arch& arch,
                   const Launch& launch) {
   const ScoringView& scoring = params.problem.scoring;
   Plan search = plan.search;
-  while (search.cluster_size > 1 &&
-         cluster_counts<select_kernel<true, Placement::kPlanned>>(launch)[search.cluster_size] == 0)
+  while (search.cluster_size > 1 && cluster_counts<select_kernel<true, true>>(launch)[search.cluster_size] == 0)
     search.cluster_size /= 2;
   SPARSEMLA_TRY(plan_chunks(scoring, plan.space, series, launch));
   for (int32_t index = 0; index < series.launches(); ++index) {
@@ -289,7 +375,7 @@ Status run_series(SelectParams params, const SelectPlan& plan, const ChunkSeries
     params.chunk.follows_plan = false;
     const Grid grid =
         grid_for(search, std::max(plan.full_rows, ceil_div(series.most_rows(index), search.cluster_size)));
-    SPARSEMLA_TRY((launch_kernel<select_kernel<true, Placement::kPlanned>>(launch, grid, params)));
+    SPARSEMLA_TRY((launch_kernel<select_kernel<true, true>>(launch, grid, params)));
   }
   return {};
 }
@@ -300,7 +386,6 @@ Status run(const SelectProblem& problem, const Arch& arch, const Launch& launch)
   const SelectPlan plan = plan_select(problem, arch, launch.device);
   const SelectParams params = params_for(problem, plan, launch);
   const int32_t rows = problem.scoring.rows;
-  if (plan.packed) return run_packed(params, arch, launch);
   if (plan.full_rows == rows) return run_one_chunk(params, plan, arch, launch);
   const int64_t series_rows = int64_t{plan.full_rows} * kMostPlannedChunks;
   for (ChunkSeries series{{}, plan.full_rows, 2 * device_info(launch.device).sm_count}; series.rows.end < rows;) {

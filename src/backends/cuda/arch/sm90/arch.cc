@@ -2,7 +2,6 @@
 #include "backends/cuda/arch/kernel_table.h"
 #include "backends/cuda/attention/kernels.h"
 #include "backends/cuda/index_scores/job.h"
-#include "backends/cuda/top_k/chunks.h"
 
 namespace sparsemla::gpu::sm90 {
 
@@ -15,7 +14,6 @@ constexpr Arch kArch{
     .attention_kernels = attention::find_kernels<AttentionTraits, Format::kBf16, Format::kFp16, Format::kFp8,
                                                  Format::kDeepseekV32, Format::kGlm5Nope, Format::kDeepseekV4>,
     .launch_scores = index_scores::sm90::launch_scores,
-    .select_overflow = top_k::sm90::select_overflow,
 };
 
 }  // namespace

@@ -246,8 +246,7 @@ Status launch_scores(const ScoreJob& job, const Launch& launch) {
   const int head_groups = ceil_div(job.scoring.heads, kGroupHeads);
   const ScoreSchedule schedule(job.chunk.target.rows, kMaxHeadGroups / head_groups,
                                {.row = head_groups, .load = kLoadCost});
-  const Params params{job, schedule.without_short_rows(job.scoring, job.chunk.space.most_unscored),
-                      Divisor(head_groups)};
+  const Params params{job, schedule.without_short_rows(job.scoring, job.chunk.most_unscored), Divisor(head_groups)};
   const Grid grid{dim3(device_info(launch.device).sm_count), kThreads, sizeof(Storage)};
   return launch_kernel<score_kernel>(launch, grid, params);
 }

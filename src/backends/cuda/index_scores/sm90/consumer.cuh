@@ -60,15 +60,6 @@ class Consumer {
     score_with_narrowest_mma<max_of(kHeads, kMinColumns)>(item, speculation);
   }
 
-  // Comes before an item of packed rows. The new target may be read once the item's queries are.
-  __device__ __forceinline__ void retarget(const ScoreTarget& target) {
-    if (!params_.job.chunk.packed) return;
-    ConsumerBarrier::sync();
-    // If one thread copied it all, nvcc 13.0 would no longer keep the consumers' state in uniform registers.
-    if (const uint32_t word = opaque(threadIdx.x); word < sizeof(target) / sizeof(uint32_t))
-      reinterpret_cast<uint32_t*>(&target_)[word] = reinterpret_cast<const uint32_t*>(&target)[word];
-  }
-
  private:
   static constexpr int kMinColumns = 64;  // A narrower MMA takes as long, since it must still read the keys.
   static constexpr int kConsumers = Config::kConsumers;
@@ -95,9 +86,9 @@ class Consumer {
   }
 
   // It may run before pdl_wait. Each warpgroup prefetches one of the first rows.
-  __device__ __forceinline__ void prefetch_queries(Range rows, int thread) const {
+  __device__ __forceinline__ void prefetch_queries(Range rows) const {
     const ScoringView& scoring = params_.job.scoring;
-    const int head = thread % kWarpgroupThreads;
+    const int head = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
     const int32_t row = rows.begin + index_;
     if (head >= scoring.heads || row >= rows.end) return;
     ptx::prefetch_l2(scoring.q.row(row, head));
@@ -112,7 +103,7 @@ class Consumer {
     const auto thread = static_cast<int>(opaque(threadIdx.x));  // Keeps what follows from it out of the mainloop.
     const int piece = thread & (kScorePieces - 1);
     const bool in_width = piece * kPieceBytes < scoring.cache.layout.width();
-    prefetch_queries(rows, thread);
+    prefetch_queries(rows);
     speculation.wait_for_inputs();
     ConsumerBarrier::sync();
 #pragma unroll 2
@@ -204,7 +195,7 @@ class Consumer {
   }
 
   const Params& params_;
-  ScoreTarget& target_;
+  const ScoreTarget& target_;
   Stages& stages_;
   QueryTiles<kConsumers * Config::kColumns>& queries_;
   uint64_t first_keys_ = opaque_descriptor(stages_.keys[0]);

@@ -1,16 +1,18 @@
 // Index scores on Hopper. docs/kernels/index_scores.md explains the design.
+#include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "backends/cuda/index_scores/job.h"
 #include "backends/cuda/index_scores/schedule.h"
 #include "backends/cuda/index_scores/sm90/consumer.cuh"
-#include "backends/cuda/index_scores/sm90/params.cuh"
 #include "backends/cuda/index_scores/sm90/producer.cuh"
 #include "backends/cuda/index_scores/sm90/scheduler.cuh"
 #include "backends/cuda/index_scores/swizzle.h"
 #include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/tensor_map.h"
 
 namespace sparsemla::gpu::index_scores::sm90 {
 namespace {
@@ -30,12 +32,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
     NamedBarrier<0, Config::kThreads>::sync();
   };
   Speculation speculation(shared.plan_check);
-  const auto for_each_item = [&](const auto& visit, const auto& retarget) {
+  const auto for_each_item = [&](const auto& visit) {
     await_plan();
     const ScoreItem first = shared.plan.first_item;
     if (first.tiles.empty()) speculation.end_without_item();
-    PipelineState at;
-    shared.items.for_each(at, first, visit, retarget);
+    shared.items.for_each(first, visit);
   };
 
   // The shuffle tells the compiler that the value is the same in all lanes.
@@ -45,8 +46,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
     __syncwarp();
     ptx::setmaxnreg_inc<Config::kConsumerRegisters>();
     Consumer<Config, kHeads> consumer(params, shared, warp / kWarpgroupWarps);
-    for_each_item([&](const ScoreItem& item) { consumer.score(item, speculation); },
-                  [&](const ScoreTarget& target) { consumer.retarget(target); });
+    for_each_item([&](const ScoreItem& item) { consumer.score(item, speculation); });
   } else {
     ptx::setmaxnreg_dec<Config::kProducerRegisters>();
     const int producer_warp = warp - Config::kConsumerWarps;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
       }
       __syncwarp();
       Producer<Config::kStages> producer(params, shared.stages, producer_warp);
-      for_each_item([&](const ScoreItem& item) { producer.load(item, speculation); }, [](const ScoreTarget&) {});
+      for_each_item([&](const ScoreItem& item) { producer.load(item, speculation); });
     } else {
       if (lane_index() == 0) {
         shared.items.init(Config::kConsumerWarps + kProducerWarps);
@@ -75,16 +75,50 @@ __global__ void __launch_bounds__(Config::kThreads, 1) score_kernel(const __grid
   }
 }
 
-template <class Config>
-Status launch_config(const ScoreJob& job, const Launch& launch) {
+// Describes the keys as [pages, page size, 128] for TMA, if it can load them. A box is a tile, or as much of one as
+// always lies in one page.
+void map_keys(const CacheView& cache, Params& params) {
+  constexpr int kLeastBoxKeys = 16;
+  const int box_keys = std::gcd(cache.page_size.value(), kScoreTile);
+  const bool scales_aligned = ((reinterpret_cast<uintptr_t>(cache.scales) | cache.scale_page_stride) & 15) == 0;
+  params.box_shift = std::countr_zero(static_cast<unsigned>(kScoreTile / box_keys));
+  params.uses_tma = cache.layout.width() == kScoreRowBytes && box_keys >= kLeastBoxKeys && scales_aligned &&
+                    cache.scale_row_stride == sizeof(float) &&
+                    map_cache_rows(cache, kScoreRowBytes, box_keys, params.key_map);
+}
+
+// The unit is one MMA column of one tile. The values are estimates, and only steer the balance.
+ScoreCosts costs_for(const ScoringView& scoring, int padded_heads) {
+  constexpr int kLoadCost = 128;  // Loading a tile takes about as long as scoring it for this many columns.
+  // Uneven shares only pay where the MMAs are so narrow that a CTA can go faster than its part of the DRAM bandwidth.
+  const bool has_slack = int64_t{scoring.rows} * padded_heads <= int64_t{scoring.batch.requests} * (kLoadCost / 2);
+  return {.row = padded_heads,
+          .load = kLoadCost,
+          .query_switch = 4 * kLoadCost,
+          .head_start = has_slack ? 8 * kLoadCost : 0};
+}
+
+template <class Config, int kHeads>
+Status launch_padded(const ScoreJob& job, const Launch& launch) {
+  constexpr int kItemRows = Config::kConsumers * Config::kColumns / kHeads;
+  const ScoreSchedule schedule(job.chunk.target.rows, kItemRows, costs_for(job.scoring, kHeads));
+  Params params{
+      .key_map = {}, .job = job, .schedule = schedule.without_short_rows(job.scoring, job.chunk.most_unscored)};
+  params.table_prefetch = small_table_size(job.scoring);
+  map_keys(job.scoring.cache, params);
   const Grid grid{.blocks = dim3(device_info(launch.device).sm_count),
                   .threads = Config::kThreads,
                   .shared_bytes = sizeof(Storage<Config>)};
-  return with_padded_heads(job.scoring.heads, [&](auto heads) {
-    constexpr int kHeads = decltype(heads)::value;
-    const Params params = params_for<Config, kHeads>(job, costs_for(job.scoring, kHeads));
-    return launch_kernel<score_kernel<Config, kHeads>>(launch, grid, params);
-  });
+  return launch_kernel<score_kernel<Config, kHeads>>(launch, grid, params);
+}
+
+// Pads the heads to a power of two.
+template <class Config>
+Status launch_config(const ScoreJob& job, const Launch& launch) {
+  if (job.scoring.heads <= kMinHeads) return launch_padded<Config, kMinHeads>(job, launch);
+  if (job.scoring.heads <= 32) return launch_padded<Config, 32>(job, launch);
+  if (job.scoring.heads <= 64) return launch_padded<Config, 64>(job, launch);
+  return launch_padded<Config, 128>(job, launch);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 #include "backends/cuda/index_scores/sm90/storage.cuh"
 #include "backends/cuda/primitives/pipeline.cuh"
 #include "backends/cuda/ptx/memory.cuh"
-#include "backends/cuda/ptx/registers.cuh"
 #include "backends/cuda/ptx/tma.cuh"
 
 namespace sparsemla::gpu::index_scores::sm90 {
@@ -100,18 +99,17 @@ class Producer {
 
   __device__ __forceinline__ bool load_with_cp_async(const Request& request, Range tiles, Speculation& speculation) {
     constexpr int kHalf = kWarpSize;
-    const auto lane = static_cast<int>(ptx::read_thread() % kWarpSize);  // What follows from it is not kept.
     speculation.wait_for_inputs();
     if (!speculation.confirm_item()) return false;
 #pragma unroll 1
     for (int32_t tile = tiles.begin; tile < tiles.end; tile += kProducerWarps) {
-      const Entry first = cache_.logical_entry(request.index, tile * kScoreTile + lane);
-      const Entry second = cache_.logical_entry(request.index, tile * kScoreTile + kHalf + lane);
+      const Entry first = cache_.logical_entry(request.index, tile * kScoreTile + lane_index());
+      const Entry second = cache_.logical_entry(request.index, tile * kScoreTile + kHalf + lane_index());
       fill_stage([&](TileMeta& meta, SharedAddress keys, Mbarrier& full) {
-        const uint64_t low = copy_keys(cache_, first, keys, shared_address(meta.scales), lane);
+        const uint64_t low = copy_keys(cache_, first, keys, shared_address(meta.scales));
         const uint64_t high =
-            copy_keys(cache_, second, keys + kHalf * kScoreRowBytes, shared_address(meta.scales + kHalf), lane);
-        if (lane == 0) meta.present = high << kHalf | low;
+            copy_keys(cache_, second, keys + kHalf * kScoreRowBytes, shared_address(meta.scales + kHalf));
+        if (lane_index() == 0) meta.present = high << kHalf | low;
         full.track_cp_async();
         full.arrive_for_warp();
       });

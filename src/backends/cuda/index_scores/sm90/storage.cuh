@@ -45,17 +45,11 @@ using NarrowConfig = Config<3, 128, 9, 152>;
 // For drafts and prefill, where wide MMAs spread each tile's overhead over more rows. 2 * 224 + 56 = 504 registers.
 using WideConfig = Config<2, 256, 12, 224>;
 
-// The lines of the page table that the first CTAs prefetch into L2.
-struct TablePrefetch {
-  int32_t lines = 0;
-  int64_t step = 0;  // In page ids.
-};
-
 struct Params {
   CUtensorMap key_map;
-  bool uses_tma = false;  // Whether TMA loads the keys.
-  int32_t box_shift = 0;  // A tile is 2 to this power of its boxes.
-  TablePrefetch table_prefetch;
+  bool uses_tma = false;       // Whether TMA loads the keys.
+  int32_t box_shift = 0;       // A tile is 2 to this power of its boxes.
+  int32_t table_prefetch = 0;  // How many of the page table's ids the first CTAs prefetch into L2.
   ScoreJob job;
   ScoreSchedule schedule;
 };
@@ -64,55 +58,34 @@ struct Params {
 // producer and consumer warp reads them all.
 class ItemQueue {
  public:
-  static constexpr int kDepth = 8;
-
   __device__ __forceinline__ void init(int reader_warps) { barriers_.init(1, reader_warps); }
 
-  // Both by one warp.
-  template <class FindTarget>
-  __device__ __forceinline__ void push(PipelineState& at, const ScoreItem& item, const FindTarget& find_target) {
+  // By one warp.
+  __device__ __forceinline__ void push(PipelineState& at, const ScoreItem& item) {
     if (lane_index() == 0) {
       barriers_.producer_acquire(at);
       items_[at.stage] = item;
+      barriers_.full[at.stage].arrive();
     }
     __syncwarp();
-    const ScoreTarget target = find_target(items_[at.stage]);
-    if (lane_index() == 0) targets_[at.stage] = target;
-    barriers_.full[at.stage].arrive_for_warp();
     at.advance(kDepth);
   }
 
-  // `fill` may write what belongs to place `at.stage`.
-  template <class Fill>
-  __device__ __forceinline__ void push_end(PipelineState& at, const Fill& fill) {
-    push(at, {}, [&](const ScoreItem&) {
-      fill();
-      return ScoreTarget{};
-    });
-  }
-
-  // Visits `item` first, unless it has no tiles. Before each later one it passes on the target that came with it.
-  // It stops at the end mark.
-  template <class Visit, class Retarget>
-  __device__ __forceinline__ void for_each(PipelineState& at, ScoreItem item, Visit visit, Retarget retarget) {
-    for (;; pop(at)) {
+  // Visits `item` first, unless it has no tiles.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(ScoreItem item, Visit visit) {
+    for (PipelineState at;; at.advance(kDepth)) {
       if (!item.tiles.empty()) visit(item);
       barriers_.consumer_wait(at);
       item = items_[at.stage];
       if (item.tiles.empty()) return;
-      retarget(targets_[at.stage]);
+      barriers_.empty[at.stage].arrive_for_warp();
     }
   }
 
-  // For a reader that goes on past an end mark.
-  __device__ __forceinline__ void pop(PipelineState& at) {
-    barriers_.empty[at.stage].arrive_for_warp();
-    at.advance(kDepth);
-  }
-
  private:
+  static constexpr int kDepth = 8;
   alignas(16) ScoreItem items_[kDepth];
-  ScoreTarget targets_[kDepth];  // Only for packed rows.
   Pipeline<kDepth> barriers_;
 };
 
@@ -141,8 +114,7 @@ class PlanCheck {
 // known. From the second item on, these calls do nothing.
 class Speculation {
  public:
-  __device__ __forceinline__ explicit Speculation(const PlanCheck& plan_check, bool ended = false)
-      : check_(plan_check), ended_(ended) {}
+  __device__ __forceinline__ explicit Speculation(const PlanCheck& plan_check) : check_(plan_check) {}
 
   // Call it before an item's first read of global memory.
   __device__ __forceinline__ void wait_for_inputs() const {
@@ -165,7 +137,7 @@ class Speculation {
 
  private:
   const PlanCheck& check_;
-  bool ended_;
+  bool ended_ = false;
 };
 
 // What a stage holds besides a tile's keys.
@@ -208,8 +180,8 @@ struct Storage {
   CtaPlan<Config::kConsumerThreads> plan;
   RequestWords requests[Config::kConsumerThreads];  // What the plan was made from.
   PlanCheck plan_check;
-  ScoreTarget target;      // Of the consumers' item. It may be read once the plan is checked.
-  ScoreSchedule schedule;  // The scheduler warp has too few registers for a copy.
+  ScoreTarget target;  // These two may be read once the plan is.
+  ScoreSchedule schedule;
 };
 
 }  // namespace sparsemla::gpu::index_scores::sm90
