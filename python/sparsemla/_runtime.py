@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sparsemla import _frameworks, _native
+from sparsemla._ops.validate import validate
 from sparsemla._types import Backend, Batch, Keys, Norm, PagedCache, Rotation, Selection
 from sparsemla.masks import Mask
 
@@ -45,6 +46,8 @@ def backend_for(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Backend
 def _dry_run(caller: str, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Backend]:
     if not callable(op):
         raise TypeError(f"{caller}: op is {op!r}, but must be an operation such as sparsemla.attention")
+    if op is validate:
+        raise TypeError(f"{caller}: validate has no workspace or kernel to ask about")
     try:
         op(*args, **{**kwargs, "workspace": ...})
     except _native.WorkspaceMeasured as measured:

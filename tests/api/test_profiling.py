@@ -63,4 +63,6 @@ def test_asking_for_the_back_end_runs_nothing_and_raises_what_the_call_would():
         sparsemla.backend_for(sparsemla.append, cache, rows, slots=np.int32([0]), backend="sm80")
     with pytest.raises(TypeError, match="backend_for: op is 'top_k', but must be an operation"):
         sparsemla.backend_for("top_k", rows, 1)
+    with pytest.raises(TypeError, match="backend_for: validate has no workspace or kernel"):
+        sparsemla.backend_for(sparsemla.validate, cache=cache)
     assert sparsemla.top_k(rows, 1)[0] == 1
