@@ -29,7 +29,7 @@ def _rotated(x: Tensor, cos_sin: Tensor, *, is_index: bool) -> Tensor:
 
 
 class _Rotated:
-    """`inputs[layer]` is bf16 `[tokens, heads, width]`. `moved` counts those bytes and the results', not the angles'."""
+    """`inputs[layer]` is bf16 `[tokens, heads, width]`. `moved` counts it and the result, but not the angles."""
 
     def __init__(self, row: PreparationRow, width: int, written_bytes: int) -> None:
         self.row, self.is_index = row, width == INDEX_WIDTH
