@@ -47,7 +47,8 @@ class Server:
             for group in (stock.keys, stock.queries, stock.parameters)
         )
         self._logits = put(stock.logits)
-        self._token_ids, self._lead = put(np.arange(TOKEN_IDS, dtype=np.int32)), put(np.float32([_ANSWER_LEAD]))
+        self._token_ids = put(np.arange(TOKEN_IDS, dtype=np.int32))
+        self._lead = put(np.array([_ANSWER_LEAD], np.float32))
 
         def cache(layout: Layout, page_size: int) -> PagedCache:
             data = _not_numbers((geometry.pages, page_size, layout.row_length), layout.dtype)
