@@ -93,7 +93,8 @@ class PooledLayer(Layer):
     def check(self):
         metadata, q = self.build_metadata(), put(self.step.q)
         positions = self.select(metadata)
-        out, _ = self.impl.forward_mqa((q, q[..., :0]), self.kv_cache, metadata["attention"], self)
+        with self.forward_context(metadata):
+            out, _ = self.impl.forward_mqa((q, q[..., :0]), self.kv_cache, metadata["attention"], self)
         self.step.check_selection(positions)
         assert_attention_matches(get(out), self.step.attention(positions))
 
