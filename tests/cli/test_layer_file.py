@@ -118,6 +118,9 @@ def test_metadata_is_read_in_any_letter_case(run_file, rng, spell):
     [
         ((), {"softmax_scale": "0.1", "format": "pt"}, "'format', 'softmax_scale'", "0.135234, the model's default"),
         ((), {"Model": "my-finetune", "scale": "0.1"}, "'Model'", "0.1"),
+        ((), {"Model": "DeepSeek-V4.1-Flash", "scale": "0.1"}, "'Model'", "0.1"),
+        ((), {"MODEL": "MiniMax-M3", "scale": "0.1"}, "'MODEL'", "0.1"),
+        ((), {"top_blocks": "5", "scale": "0.1"}, "'top_blocks'", "0.1"),
         ((), {"SCALE": "0.1", "Scale": "0.2"}, "'SCALE', 'Scale'", "0.135234, the model's default"),
         ((), {"scale": "0.1", "Scale": "0.2"}, "'Scale'", "0.1"),
         (("--scale", 0.3), {"Scale": "0.2"}, "'Scale'", "0.3"),

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import sparsemla
+from sparsemla._tools import engine
 
 from .layer_files import VERSION_1_MODELS
 
@@ -51,9 +52,9 @@ def test_other_cache_formats(command, model, cache_format):
 
 
 @pytest.mark.parametrize("cache_format", ["deepseek_v41", "deepseek_v41_fp4"])
-def test_the_cache_formats_of_the_cpu(command, cache_format):
-    options = ("--cache-format", cache_format, "--backend", "cpu")
-    assert_passed(command("run", "--model", "deepseek-v4-flash", *options, *SMALL))
+def test_the_cache_formats_of_the_cpu(command, monkeypatch, cache_format):
+    monkeypatch.setattr(engine, "why_unusable", lambda backend: None)  # As if there were a GPU.
+    assert_passed(command("run", "--model", "deepseek-v4-flash", "--cache-format", cache_format, *SMALL))
 
 
 def lose_the_first_keys(selection):

@@ -49,6 +49,15 @@ def _lists(indices: np.ndarray) -> list[np.ndarray]:
     return [_valid(part) for part in np.atleast_2d(indices)]
 
 
+def _best(scores: np.ndarray, k: int, block: int = 1) -> np.ndarray:
+    """Return the ids of the `k` best entries, or of the last block and the best others."""
+    if block > 1:
+        scores = np.maximum.reduceat(scores, np.arange(0, len(scores), block))
+        scores[np.flatnonzero(scores > -np.inf)[-1]] = np.inf
+    candidates = int((scores > -np.inf).sum())
+    return np.sort(np.argsort(-scores, kind="stable")[: min(k, candidates)])
+
+
 class Checker:
     """Follows a workload with caches of its own, on the reference back end.
 
@@ -80,14 +89,19 @@ class Checker:
 
     def _compare_row(self, query: Step, results: Tensors, row: int) -> None:
         call = Call(self._reference, query)
+        if "blocks" in results:
+            call.select_blocks()
+            for name in ("blocks", "source_indices"):
+                self._compare_selection(_valid(results[name][row]), _valid(call.results[name][0]))
+            # The same blocks for both, so that a swap near the last of them is not taken for an error of `within`.
+            call.results["blocks"] = results["blocks"][row : row + 1]
         if "indices" in results:
             call.select()
             chosen = _lists(results["indices"][row])
             for ours, expected in zip(chosen, _lists(call.results["indices"][0]), strict=True):
                 self._compare_selection(ours, expected)
             if self._tested:
-                scores = np.atleast_2d(Call(self._tested, query).index_scores()[0])
-                self._exact_rows.append(all(map(self._is_exact, chosen, scores)))
+                self._exact_rows.append(self._is_exact(Call(self._tested, query), results, row))
             # The same keys for both, so that a swap near the k-th score is not taken for an error of attention.
             call.results.update({name: results[name][row : row + 1] for name in ("indices", "lengths")})
         call.attend()
@@ -100,14 +114,19 @@ class Checker:
         close = len(expected) - shared <= max(one_entry, _SWAPPED_SHARE * len(expected))
         self._selections.append((shared, len(expected), close and len(chosen) == len(expected)))
 
-    def _is_exact(self, chosen: np.ndarray, scores: np.ndarray) -> bool:
+    def _is_exact(self, tested: Call, results: Tensors, row: int) -> bool:
         """Against the back end's own scores no rounding excuses a swap."""
-        block = self._model.block
-        if block > 1:
-            scores = np.maximum.reduceat(scores, np.arange(0, len(scores), block))
-            scores[np.flatnonzero(scores > -np.inf)[-1]] = np.inf  # The query's own block.
-        candidates = int((scores > -np.inf).sum())
-        best = np.sort(np.argsort(-scores, kind="stable")[: min(self._model.top_k, candidates)])
+        model, scores = self._model, np.atleast_2d(tested.index_scores()[0])
+        if model.top_blocks:
+            source, size = tested.index_scores(source=True)[0], model.candidate_block
+            best = {"blocks": _best(source, model.top_blocks, size), "source_indices": _best(source, model.top_k)}
+            if not all(np.array_equal(_valid(results[name][row]), ids) for name, ids in best.items()):
+                return False
+            scores[:, ~np.isin(np.arange(len(source)) // size, best["blocks"])] = -np.inf
+        return all(map(self._holds_the_best, _lists(results["indices"][row]), scores))
+
+    def _holds_the_best(self, chosen: np.ndarray, scores: np.ndarray) -> bool:
+        best = _best(scores, self._model.top_k, self._model.block)
         if self._model.pooled:
             chosen = chosen[: len(best) * self._model.kpool : self._model.kpool] // self._model.kpool
         return np.array_equal(chosen, best)
@@ -135,6 +154,8 @@ class Checker:
             lists = results["indices"].reshape(len(found), -1, results["indices"].shape[-1])
             index = planted.positions[:, None, None] // (self._model.tokens_per_index * self._model.block)
             found &= (lists == index).any(axis=2).all(axis=1)
+        if self._model.top_blocks:
+            found &= (results["source_indices"] == planted.positions[:, None]).any(axis=1)
         detail = f"found in {found.sum()} of {len(found)} requests (in the first, at position {planted.positions[0]:,})"
         return Check("planted key", bool(found.all()), detail)
 

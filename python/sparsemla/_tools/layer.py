@@ -31,7 +31,8 @@ def least_cache_bytes(workload: Workload) -> int:
     model, tokens = workload.model, int(workload.capacities.sum())
     if model.key_heads:
         return tokens * math.prod(model.entry_shape) * np.dtype(KEY_HEAD_FORMATS[model.cache_format]).itemsize
-    return tokens * model.layout.row_bytes
+    entries = tokens // model.kpool if model.compressed else 0
+    return tokens * model.token_layout.row_bytes + entries * model.layout.row_bytes
 
 
 class Layer:
@@ -45,7 +46,7 @@ class Layer:
         self._entry_table = _shuffled_page_table(workload.capacities // model.kpool)
 
         table = _shuffled_page_table(workload.capacities)
-        self.tokens = self._key_head_cache(table) if model.key_heads else self._cache(table, model.layout)
+        self.tokens = self._key_head_cache(table) if model.key_heads else self._cache(table, model.token_layout)
         if model.compressed:
             self.compressed = self._cache(self._entry_table, model.layout)
         if model.key_heads:
@@ -96,6 +97,7 @@ class Call:
         """Return the stages that the step has inputs for, in order."""
         stages = {
             "append": ("kv", self.append),
+            "select blocks": ("source_index_q", self.select_blocks),
             "select": ("index_q", self.select),
             "attention": ("q", self.attend),
             "sample": ("logits", self.sample),
@@ -122,22 +124,40 @@ class Call:
         else:
             sparsemla.append(cache, keys, self._batch, backend=backend)
 
-    def _index_queries(self) -> tuple[Tensor, Tensor | None]:
-        inputs = self._inputs
+    def _index_queries(self, *, source: bool = False) -> tuple[Tensor, Tensor | None]:
+        name = "source_index" if source else "index"
+        q = self._inputs[f"{name}_q"]
         if self._model.key_heads:
-            return inputs["index_q"], None
-        return sparsemla.quantize_index_queries(inputs["index_q"], inputs["index_weights"], backend=self._backend)
+            return q, None
+        return sparsemla.quantize_index_queries(q, self._inputs[f"{name}_weights"], backend=self._backend)
 
     def _scoring(self) -> dict[str, Any]:
         model = self._model
         by_key_head = {"relu": False, "groups": model.key_heads} if model.block > 1 else {}
         return {"kpool": model.kpool, "backend": self._backend, **by_key_head}
 
-    def index_scores(self) -> np.ndarray:
-        """Return, on the host, the scores that `select` chooses by and does not keep."""
-        q, weights = self._index_queries()
+    def index_scores(self, *, source: bool = False) -> np.ndarray:
+        """Return, on the host, the scores of all visible entries, by this layer's queries or the source layer's."""
+        q, weights = self._index_queries(source=source)
         scores = sparsemla.index_scores(q, weights, self._layer.index_keys, self._batch, **self._scoring())
         return self._layer.engine.get(scores)
+
+    def select_blocks(self) -> None:
+        """The source layer's selection: blocks for later layers and entries for itself, in one pass."""
+        model = self._model
+        blocks, entries = sparsemla.select(
+            *self._index_queries(source=True),
+            self._layer.index_keys,
+            self._batch,
+            model.top_blocks,
+            block=model.candidate_block,
+            last=1,
+            entry_k=model.top_k,
+            expand=False,
+            **self._scoring(),
+        )
+        self.results["blocks"], self.results["block_lengths"], _ = blocks
+        self.results["source_indices"], self.results["source_lengths"], _ = entries
 
     def select(self) -> None:
         model = self._model
@@ -152,6 +172,7 @@ class Call:
             always_select_tail=model.pooled,
             block=model.block,
             last=int(model.block > 1),
+            within=(self.results["blocks"], model.candidate_block) if model.top_blocks else None,
             **self._scoring(),
         )
 

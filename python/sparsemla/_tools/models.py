@@ -7,6 +7,7 @@ from sparsemla._formats import Layout, find_layout
 INDEX_FORMAT = "index_fp8"
 # The formats of a cache with key heads, and the types of their data.
 KEY_HEAD_FORMATS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "uint8"}
+_CPU_ONLY_FORMATS = ("deepseek_v41", "deepseek_v41_fp4")
 MOST_HEADS = 128
 MOST_TOKENS = 2**24
 
@@ -23,6 +24,9 @@ class Model:
             are then bf16, and have no weights.
         block: Above 1, each key head chooses `top_k` blocks of this many tokens, of which one is the query's own.
         gated: Whether a sigmoid gate multiplies attention's result.
+        window_format: The window's cache format, if it is not `cache_format`.
+        top_blocks: If not 0, selection has two levels. A source layer chooses its own `top_k` entries, and this many
+            blocks of `candidate_block` entries, among them the newest. This layer chooses within those blocks.
     """
 
     name: str
@@ -38,6 +42,10 @@ class Model:
     key_heads: int = 0
     block: int = 1
     gated: bool = False
+    index_format: str = INDEX_FORMAT
+    window_format: str | None = None
+    top_blocks: int = 0
+    candidate_block: int = 8
 
     @property
     def entry_shape(self) -> tuple[int, ...]:
@@ -49,8 +57,22 @@ class Model:
         return find_layout(self.cache_format, self.width)
 
     @property
+    def token_layout(self) -> Layout:
+        """That of the cache with a row for every token."""
+        return find_layout(self.window_format or self.cache_format, self.width)
+
+    @property
     def index_layout(self) -> Layout:
-        return find_layout(INDEX_FORMAT, self.index_width)
+        return find_layout(self.index_format, self.index_width)
+
+    @property
+    def cpu_only_feature(self) -> str | None:
+        """What the layer needs that no GPU back end has."""
+        if self.key_heads:
+            return "several key heads"
+        if self.top_blocks:
+            return "two-level selection"
+        return f"the format {self.cache_format}" if self.cache_format in _CPU_ONLY_FORMATS else None
 
     @property
     def sparse(self) -> bool:
@@ -75,10 +97,18 @@ class Model:
         shared = f" and {self.key_heads} key heads" if self.key_heads else ""
         return f"{self.heads} heads{shared} of width {self.width}"
 
+    def describe_caches(self) -> str:
+        if self.window_format:
+            return f"{self.window_format} window, {self.cache_format} entries, {self.index_format} index keys"
+        return f"{self.cache_format} cache"
+
     def describe_keys(self) -> str:
         if not self.sparse:
             return "all tokens"
         chooser = f"chosen by {self.index_heads} index heads" if self.index_heads else "given"
+        if self.top_blocks:
+            within = f"within {self.top_blocks} blocks of {self.candidate_block}"
+            return f"a window of {self.window}, sinks, and {self.top_k} entries {within}, {chooser}"
         if self.compressed:
             return f"a window of {self.window}, sinks, and {self.top_k} entries of {self.kpool} tokens, {chooser}"
         if self.block > 1:
@@ -90,6 +120,17 @@ class Model:
 
 _V4_FLASH = Model(
     "deepseek-v4-flash", 64, 512, "deepseek_v4", 512**-0.5, index_heads=64, top_k=512, kpool=4, window=128
+)
+# One of layers 24, 28, 32 and 36, whose source is layer 20. These do not pool.
+_V41_FLASH = replace(
+    _V4_FLASH,
+    name="deepseek-v4.1-flash",
+    cache_format="deepseek_v41_fp4",
+    window_format="deepseek_v41",
+    index_format="index_fp4",
+    index_heads=32,
+    kpool=1,
+    top_blocks=2048,
 )
 
 # Layer files name these and take their defaults from them, so an entry never changes.
@@ -103,11 +144,13 @@ MODELS = {
         Model("glm-5.3-flash", 64, 512, "glm5_nope", 1 / 16, index_heads=32, top_k=512, kpool=4),
         _V4_FLASH,
         replace(_V4_FLASH, name="deepseek-v4-pro", heads=128, top_k=1024),
+        _V41_FLASH,
         Model(
             "qwen3.8-flash-next", 24, 256, "bf16", 1 / 16, index_heads=4, top_k=512, kpool=4, key_heads=2, gated=True
         ),
         Model("minimax-m3", 64, 128, "bf16", 128**-0.5, index_heads=4, top_k=16, key_heads=4, block=128),
     )
 }
-LATENT_MODELS = [name for name, model in MODELS.items() if not model.key_heads]
+# A layer file holds latent rows, and one indexer's queries. The soak test makes the same tensors.
+LAYER_FILE_MODELS = [name for name, model in MODELS.items() if not model.key_heads and not model.top_blocks]
 DEFAULT_MODEL = "deepseek-v3.2"

@@ -39,7 +39,7 @@ def print_heading(workload: Workload, engine: Engine) -> None:
     model = workload.model
     lines = {
         "back end": f"{engine.backend}, on {engine.hardware()}",
-        "model": f"{model.name}: {model.describe_heads()}, {model.cache_format} cache",
+        "model": f"{model.name}: {model.describe_heads()}, {model.describe_caches()}",
         "scale": f"{model.scale:.6g}" + ", the model's default" * (model.scale == MODELS[model.name].scale),
         "keys": model.describe_keys(),
         **workload.notes,

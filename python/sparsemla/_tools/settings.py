@@ -38,7 +38,7 @@ def number_option(least: int, most: int) -> Parser:
     return option(whole_number(least, most))
 
 
-def _one_of(names: Collection[str]) -> Parser:
+def one_of(names: Collection[str]) -> Parser:
     def parse(text: str) -> str:
         if text.lower() not in names:
             raise ValueError(f"{text!r} is not one of {', '.join(names)}")
@@ -58,8 +58,8 @@ def _positive_number(text: str) -> float:
 
 
 PARSERS: dict[str, Parser] = {
-    "model": _one_of(MODELS),
-    "cache_format": _one_of(attention_formats()),
+    "model": one_of(MODELS),
+    "cache_format": one_of(attention_formats()),
     "top_k": whole_number(1, MOST_TOKENS),
     "scale": _positive_number,
 }
@@ -71,6 +71,8 @@ def model_from(settings: Mapping[str, Any]) -> Model:
     model = MODELS[changes.pop("model", DEFAULT_MODEL)]
     if "top_k" in changes and not model.sparse:
         raise CommandError(f"top_k is {changes['top_k']}, but {model.name} is dense and selects nothing")
+    if "top_blocks" in changes and not model.top_blocks:
+        raise CommandError(f"--top-blocks is {changes['top_blocks']}, but {model.name} has no two-level selection")
     model = replace(model, **changes)
     if model.block > 1 and model.top_k == 1:
         raise CommandError(f"top_k is 1, but {model.name} always takes the query's own block and would select nothing")
@@ -86,4 +88,5 @@ def model_from(settings: Mapping[str, Any]) -> Model:
 def as_text(model: Model) -> dict[str, str]:
     """Return the settings from which `model_from` makes this model."""
     text = {"model": model.name, "cache_format": model.cache_format, "scale": repr(model.scale)}
-    return {**text, "top_k": str(model.top_k)} if model.sparse else text
+    counts = {"top_k": model.top_k, "top_blocks": model.top_blocks}
+    return text | {name: str(count) for name, count in counts.items() if count}

@@ -10,7 +10,7 @@ from sparsemla._tools.models import Model
 
 Tensors = dict[str, np.ndarray]  # By the names that a layer file uses.
 
-_QUERY_TENSORS = ("q", "gate", "index_q", "index_weights", "indices")
+_QUERY_TENSORS = ("q", "gate", "index_q", "index_weights", "source_index_q", "source_index_weights", "indices")
 
 
 class PlantedKeys(NamedTuple):

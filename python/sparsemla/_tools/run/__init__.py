@@ -18,6 +18,7 @@ from sparsemla._tools.storage import save
 from sparsemla._tools.workload import Tensors, Workload
 
 _DEFAULT_CONTEXT = 8192
+_TWO_LEVEL_CONTEXT = 32768  # Every request then has more than 2,048 blocks of 8 to choose from.
 _DEFAULT_REQUESTS = 4
 _MOST_REQUESTS = 4096
 
@@ -38,16 +39,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scale": "the softmax scale (default: the model's)",
     }.items():
         add(f"--{name.replace('_', '-')}", type=settings.option(settings.PARSERS[name]), help=text)
+    # One block would be the newest, and leave nothing to choose.
+    add(
+        "--top-blocks", type=number(2, MOST_TOKENS), help="blocks that two-level selection keeps (default: the model's)"
+    )
 
     add = parser.add_argument_group("the random tensors", "An input file has sizes of its own.").add_argument
     longest = MOST_TOKENS - PREFILL_TOKENS - DECODE_STEPS
-    add("--context", type=number(1, longest), help=f"the longest request's tokens (default: {_DEFAULT_CONTEXT})")
+    contexts = f"{_DEFAULT_CONTEXT}, or {_TWO_LEVEL_CONTEXT} with two-level selection"
+    add("--context", type=number(1, longest), help=f"the longest request's tokens (default: {contexts})")
     add("--batch", type=number(1, _MOST_REQUESTS), help=f"requests (default: {_DEFAULT_REQUESTS})")
     add("--heads", type=number(1, MOST_HEADS), help="attention heads (default: the model's)")
 
 
 def _workload(args: argparse.Namespace) -> Workload:
-    given = {name: value for name in settings.PARSERS if (value := getattr(args, name)) is not None}
+    given = {name: value for name in (*settings.PARSERS, "top_blocks") if (value := getattr(args, name)) is not None}
     if args.input:
         for name in ("context", "batch", "heads"):
             if getattr(args, name):
@@ -57,7 +63,8 @@ def _workload(args: argparse.Namespace) -> Workload:
     model = replace(model, heads=args.heads or model.heads)
     if model.key_heads and model.heads % model.key_heads:
         raise CommandError(f"--heads is {model.heads}, but must be a multiple of the {model.key_heads} key heads")
-    return synthetic_workload(model, args.context or _DEFAULT_CONTEXT, args.batch or _DEFAULT_REQUESTS, args.seed)
+    context = args.context or (_TWO_LEVEL_CONTEXT if model.top_blocks else _DEFAULT_CONTEXT)
+    return synthetic_workload(model, context, args.batch or _DEFAULT_REQUESTS, args.seed)
 
 
 def _check_memory(workload: Workload, engine: Engine) -> None:
@@ -91,7 +98,7 @@ def main(args: argparse.Namespace) -> int:
     if args.output is not None:
         destination.check(args.output, [args.input])
     workload = _workload(args)
-    engine = choose_engine(args.backend, key_heads=workload.model.key_heads > 0)
+    engine = choose_engine(args.backend, workload.model.cpu_only_feature)
     _check_memory(workload, engine)
     report.print_heading(workload, engine)
     if not args.output:

@@ -11,12 +11,14 @@ import numpy as np
 from sparsemla._formats import widths_of
 from sparsemla._tools import settings, storage
 from sparsemla._tools.errors import CommandError
-from sparsemla._tools.models import INDEX_FORMAT, MOST_HEADS, Model
+from sparsemla._tools.models import INDEX_FORMAT, LAYER_FILE_MODELS, MOST_HEADS, Model
 from sparsemla._tools.workload import Step, Tensors, Workload
 
 _INTEGER_TYPES = ("I32", "I64")
 _PARAMETERS = ("index_ape", "sinks")
 _CHECKED_ROWS = 4
+# A note such as `Model: minimax-m3` is an unused key, as it was before `run` knew that model.
+_VALID_IN_ANY_SPELLING = settings.PARSERS | {"model": settings.one_of(LAYER_FILE_MODELS)}
 
 
 class _Reader:
@@ -72,7 +74,7 @@ class _Reader:
 def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> tuple[Model, set[str]]:
     """Return the model, and the keys of the metadata that have no effect on it."""
     names = [name for name in settings.PARSERS if name not in given]
-    model_key = storage.find_key(metadata, "model", settings.PARSERS["model"])
+    model_key = storage.find_key(metadata, "model", _VALID_IN_ANY_SPELLING["model"])
     used = {storage.version_key(metadata)}
     if "model" in given and model_key:
         if metadata[model_key].strip().lower() == given["model"]:
@@ -81,7 +83,7 @@ def _read_settings(metadata: Mapping[str, str], given: Mapping[str, Any]) -> tup
             names = [name for name in names if name == "scale"]  # The rest suit another model.
     stored = {}
     for name in names:
-        if key := storage.find_key(metadata, name, settings.PARSERS[name]):
+        if key := storage.find_key(metadata, name, _VALID_IN_ANY_SPELLING[name]):
             used.add(key)
             try:
                 stored[name] = settings.PARSERS[name](metadata[key].strip())
@@ -157,6 +159,8 @@ def read_workload(path: Path, given_settings: Mapping[str, Any]) -> Workload:
         model, unused_keys = _read_settings(file.metadata() or {}, given_settings)
         if model.key_heads:
             raise CommandError(f"{model.name} has several key heads, but a layer file holds latent rows")
+        if model.top_blocks:
+            raise CommandError(f"{model.name} selects on two levels, but a layer file holds one indexer's queries")
         reader = _Reader(file, model)
         model = _read_tensors(reader, model)
 

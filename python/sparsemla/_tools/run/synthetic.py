@@ -67,6 +67,15 @@ class _Generator:
             return rows[:, 0], rows[:, 1]
         return self._planted_rows[:, None], self._planted_rows[:, None, : model.layout.value_width]
 
+    def _index_queries(self, rows: int, at_planted_keys: bool) -> Tensors:
+        model = self._model
+        q = self._normal(rows, model.index_heads, model.index_width)
+        if at_planted_keys:
+            q += self._planted_index_keys[:, None]
+        if model.key_heads:
+            return {"index_q": q.astype(ml_dtypes.bfloat16)}
+        return {"index_q": q, "index_weights": self._rng.uniform(-0.25, 1, q.shape[:2]).astype(np.float32)}
+
     def _queries(self, rows: int, *, at_planted_keys: bool = False) -> Tensors:
         model = self._model
         q = self._normal(rows, model.heads, model.width) * (_LOGIT_DEVIATION / (model.scale * model.width**0.5))
@@ -74,13 +83,9 @@ class _Generator:
             q += self._planted_by_head()[0] * (_PLANTED_LOGIT / (model.scale * model.width))
         queries = {"q": q.astype(ml_dtypes.bfloat16)}
         if model.sparse:
-            queries["index_q"] = self._normal(rows, model.index_heads, model.index_width)
-            if not model.key_heads:
-                queries["index_weights"] = self._rng.uniform(-0.25, 1, (rows, model.index_heads)).astype(np.float32)
-            if at_planted_keys:
-                queries["index_q"] += self._planted_index_keys[:, None]
-            if model.key_heads:
-                queries["index_q"] = queries["index_q"].astype(ml_dtypes.bfloat16)
+            queries |= self._index_queries(rows, at_planted_keys)
+        if model.top_blocks:
+            queries |= {f"source_{name}": array for name, array in self._index_queries(rows, at_planted_keys).items()}
         if model.gated:
             queries["gate"] = self._normal(*q.shape)
         queries["logits"] = 3 * self._normal(len(self._contexts), _VOCABULARY)

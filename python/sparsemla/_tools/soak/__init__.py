@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TimeRemainingColumn
 from sparsemla._tools import report, settings, streams
 from sparsemla._tools.engine import BACKENDS, Engine, choose_engine
 from sparsemla._tools.errors import CommandError
-from sparsemla._tools.models import DEFAULT_MODEL, LATENT_MODELS, MOST_HEADS
+from sparsemla._tools.models import DEFAULT_MODEL, LAYER_FILE_MODELS, MOST_HEADS
 from sparsemla._tools.soak.audit import Audit, MemoryWatch
 from sparsemla._tools.soak.host import HostRunner
 from sparsemla._tools.soak.plan import Geometry
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number = settings.number_option
     add = parser.add_argument
     add("--backend", choices=("auto", *BACKENDS), default="auto", help="default: the fastest that is usable")
-    add("--model", choices=LATENT_MODELS, default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
+    add("--model", choices=LAYER_FILE_MODELS, default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
     add("--steps", type=number(1, 10**12), help=f"default: {_GPU_STEPS:,} on a GPU, else {_CPU_STEPS}")
     add("--checks", type=number(1, 10**6), default=100, help="steps to compare with the reference (default: 100)")
     add("--context", type=number(512, 131_072), default=4096, help="the most tokens of a request (default: 4096)")
