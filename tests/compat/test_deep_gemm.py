@@ -152,9 +152,9 @@ def test_what_cannot_be_honoured_is_named():
     q, lengths = torch.zeros(1, 1, 4, 128, dtype=torch.float8_e4m3fn), torch.ones(1, 1, dtype=torch.int32)
     cache = torch.zeros(1, 64, 1, 132, dtype=torch.uint8)
     rest = (torch.ones(1, 4), lengths, lengths - 1, None, 64)
-    with pytest.raises(ValueError, match="only FP8 is supported"):
+    with pytest.raises(ValueError, match="holds MXFP8 scales"):
         deep_gemm.fp8_fp4_paged_mqa_logits((q, lengths), cache, *rest)
-    with pytest.raises(ValueError, match="only FP8 is supported"):
+    with pytest.raises(ValueError, match="holds MXFP8 scales"):
         deep_gemm.fp8_fp4_paged_mqa_logits((q, lengths), cache, *rest, False, logits_dtype=torch.float32)
     ragged = ((cache[0, :, 0, :128], lengths[0].expand(64)), rest[0], lengths[0], lengths[0])
     with pytest.raises(TypeError, match=r"kv\[1\] is torch.int32.*MX scales"):

@@ -1,0 +1,86 @@
+"""Index scores for MXFP4 queries, which `index_scores` does not take, over `index_fp4` keys.
+
+A head becomes e4m3 with one scale, which moves into its weight. That is exact if its groups' exponents differ by at
+most 14. A token with any other head is scored in float64 instead.
+"""
+
+from math import inf, nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsemla import Batch, PagedCache, index_scores
+from sparsemla._formats import find_layout
+
+_LAYOUT = find_layout("index_fp4")
+KEY_BYTES = _LAYOUT.quantized.bytes
+
+_E2M1 = [sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_E2M1_PAIRS = [(low, high) for high in _E2M1 for low in _E2M1]
+_E8M0 = [2.0 ** (byte - 127) for byte in range(255)] + [nan]
+# e4m3 holds every e2m1 value times any power of two in this range: 0.5 * 2^-8 is its least number, and 6 * 2^6 < 448.
+_LEAST_FACTOR, _MOST_FACTOR = 2.0**-8, 2.0**6
+# Weights within this factor of 1 keep the sums of `index_scores` far from both ends of float32's range.
+_WEIGHT_RANGE = 2.0**60
+_KEYS_AT_ONCE = 16384
+
+
+def check_types(call: str, name: str, values: Tensor, scales: Tensor) -> None:
+    if values.dtype not in (torch.int8, torch.uint8):
+        raise TypeError(f"{call}: {name}[0] is {values.dtype}, but must be int8 or uint8 for MXFP4")
+    if scales.dtype != torch.int32:
+        raise TypeError(f"{call}: {name}[1] is {scales.dtype}, but must be int32 for MXFP4: four packed e8m0 scales")
+
+
+def scale_bytes(packed: Tensor) -> Tensor:
+    """Return a view of int32 scales with one more axis, of their four bytes."""
+    return packed[..., None].view(torch.uint8)
+
+
+def score(
+    q: Tensor, q_scales: Tensor, weights: Tensor, cache: PagedCache, batch: Batch, *, out: Tensor, **options: Any
+) -> None:
+    """As `index_scores`, for requests that all have the same number of rows."""
+    values, scales = _decode(q, scale_bytes(q_scales))
+    scales *= values.any(dim=-1)  # The scale of a group of zeros does not matter, unless it is NaN.
+    largest = scales.amax(dim=-1)
+    head_scales = torch.where(largest == 0, 1, largest / _MOST_FACTOR)
+    factors, scaled_weights = scales / head_scales[..., None], weights * head_scales
+    is_exact = _all_zero_or_within(factors.flatten(1), _LEAST_FACTOR, _MOST_FACTOR)
+    is_exact &= _all_zero_or_within(scaled_weights.abs(), 1 / _WEIGHT_RANGE, _WEIGHT_RANGE)
+
+    factors, scaled_weights = factors.where(is_exact[:, None, None], 0), scaled_weights.where(is_exact[:, None], 0)
+    widened = (values * factors.float()[..., None]).flatten(-2).to(torch.float8_e4m3fn)
+    index_scores(widened, scaled_weights.float(), cache, batch, out=out, **options)
+
+    # Only the CPU takes these keys, so this waits for no device. The call above has marked each row's candidates.
+    assert cache.page_table is not None
+    for row in (~is_exact).nonzero().flatten().tolist():
+        query = (values[row] * scales[row, ..., None]).flatten(-2)
+        pages = cache.page_table[row * len(cache.page_table) // len(q)]
+        for columns in (out[row] > -inf).nonzero().flatten().split(_KEYS_AT_ONCE):
+            products = query @ _read_keys(cache, pages, columns).T
+            out[row, columns] = (weights[row].double() @ products.relu()).float()
+
+
+def _all_zero_or_within(rows: Tensor, least: float, most: float) -> Tensor:
+    return ((rows == 0) | ((rows >= least) & (rows <= most))).all(dim=1)
+
+
+def _decode(pairs: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the values, float32 `[..., groups, channels]`, and their scales, float64 `[..., groups]`."""
+    values = pairs.new_tensor(_E2M1_PAIRS, dtype=torch.float32)[pairs.view(torch.uint8).int()].flatten(-2)
+    scales = exponents.new_tensor(_E8M0, dtype=torch.float64)[exponents.view(torch.uint8).int()]
+    return values.unflatten(-1, (-1, _LAYOUT.scales.group_channels)), scales
+
+
+def _read_keys(cache: PagedCache, pages: Tensor, columns: Tensor) -> Tensor:
+    """Float64 `[columns, width]`. `gather` gives float32, whose range a key can pass."""
+    data, exponents, page_size = cache.data, cache.scales, cache.data.shape[1]
+    if exponents is None:
+        parts = data.flatten(1).tensor_split([page_size * KEY_BYTES], dim=1)
+        data, exponents = (part.unflatten(1, (page_size, -1)) for part in parts)
+    slots = pages[columns // page_size], columns % page_size
+    values, scales = _decode(data[slots], exponents[slots])
+    return (values * scales[..., None]).flatten(-2)
