@@ -22,3 +22,12 @@ def test_it_has_the_same_loss_and_answers(run_example):
     unchanged, enabled, *answer = run_example("trained_model.py", "--tokens", 256, "--new-tokens", 10)
     assert float(enabled.split()[-1]) == pytest.approx(float(unchanged.split()[-1]), abs=0.01)
     assert "Paris" in " ".join(answer)
+
+
+def test_more_keys_bring_the_perplexity_closer_to_that_of_all(run_example, tmp_path):
+    pytest.importorskip("matplotlib")
+    plot = tmp_path / "plot.png"
+    _title, *rows = run_example("trained_model_sparse.py", "--tokens", 128, "--k", 20, 64, "--plot", plot)
+    dense, few, many = (float(row.split()[1]) for row in rows)
+    assert abs(many - dense) < min(0.05 * dense, few - dense)
+    assert plot.read_bytes().startswith(b"\x89PNG")
