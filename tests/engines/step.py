@@ -55,7 +55,7 @@ class Step:
         """`positions` holds the choices of `rows`, by default of all. Only scores within the bound may swap."""
         scores = oracle.index_scores(self.index_q, self.weights, self.index_cache, self.batch)
         for chosen, row in zip(positions, scores if rows is None else scores[rows], strict=True):
-            _check_row(chosen, row, K)
+            check_row(chosen, row, K)
 
     def attention(self, positions, **options):
         keys = oracle.Keys(self.cache, positions)
@@ -82,12 +82,12 @@ class PooledStep(Step):
         for chosen, row in zip(positions, range(len(scores)) if rows is None else rows, strict=True):
             seen = visible.get(row, 0)
             pools = chosen[: min(K, seen - seen % KPOOL) : KPOOL] // KPOOL
-            _check_row(pools, scores[row], K // KPOOL)
+            check_row(pools, scores[row], K // KPOOL)
             tokens = [*(pools[:, None] * KPOOL + np.arange(KPOOL)).ravel(), *range(seen - seen % KPOOL, seen)]
             assert chosen.tolist() == tokens + [-1] * (len(chosen) - len(tokens))
 
 
-def _check_row(chosen, scores, k):
+def check_row(chosen, scores, k):
     candidates = scores[np.isfinite(scores)]
     count = min(k, len(candidates))
     assert (chosen[count:] == -1).all()

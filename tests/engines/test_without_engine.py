@@ -11,6 +11,7 @@ import pytest
 from api.kinds import TorchTensors
 from conformance.harness.cases import SOFTMAX_SCALE
 
+from . import compressed_step
 from .step import DECODE, DRAFTS, KPOOL, MAX_LENGTH, PAGE, PREFILL, K, PooledStep, Step
 
 torch = pytest.importorskip("torch")
@@ -25,6 +26,7 @@ from sparsemla.integrations.vllm import _attention as vllm_attention
 from sparsemla.integrations.vllm import _indexer as vllm_indexer
 from sparsemla.integrations.vllm import _pools as vllm_pools
 from sparsemla.integrations.vllm import _queries as vllm_queries
+from sparsemla.integrations.vllm import _v4_attention, _v4_indexer
 
 from .queries import arguments as query_arguments
 from .queries import assert_same_bits
@@ -164,6 +166,74 @@ def test_a_selection_of_pools_matches_the_oracle(rng, device, requests):
     call = vllm_pools.Call("indexer", t.index_data, t.index_q, t.weights, K, buffer, KPOOL, t.visible - 1, None)
     vllm_pools.select_step(call, metadata, expand_at_positions)
     step.check_selection(kind.get(buffer))
+
+
+def v4_tensors(kind, step):
+    windows, requests = step.listed_windows(), np.int32([token.request for token in step.tokens])
+    slots = np.int32([step.window.slots_of(request, row) for request, row in zip(requests, windows, strict=True)])
+    arrays = {
+        "index_q": step.index_q, "weights": step.weights, "index_data": step.index_cache.data, "q": step.q,
+        "index_table": step.index_cache.page_table, "window": step.window.data, "slots": slots[:, None],
+        "slot_counts": np.int32((windows >= 0).sum(1)), "entries": step.entries.data, "table": step.entries.page_table,
+        "offsets": step.batch.row_offsets, "lengths": step.lengths, "positions": step.positions, "sinks": step.sinks,
+        "requests": requests,
+    }  # fmt: skip
+    return SimpleNamespace(**{name: kind.put(array) for name, array in arrays.items()})
+
+
+def v4_layer(t, ratio, is_invariant):
+    """The first request is a decode with two drafts, and the others are prefills."""
+    rows, heads = t.q.shape[:2]
+    key_offsets = torch.nn.functional.pad((t.lengths[1:] // ratio).cumsum(0, dtype=torch.int32), (1, 0))
+    starts = key_offsets[t.requests[3:] - 1]
+    chunk = SimpleNamespace(
+        token_start=3, token_end=rows, cu_seq_lens=key_offsets, cu_seqlen_ks=starts, block_table=t.index_table[1:],
+        cu_seqlen_ke=starts + (t.positions[3:].int() + 1) // ratio, max_seqlen_k=compressed_step.MAX_LENGTH // ratio,
+    )  # fmt: skip
+    metadata = SimpleNamespace(
+        num_decodes=1, num_decode_tokens=3, num_prefills=len(t.lengths) - 1, num_prefill_tokens=rows - 3,
+        seq_lens=t.lengths, query_start_loc=t.offsets, block_table=t.index_table,
+        decode=SimpleNamespace(query_start_loc=t.offsets[:2]),
+        prefill=SimpleNamespace(chunks=[chunk], shardq_gather_indices=None),
+        decode_swa_indices=t.slots[:3], decode_swa_lens=t.slot_counts[:3], prefill_swa_indices=t.slots[3:],
+        prefill_swa_lens=t.slot_counts[3:],
+    )  # fmt: skip
+    chosen = t.table.new_empty((rows, compressed_step.K))
+    if ratio == 4:
+        _v4_indexer.select_step(t.index_q, t.weights, t.index_data, metadata, ratio, chosen)
+    window = SimpleNamespace(kv_cache=t.window)
+    layer = SimpleNamespace(n_local_heads=heads, swa_cache_layer=window, scale=compressed_step.SCALE, attn_sink=t.sinks)
+    q = torch.nn.functional.pad(t.q, (0, 0, 0, 64 - heads), value=torch.nan)
+    # A GPU divides its work in another way if the table is as wide as for a context of 1M.
+    table = torch.nn.functional.pad(t.table, (0, 4096 - t.table.shape[1]))
+    compressed = _v4_attention.Compressed(t.entries, table, ratio, chosen if ratio == 4 else None)
+    parts, out = _v4_attention.parts_of(metadata, t.positions, ratio), torch.empty_like(q)
+    _v4_attention.attend(layer, q, compressed, parts, out, is_invariant)
+    return chosen, out[:, :heads].contiguous()
+
+
+V4_REQUESTS = compressed_step.DRAFTS + compressed_step.PROMPTS
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("ratio", [4, 128])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_layer_of_deepseek_v4_matches_the_oracle(rng, device, ratio, is_invariant):
+    kind, step = TorchTensors(device), compressed_step.CompressedStep(rng, V4_REQUESTS, ratio)
+    step.check(*map(kind.get, v4_layer(v4_tensors(kind, step), ratio, is_invariant)))
+
+
+@pytest.mark.parametrize("ratio", [4, 128])
+def test_a_cuda_graph_of_a_layer_of_deepseek_v4_replays_with_other_lengths_pages_and_data(rng, ratio):
+    kind, step = TorchTensors("cuda"), compressed_step.CompressedStep(rng, V4_REQUESTS, ratio)
+    captured = v4_tensors(kind, compressed_step.CompressedStep(rng, [(1, new) for _, new in V4_REQUESTS], ratio))
+    v4_layer(captured, ratio, False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = v4_layer(captured, ratio, False)
+    for name, tensor in vars(v4_tensors(kind, step)).items():
+        getattr(captured, name).copy_(tensor)
+    graph.replay()
+    step.check(*map(kind.get, results))
 
 
 def vllm_prepares(given, by_vllm=None):

@@ -7,7 +7,7 @@ VARIABLE = "SPARSEMLA_STAGES"
 SHADOW_VARIABLE = "SPARSEMLA_SHADOW"
 
 # `all` leaves these out until they have run in a live engine.
-_ONLY_BY_NAME = {"sampler"}
+_ONLY_BY_NAME = {"sampler", "deepseek_v4"}
 
 
 class Stages(NamedTuple):
@@ -16,6 +16,7 @@ class Stages(NamedTuple):
     attention: bool
     queries: bool
     sampler: bool = False
+    deepseek_v4: bool = False
 
 
 def chosen_stages() -> Stages:

@@ -2,7 +2,7 @@
 
 from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
 from sparsemla.integrations._engines.release import check_release
-from sparsemla.integrations.vllm._interface import INTERFACE, SAMPLER_INTERFACE
+from sparsemla.integrations.vllm._interface import DEEPSEEK_V4_INTERFACE, INTERFACE, SAMPLER_INTERFACE
 
 __all__ = ["TESTED_VERSIONS", "register"]
 
@@ -15,8 +15,19 @@ def register() -> None:
     steps = shadow_steps(stages)
     if not any(stages):
         return
-    check_release("vllm", TESTED_VERSIONS, INTERFACE | SAMPLER_INTERFACE if stages.sampler else INTERFACE)
-    from sparsemla.integrations.vllm import _backends, _indexer, _pools, _queries, _sampler, _shadow, _top_k
+    interface = INTERFACE | (SAMPLER_INTERFACE if stages.sampler else {})
+    check_release("vllm", TESTED_VERSIONS, interface | (DEEPSEEK_V4_INTERFACE if stages.deepseek_v4 else {}))
+    from sparsemla.integrations.vllm import (
+        _backends,
+        _indexer,
+        _pools,
+        _queries,
+        _sampler,
+        _shadow,
+        _top_k,
+        _v4_attention,
+        _v4_indexer,
+    )
 
     if stages.queries:
         _queries.route()
@@ -29,6 +40,9 @@ def register() -> None:
         _backends.register()
     if stages.sampler:
         _sampler.route()
+    if stages.deepseek_v4:
+        _v4_indexer.route()
+        _v4_attention.route()
     if stages.attention or steps:
         _pools.keep_indices_in_buffer()
     if steps:

@@ -83,7 +83,7 @@ INTERFACE: Interface = {
     },
 }
 
-# Checked only where that stage is asked for.
+# These two are checked only where their stage is asked for.
 SAMPLER_INTERFACE: Interface = {
     "vllm.v1.worker.gpu.sample.sampler": {
         "Sampler.__init__": (
@@ -104,6 +104,45 @@ SAMPLER_INTERFACE: Interface = {
         "RejectionSampler._verify": (
             "self logits draft_logits draft_sampled pos cu_num_logits idx_mapping idx_mapping_np expanded_idx_mapping "
             "expanded_local_pos seq_lens_upper_bound_np"
+        ),
+    },
+}
+
+_LAYER = {
+    "DeepseekV4Attention._sparse_indexer_and_attn": (
+        "self hidden_states index_q index_q_scale index_weights q kv positions out"
+    ),
+}
+_FLASHMLA_LAYER = {
+    "DeepseekV4FlashMLAAttention.forward_mqa": "self q kv positions output",
+    "DeepseekV4FlashMLAAttention._forward_decode": "self q kv_cache swa_metadata attn_metadata swa_only output",
+    "DeepseekV4FlashMLAAttention._forward_prefill": (
+        "self q positions compressed_k_cache swa_k_cache output attn_metadata swa_metadata"
+    ),
+}
+# vLLM's prefill lists its keys with this, so a new kind of window would add a parameter.
+_PREFILL_KEYS = "topk_indices query_start_loc seq_lens gather_lens window_size compress_ratio topk M N out"
+DEEPSEEK_V4_INTERFACE: Interface = {
+    "vllm.models.deepseek_v4.attention": _LAYER,
+    "vllm.models.deepseek_v4.nvidia.flashmla": _FLASHMLA_LAYER,
+    "vllm.models.deepseek_v4.sparse_mla": {"DeepseekV4FlashMLAMetadata": "block_table"},
+    "vllm.models.deepseek_v4.common.ops.cache_utils": {
+        "combine_topk_swa_indices": f"{_PREFILL_KEYS} left_visible right_visible max_image_tokens",
+    },
+    "vllm.models.deepseek_v41.attention": _LAYER | {"DeepseekV4Attention._compressed_kv_cache": "self"},
+    "vllm.models.deepseek_v41.nvidia.flashmla": _FLASHMLA_LAYER,
+    "vllm.models.deepseek_v41.sparse_mla": {"DeepseekV4FlashMLAMetadata": "block_table"},
+    "vllm.models.deepseek_v41.common.ops.cache_utils": {"combine_topk_swa_indices": _PREFILL_KEYS},
+    "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.row_shard": {
+        "RowShardedPrefillMetadata": "row_shard_sizes",
+        "PrefillRowShard.from_metadata": "cls prefill num_decode_tokens",
+        "PrefillRowShard.narrow_prefill": "self prefill",
+        "PrefillRowShard.exchange_topk": "self topk_buffer width",
+    },
+    "vllm.v1.attention.backends.mla.sparse_swa": {
+        "DeepseekSparseSWAMetadata": (
+            "seq_lens query_start_loc decode_swa_indices decode_swa_lens prefill_swa_indices prefill_swa_lens "
+            "num_decodes num_prefills num_decode_tokens num_prefill_tokens"
         ),
     },
 }

@@ -26,7 +26,7 @@ def watch(stages: Stages, steps: int) -> None:
         on_import(_pools.MODULE, _patch_pools)
 
 
-def _compare(
+def compare_selections(
     findings: shadow.Findings,
     select: Callable[[], Tensor],
     buffer: Tensor,
@@ -61,7 +61,7 @@ def _patch_tokens(module: ModuleType) -> None:
             _, layer_name, data, q, _, _, weights, *_ = args
             step = q, weights, data, context.attn_metadata[layer_name]
             parts = [*_decode_part(*step), *prefill_rows(*step)]
-            _compare(findings, partial(routed, *args, **options), buffer, parts)
+            compare_selections(findings, partial(routed, *args, **options), buffer, parts)
         return buffer
 
     wrap(module, "sparse_attn_indexer", compare)
@@ -75,7 +75,7 @@ def _patch_pools(module: ModuleType) -> None:
             metadata = layers[call.layer_name]
             parts = [*_decode_part(call.q, call.weights, call.data, metadata), *call.chunks(metadata)]
             # The second call writes the same keys to the same places in the caches.
-            _compare(findings, partial(routed, *args), buffer, parts, call.kpool)
+            compare_selections(findings, partial(routed, *args), buffer, parts, call.kpool)
         return buffer
 
     wrap(module, "sparse_attn_indexer_kpool", compare)
