@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -182,6 +183,15 @@ def test_the_written_checkpoint_is_served_and_then_removed(bench, small_checkpoi
     (folder,) = {start["argv"][1] for start in logged("argv")}
     assert Path(folder).name.startswith("sparsemla-")
     assert not Path(folder).exists()
+
+
+@pytest.mark.parametrize(("stages", "is_v4"), [("all", False), ("all,deepseek_v4", True)])
+def test_the_stage_for_deepseek_v4_gets_that_model(bench, small_checkpoint, monkeypatch, stages, is_v4):
+    monkeypatch.setenv("SPARSEMLA_STAGES", stages)
+    monkeypatch.setattr(small_checkpoint, "write_checkpoint", write := mock.Mock(return_value=[]))
+    assert bench("--engine", "vllm", "--layers", 3, "--rows", "E6", "--runs", 1).code == 0
+    assert write.call_args.args[1:] == (3, is_v4)
+    assert ("DeepSeek-V4" in json.loads(Path("out.json").read_text())["checkpoint"]) == is_v4
 
 
 def test_the_written_checkpoint_has_the_model_s_weights(tmp_path, small_checkpoint):

@@ -18,11 +18,17 @@ from .installed import assert_interface_is_whole, require_engine
 require_engine("vllm")
 
 import torch
+from safetensors.torch import load_file
 from vllm import _custom_ops
 from vllm.compilation import breakable_cudagraph
+from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_config
 
-from .vllm_compressed_layer import SPECIALIZED, Layers, replace_gpu_parts, v4
+from sparsemla._tools.bench.engine import checkpoint, deepseek_v4
+
+from .vllm_compressed_layer import SPECIALIZED, Layers, config_with, replace_gpu_parts, v4
 from .vllm_layer import as_scheduled_step, start_vllm
 
 STAGE = "deepseek_v4"
@@ -309,3 +315,29 @@ def test_an_untested_version_that_differs_matters_only_with_the_stage(start, pre
     start("top_k")
     with pytest.raises(RuntimeError, match=r"vllm\.models\.deepseek_v4\.moved is gone"):
         start(STAGE)
+
+
+def test_vllm_s_model_loads_the_benchmark_s_checkpoint(start, tmp_path, monkeypatch):
+    start("")
+    small = {"vocab_size": 64, "hidden_size": 32, "q_lora_rank": 16, "o_lora_rank": 16, "moe_intermediate_size": 16}
+    rope = {"max_position_embeddings": 1024, "rope_scaling": deepseek_v4.CONFIG["rope_scaling"].copy()}
+    rope["rope_scaling"]["original_max_position_embeddings"] = 64
+    monkeypatch.setattr(deepseek_v4, "CONFIG", deepseek_v4.CONFIG | small | rope)
+    list(checkpoint.write_checkpoint(tmp_path, 3, is_v4=True))
+    weights = {name: value for path in tmp_path.glob("*.safetensors") for name, value in load_file(path).items()}
+
+    config = config_with(get_config(tmp_path, trust_remote_code=False), 256)
+    config.model_config.head_dtype = None
+    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock)
+    monkeypatch.setattr(current_platform, "get_device_capability", lambda *_: None, raising=False)
+    monkeypatch.setattr(
+        "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method.select_unquantized_moe_backend",
+        lambda **_: (None, None),
+    )
+    with set_current_vllm_config(config):
+        model = import_module("vllm.models.deepseek_v4.nvidia.model").DeepseekV4ForCausalLM(vllm_config=config)
+    assert [layer.attn.compress_ratio for layer in model.model.layers] == [1, 4, 128]
+    for parameter in model.parameters():
+        parameter.data.fill_(torch.nan)
+    model.load_weights(weights.items())
+    assert not [name for name, parameter in model.named_parameters() if parameter.isnan().any()]

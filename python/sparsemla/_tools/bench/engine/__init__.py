@@ -45,6 +45,11 @@ def _check(args: argparse.Namespace) -> None:
         destination.check(args.output + suffix, [args.checkpoint and args.checkpoint / "config.json"])
 
 
+def _is_v4(args: argparse.Namespace) -> bool:
+    """Whether the random checkpoint is DeepSeek-V4's, without which that stage has no call to route."""
+    return args.engine == "vllm" and chosen_stages().deepseek_v4
+
+
 @contextlib.contextmanager
 def _checkpoint(args: argparse.Namespace, progress: Progress) -> Iterator[Path]:
     if args.checkpoint:
@@ -55,7 +60,7 @@ def _checkpoint(args: argparse.Namespace, progress: Progress) -> Iterator[Path]:
     layers = args.layers or DEFAULT_LAYERS
     with tempfile.TemporaryDirectory(prefix="sparsemla-") as folder:
         task = progress.add_task("writing a checkpoint", total=layers + 1)
-        for _ in write_checkpoint(Path(folder), layers):
+        for _ in write_checkpoint(Path(folder), layers, _is_v4(args)):
             progress.advance(task)
         yield Path(folder)
 
@@ -96,11 +101,12 @@ def _table(stock: Seconds, routed: Seconds) -> str:
 def main(args: argparse.Namespace) -> int:
     rows, stages = args.rows or list(CASES), os.environ[VARIABLE] if any(chosen_stages()) else "all"
     _check(args)
+    model = "random DeepSeek-V4" if _is_v4(args) else "random"
     setup = {
         "engine": f"{args.engine} {metadata.version(args.engine)}",
         "sparsemla": __version__,
         "stages": stages,
-        "checkpoint": str(args.checkpoint or f"random, {args.layers or DEFAULT_LAYERS} layers"),
+        "checkpoint": str(args.checkpoint or f"{model}, {args.layers or DEFAULT_LAYERS} layers"),
         "engine_args": shlex.join(args.engine_args or []),
     }
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

@@ -1,4 +1,4 @@
-"""A random checkpoint of DeepSeek-V3.2 as one GPU of eight sees it, with dense MLPs in place of the experts."""
+"""Writes a random checkpoint, by default of DeepSeek-V3.2 as one GPU of eight sees it, with dense MLPs for experts."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from sparsemla._tools.errors import CommandError
+
+from . import deepseek_v4
 
 _SHARDS = 8
 CONFIG: dict[str, Any] = {
@@ -30,12 +32,16 @@ CONFIG: dict[str, Any] = {
 }  # fmt: skip
 
 
-def write_checkpoint(folder: Path, layers: int) -> Iterator[None]:
+def write_checkpoint(folder: Path, layers: int, is_v4: bool = False) -> Iterator[None]:
     """Yields after each of its `layers + 1` files."""
-    config = CONFIG | {"num_hidden_layers": layers, "first_k_dense_replace": layers}
+    if is_v4:
+        config, files = deepseek_v4.config_of(layers), deepseek_v4.shapes_of(layers)
+    else:
+        config = CONFIG | {"num_hidden_layers": layers, "first_k_dense_replace": layers}
+        files = [_outer_shapes(), *map(_layer_shapes, range(layers))]
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     generator = torch.Generator().manual_seed(0)
-    for number, shapes in enumerate([_outer_shapes(), *map(_layer_shapes, range(layers))]):
+    for number, shapes in enumerate(files):
         try:
             weights = {name: _weight(name, shape, generator) for name, shape in shapes.items()}
             save_file(weights, folder / f"model-{number}.safetensors")
@@ -80,5 +86,5 @@ def _weight(name: str, shape: tuple[int, ...], generator: torch.Generator) -> to
     if len(shape) == 1:
         return torch.full(shape, float(name.endswith("weight")), dtype=torch.bfloat16)
     # Each product keeps its input's variance, so that tokens stay distinct and their index scores do not tie.
-    deviation = 1 if "embed_tokens" in name else shape[1] ** -0.5
+    deviation = 1 if "embed" in name else shape[1] ** -0.5
     return torch.empty(shape).normal_(std=deviation, generator=generator).bfloat16()
