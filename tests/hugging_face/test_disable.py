@@ -56,9 +56,12 @@ def test_a_wrapper_from_after_enable_is_refused_and_nothing_changes(no_gradients
 def test_offloaded_weights(enable_first, tmp_path, no_gradients):
     accelerate = pytest.importorskip("accelerate")
     model = tiny_model("hy_v4")
-    original, enabled = logits(model), logits(enable(tiny_model("hy_v4")))
+    original = logits(model)
+    # A hook has the same modules called as offloading has. A fused norm rounds otherwise, which can change a selection.
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        enabled = logits(enable(tiny_model("hy_v4")))
     enable(accelerate.disk_offload(enable(model) if enable_first else model, tmp_path, execution_device="cpu"))
-    torch.testing.assert_close(model(IDS, attention_mask=MASK).logits, enabled, atol=0.03, rtol=0)
+    torch.testing.assert_close(model(IDS, attention_mask=MASK).logits, enabled)
     torch.testing.assert_close(disable(model)(IDS, attention_mask=MASK).logits, original)
 
 

@@ -69,6 +69,23 @@ def test_affine_changes_to_the_absorbed_projection(change, before_enable, device
     )
 
 
+@pytest.mark.parametrize("change", ["forward", "parametrization"])
+@pytest.mark.parametrize("name", ["kv_a_layernorm", "indexer.k_norm"])
+def test_a_changed_norm_is_called_and_not_fused(name, change, device):
+    class Flipped(nn.Module):
+        def forward(self, weight):
+            return -weight
+
+    def apply(model):
+        norm = first(model, name)
+        if change == "forward":
+            norm.forward = lambda x: -type(norm).forward(norm, x)
+        else:
+            nn.utils.parametrize.register_parametrization(norm, "weight", Flipped())
+
+    compare_changed(apply, device)
+
+
 def test_a_global_hook(device):
     def hook(module, args, y):
         return y / 2 if getattr(module, "is_halved", False) else None
@@ -118,7 +135,17 @@ def test_other_changes_to_the_absorbed_projection_are_refused(hook, device):
 
 
 @pytest.mark.parametrize(
-    "name", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_a_layernorm", "o_proj", "indexer.wq_b", "indexer.wk"]
+    "name",
+    [
+        "q_a_proj",
+        "q_b_proj",
+        "kv_a_proj_with_mqa",
+        "kv_a_layernorm",
+        "o_proj",
+        "indexer.wq_b",
+        "indexer.wk",
+        "indexer.k_norm",
+    ],
 )
 def test_hooks_that_index_requests_and_positions(name, device):
     def hook(module, args, y):

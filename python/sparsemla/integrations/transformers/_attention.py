@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 import sparsemla
-from sparsemla import Keys, PagedCache, Selection
+from sparsemla import Keys, Norm, PagedCache, Rotation, Selection
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PackedLayer, PagedLayer, cache_in, paged_layer
 from sparsemla.integrations.transformers._families import Family, Module, keeps_cache
 from sparsemla.integrations.transformers._guards import FOREIGN_PART, WithoutGradient, call_part, checked_step
+from sparsemla.integrations.transformers._norms import fused_norm
 from sparsemla.integrations.transformers._release import CACHES_EXPANDED_KEYS
-from sparsemla.integrations.transformers._rotary import rotate, rotations
-from sparsemla.integrations.transformers._step import Step, join
-from sparsemla.integrations.transformers._up_projection import TOLERANCES, UpProjection, up_projection
+from sparsemla.integrations.transformers._rotary import for_rows, rotation_of, rotation_table
+from sparsemla.integrations.transformers._step import Rows, Step, join
+from sparsemla.integrations.transformers._up_projection import TOLERANCES, UpProjection, is_plain_linear, up_projection
 
 
 class Projections(NamedTuple):
@@ -24,12 +25,14 @@ class Projections(NamedTuple):
         q: The heads' queries, before absorption.
         latents: What `kv_b_proj` would expand.
         rope: The key channels that all heads share. There may be none.
+        norm: The latents' norm, if it is left to `append`.
     """
 
     q_resid: Tensor
     q: Tensor
     latents: Tensor
     rope: Tensor
+    norm: Norm | None = None
 
 
 class LatentAttention:
@@ -37,6 +40,8 @@ class LatentAttention:
 
     Submodules get `[requests, new, width]`, padding included, because hooks and adapters index those axes.
     """
+
+    fuses_norm = True  # Whether nothing comes between the latents' norm and the cache.
 
     def __init__(self, module: Module, family: Family) -> None:
         self.module = module
@@ -57,21 +62,23 @@ class LatentAttention:
         step = checked_step(module, hidden_states, attention_mask, sparsemla_step, kwargs)
         projected = self._project(hidden_states, position_embeddings, kwargs)
         up, up_sources = up_projection(module, projected.latents)
-        rotation = None if position_embeddings is None else rotations(position_embeddings).to(hidden_states.device)
-        own_rotation = rotation if self.family.rope else None
+        rotation = None if position_embeddings is None else rotation_table(position_embeddings).to(hidden_states.device)
+        token_rotation = self._rotation(rotation, step.tokens)
+        query_rotation = token_rotation if step.queries is step.tokens else self._rotation(rotation, step.queries)
         sinks = module.sinks if self.family.has_sinks else None
 
         layer = self._advance(cache_in(kwargs), up, step)
         if len(step.queries) == 0:  # A chunk of a prompt can be all padding.
             selection, rows = None, projected.q.new_zeros(0, up.matrices.shape[1] * module.v_head_dim)
         else:
-            cache = self._store(projected, own_rotation, step, layer, kwargs)
+            cache = self._store(projected, token_rotation, step, layer, kwargs)
             inputs = hidden_states, projected.q_resid, rotation, kwargs.get("position_ids"), step, layer
             selection = self._select(inputs, prev_topk_indices)
-            rows = self._attend(projected.q, own_rotation, sinks, up, cache, selection, step)
+            rows = self._attend(projected.q, query_rotation, sinks, up, cache, selection, step)
         values = step.queries.unpack(rows)
         if torch.is_grad_enabled():
-            values = WithoutGradient.apply(values, *projected, rotation, sinks, *up_sources)
+            gains = [] if projected.norm is None else module.kv_a_layernorm.parameters()
+            values = WithoutGradient.apply(values, *projected[:4], *gains, rotation, sinks, *up_sources)
         if self.family.gate:
             gates = getattr(module, self.family.gate)(hidden_states).sigmoid()
             values = (values.unflatten(2, (gates.shape[2], -1)) * gates[..., None]).flatten(2)
@@ -87,9 +94,13 @@ class LatentAttention:
             q = module.q_b_proj(q_resid)
         return Projections(q_resid, q, *self._compress(hidden))
 
-    def _compress(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        latents, rope = self.module.kv_a_proj_with_mqa(hidden).tensor_split([LATENT_WIDTH], dim=-1)
-        return self.module.kv_a_layernorm(latents), rope
+    def _compress(self, hidden: Tensor) -> tuple[Tensor, Tensor, Norm | None]:
+        module, norm = self.module, None
+        latents, rope = module.kv_a_proj_with_mqa(hidden).tensor_split([LATENT_WIDTH], dim=-1)
+        # Any other kv_b_proj is called on the normalised latents.
+        if self.fuses_norm and is_plain_linear(module.kv_b_proj, latents.device):
+            norm = fused_norm(module.kv_a_layernorm, self.family, LATENT_WIDTH, latents.device)
+        return module.kv_a_layernorm(latents) if norm is None else latents, rope, norm
 
     def _advance(self, cache: Any, up: UpProjection, step: Step) -> PagedLayer:
         """Return this layer's part of the cache, with the step's tokens counted."""
@@ -105,16 +116,16 @@ class LatentAttention:
         return layer
 
     def _store(
-        self, projected: Projections, rotation: Tensor | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
+        self, projected: Projections, rotation: Rotation | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
     ) -> PagedCache:
         tokens = step.tokens
-        rows, rope = tokens.pack(projected.latents), tokens.pack(projected.rope)
-        if rotation is not None:
-            rope = self._rotate(rope[:, None], tokens.pack(rotation))[:, 0]
-        if rope.shape[1] > 0:
-            rows = torch.cat([rows, rope], dim=-1)
-        cache = layer.latents(rows.shape[1])
-        return sparsemla.append(cache, rows, tokens.batch) if len(tokens) > 0 else cache
+        latents, rope = tokens.pack(projected.latents), tokens.pack(projected.rope)
+        cache = layer.latents(LATENT_WIDTH + rope.shape[1])
+        if len(tokens) == 0:
+            return cache
+        dtype = torch.promote_types(latents.dtype, rope.dtype)  # They can differ under autocast.
+        rows = (latents.to(dtype), rope.to(dtype)) if rope.shape[1] > 0 else latents
+        return sparsemla.append(cache, rows, tokens.batch, norm=projected.norm, rotation=rotation)
 
     def _select(self, inputs: tuple[Any, ...], earlier: Any) -> Selection | None:
         if self.family.indexer is None:
@@ -131,7 +142,7 @@ class LatentAttention:
     def _attend(
         self,
         q: Tensor,
-        rotation: Tensor | None,
+        rotation: Rotation | None,
         sinks: Tensor | None,
         up: UpProjection,
         cache: PagedCache,
@@ -140,13 +151,12 @@ class LatentAttention:
     ) -> Tensor:
         """Return `[queries, heads * value width]`."""
         heads = step.queries.pack(q).unflatten(1, (-1, self.module.qk_head_dim))
-        rotation = None if rotation is None else step.queries.pack(rotation)
         outputs = []
         for chunk in step.chunks:
             content, rope = heads[chunk.rows].tensor_split([up.key_width], dim=-1)
             absorbed: Any = up.absorb(content, chunk.requests).bfloat16()
             if rotation is not None:
-                rope = self._rotate(rope, rotation[chunk.rows])
+                rope = sparsemla.norm_rope(rope, rotation=for_rows(rotation, chunk.rows))
             if rope.shape[2] > 0:
                 absorbed = absorbed, rope.bfloat16()
             if selection is None:
@@ -162,10 +172,12 @@ class LatentAttention:
             outputs.append(values.flatten(1))
         return join(outputs)
 
-    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
+    def _rotation(self, table: Tensor | None, rows: Rows) -> Rotation | None:
         rope = self.family.rope
+        if table is None or rope is None:
+            return None
         interleaved = self.module.config.rope_interleave if rope == "configured" else rope == "interleaved"
-        return rotate(x, rotation, interleaved=interleaved)
+        return rotation_of(table, rows, interleaved=bool(interleaved), channels="last")
 
 
 def _check_same_projection(up: UpProjection, layer: PagedLayer, requests: int) -> None:

@@ -49,6 +49,20 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(shared or module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_plain(module: Module, device: torch.device) -> bool:
+    """Whether a call of the module does only what its class says, with a weight and a bias that can be read.
+
+    Quantisers, adapters and parametrizations change the module's class or `forward`, or the weight's class.
+    """
+    return (
+        is_original(module.forward)
+        and not has_hooks(module)
+        and type(module.weight) is nn.Parameter
+        and type(getattr(module, "bias", None)) in (nn.Parameter, type(None))
+        and module.weight.device == device
+    )
+
+
 def forward_name(module: nn.Module) -> str:
     """Under a device map, Accelerate wraps `forward` to move inputs and weights. Its wrapper must stay outermost."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"

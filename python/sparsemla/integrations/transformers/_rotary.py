@@ -1,6 +1,7 @@
 """Rotary position embeddings."""
 
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,34 +10,31 @@ from sparsemla import Rotation
 from sparsemla.integrations.transformers._step import Rows
 
 
-def rotations(position_embeddings: tuple[Tensor, Tensor] | Tensor) -> Tensor:
-    """Return complex `[requests or 1, new, 1, pairs]`. Most models give each cosine and sine twice."""
-    if isinstance(position_embeddings, Tensor):  # DeepSeek-V2's are complex already.
-        return position_embeddings[:, :, None]
-    cos, sin = (part.chunk(2, dim=-1)[0].float() for part in position_embeddings)
-    return torch.complex(cos, sin)[:, :, None]
+def rotation_table(embeddings: tuple[Tensor, Tensor] | Tensor) -> Tensor:
+    """Return f32 `[requests or 1, new, channels]`: cosines, then sines. Most models give each of them twice."""
+    if isinstance(embeddings, Tensor):  # DeepSeek-V2's are complex.
+        return torch.view_as_real(embeddings).mT.flatten(2).float()
+    return torch.cat([part.chunk(2, dim=-1)[0] for part in embeddings], dim=-1).float()
 
 
-def rotate(x: Tensor, rotation: Tensor, *, interleaved: bool) -> Tensor:
-    """Rotate `[rows, heads, 2 * pairs]`. Results are always interleaved, which leaves their products unchanged."""
-    wide = x.float()
-    real, imaginary = wide.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else wide.chunk(2, dim=-1)
-    return torch.view_as_real(torch.complex(real, imaginary) * rotation).flatten(-2).to(x.dtype)
+def rotation_of(table: Tensor, rows: Rows, *, interleaved: bool, channels: Literal["first", "last"]) -> Rotation:
+    """Return each row's rotation, from a table in the shape of `rotation_table`'s."""
+    table = rows.pack(table).float().contiguous()
+    return Rotation(table, torch.arange(len(table), device=table.device), interleaved=interleaved, channels=channels)
 
 
 def trailing_rotation(embeddings: tuple[Tensor, Tensor], rows: Rows, width: int) -> Rotation:
     """Return each row's rotation of neighbouring channels among its last `width`."""
     stride = 2 * embeddings[0].shape[-1] // width  # Later releases give each cosine and sine twice.
-    table = rows.pack(torch.cat([part[..., ::stride] for part in embeddings], dim=-1)).float().contiguous()
-    return Rotation(table, torch.arange(len(table), device=table.device), interleaved=True, channels="last")
+    table = torch.cat([part[..., ::stride] for part in embeddings], dim=-1)
+    return rotation_of(table, rows, interleaved=True, channels="last")
 
 
 def leading_rotation(embeddings: tuple[Tensor, Tensor], rows: Rows) -> Rotation:
     """Return each row's rotation of the two halves of its first channels."""
     # Older releases of qwen4_exp also give the cached columns.
     halves = [part[:, -rows.shape[1] :].chunk(2, dim=-1)[0] for part in embeddings]
-    table = rows.pack(torch.cat(halves, dim=-1)).float().contiguous()
-    return Rotation(table, torch.arange(len(table), device=table.device), interleaved=False, channels="first")
+    return rotation_of(torch.cat(halves, dim=-1), rows, interleaved=False, channels="first")
 
 
 def for_rows(rotation: Rotation, rows: slice) -> Rotation:

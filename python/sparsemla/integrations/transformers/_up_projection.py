@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH
 from sparsemla.integrations.transformers._families import Module
-from sparsemla.integrations.transformers._patches import has_hooks, is_original
+from sparsemla.integrations.transformers._patches import has_hooks, is_plain
 from sparsemla.integrations.transformers._step import CHUNK_ROWS, join
 
 # How far the module may be from its affine map, relative to the terms of its sums. Each is several times the rounding
@@ -65,7 +65,7 @@ def up_projection(attention: Module, latents: Tensor) -> tuple[UpProjection, lis
     """Return the map for a call with `[requests, new, 512]` latents, and the tensors that it depends on."""
     module, key_width = attention.kv_b_proj, attention.qk_nope_head_dim
     heads = (-1, key_width + attention.v_head_dim)
-    if _is_plain(module) and module.weight.device == latents.device:
+    if is_plain_linear(module, latents.device):
         biases = None if module.bias is None else module.bias.detach().view(1, *heads)
         matrices = module.weight.detach().unflatten(0, heads)[None]
         return UpProjection(matrices, biases, key_width, is_probed=False), list(module.parameters())
@@ -88,15 +88,8 @@ def up_projection(attention: Module, latents: Tensor) -> tuple[UpProjection, lis
     return up, [expanded]
 
 
-def _is_plain(module: Module) -> bool:
-    """Quantisers, adapters and parametrizations change the module's class or `forward`, or the weight's class."""
-    return (
-        type(module) is nn.Linear
-        and is_original(module.forward)
-        and not has_hooks(module)
-        and type(module.weight) is nn.Parameter
-        and type(module.bias) in (nn.Parameter, type(None))
-    )
+def is_plain_linear(module: Module, device: torch.device) -> bool:
+    return type(module) is nn.Linear and is_plain(module, device)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsemla import PagedCache
+from sparsemla import PagedCache, Rotation
 from sparsemla.integrations.transformers._attention import LatentAttention, Projections
 from sparsemla.integrations.transformers._cache import LATENT_LAYOUTS, LATENT_WIDTH, PagedLayer
 from sparsemla.integrations.transformers._compressed_attention import CompressedAttention
@@ -17,28 +17,26 @@ from sparsemla.integrations.transformers._indexed_attention import BlockAttentio
 from sparsemla.integrations.transformers._indexed_cache import KeyValueLayer
 from sparsemla.integrations.transformers._indexed_selection import BlockIndexer, PoolIndexer
 from sparsemla.integrations.transformers._indexer import Indexer
-from sparsemla.integrations.transformers._rotary import rotate
-from sparsemla.integrations.transformers._step import Step
+from sparsemla.integrations.transformers._step import Rows, Step
 
 
 class LongcatAttention(LatentAttention):
     """Scales queries and latents."""
 
+    fuses_norm = False
+
     def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
-        q_resid, q, latents, rope = super()._project(hidden, position_embeddings, kwargs)
+        q_resid, q, latents, rope, _ = super()._project(hidden, position_embeddings, kwargs)
         return Projections(q_resid, q * self.module.mla_scale_q_lora, latents * self.module.mla_scale_kv_lora, rope)
 
 
 class HyIndexer(Indexer):
     """Normalises keys in the type of the norm's weights, and rotates the last channels instead of the first."""
 
-    def _keys(self, hidden: Tensor) -> Tensor:
-        module = self.module
-        return module.k_norm(module.wk(hidden).to(module.k_norm.weight.dtype)).to(hidden.dtype)
+    rotated_channels = "last"
 
-    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        rest, trailing = x.tensor_split([x.shape[-1] - self.module.qk_rope_head_dim], dim=-1)
-        return torch.cat([rest, rotate(trailing, rotation, interleaved=self.is_interleaved)], dim=-1)
+    def _normalised(self, keys: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.module.k_norm(keys.to(self.module.k_norm.weight.dtype)).to(dtype)
 
 
 class MistralAttention(LatentAttention):
@@ -48,10 +46,12 @@ class MistralAttention(LatentAttention):
     `shared_kv_states`. That holds tuples of tensors, which Accelerate moves between devices.
     """
 
+    fuses_norm = False
+
     def _project(self, hidden: Tensor, position_embeddings: Any, kwargs: dict[str, Any]) -> Projections:
         module, shared = self.module, kwargs["shared_kv_states"]
         q = module.q_proj(hidden).unflatten(2, (-1, module.qk_head_dim)).transpose(1, 2)
-        latents, rope = shared[self._kind][:2] if module.is_kv_shared_layer else self._compress(hidden)
+        latents, rope = (shared[self._kind] if module.is_kv_shared_layer else self._compress(hidden))[:2]
         if module.use_rope:
             content, q_rope = q.tensor_split([module.qk_nope_head_dim], dim=-1)
             apply = sys.modules[self.family.module].apply_rotary_pos_emb_interleave
@@ -63,7 +63,7 @@ class MistralAttention(LatentAttention):
         return Projections(hidden, q.transpose(1, 2).flatten(2), latents, rope)
 
     def _store(
-        self, projected: Projections, rotation: Tensor | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
+        self, projected: Projections, rotation: Rotation | None, step: Step, layer: PagedLayer, kwargs: dict[str, Any]
     ) -> PagedCache:
         shared = kwargs["shared_kv_states"]
         if self.module.is_kv_shared_layer:
@@ -87,8 +87,8 @@ class MistralIndexer(Indexer):
         q = super()._queries(self.module.q_input_norm(q_resid), position_ids)
         return self.module.softmax_scaling(q, position_ids, head_dim_first=False)
 
-    def _rotate(self, x: Tensor, rotation: Tensor) -> Tensor:
-        return super()._rotate(x, rotation) if self.module.use_rope else x
+    def _rotation(self, table: Tensor | None, rows: Rows) -> Rotation | None:
+        return super()._rotation(table, rows) if self.module.use_rope else None
 
 
 ATTENTIONS: dict[str, type] = {
