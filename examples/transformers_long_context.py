@@ -1,4 +1,4 @@
-"""Time and memory of a Transformers model at a long context, unchanged and with sparsemla.
+"""Time, tokens a second and memory of a Transformers model at a long context, unchanged and with sparsemla.
 
 The model is one layer with random weights. Its attention has the real sizes, and the rest is tiny.
 """
@@ -102,14 +102,16 @@ def measure(model: torch.nn.Module, args: argparse.Namespace, context: int, step
     prefill = sum(map(run, prompt.split(args.chunk, dim=1)))
     step = statistics.median(map(run, decoded.split(1, dim=1)))
     cached, peak = bytes_in(vars(cache.layers[0])), meter.peak_bytes() - at_rest
-    return f"{prefill:12.3f}{step * 1e3:12.2f}{cached / MIB:12.1f}{peak / MIB:12.0f}"
+    rates = f"{context / prefill:16.0f}{1 / step:16.1f}"
+    return f"{prefill:12.3f}{step * 1e3:12.2f}{rates}{cached / MIB:12.1f}{peak / MIB:12.0f}"
 
 
 @torch.inference_mode()
 def main() -> None:
     args = parse_arguments()
     print(f"Transformers {transformers.__version__}, {args.device}, one layer, {args.context:,} tokens")
-    print(f"{'':26}{'prefill, s':>12}{'step, ms':>12}{'cache, MiB':>12}{'peak, MiB':>12}")
+    rates = f"{'prefill, tok/s':>16}{'decode, tok/s':>16}"
+    print(f"{'':26}{'prefill, s':>12}{'step, ms':>12}{rates}{'cache, MiB':>12}{'peak, MiB':>12}")
     for family in args.families:
         unchanged = random_model(family, args)
         for variant in ("unchanged", "bf16", "fp8"):

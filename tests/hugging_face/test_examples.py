@@ -21,6 +21,10 @@ def test_the_long_context_script_reports_each_variant(device, capsys, monkeypatc
     monkeypatch.setattr("sys.argv", ["script", "--device", device, *sizes, "--families", *FAMILIES])
     runpy.run_path(str(ROOT / "examples" / "transformers_long_context.py"), run_name="__main__")
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
-    cached = {(family, variant): float(size) for family, variant, _, _, size, _ in rows}
+    cached = {(family, variant): float(size) for family, variant, *_, size, _ in rows}
     assert len(cached) == 3 * len(FAMILIES)
     assert all(0 < cached[family, "fp8"] < cached[family, "bf16"] for family in FAMILIES)
+    for prefill, step, prefill_rate, decode_rate in (map(float, row[2:6]) for row in rows):
+        # Each column is rounded to its last digit.
+        assert 256 / (prefill_rate + 0.5) - 0.0005 <= prefill <= 256 / (prefill_rate - 0.5) + 0.0005
+        assert 1000 / (decode_rate + 0.05) - 0.005 <= step <= 1000 / (decode_rate - 0.05) + 0.005
