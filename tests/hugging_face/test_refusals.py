@@ -87,8 +87,8 @@ def test_calls(model, arguments, message):
 
 
 def test_other_kinds_of_cache(model):
-    with pytest.raises(ValueError, match="needs the default DynamicCache, not a StaticCache"):
-        model.generate(IDS, attention_mask=MASK, max_new_tokens=2, cache_implementation="static")
+    with pytest.raises(ValueError, match="needs a DynamicCache or a StaticCache, not a Cache"):
+        model(IDS, **{CACHE: transformers.Cache(layers=[])})
     cache = transformers.DynamicCache()
     cache.offloading = True  # The constructor's argument needs a GPU.
     with pytest.raises(ValueError, match="not an offloaded one"):
@@ -172,6 +172,13 @@ def test_training(model):
 def test_training_what_a_hook_adds(name):
     model, shift = enable(tiny_model("deepseek_v3").requires_grad_(False)), torch.zeros(1, requires_grad=True)
     getattr(model.model.layers[-1].self_attn, name).register_forward_hook(lambda module, args, x: x + shift)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        model(IDS, labels=IDS).loss.backward()
+
+
+def test_training_a_fused_norm():
+    model = enable(tiny_model("deepseek_v3").requires_grad_(False))
+    model.model.layers[-1].self_attn.kv_a_layernorm.requires_grad_()
     with pytest.raises(RuntimeError, match="has no backward pass"):
         model(IDS, labels=IDS).loss.backward()
 

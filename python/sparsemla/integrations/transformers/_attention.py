@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import StaticCache
 
 import sparsemla
 from sparsemla import Keys, Norm, PagedCache, Rotation, Selection
 from sparsemla.integrations.transformers._cache import LATENT_WIDTH, PackedLayer, PagedLayer, cache_in, paged_layer
+from sparsemla.integrations.transformers._compilation import outside_graph
 from sparsemla.integrations.transformers._families import Family, Module, keeps_cache
 from sparsemla.integrations.transformers._guards import FOREIGN_PART, WithoutGradient, call_part, checked_step
 from sparsemla.integrations.transformers._norms import fused_norm
@@ -15,6 +17,13 @@ from sparsemla.integrations.transformers._release import CACHES_EXPANDED_KEYS
 from sparsemla.integrations.transformers._rotary import for_rows, rotation_of, rotation_table
 from sparsemla.integrations.transformers._step import Rows, Step, join
 from sparsemla.integrations.transformers._up_projection import TOLERANCES, UpProjection, is_plain_linear, up_projection
+
+_with_any_shapes = outside_graph("sparsemla's attention is compiled only with a StaticCache")
+_with_gradients = outside_graph("sparsemla's attention is compiled only under torch.no_grad() or inference_mode()")
+_with_probes = outside_graph(
+    "sparsemla's attention is compiled only if kv_b_proj is a plain nn.Linear, and has been since the cache was empty: "
+    "merge its adapters and remove its hooks"
+)
 
 
 class Projections(NamedTuple):
@@ -47,7 +56,6 @@ class LatentAttention:
         self.module = module
         self.family = family
 
-    @torch.compiler.disable
     def __call__(
         self,
         hidden_states: Tensor,
@@ -58,8 +66,32 @@ class LatentAttention:
         sparsemla_step: Step | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
+        arguments = hidden_states, position_embeddings, attention_mask, prev_topk_indices, sparsemla_step, kwargs
+        if sparsemla_step is None or not sparsemla_step.is_fixed:
+            run = _with_any_shapes
+        elif torch.is_grad_enabled():
+            run = _with_gradients
+        elif not is_plain_linear(self.module.kv_b_proj, hidden_states.device) or self._was_probed(cache_in(kwargs)):
+            run = _with_probes
+        else:
+            return self._forward(*arguments)
+        results: tuple[Any, ...] = run(self._forward, *arguments)
+        return results
+
+    def _was_probed(self, cache: StaticCache) -> bool:
+        return keeps_cache(self.module) and cache.layers[self.module.layer_idx].is_probed
+
+    def _forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor] | Tensor | None,
+        attention_mask: Tensor | None,
+        prev_topk_indices: Selection | None,
+        step: Step | None,
+        kwargs: dict[str, Any],
+    ) -> tuple[Any, ...]:
         module = self.module
-        step = checked_step(module, hidden_states, attention_mask, sparsemla_step, kwargs)
+        step = checked_step(module, hidden_states, attention_mask, step, kwargs)
         projected = self._project(hidden_states, position_embeddings, kwargs)
         up, up_sources = up_projection(module, projected.latents)
         rotation = None if position_embeddings is None else rotation_table(position_embeddings).to(hidden_states.device)
@@ -106,11 +138,13 @@ class LatentAttention:
         """Return this layer's part of the cache, with the step's tokens counted."""
         if not keeps_cache(self.module):
             return PagedLayer(step.cache_format)
-        if step.packed_pages is None:
+        if isinstance(cache, StaticCache):
+            layer: PagedLayer = cache.layers[self.module.layer_idx]  # The decoder has allocated it.
+        elif step.packed_pages is None:
             layer = paged_layer(PagedLayer, cache, self.module.layer_idx, step)
         else:
             layer = PackedLayer(step.cache_format, step.packed_pages)
-        if CACHES_EXPANDED_KEYS and self.family.indexer and cache is not None:
+        if CACHES_EXPANDED_KEYS and self.family.indexer and cache is not None and not torch.compiler.is_compiling():
             _check_same_projection(up, layer, len(step.mask))
         layer.advance(step)
         return layer
@@ -185,9 +219,16 @@ def _check_same_projection(up: UpProjection, layer: PagedLayer, requests: int) -
     earlier, tolerance = layer.tensors.get("projection"), TOLERANCES[torch.bfloat16]
     layer.is_probed |= up.is_probed
     if earlier is None:
-        layer.tensors["projection"] = up.fingerprint().expand(requests, -1, -1)
-    elif layer.is_probed and ((up.fingerprint() - earlier).norm(dim=-1) > tolerance * earlier.norm(dim=-1)).any():
+        # Compiled calls, which take only a plain projection, leave no fingerprint.
+        has_changed = up.is_probed and layer.get_seq_length() > 0
+    else:
+        has_changed = (
+            layer.is_probed and ((up.fingerprint() - earlier).norm(dim=-1) > tolerance * earlier.norm(dim=-1)).any()
+        )
+    if has_changed:
         raise ValueError(
             "kv_b_proj's adapters or hooks have changed since the cache was filled. Transformers 5.17 would apply "
             "the change to new tokens alone, which sparsemla cannot: start a new cache, or upgrade Transformers"
         )
+    if earlier is None:
+        layer.tensors["projection"] = up.fingerprint().expand(requests, -1, -1)

@@ -10,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 from sparsemla import PagedCache
 from sparsemla._formats import Layout, find_layout, layouts_of
-from sparsemla.integrations.transformers._patches import is_original
+from sparsemla.integrations.transformers._patches import has_original
 from sparsemla.integrations.transformers._step import PAGE_SIZE, Step
 
 LATENT_WIDTH = find_layout("bf16").value_width
@@ -21,6 +21,7 @@ LATENT_LAYOUTS = {
 }
 INDEX_LAYOUTS = {layout.width: layout for layout in layouts_of("index_fp8")}
 NO_KEYS = "sparsemla's cache has pages in place of keys and values: use its methods, copy.copy or copy.deepcopy"
+INTERRUPTED = "the cache's layers hold {} tokens, as after a forward pass that stopped half-way: start a new cache"
 # Those that keep every token as it was given.
 PLAIN_LAYERS = ("DynamicLayer", "DynamicIndexedLayer", "DynamicCompressedLayer")
 
@@ -81,18 +82,19 @@ class PagedLayer(CacheLayerMixin):
         """Count the step's tokens as cached."""
         expected = step.cached_columns
         if self.get_seq_length() != expected:
-            raise ValueError(
-                f"the cache's layers hold {expected} and {self.get_seq_length()} tokens, "
-                "as after a forward pass that stopped half-way: start a new cache"
-            )
+            raise ValueError(INTERRUPTED.format(f"{expected} and {self.get_seq_length()}"))
         self.mask = step.mask
         self._longest = max(self._longest, self.get_seq_length())
 
     def latents(self, width: int) -> PagedCache:
-        return self._pages("latents", LATENT_LAYOUTS[self.cache_format][width], self.get_seq_length())
+        return self._pages("latents", LATENT_LAYOUTS[self.cache_format][width], self._room())
 
     def index_keys(self, width: int, kpool: int) -> PagedCache:
-        return self._pages("index", INDEX_LAYOUTS[width], -(-self.get_seq_length() // kpool))
+        return self._pages("index", INDEX_LAYOUTS[width], -(-self._room() // kpool))
+
+    def _room(self) -> int:
+        """Return how many columns the pages must hold."""
+        return self.get_seq_length()
 
     def tail(self, name: str, shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
         """Return a ring for `append_pooled`, in `dtype` or a wider type: autocast can change it between calls.
@@ -101,8 +103,10 @@ class PagedLayer(CacheLayerMixin):
         """
         tail = self.tensors.get(name)
         if tail is None:
-            tail = self.mask.new_empty((len(self.mask), shape[0], shape[1] + self.max_crop, shape[2]), dtype=dtype)
-        self.tensors[name] = tail.to(torch.promote_types(tail.dtype, dtype))
+            ring = len(self.mask), shape[0], shape[1] + self.max_crop, shape[2]
+            self.tensors[name] = self.mask.new_empty(ring, dtype=dtype)
+        elif torch.promote_types(tail.dtype, dtype) != tail.dtype:
+            self.tensors[name] = tail.to(torch.promote_types(tail.dtype, dtype))
         return self.tensors[name]
 
     def _pages(self, name: str, layout: Layout, entries: int) -> PagedCache:
@@ -140,17 +144,21 @@ class PagedLayer(CacheLayerMixin):
         return -1
 
     def crop(self, tokens_to_remove: int) -> None:
-        count, length = int(tokens_to_remove), self.get_seq_length()
-        # In Transformers 5.17 a positive number is the length to keep.
-        kept = min(count, length) if count > 0 else max(length + count, 0)
+        kept = self._kept(int(tokens_to_remove), self.get_seq_length())
         if kept == 0:
             self.reset()
-        elif self._forgets() and self._longest - kept > self.max_crop:
+        self.mask = self.mask[:, :kept]
+
+    def _kept(self, count: int, length: int) -> int:
+        """Return the length after `crop(count)`, if the cache can go back that far."""
+        # In Transformers 5.17 a positive number is the length to keep.
+        kept = min(count, length) if count > 0 else max(length + count, 0)
+        if kept > 0 and self._forgets() and self._longest - kept > self.max_crop:
             raise ValueError(
                 f"a cache with pools or a window can go back {self.max_crop} tokens from the longest it has been, "
                 f"which is {self._longest}, but not to {kept}"
             )
-        self.mask = self.mask[:, :kept]
+        return kept
 
     def _forgets(self) -> bool:
         return "tail" in self.tensors
@@ -197,10 +205,17 @@ def cached_mask(kind: type[PagedLayer], cache: Any, layer_indices: list[int], ca
     """Check that attention can use `cache`, and return the mask of its tokens if it has any."""
     if cache is None:
         return None
-    if not isinstance(cache, DynamicCache) or cache.offloading:
-        found = "an offloaded one" if isinstance(cache, DynamicCache) else f"a {type(cache).__name__}"
-        raise ValueError(f"sparsemla needs the default DynamicCache, not {found}")
-    if not is_original(cache.update):
+    if not isinstance(cache, DynamicCache):
+        raise ValueError(f"sparsemla needs a DynamicCache or a StaticCache, not a {type(cache).__name__}")
+    layers = check_layers(kind, cache, layer_indices, cache_format)
+    return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
+
+
+def check_layers(kind: type[PagedLayer], cache: Any, layer_indices: list[int], cache_format: str) -> list[Any]:
+    """Return those of the layers that exist, if each is a `kind` in the format, or can be replaced by one."""
+    if cache.offloading:
+        raise ValueError("sparsemla needs a cache that stays on its device, not an offloaded one")
+    if not has_original(cache, "update"):
         raise ValueError(f"sparsemla would never call {type(cache).__name__}.update, which has been replaced")
     layers = [cache.layers[index] for index in layer_indices if index < len(cache.layers)]
     for layer in layers:
@@ -208,7 +223,7 @@ def cached_mask(kind: type[PagedLayer], cache: Any, layer_indices: list[int], ca
             _check_replaceable(layer, kind)
         elif layer.cache_format != cache_format:
             raise ValueError(f"the cache's format is {layer.cache_format!r}, but the model's is {cache_format!r}")
-    return layers[0].mask if layers and layers[0].get_seq_length() > 0 else None
+    return layers
 
 
 def paged_layer(kind: type[Layer], cache: DynamicCache | None, index: int, step: Step) -> Layer:
@@ -224,7 +239,7 @@ def paged_layer(kind: type[Layer], cache: DynamicCache | None, index: int, step:
 
 
 def _check_replaceable(layer: Any, kind: type[PagedLayer]) -> None:
-    if type(layer).__name__ not in kind.replaces or not is_original(layer.update):
-        raise ValueError(f"sparsemla needs the default layers of a DynamicCache, not a {type(layer).__name__}")
+    if type(layer).__name__ not in kind.replaces or not has_original(layer, "update"):
+        raise ValueError(f"sparsemla needs the cache's default layers, not a {type(layer).__name__}")
     if layer.get_seq_length() > 0:
         raise ValueError("the cache was filled without sparsemla: start a new one")

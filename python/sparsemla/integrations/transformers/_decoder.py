@@ -6,17 +6,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import StaticCache
 from transformers.masking_utils import create_recurrent_attention_mask
 
 from sparsemla.integrations.transformers._cache import cache_in, cached_mask
+from sparsemla.integrations.transformers._compilation import checked, outside_graph
 from sparsemla.integrations.transformers._families import Family, Module, attentions, compressors, indexers, keeps_cache
 from sparsemla.integrations.transformers._mask import UnbuiltMask, full_mask
-from sparsemla.integrations.transformers._packing import sequence_starts
-from sparsemla.integrations.transformers._padding import check_padding
+from sparsemla.integrations.transformers._packing import packing_conditions, sequence_starts
+from sparsemla.integrations.transformers._padding import check_padding, padding_conditions
 from sparsemla.integrations.transformers._patches import check_functions
 from sparsemla.integrations.transformers._release import INDEXERS_DROP_PADDING
+from sparsemla.integrations.transformers._static_cache import StaticPagedLayer, static_layers
+from sparsemla.integrations.transformers._static_mask import device_mask, host_mask
 from sparsemla.integrations.transformers._step import Step
 from sparsemla.integrations.transformers._variants import cache_layer_of
+
+_on_host = outside_graph("sparsemla's attention is compiled only with a StaticCache, in a model with latent attention")
 
 
 class DecoderForward:
@@ -31,31 +37,41 @@ class DecoderForward:
         self.__wrapped__ = forward  # Under this name, `inspect.signature` follows it.
         self.cache_format = "bf16"
         self.argument_names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        self.layer_indices = [module.layer_idx for module in attentions(decoder, family) if keeps_cache(module)]
+        self.attentions = [module for module in attentions(decoder, family) if keeps_cache(module)]
         self.is_dense = not indexers(decoder, family) and not compressors(decoder, family)
+        self.padding_attends = family.attention == "latent" and not (
+            family.indexer == "pooled" or (family.indexer and INDEXERS_DROP_PADDING)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(self.argument_names, args, strict=False))
-        return self.__wrapped__(**self._with_step(dict(**named, **kwargs)))
-
-    @torch.compiler.disable
-    def _with_step(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        kwargs = dict(**dict(zip(self.argument_names, args, strict=False)), **kwargs)
         tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
         if tokens is None:
-            return kwargs  # The decoder has its own error for that.
-        config, family = self.decoder.config, self.family
+            return self.__wrapped__(**kwargs)  # The decoder has its own error for that.
+        # An uncompiled prompt can wait for the device, and so skip the work on its padding.
+        if isinstance(cache_in(kwargs), StaticCache) and (torch.compiler.is_compiling() or tokens.shape[1] == 1):
+            return self.__wrapped__(**self._with_fixed_step(kwargs, tokens))
+        return self.__wrapped__(**_on_host(self._with_step, kwargs, tokens))
+
+    def static_layers(self, cache: StaticCache, tokens: Tensor) -> list[StaticPagedLayer]:
+        return static_layers(cache, self.attentions, self.family, self.cache_format, tokens)
+
+    def _with_step(self, kwargs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
+        config, family, cache, new = self.decoder.config, self.family, cache_in(kwargs), tokens.shape[1]
         check_functions(family)
         _check_options(config, kwargs)
-        cached = cached_mask(cache_layer_of(family), cache_in(kwargs), self.layer_indices, self.cache_format)
-        mask, has_padding = full_mask(kwargs.get("attention_mask"), cached, tokens)
+        if isinstance(cache, StaticCache):
+            mask, has_padding = host_mask(kwargs.get("attention_mask"), self.static_layers(cache, tokens), tokens)
+            if kwargs.get("attention_mask") is not None:
+                kwargs = kwargs | {"attention_mask": mask}  # Without the columns that are not yet used.
+        else:
+            indices = [module.layer_idx for module in self.attentions]
+            cached = cached_mask(cache_layer_of(family), cache, indices, self.cache_format)
+            mask, has_padding = full_mask(kwargs.get("attention_mask"), cached, tokens)
         starts = sequence_starts(family, config, kwargs, tokens)
         if starts is None:
-            attends = family.attention == "latent" and not (
-                family.indexer == "pooled" or (family.indexer and INDEXERS_DROP_PADDING)
-            )
-            step = Step.from_mask(
-                mask, tokens.shape[1], self.cache_format, has_padding=has_padding, padding_attends=attends
-            )
+            attends = self.padding_attends
+            step = Step.from_mask(mask, new, self.cache_format, has_padding=has_padding, padding_attends=attends)
         else:
             step = Step.from_starts(starts, self.cache_format)
         if not self.is_dense:
@@ -63,17 +79,31 @@ class DecoderForward:
             if family.attention == "compressed" and kwargs.get("position_ids") is None:
                 # The model would count them from the mask that is not built.
                 kwargs["position_ids"] = (step.token_counts() - 1).clamp(min=0).long()
-        return kwargs | {"attention_mask": self._masks(mask, tokens, has_padding), "sparsemla_step": step}
+        return kwargs | self._arguments(step, tokens, mask if has_padding else None)
 
-    def _masks(self, mask: Tensor, tokens: Tensor, has_padding: bool) -> Any:
+    def _with_fixed_step(self, kwargs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
+        """Do what `_with_step` does, with fixed shapes and without waiting for the device."""
         config, family = self.decoder.config, self.family
-        unbuilt = mask[:, None, None].clone().as_subclass(UnbuiltMask)
-        if family.attention == "latent" and not family.indexer and not family.is_hybrid:
-            return unbuilt
-        masks: dict[str, Any] = dict.fromkeys(config.layer_types, unbuilt)
+        check_functions(family)
+        _check_options(config, kwargs)
+        layers = self.static_layers(cache_in(kwargs), tokens)
+        mask, new_mask, conditions = device_mask(kwargs.get("attention_mask"), layers, tokens)
+        is_full = (mask.sum(1) == layers[0].length.to(mask.device) + tokens.shape[1]).all()
+        conditions.update(packing_conditions(config, kwargs, is_full))
+        if not self.is_dense:
+            conditions.update(padding_conditions(family, config, mask, new_mask))
+        step = Step.fixed(checked(mask, conditions), new_mask, self.cache_format, padding_attends=self.padding_attends)
+        return kwargs | self._arguments(step, tokens, new_mask)
+
+    def _arguments(self, step: Step, tokens: Tensor, padding: Tensor | None) -> dict[str, Any]:
+        """`padding` is a mask that ends with the new columns, or None if they are all tokens."""
+        config, family = self.decoder.config, self.family
+        masks: Any = step.mask[:, None, None].clone().as_subclass(UnbuiltMask)
+        if family.attention != "latent" or family.indexer or family.is_hybrid:
+            masks = dict.fromkeys(config.layer_types, masks)
         if family.is_hybrid:
-            masks["linear_attention"] = create_recurrent_attention_mask(config, tokens, mask if has_padding else None)
-        return masks
+            masks["linear_attention"] = create_recurrent_attention_mask(config, tokens, padding)
+        return {"attention_mask": masks, "sparsemla_step": step}
 
 
 def _check_options(config: Any, kwargs: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from sparsemla.integrations.transformers._families import (
     family_of,
     indexers,
 )
+from sparsemla.integrations.transformers._generation import install_masks, remove_masks
 from sparsemla.integrations.transformers._indexer import Indexer
 from sparsemla.integrations.transformers._patches import check_forward, forward_name
 from sparsemla.integrations.transformers._release import check_release
@@ -63,6 +64,7 @@ def enable(model: Model, *, cache_format: Literal["bf16", "fp8"] = "bf16") -> Mo
         grouped.switch_on(decoder)
     for decoder, family in decoders:
         _install(decoder, family, cache_format)
+    install_masks(model)
     return model
 
 
@@ -78,6 +80,7 @@ def disable(model: Model) -> Model:
             )
     for module in modules:
         _restore_forward(module)
+    remove_masks(model)
     for decoder in grouped.grouped_decoders(model):
         grouped.switch_off(decoder)
     return model

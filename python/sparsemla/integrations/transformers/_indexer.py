@@ -82,7 +82,9 @@ class Indexer:
         if self.is_pooled:
             gates = tokens.pack(nn.functional.linear(hidden, module.index_kpool_compress_gate))
             ape = module.index_kpool_compress_ape.detach().float()
-            tail = layer.tail("tail", (2, len(ape), module.head_dim), torch.promote_types(keys.dtype, gates.dtype))
+            # Not narrower under autocast, since a static cache is allocated before any key is seen.
+            dtype = torch.promote_types(keys.dtype, module.index_kpool_compress_gate.dtype)
+            tail = layer.tail("tail", (2, len(ape), module.head_dim), torch.promote_types(dtype, gates.dtype))
             keys, gates = keys.to(tail.dtype), gates.to(tail.dtype)
             sparsemla.append_pooled(cache, keys, gates, ape, tail, tokens.batch, max_drafts=layer.max_crop)
         else:

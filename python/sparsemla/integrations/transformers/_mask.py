@@ -10,6 +10,9 @@ FOREIGN_MASK = (
     "a hook or a replaced module uses or changes a layer's attention_mask, but sparsemla builds none: "
     "pass a 2D attention_mask to the model"
 )
+CHANGED_MASK = (
+    "attention_mask must mark the {}cached tokens as it did when they were stored, because sparsemla stores no padding"
+)
 
 
 class UnbuiltMask(Tensor):
@@ -50,8 +53,5 @@ def full_mask(given: Any, cached: Tensor | None, tokens: Tensor) -> tuple[Tensor
     checks = (mask[:, :length] == cached.to(mask.device)).all(), mask[:, length:].all()
     is_unchanged, is_full = torch.stack(checks).tolist()
     if not is_unchanged:
-        raise ValueError(
-            f"attention_mask must mark the {length} cached tokens as it did when they were stored, "
-            "because sparsemla stores no padding"
-        )
+        raise ValueError(CHANGED_MASK.format(f"{length} "))
     return mask, not is_full

@@ -13,10 +13,13 @@ from sparsemla.integrations.transformers._cache import cache_in
 from sparsemla.integrations.transformers._families import Family
 from sparsemla.integrations.transformers._release import INDEXERS_READ_OFFSETS
 
+PACKED = "cu_seq_lens_q or position_ids mark packed sequences, which are not supported {}"
+WITH_CACHE = "with an attention_mask or a cache: pass neither, and use_cache=False"
+
 
 def sequence_starts(family: Family, config: Any, kwargs: dict[str, Any], tokens: Tensor) -> Tensor | None:
     """Return bool `[requests, new]`, true at each sequence's first token, or None if each row is one sequence."""
-    is_flash = "flash" in (config._attn_implementation or "")
+    is_flash = _is_flash(config)
     mask, positions = kwargs.get("attention_mask"), _text_positions(kwargs.get("position_ids"))
     has_offsets = kwargs.get("cu_seq_lens_q") is not None
     # With a mask, a jump in the positions starts no sequence. FlashAttention drops a mask of ones.
@@ -31,7 +34,7 @@ def sequence_starts(family: Family, config: Any, kwargs: dict[str, Any], tokens:
         raise _refusal(f"in {family.name}: pad them instead")
     use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
     if is_masked or use_cache or cache_in(kwargs) is not None:
-        raise _refusal("with an attention_mask or a cache: pass neither, and use_cache=False")
+        raise _refusal(WITH_CACHE)
     starts = _from_offsets(kwargs, tokens) if has_offsets else jumps
     assert starts is not None
     if jumps is not None and not torch.equal(jumps, starts):
@@ -47,6 +50,20 @@ def sequence_starts(family: Family, config: Any, kwargs: dict[str, Any], tokens:
     elif is_flash and positions is not None and (len(tokens) > 1 or (starts != (positions == positions.min())).any()):
         raise _refusal("by FlashAttention unless they are in one row, and all start at the same position")
     return starts
+
+
+def packing_conditions(config: Any, kwargs: dict[str, Any], is_full: Tensor) -> dict[str, Tensor]:
+    """Return `sequence_starts`' checks of a call with a cache, as conditions on the device."""
+    if kwargs.get("cu_seq_lens_q") is not None:
+        raise _refusal(WITH_CACHE)
+    positions, has_mask = _text_positions(kwargs.get("position_ids")), kwargs.get("attention_mask") is not None
+    if positions is None or positions.shape[-1] == 1 or (has_mask and not _is_flash(config)):
+        return {}
+    return {PACKED.format(WITH_CACHE): (positions.diff() == 1).all().to(is_full.device) | ~is_full}
+
+
+def _is_flash(config: Any) -> bool:
+    return "flash" in (config._attn_implementation or "")
 
 
 def _text_positions(positions: Tensor | None) -> Tensor | None:
@@ -79,4 +96,4 @@ def _from_offsets(kwargs: dict[str, Any], tokens: Tensor) -> Tensor:
 
 
 def _refusal(reason: str) -> ValueError:
-    return ValueError(f"cu_seq_lens_q or position_ids mark packed sequences, which are not supported {reason}")
+    return ValueError(PACKED.format(reason))

@@ -22,31 +22,49 @@ def check_padding(family: Family, config: Any, step: Step, kwargs: dict[str, Any
             )
     elif family.indexer == "pooled" and kwargs.get("attention_mask") is not None:
         if is_padded_step or (config.index_kpool > 1 and _has_gap(mask)):
-            cause = "pools padding that lies between tokens or is a call's only column"
-            raise _outdated(family, cause, "pad the attention_mask on the left")
+            raise ValueError(_pooled_padding(family))
     elif family.name == "qwen4_exp":
         if is_padded_step:
-            raise _outdated(family, "attends from padding that is a call's only column", "pass it with other columns")
+            raise ValueError(
+                _outdated(family, "attends from padding that is a call's only column", "pass it with other columns")
+            )
     elif family.attention != "latent":
         _check_columns(family, step, kwargs.get("position_ids"))
+
+
+def padding_conditions(family: Family, config: Any, mask: Tensor, new_mask: Tensor) -> dict[str, Tensor]:
+    """Return `check_padding`'s checks of a model with latent attention, as conditions on the device."""
+    if INDEXERS_DROP_PADDING or family.indexer != "pooled":
+        return {}
+    is_fine = new_mask.all() | (new_mask.shape[1] > 1)
+    return {_pooled_padding(family): is_fine & ~_has_gap(mask) if config.index_kpool > 1 else is_fine}
 
 
 def _check_columns(family: Family, step: Step, positions: Tensor | None) -> None:
     """Older releases cut pools and blocks by column, and then decide by `position_ids` which of them are visible."""
     mask = step.mask
     if (mask[:, 1:] & ~mask[:, :-1]).any():
-        raise _outdated(family, "selects among padding that comes before a token", "pass rows of equal length")
+        raise ValueError(
+            _outdated(family, "selects among padding that comes before a token", "pass rows of equal length")
+        )
     if positions is not None:
         columns = torch.arange(step.cached_columns, mask.shape[1], device=mask.device)
         if ((positions.to(mask.device) != columns) & mask[:, step.cached_columns :]).any():
-            raise _outdated(family, "masks keys by position_ids", "pass positions that count each row's tokens from 0")
+            raise ValueError(
+                _outdated(family, "masks keys by position_ids", "pass positions that count each row's tokens from 0")
+            )
 
 
-def _has_gap(mask: Tensor) -> bool:
-    return bool((mask[:, 1:] & ~mask[:, :-1] & (mask.cumsum(1)[:, 1:] > 1)).any())
+def _has_gap(mask: Tensor) -> Tensor:
+    return (mask[:, 1:] & ~mask[:, :-1] & (mask.cumsum(1)[:, 1:] > 1)).any()
 
 
-def _outdated(family: Family, cause: str, remedy: str) -> ValueError:
-    return ValueError(
+def _pooled_padding(family: Family) -> str:
+    cause = "pools padding that lies between tokens or is a call's only column"
+    return _outdated(family, cause, "pad the attention_mask on the left")
+
+
+def _outdated(family: Family, cause: str, remedy: str) -> str:
+    return (
         f"before Transformers 5.26, {family.name} {cause}, which sparsemla does not: {remedy}, or upgrade Transformers"
     )

@@ -43,6 +43,11 @@ def is_original(function: Any) -> bool:
     return not hasattr(function, "__wrapped__") or is_original(function.__wrapped__)
 
 
+def has_original(owner: Any, name: str) -> bool:
+    """Whether a method is original. It is not read as a bound method, whose function Dynamo cannot see."""
+    return is_original(getattr(owner if name in vars(owner) else type(owner), name))
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of the module runs any forward hook, its own or a global one."""
     shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
@@ -55,7 +60,7 @@ def is_plain(module: Module, device: torch.device) -> bool:
     Quantisers, adapters and parametrizations change the module's class or `forward`, or the weight's class.
     """
     return (
-        is_original(module.forward)
+        has_original(module, "forward")
         and not has_hooks(module)
         and type(module.weight) is nn.Parameter
         and type(getattr(module, "bias", None)) in (nn.Parameter, type(None))

@@ -21,8 +21,8 @@ class Rows:
 
     Attributes:
         shape: `(requests, new)`.
-        places: `[rows]`, where each row is in the flattened `[requests, new]`. None for all of them.
-        batch: Each request's rows, after its cached tokens.
+        places: `[rows]`, where each row is in the flattened `[requests, new]`. None for all of them, in order.
+        batch: Each request's rows, after its cached tokens. With fixed shapes, the other positions are padding rows.
     """
 
     shape: tuple[int, int]
@@ -34,6 +34,16 @@ class Rows:
         ends = chosen.sum(1).cumsum(0, dtype=torch.int32)
         batch = Batch(torch.nn.functional.pad(ends, (1, 0)), cache_lengths)
         return cls((len(chosen), chosen.shape[1]), None if is_all else chosen.flatten().nonzero()[:, 0], batch)
+
+    @classmethod
+    def fixed(cls, chosen: Tensor, cache_lengths: Tensor) -> Rows:
+        """Like `where`, but with a row for every position, so that no shape depends on a value."""
+        shape = len(chosen), chosen.shape[1]
+        if shape[1] == 1:
+            offsets = torch.arange(shape[0] + 1, dtype=torch.int32, device=chosen.device)
+            return cls(shape, None, Batch(offsets, torch.where(chosen[:, 0], cache_lengths, -1)))
+        chosen_first = (~chosen).flatten().int().argsort(stable=True)
+        return cls(shape, chosen_first, cls.where(chosen, cache_lengths, is_all=True).batch)
 
     def __len__(self) -> int:
         return self.shape[0] * self.shape[1] if self.places is None else len(self.places)
@@ -72,12 +82,13 @@ class Step:
     """What all layers share in one forward pass.
 
     Attributes:
-        mask: bool `[requests, cached + new]`, false at padding.
+        mask: bool `[requests, cached + new]`, false at padding. With fixed shapes it has all of the cache's columns.
         cache_format: As given to `enable`.
         tokens: The rows that are stored, which are all but padding.
         queries: The rows that attend. In some models, padding does so to the tokens before it.
         chunks: The queries, in pieces.
         packed_pages: If rows hold packed sequences, the page table of those. Each is then a request of the batches.
+        is_fixed: Whether its shapes follow from those of the call alone, so that attention can be compiled.
     """
 
     mask: Tensor
@@ -86,6 +97,7 @@ class Step:
     queries: Rows
     chunks: list[Chunk]
     packed_pages: Tensor | None = None
+    is_fixed: bool = False
 
     @classmethod
     def from_mask(cls, mask: Tensor, new: int, cache_format: str, *, has_padding: bool, padding_attends: bool) -> Step:
@@ -99,6 +111,18 @@ class Step:
             if len(with_padding) > len(tokens):
                 queries, visible = with_padding, with_padding.pack(counts)
         return cls(mask, cache_format, tokens, queries, _chunks(queries, visible))
+
+    @classmethod
+    def fixed(cls, mask: Tensor, new_mask: Tensor, cache_format: str, *, padding_attends: bool) -> Step:
+        """Like `from_mask`, without waiting for the device. `mask` is false after its new columns, `new_mask`."""
+        cache_lengths = mask.sum(1, dtype=torch.int32) - new_mask.sum(1, dtype=torch.int32)
+        tokens = queries = Rows.fixed(new_mask, cache_lengths)
+        visible = None
+        if padding_attends:
+            counts = cache_lengths[:, None] + new_mask.cumsum(1, dtype=torch.int32)
+            queries = Rows.fixed(counts > 0, cache_lengths)
+            visible = queries.pack(counts)
+        return cls(mask, cache_format, tokens, queries, _chunks(queries, visible), is_fixed=True)
 
     @classmethod
     def from_starts(cls, starts: Tensor, cache_format: str) -> Step:
@@ -141,7 +165,10 @@ def _pages_of(lengths: Tensor) -> Tensor:
 
 def _chunks(queries: Rows, visible: Tensor | None) -> list[Chunk]:
     requests = queries.pack(torch.arange(queries.shape[0], device=queries.batch.row_offsets.device)[:, None])
-    pieces = [slice(start, min(start + CHUNK_ROWS, len(queries))) for start in range(0, len(queries), CHUNK_ROWS)]
+    # Compiled code then depends on the number of chunks, and not on that of the rows.
+    total = requests.shape[0]
+    count = (total + CHUNK_ROWS - 1) // CHUNK_ROWS
+    pieces = [slice(n * CHUNK_ROWS, total if n == count - 1 else (n + 1) * CHUNK_ROWS) for n in range(count)]
     chunks = []
     for rows in pieces:
         batch = _part_of(queries.batch, rows) if len(pieces) > 1 else queries.batch

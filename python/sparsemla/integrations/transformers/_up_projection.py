@@ -142,8 +142,12 @@ def _compute_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def _per_head_product(x: Tensor, matrices: Tensor, requests: Tensor) -> Tensor:
-    """Multiply `[rows, heads, m]` by `[1 or requests, heads, m, n]`. `requests` is `[rows]`, ascending."""
-    parts = [x] if len(matrices) == 1 else x.split(requests.bincount(minlength=len(matrices)).tolist())
-    pairs = zip(parts, matrices.to(x.dtype), strict=True)
+    """Multiply `[rows, heads, m]` by `[1 or requests, heads, m, n]`. `requests` is `[rows]`."""
+    matrices = matrices.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
-        return join([torch.bmm(part.transpose(0, 1), matrix).transpose(0, 1) for part, matrix in pairs])
+        if len(matrices) == 1:
+            return torch.bmm(x.transpose(0, 1), matrices[0]).transpose(0, 1)
+        order = requests.argsort(stable=True)  # With fixed shapes, the padding of all requests comes last.
+        pairs = zip(x[order].split(requests.bincount(minlength=len(matrices)).tolist()), matrices, strict=True)
+        products = join([torch.bmm(part.transpose(0, 1), matrix).transpose(0, 1) for part, matrix in pairs])
+        return products[order.argsort()]
