@@ -91,7 +91,7 @@ sanitize-gpu: build $(call needs,test)
 # auditwheel finds the oldest manylinux that the extension runs on, and tags the wheel with it.
 wheel: $(call needs,wheel)
 	rm -rf $(BUILD)/wheel
-	CMAKE_ARGS="$(CMAKE_FLAGS)" $(python) -m pip wheel --quiet --no-deps --wheel-dir $(BUILD)/wheel .
+	CMAKE_ARGS="-DSPARSEMLA_BLACKWELL=ON $(CMAKE_FLAGS)" $(python) -m pip wheel --quiet --no-deps --wheel-dir $(BUILD)/wheel .
 	$(python) -m auditwheel repair --wheel-dir $(DIST) $(BUILD)/wheel/*.whl
 
 # The kernels are compiled already, and it is the packaging that is checked here.

@@ -37,6 +37,10 @@ function(sparsemla_add_cuda_part name architectures)
 
   # CMake before 3.25.2 does not know CUDA_STANDARD 20.
   set(flags -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
+  if(SPARSEMLA_BLACKWELL AND "80" IN_LIST architectures)
+    # From the PTX that the driver would compile there, since a newer one would turn on paths that only Hopper has run.
+    list(APPEND flags -gencode=arch=compute_80,code=sm_100 -gencode=arch=compute_80,code=sm_120)
+  endif()
   if(SPARSEMLA_STRICT)
     list(APPEND flags --Werror=all-warnings -Xptxas=--verbose)
     set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER
@@ -61,6 +65,11 @@ endfunction()
 
 function(sparsemla_add_cuda_backends)
   sparsemla_sources(shared_sources src/backends/cuda)
+  if(SPARSEMLA_EXPERIMENTAL)
+    sparsemla_define(SPARSEMLA_EXPERIMENTAL)
+  else()
+    list(FILTER shared_sources EXCLUDE REGEX "/src/backends/cuda/([a-z_]+/key_heads|(index_scores|top_k)/general/)")
+  endif()
   sparsemla_add_cuda_generation(sm80 "80")
   sparsemla_add_cuda_generation(sm90 "90a-real")
   sparsemla_add_cuda_part(shared "80;90-real" ${shared_sources})

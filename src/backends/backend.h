@@ -44,6 +44,14 @@ class KernelTable {
     ((std::get<Kernel<Problems>>(kernels_) = kernels), ...);
   }
 
+  // A copy in which these replace the kernels of their operations.
+  template <class... Problems>
+  KernelTable with(const Kernel<Problems>&... kernels) const {
+    KernelTable table = *this;
+    ((std::get<Kernel<Problems>>(table.kernels_) = kernels), ...);
+    return table;
+  }
+
   template <class Problem>
   const Kernel<Problem>& find() const {
     return std::get<Kernel<Problem>>(kernels_);

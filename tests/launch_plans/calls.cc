@@ -34,7 +34,7 @@ PagedCache make_cache(Case& c, const std::string& kind) {
   const int row = std::stoi(kind.substr(slash + 1));
   if (c.has("key_heads")) {
     cache.data = c.tensor(dtype, {pages, page_size, c.number("key_heads", 0), row});
-    cache.values = c.tensor(dtype, {pages, page_size, c.number("key_heads", 0), row});
+    cache.values = c.tensor(dtype, {pages, page_size, c.number("key_heads", 0), c.number("value_width", row)});
   } else {
     cache.data = c.tensor(dtype, {pages, page_size, row});
   }
@@ -106,7 +106,7 @@ AttentionArgs attention_args(Case& c) {
   const int rows = rows_of(c);
   const int heads = c.number("heads", 128);
   const DType dtype = c.dtype("type", cache.format == Format::kFp16 ? "fp16" : "bf16");
-  const int value_width = cache.values.given() ? width_of(cache) : kValueWidth;
+  const int64_t value_width = cache.values.given() ? cache.values.shape[3] : kValueWidth;
   AttentionArgs args{.q = c.tensor(dtype, {rows, heads, width_of(cache)}),
                      .keys = make_keys(c, cache, "k"),
                      .batch = c.has("physical") ? Batch() : make_batch(c),

@@ -128,31 +128,6 @@ void expect_refusal(const std::string& line, const std::string& reason) {
   EXPECT_TRUE(plan.launches.empty()) << line;
 }
 
-TEST(Backends, WhatOnlyTheCpuHasIsRefusedWithTheReason) {
-  constexpr const char* kNoValues = "it has no kernel for a cache with values";
-  constexpr std::pair<const char*, const char*> kRefusals[] = {
-      {" attention cache=bf16/128 key_heads=8", kNoValues},
-      {" attention cache=fp8/256 key_heads=2 k=512", kNoValues},
-      {" append cache=bf16/128 key_heads=8", kNoValues},
-      {" gather cache=fp8/128 key_heads=1", kNoValues},
-      {" copy_entries cache=fp16/64 key_heads=2", kNoValues},
-      {" attention softcap", "it takes no softcap"},
-      {" attention gate", "it takes no gate"},
-      {" attention k=16 k_block=128", "it takes no block but 1"},
-      {" attention extra=bf16/576 extra_k=16 extra_k_block=4", "it takes no block but 1"},
-      {" merge_attention width=128", "values have width 128, but it needs 512"},
-  };
-  for (const std::string gpu : {"h200", "a100"}) {
-    for (const auto& [call, reason] : kRefusals) {
-      if (!is_built(gpu + call)) continue;
-      const LaunchPlan plan = plan_of(gpu + call);
-      EXPECT_EQ(plan.status.code(), StatusCode::kUnsupported) << gpu << call;
-      EXPECT_TRUE(plan.status.message().ends_with(reason)) << plan.status.message();
-      EXPECT_TRUE(plan.launches.empty()) << gpu << call;
-    }
-  }
-}
-
 TEST(Backends, AutoTakesSm90OnHopper) {
   for (const std::string operation : kOperations) {
     const std::string line = "h200" + operation;
@@ -184,23 +159,68 @@ void expect_lack(const std::string& call, const std::string& reason) {
   }
 }
 
-TEST(Backends, OptionsOfSelectionThatNoKernelTakesAreRefusedByName) {
+TEST(Backends, WhatOnlyTheCpuHasIsRefusedWithTheReason) {
+  expect_lack("attention softcap", "it takes no softcap");
+  expect_lack("attention gate", "it takes no gate");
+  expect_lack("attention k=16 k_block=128", "it takes no block but 1");
+  expect_lack("attention extra=bf16/576 extra_k=16 extra_k_block=4", "it takes no block but 1");
+  expect_lack("quantize_index_queries width=256", "a power of two from 32 to 128");
+}
+
+// A build with them takes the call, and any other refuses it.
+void expect_experimental(const std::string& call, const std::string& reason) {
+  if (!kHasExperimentalKernels) return expect_lack(call, reason);
+  EXPECT_FALSE(launches_of("h200 " + call).empty()) << call;
+}
+
+TEST(Backends, SeveralKeyHeadsNeedTheExperimentalKernels) {
+  for (const char* call : {"attention cache=bf16/128 key_heads=8", "attention cache=fp8/256 key_heads=2 k=512",
+                           "append cache=bf16/128 key_heads=8", "gather cache=fp8/128 key_heads=1",
+                           "copy_entries cache=fp16/64 key_heads=2"}) {
+    expect_experimental(call, "it has no kernel for a cache with values");
+  }
+  expect_experimental("merge_attention width=128", "values have width 128, but it needs 512");
+}
+
+TEST(Backends, OptionsOfSelectionNeedTheExperimentalKernels) {
   const std::string only = "only the cpu and reference back ends take ";
   for (const std::string operation : {"index_scores", "select"}) {
-    expect_lack(operation + " cache=bf16/128", "as in index_fp8");
-    expect_lack(operation + " cache=fp8/256", "as in index_fp8");
-    expect_lack(operation + " no_weights", only + "queries without weights");
-    expect_lack(operation + " no_relu", only + "scores without relu");
-    expect_lack(operation + " groups=1", only + "groups");
-    expect_lack(operation + " groups=4", only + "groups");
-    expect_lack(operation + " within=0", only + "within");
-    expect_lack(operation + " within=2048", only + "within");
+    expect_experimental(operation + " cache=bf16/128", "as in index_fp8");
+    expect_experimental(operation + " cache=fp8/256", "as in index_fp8");
+    expect_experimental(operation + " no_weights", only + "queries without weights");
+    expect_experimental(operation + " no_relu", only + "scores without relu");
+    expect_experimental(operation + " groups=1", only + "groups");
+    expect_experimental(operation + " groups=4", only + "groups");
+    expect_experimental(operation + " within=0", only + "within");
+    expect_experimental(operation + " within=2048", only + "within");
   }
-  expect_lack("select block=8", only + "block");
-  expect_lack("select block=8 entry_k=512", only + "block");
-  expect_lack("select first=1", only + "first and last");
-  expect_lack("select last=1", only + "first and last");
-  expect_lack("quantize_index_queries width=256", "a power of two from 32 to 128");
+  expect_experimental("select block=8", only + "block");
+  expect_experimental("select block=8 entry_k=512", only + "block");
+  expect_experimental("select first=1", only + "first and last");
+  expect_experimental("select last=1", only + "first and last");
+}
+
+TEST(Backends, TheExperimentalKernelsNameWhatTheyLack) {
+  if (!kHasExperimentalKernels) GTEST_SKIP() << "they are not built";
+  expect_lack("attention cache=bf16/128 key_heads=8 type=fp16", "a bf16 cache with values needs bf16 queries");
+  expect_lack("attention cache=bf16/256 key_heads=16 heads=2048 context=16777216", "or a narrower page table");
+  expect_lack("select groups=64 context=16777216", "or a narrower page table");
+}
+
+// Their results must agree bit for bit.
+TEST(Backends, SelectScoresWithTheKernelOfIndexScores) {
+  if (!kHasExperimentalKernels) GTEST_SKIP() << "the experimental kernels are not built";
+  const auto score_kernel = [](const std::string& line) {
+    for (const RecordedLaunch& launch : launches_of(line)) {
+      if (kernel_name(launch.kernel).find("score") != std::string::npos) return kernel_name(launch.kernel);
+    }
+    return line + " scores nothing";
+  };
+  for (const std::string keys : {"", " no_weights", " no_relu", " cache=bf16/128", " cache=index_fp4/68"}) {
+    for (const char* choice : {"", " block=128", " last=1"})
+      EXPECT_EQ(score_kernel("h200 select" + keys + choice), score_kernel("h200 index_scores" + keys))
+          << keys << choice;
+  }
 }
 
 TEST(Backends, AnOlderGpuIsRefusedWithTheReason) {

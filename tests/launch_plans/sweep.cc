@@ -105,6 +105,33 @@ void add_caches(Sweep& sweep, const std::string& gpu) {
   sweep.add(gpu + " append cache=index_fp8/132 norm=128 tokens=16384", {});
 }
 
+void add_experimental(Sweep& sweep, const std::string& gpu) {
+  const Axis caches = {"cache=bf16/64", "cache=bf16/96", "cache=bf16/128", "cache=bf16/192", "cache=bf16/256",
+                       "cache=fp16/64", "cache=fp16/96", "cache=fp16/128", "cache=fp16/192", "cache=fp16/256",
+                       "cache=fp8/64",  "cache=fp8/96",  "cache=fp8/128",  "cache=fp8/192",  "cache=fp8/256"};
+  const std::string attention = gpu + " attention key_heads=2";
+  sweep.add(attention, {caches, {"heads=8", "heads=256"}});
+  sweep.add(attention + " value_width=128", {{"cache=bf16/192", "cache=fp16/192", "cache=fp8/192"}, {"heads=8", ""}});
+  sweep.add(attention + " cache=bf16/256",
+            {kBatches,
+             {"heads=2", "heads=24", "heads=256"},
+             {"k=2048", "k=16 k_block=128", "context=1024", "context=16777216"},
+             {"", "splits=40", "batch_invariant", "tree softcap gate", "extra=fp8/256 extra_k=512"}});
+  sweep.add(gpu + " append key_heads=8", {{"cache=bf16/96", "cache=fp16/256"}, {"", "tokens=16384"}, {"", "norm=64"}});
+  sweep.add(gpu, {{"gather", "copy_entries"}, {"cache=bf16/96 key_heads=8", "cache=fp8/256 key_heads=1"}, kRows});
+  sweep.add(gpu + " merge_attention", {{"width=64", "width=96", "width=256"}, kRows});
+
+  const Axis keys = {"cache=bf16/64", "cache=bf16/128", "cache=bf16/256",     "cache=fp8/64",
+                     "cache=fp8/128", "cache=fp8/256",  "cache=index_fp4/68", "cache=index_fp8/36 no_weights"};
+  const Axis contexts = {"", "context=1048576"};
+  sweep.add(gpu, {{"index_scores", "select"}, keys, kBatches, {"heads=4", "heads=128"}, contexts});
+  sweep.add(gpu + " index_scores heads=4", {kBatches, contexts, {"groups=4", "within=0", "within=2048"}});
+  sweep.add(gpu + " select", {{"", "cache=bf16/128 heads=4 groups=4"},
+                              kBatches,
+                              contexts,
+                              {"k=16 block=128 last=1", "block=8 entry_k=512", "within=2048", "k=65536 first=4"}});
+}
+
 }  // namespace
 
 std::vector<std::string> sweep_cases() {
@@ -114,6 +141,7 @@ std::vector<std::string> sweep_cases() {
     add_attention(sweep, gpu);
     add_selection(sweep, gpu);
     add_caches(sweep, gpu);
+    if (kHasExperimentalKernels) add_experimental(sweep, gpu);
   }
   return std::move(sweep.cases);
 }

@@ -48,7 +48,11 @@ def main(backend, *families):
                     if array.dtype == np.int32:
                         corrupt(rng, array, 0.25)
             print(call, flush=True)
-            run(call, backend, read_results=family != "hostile")
+            try:
+                run(call, backend, read_results=family != "hostile")
+            except ValueError as error:
+                if not family.startswith("experimental") or "back end cannot do this" not in str(error):
+                    raise
             _device.free_spare_memory()
 
 

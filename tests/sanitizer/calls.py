@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from conformance.harness import Call
-from conformance.harness.caches import LATENT_LAYOUTS, normal
+from conformance.harness import Call, key_heads
+from conformance.harness.caches import LATENT_LAYOUTS, PLAIN_INDEX_LAYOUTS, normal
 from conformance.harness.cases import (
     FLOAT_TYPES,
     append_call,
@@ -12,8 +12,10 @@ from conformance.harness.cases import (
     indexer_call,
     merge_attention_call,
     pooled_call,
+    random_blocks,
     with_gaps,
 )
+from conformance.harness.compare import scores_call
 from conformance.harness.examples import EXAMPLES
 from conformance.harness.prepared import (
     compressor_call,
@@ -166,6 +168,28 @@ def _prepared(rng):
         yield copy_call(rng, layout, offset=4)
 
 
+def _key_heads(rng):
+    for format in key_heads.FORMATS:
+        for widths in key_heads.WIDTHS:
+            options = {"format": format, "widths": widths, "key_heads": 1}
+            yield key_heads.grouped_call(rng, [(600, 1)], **options).but(splits=1)
+            yield key_heads.grouped_call(rng, [(130, 19), (5, 1)], spare_rows=2, **options)
+        yield key_heads.grouped_call(rng, k=9, block=7, format=format).but(batch_invariant=True)
+        yield key_heads.grouped_append_call(rng, format=format, widths=(96, 96)).but(norm=random_norm(rng, 96))
+        yield key_heads.grouped_gather_call(rng, format=format)
+        yield key_heads.grouped_copy_call(rng, format=format)
+
+
+def _general_selection(rng):
+    for layout in (*PLAIN_INDEX_LAYOUTS, "index_32", "index_fp4"):
+        yield indexer_call(rng, k=12, heads=4, layout=layout).but(weights=None)
+    call = indexer_call(rng, k=12, heads=18, layout="bf16_128").but(groups=2)
+    yield call.but(block=16, last=1)
+    yield call.but(block=3, first=1, entry_k=20, return_scores=True)
+    yield call.but(within=random_blocks(rng, call, 8, 20))
+    yield scores_call(call.but(within=random_blocks(rng, call, 8, 20)))
+
+
 def _examples(rng):
     return (example(rng) for example in EXAMPLES.values())
 
@@ -182,6 +206,8 @@ FAMILIES = {
     "adjusted-sampling": _adjusted_sampling,
     "cache": _cache,
     "prepared": _prepared,
+    "experimental-key-heads": _key_heads,  # Only a build with SPARSEMLA_EXPERIMENTAL takes these two.
+    "experimental-selection": _general_selection,
     "examples": _examples,
     "hostile": _examples,  # Corrupted before they run.
 }

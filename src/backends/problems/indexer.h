@@ -66,16 +66,17 @@ struct BlocksView {
   int32_t count = 0;
   Divisor size;
 
-  bool given() const { return ids.data != nullptr; }
+  SPARSEMLA_PORTABLE bool given() const { return ids.data != nullptr; }
 };
 
-// What no GPU kernel takes. It stands apart from ScoringView, which is among those kernels' parameters.
+// What the tuned GPU kernels do not take. It stands apart from ScoringView, which is among their parameters.
 struct ScoringOptions {
   bool relu = true;
   bool has_group_axis = false;
   int32_t groups = 1;
   BlocksView within;
 
+  bool given() const { return !relu || has_group_axis || within.given(); }
   Range heads_of(int32_t group, int32_t heads) const { return {heads / groups * group, heads / groups * (group + 1)}; }
 };
 
@@ -105,7 +106,7 @@ struct SelectionView {
   int64_t lengths_row_stride = 1;
   int64_t scores_group_stride = 0;
 
-  SelectionRow of(int32_t row, int32_t group = 0) const {
+  SPARSEMLA_PORTABLE SelectionRow of(int32_t row, int32_t group = 0) const {
     return {indices.row(row) + group * indices_group_stride, lengths + row * lengths_row_stride + group,
             scores.data != nullptr ? scores.row(row) + group * scores_group_stride : nullptr};
   }

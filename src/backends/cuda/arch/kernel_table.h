@@ -11,11 +11,15 @@
 #include "backends/cuda/sampling/kernels.h"
 #include "backends/cuda/top_k/kernels.h"
 
+#ifdef SPARSEMLA_EXPERIMENTAL
+#include "backends/cuda/arch/experimental.h"
+#endif
+
 namespace sparsemla::gpu {
 
 template <const Arch& kArch>
 KernelTable make_kernel_table() {
-  return KernelTable{
+  const KernelTable table{
       Kernel<AppendProblem>{.supports = cache::supports_without_values, .run = cache::append},
       Kernel<GatherProblem>{.supports = cache::supports_without_values, .run = cache::gather},
       Kernel<QuantizeQueriesProblem>{.supports = cache::supports, .run = cache::quantize_queries},
@@ -38,6 +42,11 @@ KernelTable make_kernel_table() {
       Kernel<MergeAttentionProblem>{.supports = attention::can_merge, .run = attention::merge_attention},
       Kernel<TraceTreeProblem>{.run = attention::trace_tree},
   };
+#ifdef SPARSEMLA_EXPERIMENTAL
+  return experimental::with_kernels<kArch>(table);
+#else
+  return table;
+#endif
 }
 
 }  // namespace sparsemla::gpu

@@ -11,30 +11,6 @@
 
 namespace sparsemla::gpu::attention {
 
-__device__ __forceinline__ float head_sink(const AttentionProblem& problem, int32_t head) {
-  return problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
-}
-
-// What a Q row's accumulators are multiplied by to give its output.
-__device__ __forceinline__ float output_factor(float sink, const SoftmaxState& state) {
-  return state.row_sum == 0.0F
-             ? 0.0F
-             : reciprocal_or_zero(state.row_sum + ptx::exp2_approx(fmaf(sink, kLog2E, -state.row_max)));
-}
-
-// A saturated logit stays so.
-__device__ __forceinline__ float to_base_e(float logit) { return fabsf(logit) == FLT_MAX ? logit : logit * kLn2; }
-
-__device__ __forceinline__ void store_lse(const AttentionProblem& problem, int32_t row, int32_t head,
-                                          const SoftmaxState& state) {
-  // The exponent of row_sum often cancels most of row_max, so it is added before the logarithm is rounded.
-  const int exponent = min(exponent_of(state.row_sum), 126);
-  const float log_row_sum = log2f(state.row_sum * power_of_two(-exponent));
-  problem.lse.row(row)[head] = to_base_e(state.row_max + static_cast<float>(exponent) + log_row_sum);
-  if (problem.max_logits.data == nullptr) return;
-  problem.max_logits.row(row)[head] = isnan(state.row_sum) ? kNaN : to_base_e(state.max_logit);
-}
-
 __device__ __forceinline__ bool is_stored(const Params& params, const WorkItem& item, int32_t q_row) {
   return q_row < item.tokens * params.problem.heads && !item.is_warm_up();
 }

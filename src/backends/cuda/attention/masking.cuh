@@ -34,11 +34,6 @@ __device__ __forceinline__ int member_of(const Params& params, const WorkItem& i
   return min(params.heads.quotient(q_row), item.tokens - 1);
 }
 
-// A bias of -inf hides the key, whatever its logit.
-__device__ __forceinline__ float with_bias(float logit, float bias) {
-  return bias == -kInfinity ? bias : saturating_fma(bias, kLog2E, logit);
-}
-
 // Loads 4 bytes or 2 under predicates. Unless `wanted`, `bits` stay as they are.
 __device__ __forceinline__ void load_word_or_half(bool wanted, bool word, const void* from, uint32_t& bits) {
   asm volatile(

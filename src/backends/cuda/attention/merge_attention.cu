@@ -1,5 +1,7 @@
 // Merges attention results by their log-sum-exps. Each head of each token is one row of RowThreads, and each thread
 // takes 16 bytes of every part.
+#include <bit>
+
 #include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/primitives/chunks.cuh"
 #include "backends/cuda/primitives/row_threads.cuh"
@@ -65,6 +67,9 @@ __global__ void __launch_bounds__(RowThreads::kCtaThreads)
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   if (row >= problem.rows) return;
+#ifdef SPARSEMLA_EXPERIMENTAL
+  if (channel >= problem.value_width) return;
+#endif
 
   const float sink = problem.sinks != nullptr ? problem.sinks[head] : -kInfinity;
   auto merged = merge_parts<kType>(problem, row, head, channel);
@@ -79,7 +84,7 @@ __global__ void __launch_bounds__(RowThreads::kCtaThreads)
 
 Status merge_attention(const MergeAttentionProblem& problem, const Launch& launch) {
   return with_float_type(problem.outs.dtype, [&](auto type) {
-    const RowThreads threads(kMlaHead.value_width / kChannels<type()>);
+    const RowThreads threads(static_cast<int>(std::bit_ceil<unsigned>(problem.value_width / kChannels<type()>)));
     return launch_kernel<merge_attention_kernel<type()>>(launch, threads.grid(problem.rows * problem.heads), problem,
                                                          threads, Divisor(problem.heads));
   });

@@ -14,6 +14,11 @@ Status expand_pools(const ExpandPoolsProblem& problem, const Launch& launch);
 Status norm_rope(const NormRopeProblem& problem, const Launch& launch);
 Status copy_entries(const CopyEntriesProblem& problem, const Launch& launch);
 
+// For a cache with several key heads.
+Status append_heads(const AppendProblem& problem, const Launch& launch);
+Status gather_heads(const GatherProblem& problem, const Launch& launch);
+Status copy_heads(const CopyEntriesProblem& problem, const Launch& launch);
+
 // What append_pooled turns to for gated pools of 4 with nothing else to do.
 bool suits_pooled4(const AppendPooledProblem& problem);
 Status append_pooled4(const AppendPooledProblem& problem, const Launch& launch);

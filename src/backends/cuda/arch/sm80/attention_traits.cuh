@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "backends/cuda/attention/tile.cuh"
+#include "backends/cuda/primitives/upconvert.cuh"
 #include "backends/cuda/primitives/warp.cuh"
-#include "backends/cuda/ptx/math.cuh"
 #include "backends/cuda/ptx/mma.cuh"
 
 namespace sparsemla::gpu::sm80 {
@@ -84,16 +84,6 @@ struct AttentionTraits {
   }
 
   __device__ __forceinline__ static void publish_operands() {}
-
- private:
-  // The selector sign-extends two bytes, and the shift aligns their fields with those of f16.
-  template <int kSelector>
-  __device__ __forceinline__ static uint32_t upconvert_pair(uint32_t bytes) {
-    const uint32_t extended = ptx::prmt<kSelector>(bytes);
-    const uint32_t pair = (extended << 7) & 0xBF80BF80;
-    // Only NaN, which is all ones, carries into the top bit of the exponent.
-    return pair | ((pair + 0x00800080) & 0x40004000);
-  }
 };
 
 }  // namespace sparsemla::gpu::sm80

@@ -1,0 +1,224 @@
+// One warp's QK, online softmax and PV, for 16 Q rows. In every 8 columns of an accumulator, lane l has columns
+// 2 (l % 4) and the next, first of Q row l / 4 and then of the one 8 below.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#include "backends/cuda/attention/key_heads/work_item.cuh"
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/primitives/upconvert.cuh"
+#include "backends/cuda/ptx/mma.cuh"
+
+namespace sparsemla::gpu::attention::key_heads {
+
+template <class Config>
+class Consumer {
+  static constexpr int kLogits = Config::kWarpKeys / 2;
+  static constexpr int kSums = Config::kValueWidth / 2;
+  static constexpr DType kMmaType = Config::kMmaType;
+
+  // f16 probs use the top of their range. With bf16 ones this small, no split's sum of finite values overflows.
+  static constexpr float kProbFactor = kMmaType == DType::kFloat16 ? 0x1p14F : 0.5F / kMaxSplitKeys;
+
+ public:
+  __device__ __forceinline__ void multiply_keys(const Operands<Config>& operands) {
+    const SharedAddress queries =
+        shared_address(&operands.queries.rows[Config::first_q_row() + lane_index() % 16][lane_index() / 16 * 16]);
+    const SharedAddress keys = lane_address(operands.keys);
+#pragma unroll
+    for (float& logit : logits_) logit = 0.0F;
+#pragma unroll
+    for (int byte = 0; byte < Config::kKeyBytes; byte += 32) {
+      constexpr int kSteps = Config::kQuantized ? 2 : 1;
+      uint32_t q[kSteps][4];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) ptx::ldmatrix_x4(q[step], queries + byte * kSteps + step * 32);
+#pragma unroll
+      for (int key = 0; key < Config::kWarpKeys; key += 16) {
+        uint32_t k[4];
+        ptx::ldmatrix_x4(k, keys + key * operands.keys.kStride + byte);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float* logits = logits_ + key / 2 + half * 4;
+          if constexpr (Config::kQuantized) {
+#pragma unroll
+            for (int step = 0; step < kSteps; ++step) {
+              uint32_t pairs[2];
+              upconvert_word(k[2 * half + step], pairs[0], pairs[1]);
+              ptx::mma_m16n8k16<kMmaType>(logits, q[step], pairs[0], pairs[1]);
+            }
+          } else {
+            ptx::mma_m16n8k16<kMmaType>(logits, q[0], k[2 * half], k[2 * half + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // `indices` are those of the tile's keys, which start at `first_place` of the list.
+  __device__ __forceinline__ void softmax(const Params& params, const WorkItem& item, const Operands<Config>& operands,
+                                          const int32_t* indices, int32_t first_place) {
+    scale_logits(params.problem, operands);
+    indices += Config::first_key();
+    if (params.problem.mask.has_bias()) add_bias(params, item, indices);
+    hide_keys(params, item, indices, first_place + Config::first_key());
+
+    float shrink[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = row_max_[half];
+#pragma unroll
+      for (int i = 2 * half; i < kLogits; i += 4) top = fmaxf(top, fmaxf(logits_[i], logits_[i + 1]));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      shrink[half] = top == row_max_[half] ? 1.0F : ptx::exp2_approx(row_max_[half] - top);
+      row_max_[half] = top;
+    }
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) {
+      logits_[i] = ptx::exp2_approx(logits_[i] - row_max_[half_of(i)]);
+      sums[half_of(i)] += logits_[i];
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) row_sum_[half] = fmaf(row_sum_[half], shrink[half], sums[half]);
+    if (!__any_sync(kAllLanes, shrink[0] != 1.0F || shrink[1] != 1.0F)) return;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums_[i] *= shrink[half_of(i)];
+  }
+
+  __device__ __forceinline__ void multiply_values(const Operands<Config>& operands) {
+    const SharedAddress values = lane_address(operands.values);
+#pragma unroll
+    for (int key = 0; key < Config::kWarpKeys; key += 16) {
+      uint32_t probs[4];
+#pragma unroll
+      for (int block = 0; block < 4; ++block) {
+        const float* pair = logits_ + key / 2 + 2 * block;
+        probs[block] = ptx::pack_pair<kMmaType>(pair[0] * kProbFactor, pair[1] * kProbFactor);
+      }
+#pragma unroll
+      for (int byte = 0; byte < Config::kValueBytes; byte += 32) {
+        uint32_t v[4];
+        ptx::ldmatrix_x4_trans(v, values + key * operands.values.kStride + byte);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          if constexpr (Config::kQuantized) {
+            // A word has two channels of two keys, which go to one MMA for the even channels and one for the odd.
+            uint32_t even[2];
+            uint32_t odd[2];
+            upconvert_word(ptx::prmt<0x3120>(v[half]), even[0], odd[0]);
+            upconvert_word(ptx::prmt<0x3120>(v[2 + half]), even[1], odd[1]);
+            ptx::mma_m16n8k16<kMmaType>(sums_ + byte / 2 + half * 8, probs, even[0], even[1]);
+            ptx::mma_m16n8k16<kMmaType>(sums_ + byte / 2 + half * 8 + 4, probs, odd[0], odd[1]);
+          } else {
+            ptx::mma_m16n8k16<kMmaType>(sums_ + byte / 4 + half * 4, probs, v[half], v[2 + half]);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ bool has_nan() const {
+    float any = 0.0F;
+#pragma unroll
+    for (const float sum : sums_) any = ptx::max_nan(any, sum);
+    return isnan(any);
+  }
+
+  __device__ __forceinline__ void publish(float value_scale, WarpResults<Config>& results) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int number = warp_index() * kWarpQRows + half * 8 + lane_index() / 4;
+      float row_sum = row_sum_[half] + __shfl_xor_sync(kAllLanes, row_sum_[half], 1);
+      row_sum += __shfl_xor_sync(kAllLanes, row_sum, 2);
+      if (lane_index() % 4 == 0) results.states[number] = {row_max_[half], row_sum};
+      const float factor = reciprocal_or_zero(row_sum * kProbFactor);
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        if (half_of(i) != half) continue;
+        const int channel = Config::kQuantized ? i / 8 * 16 + 2 * column_of(i % 4) + i / 4 % 2 : column_of(i);
+        results.means[number][channel] = saturating_mul(saturating_mul(sums_[i], factor), value_scale);
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static constexpr int half_of(int i) { return i / 2 % 2; }
+  __device__ __forceinline__ static int column_of(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+  __device__ __forceinline__ static int q_row_of(int half) {
+    return Config::first_q_row() + half * 8 + lane_index() / 4;
+  }
+
+  // For an ldmatrix of 16 keys by 32 bytes: the upper keys' two blocks, and then the lower keys'.
+  template <int kBytes>
+  __device__ __forceinline__ static SharedAddress lane_address(const PaddedRows<Config::kTileKeys, kBytes>& tile) {
+    const int lane = lane_index();
+    return shared_address(&tile.rows[Config::first_key() + lane / 16 * 8 + lane % 8][lane / 8 % 2 * 16]);
+  }
+
+  __device__ __forceinline__ void scale_logits(const GroupedAttentionProblem& problem,
+                                               const Operands<Config>& operands) {
+    const float2 factors[2] = {operands.logit_factors[q_row_of(0)], operands.logit_factors[q_row_of(1)]};
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i)
+      logits_[i] = saturating_mul(saturating_mul(logits_[i], factors[half_of(i)].x), factors[half_of(i)].y);
+    if (problem.softcap == 0.0F) return;
+    // The hardware's tanh is too coarse for a cap of 50.
+    const float reciprocal = fminf(ptx::rcp_approx(fminf(problem.softcap, 0x1p126F)), FLT_MAX);
+#pragma unroll
+    for (float& logit : logits_) logit = tanhf(logit * reciprocal) * fminf(problem.softcap, 0x1p126F) * kLog2E;
+  }
+
+  // Registers cannot be indexed at run time, so the logits rotate past one copy of the look-up.
+  __device__ __forceinline__ void add_bias(const Params& params, const WorkItem& item, const int32_t* indices) {
+    const masks::MaskView& mask = params.problem.mask;
+#pragma unroll 1
+    for (int i = 0; i < kLogits; ++i) {
+      const QRow own = item.q_row(params, q_row_of(half_of(i)));
+      const Token token = item.tile.token(own.row);
+      const int32_t index = indices[column_of(i)];
+      float logit = logits_[0];
+      if (index >= 0 && !token.is_padding())
+        logit = with_bias(logit, mask.bias(mask.bias_place(token, index), own.head));
+#pragma unroll
+      for (int j = 1; j < kLogits; ++j) logits_[j - 1] = logits_[j];
+      logits_[kLogits - 1] = logit;
+    }
+  }
+
+  __device__ __forceinline__ void hide_keys(const Params& params, const WorkItem& item, const int32_t* indices,
+                                            int32_t first_place) {
+    // The look-up has applied a lone token's mask.
+    const bool masked =
+        item.tile.rows.size() > 1 && !item.shown_to_all.covers({first_place, first_place + Config::kWarpKeys});
+    const int32_t signs = indices[lane_index() % Config::kWarpKeys] | indices[(lane_index() + 32) % Config::kWarpKeys];
+    if (!__any_sync(kAllLanes, masked || signs < 0)) return;
+
+    uint32_t hidden = 0;
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) hidden |= indices[column_of(i)] < 0 ? 1U << i : 0U;
+#pragma unroll 1
+    for (int half = 0; half < 2 && masked; ++half) {
+      const TokenKeys keys(params.problem, item.key_head, item.tile.token(item.q_row(params, q_row_of(half)).row));
+#pragma unroll 1
+      for (int pair = 0; pair < kLogits / 2; ++pair) {
+        const int i = pair / 2 * 4 + half * 2 + pair % 2;
+        const int32_t index = first_place + column_of(i);
+        if (!keys.list().contains(index) || !keys.sees(params.problem, index)) hidden |= 1U << i;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLogits; ++i) {
+      if ((hidden >> i & 1) != 0) logits_[i] = -kInfinity;
+    }
+  }
+
+  float logits_[kLogits];  // The softmax turns them into probs.
+  float sums_[kSums] = {};
+  float row_max_[2] = {kNoRowMax, kNoRowMax};
+  float row_sum_[2] = {};  // Of this lane's columns.
+};
+
+}  // namespace sparsemla::gpu::attention::key_heads

@@ -1,0 +1,62 @@
+// A few channels of one Q row's result, as the epilogue and the combine kernel merge and store them.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/attention/key_heads/params.h"
+#include "backends/cuda/attention/softmax_state.cuh"
+#include "backends/cuda/primitives/chunks.cuh"
+
+namespace sparsemla::gpu::attention::key_heads {
+
+struct Result {
+  RowState state{kNoRowMax, 0.0F};
+  Chunk<kResultChannels> mean{};  // Unlike a sum, it stays within the range of the values.
+
+  __device__ __forceinline__ static Result load(const RowState& state, const float* means, int channel) {
+    return {state, StoredChunk<DType::kFloat32, kResultChannels>::load<true>(means, channel).unpack()};
+  }
+
+  // An empty part changes no bit.
+  __device__ __forceinline__ void add(const Result& part) {
+    if (part.state.row_sum == 0.0F) return;
+    const float row_max = fmaxf(state.row_max, part.state.row_max);
+    const float earlier = rescale_row_sum(state.row_sum, state.row_max - row_max);
+    const float later = rescale_row_sum(part.state.row_sum, part.state.row_max - row_max);
+    state = {row_max, earlier + later};
+    const float reciprocal = reciprocal_or_zero(state.row_sum);
+#pragma unroll
+    for (int i = 0; i < kResultChannels; ++i) {
+      mean.values[i] =
+          saturating_fma(mean.values[i], earlier * reciprocal, saturating_mul(part.mean.values[i], later * reciprocal));
+    }
+  }
+
+  __device__ __forceinline__ void store(const GroupedAttentionProblem& problem, int32_t row, int32_t head,
+                                        int channel) const {
+    const bool empty = state.row_sum == 0.0F;
+    const SoftmaxState whole{state.row_max, state.row_sum, empty ? -kInfinity : state.row_max};
+    if (channel == 0) store_lse(problem, row, head, whole);
+
+    const float share = state.row_sum * output_factor(head_sink(problem, head), whole);
+    const float largest = problem.dtype == DType::kBFloat16 ? 0x1.FEp127F : 65504.0F;
+    Chunk<kResultChannels> out;
+#pragma unroll
+    for (int i = 0; i < kResultChannels; ++i) {
+      float value = saturating_mul(mean.values[i], share);
+      if (problem.gate.data != nullptr && !empty) {
+        const float gate = load_float(problem.gate.row(row, head), problem.gate.dtype, channel + i);
+        value *= ptx::rcp_approx(1.0F + ptx::exp2_approx(-kLog2E * gate));
+      }
+      // Rounded probs can lift a mean of the type's largest values just past it.
+      out.values[i] = fabsf(value) > largest && fabsf(value) * 0.99F < largest ? copysignf(largest, value) : value;
+    }
+    if (problem.dtype == DType::kBFloat16) {
+      StoredChunk<DType::kBFloat16, kResultChannels>::pack(out).store<true>(problem.out.row(row, head), channel);
+    } else {
+      StoredChunk<DType::kFloat16, kResultChannels>::pack(out).store<true>(problem.out.row(row, head), channel);
+    }
+  }
+};
+
+}  // namespace sparsemla::gpu::attention::key_heads

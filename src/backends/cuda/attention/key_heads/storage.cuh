@@ -1,0 +1,74 @@
+// The tile shapes and the shared memory of attention over several key heads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/attention/key_heads/params.h"
+#include "backends/cuda/primitives/upconvert.cuh"
+#include "backends/cuda/primitives/warp.cuh"
+
+namespace sparsemla::gpu::attention::key_heads {
+
+inline constexpr int kThreads = kWarps * kWarpSize;
+
+// Keys are looked up this many at a time, so that the two dependent loads behind each are rarely waited for.
+inline constexpr int kLookupKeys = 512;
+
+template <DType kStoredType, int kKeyChannels, int kValueChannels, int kQRowCount>
+struct Config {
+  static constexpr bool kQuantized = kStoredType == DType::kFloat8E4M3;
+  static constexpr DType kMmaType = kQuantized ? DType::kFloat16 : kStoredType;
+  static constexpr int kKeyWidth = kKeyChannels;
+  static constexpr int kValueWidth = kValueChannels;
+  static constexpr int kKeyBytes = kKeyWidth * size_of(kStoredType);
+  static constexpr int kValueBytes = kValueWidth * size_of(kStoredType);
+
+  static constexpr int kQRows = kQRowCount;
+  static constexpr int kKeyWarps = kManyQRows / kQRows;
+  static constexpr int kTileKeys = tile_keys(kQRows, kValueWidth);
+  static constexpr int kWarpKeys = kTileKeys / kKeyWarps;
+  // Three leave a thread 168 registers.
+  static constexpr int kMinCtasPerSm = kKeyWidth <= 128 && kKeyWarps > 1 && (!kQuantized || kHasE4m3Conversion) ? 3 : 2;
+
+  __device__ __forceinline__ static int first_q_row() { return kKeyWarps == 1 ? warp_index() * kWarpQRows : 0; }
+  __device__ __forceinline__ static int first_key() { return kKeyWarps == 1 ? 0 : warp_index() * kWarpKeys; }
+};
+
+// With an odd number of 16-byte pieces from one row to the next, ldmatrix has no bank conflicts.
+template <int kRows, int kBytes>
+struct PaddedRows {
+  static constexpr int kStride = kBytes + 16;
+  static_assert(kStride % 32 == 16);
+
+  alignas(16) std::byte rows[kRows][kStride];
+};
+
+struct KeyLookups {
+  int32_t indices[kLookupKeys];  // -1 for a key that is not loaded.
+  Entry entries[kLookupKeys];
+};
+
+template <class Config>
+struct Operands {
+  PaddedRows<Config::kQRows, 2 * Config::kKeyWidth> queries;
+  PaddedRows<Config::kTileKeys, Config::kKeyBytes> keys;
+  PaddedRows<Config::kTileKeys, Config::kValueBytes> values;
+  float2 logit_factors[Config::kQRows];
+  KeyLookups lookups;
+};
+
+// The Q rows of all warps, one warp after the other.
+template <class Config>
+struct WarpResults {
+  alignas(16) float means[kManyQRows][Config::kValueWidth + 4];
+  RowState states[kManyQRows];
+};
+
+template <class Config>
+union Storage {
+  Operands<Config> operands;
+  WarpResults<Config> results;
+};
+
+}  // namespace sparsemla::gpu::attention::key_heads
