@@ -142,6 +142,15 @@ def test_a_compiled_prompt_with_pools():
     assert graphs.count == 2
 
 
+def test_caches_of_other_sizes_share_a_graph():
+    model, graphs = enable(tiny_model("deepseek_v32", **ONE_LAYER)), Graphs()
+    expected = generate(model, IDS, MASK)
+    for columns in (70, 130, 200):
+        found = generate(model, IDS, MASK, cache_implementation="static", max_cache_len=columns, **compiling(graphs))
+        assert_same(found, expected)
+    assert graphs.count == 2
+
+
 def test_compiled_calls_take_padding_anywhere_and_check_their_mask(monkeypatch):
     monkeypatch.setattr(_step, "CHUNK_ROWS", 7)
     model, graphs, (ids, mask) = enable(tiny_model("deepseek_v3", **ONE_LAYER)), Graphs(), prompts([20, 11, 20])
@@ -154,7 +163,7 @@ def test_compiled_calls_take_padding_anywhere_and_check_their_mask(monkeypatch):
         logits_of(compiled, ids, torch.ones_like(mask), ends[1:2], cache, full_width=True)
     found.append(logits_of(compiled, ids, mask, ends[1:], cache, full_width=True))
     assert_same(torch.cat(found, dim=1), dynamic_logits(model, ids, mask, ends))
-    with pytest.raises(ValueError, match="no room for the new tokens: its max_cache_len is 20"):
+    with pytest.raises(ValueError, match="no room for the new tokens: its max_cache_len is too small"):
         compiled(ids[:, :4].clone(), attention_mask=mask, position_ids=ids[:, :4].clone(), **{CACHE: cache})
     assert graphs.count == 1
 
@@ -253,7 +262,7 @@ def test_wrong_calls_leave_the_cache_usable(new):
 def test_a_full_cache():
     model = enable(tiny_model("deepseek_v3"))
     for ends in ([12], [11, 12]):
-        with pytest.raises(ValueError, match="its max_cache_len is 11"):
+        with pytest.raises(ValueError, match="no room for the new tokens"):
             feed(model, IDS, MASK, ends, static_cache(model, 11))
     with pytest.raises(ValueError, match="its max_cache_len is 14"):
         generate(model, IDS, MASK, **{CACHE: static_cache(model, 14)})

@@ -28,7 +28,7 @@ def host_mask(given: Any, layers: list[StaticPagedLayer], tokens: Tensor) -> tup
 
 def device_mask(given: Any, layers: list[StaticPagedLayer], tokens: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Return bool `[requests, max_cache_len]`, its `[requests, new]` new columns, and the conditions for `checked`."""
-    (requests, new), capacity, device = tokens.shape[:2], layers[0].max_cache_len, tokens.device
+    (requests, new), capacity, device = tokens.shape[:2], layers[0].mask.shape[1], tokens.device
     if given is None:
         given = torch.ones(requests, capacity, dtype=torch.bool, device=device)
     if not isinstance(given, Tensor) or given.ndim != 2 or len(given) != requests:
@@ -40,7 +40,7 @@ def device_mask(given: Any, layers: list[StaticPagedLayer], tokens: Tensor) -> t
     mask = widened(given.to(device), capacity) & (columns < end)
     conditions = {
         INTERRUPTED.format("different numbers of"): (lengths == start).all(),
-        FULL.format(capacity): end <= capacity,
+        FULL.format("too small"): end <= capacity,  # Compiled code may serve several sizes.
         WRONG_WIDTH: (end == width) | (width == capacity),
         CHANGED_MASK.format(""): ((mask & (columns < start)) == layers[0].mask.to(device)).all(),
     }
