@@ -24,6 +24,8 @@ from sparsemla._tools.bench.rows import (  # noqa: E402
 from sparsemla._tools.bench.workloads import workload_for  # noqa: E402
 from sparsemla._tools.bench.workloads.base import CONTRACT, WrongResultError  # noqa: E402
 
+from .small_rows import DENSE, FP4, MINIMAX, QWEN, TWO_LISTS, WITHIN  # noqa: E402
+
 LAYER = LayerRow("layer", "cpu", STAGES, contexts=(256, 256), tokens=2, index_heads=32, k=128)
 TOP_K = LogitsRow("top_k", "cpu", rows=3, top_k=50, vocabulary=1000)
 NUCLEUS = replace(TOP_K, id="nucleus", top_k=None, top_p=0.5, temperature=0.8)
@@ -85,7 +87,7 @@ DEVICES = [
 
 @pytest.fixture(autouse=True)
 def _few_layers(monkeypatch):
-    for module in ("layer", "attention", "logits", "append", "preparation"):
+    for module in ("layer", "attention", "logits", "append", "preparation", "key_heads", "selection"):
         monkeypatch.setattr(f"sparsemla._tools.bench.workloads.{module}.layer_count", lambda *_: 2)
 
 
@@ -182,6 +184,10 @@ def test_ascending_scores_select_the_last_keys():
     assert output.indices[-1].tolist() == list(range(128, 256))
 
 
+def first_unchosen(indices):
+    return next(i for i in range(len(indices) + 1) if i not in indices)
+
+
 @pytest.mark.parametrize(
     ("row", "stage", "spoil", "complaint"),
     [
@@ -202,6 +208,18 @@ def test_ascending_scores_select_the_last_keys():
         (TOP_K, "total", lambda o: o.indices[0].copy_(o.indices[1]), "better column"),
         (NUCLEUS, "total", lambda o: o.tokens.add_(1), "outside the nucleus"),
         (NUCLEUS, "total", lambda o: o.poison(), "out of range"),
+        (QWEN, "select", lambda o: o.indices[-1, -1].fill_(-1), "whole pools and the tail"),
+        (QWEN, "select", lambda o: o.indices[0, :64].copy_(torch.arange(64)), "better column"),
+        (QWEN, "attention", lambda o: o.attention[-1].mul_(1.01), "attention error"),
+        (MINIMAX, "select", lambda o: o.indices[0, 0, -1].fill_(first_unchosen(o.indices[0, 0])), "better column"),
+        (MINIMAX, "select", lambda o: o.indices[0, 0, 0].fill_(first_unchosen(o.indices[0, 0])), "better column"),
+        (MINIMAX, "select", lambda o: o.poison(), "out of range"),
+        (TWO_LISTS, "select", lambda o: o.indices[:, 1].copy_(o.indices[:, 0]), "better column"),
+        (MINIMAX, "total", lambda o: o.attention[0, 0].zero_(), "attention error"),
+        (DENSE, "total", lambda o: o.attention[-1].mul_(1.01), "attention error"),
+        (FP4, "select", lambda o: o.indices[0].copy_(o.indices[1]), "better column"),
+        (FP4, "select", lambda o: o.indices[0, 0].fill_(-1), "distinct"),
+        (WITHIN, "select", lambda o: o.indices[0].copy_(o.indices[1]), "no candidate"),
     ],
 )
 def test_a_wrong_result_fails_the_check(row, stage, spoil, complaint):

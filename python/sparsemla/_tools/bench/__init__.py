@@ -18,7 +18,7 @@ from .engine.cases import CASES
 from .engine.server import COMMANDS
 from .records import IMPLEMENTATIONS, LOGIT_SHAPES, SCORE_SHAPES, Options, Results, load
 from .report import report
-from .rows import GROUPS, ROWS, STAGES, Row, rows_named
+from .rows import DEFAULT_ROWS, STAGES, SUITES, Row, rows_named
 from .worker import Run
 
 
@@ -55,8 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--rows",
         type=_row_list,
-        help=f"ids, letters or groups, as in D1,K,prefill; the groups are {', '.join(GROUPS)} "
-        "(default: all that this machine can run)",
+        help=f"ids, letters or groups, as in D1,K,prefill; the groups are {', '.join(SUITES)} "
+        "(default: all that this machine can run, except the experimental rows)",
     )
     add(
         "--implementations",
@@ -116,7 +116,7 @@ def _measure(args: argparse.Namespace) -> Results:
         raise ValueError("PyTorch makes the inputs and is the baseline: pip install torch")
     chosen = {name: getattr(args, name) for name in vars(Options()) if name != "input"}
     options = Options(**chosen, input=str(args.input or ""))
-    rows = args.rows or list(ROWS.values())
+    rows = args.rows or list(DEFAULT_ROWS)
     if options.input:
         if (options.scores, options.logits) != (Options.scores, Options.logits):
             raise ValueError("--input excludes --scores and --logits")

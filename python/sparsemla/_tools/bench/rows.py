@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise, product
+from string import digits
 from typing import Any
+
+from sparsemla._tools.models import MODELS, Model
 
 K = 1024
 M = K * K
@@ -28,7 +31,8 @@ def _count(tokens: int) -> str:
 class Row:
     """One line of the table. `baseline` names the row that our time is also compared with.
 
-    In a row that is `ours_only` nothing else is timed.
+    In a row that is `ours_only` nothing else is timed. An `experimental` row runs only when it is named, and the
+    library may refuse it, as a GPU needs a build with SPARSEMLA_EXPERIMENTAL.
     """
 
     id: str
@@ -37,6 +41,7 @@ class Row:
     baseline: str | None = None
     host_time: bool = False
     ours_only: bool = False
+    experimental: bool = False
 
     def describe(self) -> str:
         raise NotImplementedError
@@ -136,6 +141,59 @@ class DenseRow(Row):
         keys = f"window of {self.window}" if self.window else "dense"
         keys += f" + first {self.first}" * bool(self.first) + " + Bias" * self.bias
         return f"{keys} bf16, {self.requests} x {self.tokens}, {_count(self.context)}, {self.heads} heads"
+
+
+@dataclass(frozen=True)
+class SparseHeadsRow(Row):
+    """`select`, then `attention`, in a model with several key heads. Caches and index keys are bf16."""
+
+    experimental: bool = True
+    model: Model = MODELS["minimax-m3"]
+    requests: int = 1
+    tokens: int = 1
+    context: int = 8 * K
+    prefill: bool = False
+
+    def describe(self) -> str:
+        heads = f"{self.model.heads}/{self.model.key_heads} x {self.model.width}"
+        return f"{self.model.name}, {self.requests} x {self.tokens}, {_count(self.context)}, {heads}"
+
+
+@dataclass(frozen=True)
+class DenseHeadsRow(Row):
+    """Dense causal attention over bf16 keys and values. `widths` are those of a key and of a value."""
+
+    experimental: bool = True
+    heads: int = 32
+    key_heads: int = 8
+    widths: tuple[int, int] = (128, 128)
+    requests: int = 1
+    tokens: int = 1
+    context: int = 8 * K
+    prefill: bool = False
+    batch_invariant: bool = False
+
+    def describe(self) -> str:
+        heads = f"{self.heads}/{self.key_heads} x " + "/".join(map(str, dict.fromkeys(self.widths)))
+        case = f"dense bf16, {self.requests} x {self.tokens}, {_count(self.context)}, {heads}"
+        return case + ", batch_invariant" * self.batch_invariant
+
+
+@dataclass(frozen=True)
+class SelectionRow(Row):
+    """`select` alone, for one new token a request. With `within`, only the model's `top_blocks` are scored."""
+
+    stages: tuple[str, ...] = ("select",)
+    experimental: bool = True
+    model: Model = MODELS["deepseek-v4.1-flash"]
+    requests: int = 16
+    context: int = 64 * K
+    within: bool = False
+
+    def describe(self) -> str:
+        model = self.model
+        case = f"{model.index_format}, {self.requests} x 1, {_count(self.context)}, {model.index_heads} heads"
+        return case + f", within {model.top_blocks:,} blocks of {model.candidate_block}" * self.within
 
 
 @dataclass(frozen=True)
@@ -280,6 +338,29 @@ _TOP_K_SHAPES = ((K, 50), (128 * K, 1), (128 * K, 512), (128 * K, 4096), (M, 50)
 _CALLS = ("select", "attention", "total")
 _INVARIANT = ("attention", "total")
 
+
+# What one GPU holds when each has one key head.
+_QWEN = replace(MODELS["qwen3.8-flash-next"], heads=12, key_heads=1)
+_MINIMAX = replace(MODELS["minimax-m3"], heads=16, key_heads=1, index_heads=1)
+_HEAD_SHAPES = (DenseHeadsRow(""), DenseHeadsRow("", heads=16, key_heads=2, widths=(256, 256)))
+# DeepSeek's heads when the key projection is not absorbed, as one GPU of eight holds them.
+_UNABSORBED = DenseHeadsRow("", heads=16, key_heads=16, widths=(192, 128))
+_DENSE_DECODE = tuple(
+    replace(shape, id=f"GD{i}", requests=requests, context=context)
+    for i, (shape, (requests, context)) in enumerate(product(_HEAD_SHAPES, ((1, 32 * K), (16, 8 * K), (128, 2 * K))), 1)
+)
+
+
+def _sparse_heads(letter: str, model: Model, third_tokens: int) -> tuple[Row, ...]:
+    row = SparseHeadsRow("", stages=_CALLS, model=model)
+    return (
+        replace(row, id=f"{letter}1", context=128 * K),
+        replace(row, id=f"{letter}2", requests=16, context=64 * K),
+        replace(row, id=f"{letter}3", requests=64, tokens=third_tokens, context=32 * K),
+        replace(row, id=f"{letter}4", tokens=4096, context=128 * K, prefill=True),
+    )
+
+
 GROUPS: dict[str, tuple[Row, ...]] = {
     "decode": (
         _decode("D1", 1, 1, 128 * K, 64, 16),
@@ -396,19 +477,37 @@ GROUPS: dict[str, tuple[Row, ...]] = {
         LogitsRow("C2", device="cpu", rows=32, top_k=50, top_p=0.9),
         LogitsRow("C3", device="cpu", rows=32, top_p=0.95, temperature=0.8),
     ),
+    "gqa-sparse": (*_sparse_heads("Q", _QWEN, 2), *_sparse_heads("M", _MINIMAX, 1)),
+    "gqa-decode": _DENSE_DECODE,
+    "gqa-invariant": tuple(
+        replace(row, id=f"GI{i}", batch_invariant=True, baseline=row.id) for i, row in enumerate(_DENSE_DECODE, 1)
+    ),
+    "gqa-prefill": tuple(
+        replace(shape, id=f"GP{i}", tokens=4096, context=4 * K, prefill=True)
+        for i, shape in enumerate((*_HEAD_SHAPES, _UNABSORBED), 1)
+    ),
+    "selection": (
+        SelectionRow("SF1", model=replace(SelectionRow.model, index_format="index_fp8")),
+        SelectionRow("SF2", baseline="SF1"),
+        SelectionRow("SW1", context=16 * K),
+        SelectionRow("SW2", context=M, within=True, baseline="SW1"),
+    ),
 }
 
 ROWS: dict[str, Row] = {row.id: row for rows in GROUPS.values() for row in rows}
+DEFAULT_ROWS = tuple(row for row in ROWS.values() if not row.experimental)
+SUITES = GROUPS | {"experimental": tuple(row for row in ROWS.values() if row.experimental)}
 
 
 def _rows_named(name: str) -> list[Row]:
-    if name.lower() in GROUPS:
-        return list(GROUPS[name.lower()])
-    found = [row for row in ROWS.values() if name.upper() in (row.id, row.id[0])]
+    if name.lower() in SUITES:
+        return list(SUITES[name.lower()])
+    found = [row for row in ROWS.values() if name.upper() in (row.id, row.id.rstrip(digits))]
     if not found:
-        letters = ", ".join(dict.fromkeys(row_id[0] for row_id in ROWS))
+        letters = ", ".join(dict.fromkeys(row_id.rstrip(digits) for row_id in ROWS))
+        groups = ", ".join(SUITES)
         raise ValueError(
-            f"no row is named {name!r}: give an id such as D1, a letter ({letters}) or a group ({', '.join(GROUPS)})"
+            f"no row is named {name!r}: give an id such as D1, its letters ({letters}) or a group ({groups})"
         )
     return found
 

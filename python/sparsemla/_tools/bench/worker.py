@@ -88,7 +88,7 @@ class Run:
                     return
             else:
                 latest = message
-                if message.microseconds is not None or message.failure:
+                if message.finished:
                     self._record(message)
 
     def _blame(self, latest: Measurement | None, reason: str) -> None:
@@ -96,5 +96,5 @@ class Run:
         if latest is None:
             row = self._left.pop(0)
             self._record(Measurement(row.id, "total", OURS, failure=f"in setting up, {reason}"))
-        elif latest.microseconds is None and not latest.failure:
+        elif not latest.finished:
             self._record(replace(latest, failure=reason))

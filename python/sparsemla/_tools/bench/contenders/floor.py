@@ -14,11 +14,13 @@ from ..rows import PAGE_SIZE
 from ..workloads.append import Append
 from ..workloads.attention import Dense, Window
 from ..workloads.base import Output, Workload
+from ..workloads.key_heads import DenseHeads, SparseHeads
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows
 from ..workloads.preparation import Preparation
 from ..workloads.requests import Requests
+from ..workloads.selection import Selection
 from .base import Contender, Step
 
 _PIECE = 16
@@ -35,18 +37,38 @@ def _whole(data: Tensor | Sequence[Tensor], layer: int) -> Read:
     return partial(read_pieces, words, None, words.numel() * 4 // _PIECE, words.new_empty(1))
 
 
+def _runs(data: Tensor, starts: Tensor, length: int) -> Read:
+    """`length` bytes from each of these byte offsets."""
+    words = data.flatten().view(torch.int32)
+    if not words.is_cuda:
+        windows = words.unfold(0, length // 4, 1)
+        return partial(windows.index_select, 0, starts // 4)
+    from .read_kernel import read_pieces
+
+    return partial(read_pieces, words, (starts // _PIECE).int(), length // _PIECE, words.new_empty(1))
+
+
 def _rows(rows: PagedRows, slots_by_layer: Sequence[Tensor], layer: int) -> Read:
     """The chosen rows, less the scales that a page keeps apart from them."""
     layout, slots = rows.layout, slots_by_layer[layer].flatten().long()
     starts = slots // PAGE_SIZE * layout.page_stride + slots % PAGE_SIZE * layout.row_stride
-    words = rows.data[layer].flatten().view(torch.int32)
-    if not words.is_cuda:
-        windows = words.unfold(0, layout.row_stride // 4, 1)
-        return partial(windows.index_select, 0, starts // 4)
-    from .read_kernel import read_pieces
+    return _runs(rows.data[layer % len(rows.data)], starts, layout.row_stride)
 
-    pieces = layout.row_stride // _PIECE
-    return partial(read_pieces, words, (starts // _PIECE).int(), pieces, words.new_empty(1))
+
+def _chosen_heads(work: SparseHeads, layer: int) -> Read:
+    """The key and the value at each position that a key head attends to."""
+    data, key_heads = work.cache.data[layer], work.row.model.key_heads
+    positions = work.given_positions.expand(-1, key_heads, -1)
+    slots = work.cache.slots(layer, work.tokens.request[:, None, None], positions).long()
+    entries = slots * key_heads + torch.arange(key_heads, device=data.device)[:, None]
+    length = data.shape[-1] * data.itemsize
+    return _runs(data, entries[positions >= 0] * length, length)
+
+
+def _index_keys(work: Selection, layer: int) -> Read:
+    if work.row.within:
+        return _rows(work.index, work.candidate_slots, layer)
+    return _whole(work.index.data, layer)
 
 
 def _step(work: Workload, parts: list[Callable[[int], Read]]) -> Step:
@@ -72,6 +94,13 @@ def _stages(work: Workload) -> dict[str, list[Callable[[int], Read]]]:
         return {"total": [partial(_rows, work.caches[1], extra_slots)]}
     if isinstance(work, Dense) and not (work.row.prefill or work.row.window):
         return {"total": [partial(_whole, work.latent.data)]}
+    if isinstance(work, SparseHeads) and not work.row.prefill:
+        keys, rows = partial(_whole, work.index.data), partial(_chosen_heads, work)
+        return {"select": [keys], "attention": [rows], "total": [keys, rows]}
+    if isinstance(work, DenseHeads) and not work.row.prefill:
+        return {"total": [partial(_whole, work.cache.data)]}
+    if isinstance(work, Selection):
+        return {"select": [partial(_index_keys, work)]}
     if isinstance(work, Logits | Requests):
         return {"total": [partial(_whole, work.logits)]}
     return {}

@@ -16,11 +16,13 @@ from ..records import OURS, OURS_BF16, Options
 from ..workloads.append import Append
 from ..workloads.attention import Dense, Window
 from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
+from ..workloads.key_heads import DenseHeads, SparseHeads
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import PagedRows, Tokens
 from ..workloads.preparation import EPS, CopiedEntries, IndexQueries, NormedAppend, RotaryQueries
 from ..workloads.requests import LOGPROBS, PENALTIES, PROMPT, Requests
+from ..workloads.selection import Selection
 from .base import Contender, Step
 
 
@@ -221,6 +223,54 @@ def _dense(work: Dense, backend: Backend) -> Step:
     return lambda layer: Output(attention=call(work.q, caches[layer], batch)[0])
 
 
+def _key_head_caches(work: DenseHeads | SparseHeads) -> list[sparsemla.PagedCache]:
+    return [
+        sparsemla.PagedCache(keys, "bf16", table, values=values)
+        for keys, values, table in zip(work.keys, work.values, work.cache.tables, strict=True)
+    ]
+
+
+def _dense_heads(work: DenseHeads, backend: Backend) -> Step:
+    batch, caches = _batch(work.tokens), _key_head_caches(work)
+    call = partial(sparsemla.attention, scale=work.scale, batch_invariant=work.row.batch_invariant, backend=backend)
+    return lambda layer: Output(attention=call(work.q, caches[layer], batch)[0])
+
+
+def _sparse_heads(work: SparseHeads, backend: Backend, stage: str) -> Step:
+    model, batch, caches = work.row.model, _batch(work.tokens), _key_head_caches(work)
+    index = [sparsemla.PagedCache(work.index.data[i], "bf16", table) for i, table in enumerate(work.index.tables)]
+    settings: dict[str, Any] = {"relu": False, "groups": model.key_heads, "block": model.block, "last": 1}
+    given = work.given_ids
+    if model.pooled:
+        settings = {"kpool": model.kpool, "always_select_tail": True}
+        given = work.given_positions[:, 0]
+    select = partial(sparsemla.select, work.index_q, None, batch=batch, k=model.top_k, backend=backend, **settings)
+    attend = partial(sparsemla.attention, work.q, batch=batch, scale=work.scale, gate=work.gate, backend=backend)
+    given_lengths = (given >= 0).sum(-1, dtype=torch.int32)
+
+    def step(layer: int) -> Output:
+        output, chosen = Output(), (given, given_lengths)
+        if stage != "attention":
+            chosen = select(index[layer])[:2]
+            output.indices = chosen[0]
+        if stage != "select":
+            output.attention = attend(sparsemla.Keys(caches[layer], *chosen, block=model.block))[0]
+        return output
+
+    return step
+
+
+def _selection(work: Selection, backend: Backend) -> Step:
+    model, batch, caches = work.row.model, _batch(work.tokens), _caches(work.index)
+    call = partial(sparsemla.select, work.index_q, work.weights, batch=batch, k=model.top_k, backend=backend)
+
+    def step(layer: int) -> Output:
+        within = (work.blocks[layer], model.candidate_block) if work.row.within else None
+        return Output(indices=call(caches[layer % len(caches)], within=within).indices)
+
+    return step
+
+
 def _append(work: Append, backend: Backend) -> Step:
     row, batch, caches = work.row, _batch(work.tokens), _caches(work.rows)
     settings: dict[str, Any] = {"scale_rule": row.scale_rule, "hadamard": row.hadamard, "backend": backend}
@@ -328,9 +378,15 @@ def _requests(work: Requests, backend: Backend) -> Step:
 def contenders(work: Workload, options: Options) -> list[Contender]:
     if isinstance(work, Layer):
         return _layer(work, options)
+    if isinstance(work, SparseHeads):
+        return [
+            Contender(OURS, stage, partial(_sparse_heads, work, options.backend, stage)) for stage in work.row.stages
+        ]
+    if isinstance(work, Selection):
+        return [Contender(OURS, "select", partial(_selection, work, options.backend))]
     steps: dict[type, Any] = {
         Window: _window, Dense: _dense, Logits: _logits, Requests: _requests, Append: _append,
         NormedAppend: _normed_append, IndexQueries: _index_queries, RotaryQueries: _rotary_queries,
-        CopiedEntries: _copied_entries,
+        CopiedEntries: _copied_entries, DenseHeads: _dense_heads,
     }  # fmt: skip
     return [Contender(OURS, "total", partial(steps[type(work)], work, options.backend))]

@@ -20,11 +20,12 @@ from ..records import CHAINED, DEEPGEMM, FA3, FLASHINFER, FLASHMLA, SGLANG, VLLM
 from ..rows import PAGE_SIZE
 from ..workloads.attention import Dense, Window
 from ..workloads.base import SOFTMAX_SCALE, VALUE_WIDTH, Output, Workload
+from ..workloads.key_heads import DenseHeads, SparseHeads
 from ..workloads.layer import Layer
 from ..workloads.logits import Logits
 from ..workloads.paged import E4M3
 from ..workloads.requests import Requests
-from . import flashinfer_kernels, ours, vllm_kernels, vllm_sampler
+from . import flashinfer_kernels, ours, vllm_kernels, vllm_key_heads, vllm_sampler
 from .base import Contender, Step
 
 _SGLANG_KERNEL = "sglang-kernel"
@@ -276,6 +277,8 @@ def contenders(work: Workload, _: Options) -> list[Contender]:
     if isinstance(work, Dense) and not work.row.window:
         flashmla = [Contender(FLASHMLA, "total", partial(_dense, work))] if _installed(FLASHMLA) else []
         return flashmla + _fa3_variants("total", partial(vllm_kernels.dense_fa3, work))
+    if isinstance(work, SparseHeads | DenseHeads) and _installed(VLLM):
+        return vllm_key_heads.contenders(work)
     if isinstance(work, Logits) and not work.row.mixed and _installed(FLASHINFER):
         variants = flashinfer_kernels.logits_variants(work)
         return [Contender(FLASHINFER, "total", prepare, name) for name, prepare in variants.items()]

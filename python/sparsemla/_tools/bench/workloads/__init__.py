@@ -6,14 +6,28 @@ import torch
 
 from ..activations import read_activations
 from ..records import Options
-from ..rows import AppendRow, DenseRow, LayerRow, LogitsRow, PreparationRow, RequestsRow, Row, WindowRow
+from ..rows import (
+    AppendRow,
+    DenseHeadsRow,
+    DenseRow,
+    LayerRow,
+    LogitsRow,
+    PreparationRow,
+    RequestsRow,
+    Row,
+    SelectionRow,
+    SparseHeadsRow,
+    WindowRow,
+)
 from .append import Append
 from .attention import Dense, Window
 from .base import Workload
+from .key_heads import DenseHeads, SparseHeads
 from .layer import Layer
 from .logits import Logits
 from .preparation import PREPARATIONS
 from .requests import Requests
+from .selection import Selection
 
 
 def workload_for(row: Row, options: Options) -> Workload:
@@ -25,6 +39,12 @@ def workload_for(row: Row, options: Options) -> Workload:
         return Window(row)
     if isinstance(row, DenseRow):
         return Dense(row)
+    if isinstance(row, SparseHeadsRow):
+        return SparseHeads(row)
+    if isinstance(row, DenseHeadsRow):
+        return DenseHeads(row)
+    if isinstance(row, SelectionRow):
+        return Selection(row)
     if isinstance(row, LogitsRow):
         return Logits(row, options.logits, real.get("logits"))
     if isinstance(row, RequestsRow):

@@ -17,6 +17,8 @@ VALUE_WIDTH = find_layout("bf16").value_width
 # Normal queries and keys of 576 channels then give logits of deviation 3.
 SOFTMAX_SCALE = 0.125
 FEWEST_LAYERS = 4
+# Among a million scores, the largest error is several times the typical one.
+_SLACK_PER_ERROR = 10
 
 
 class WrongResultError(Exception):
@@ -25,11 +27,12 @@ class WrongResultError(Exception):
 
 @dataclass
 class Output:
-    """What a timed call made. `indices` are slots if `physical`, else positions or columns."""
+    """What a timed call made. `indices` are slots if `physical`, pools' ids if `pools`, else positions or columns."""
 
     scores: Tensor | None = None
     indices: Tensor | None = None
     physical: bool = False
+    pools: bool = False
     attention: Tensor | None = None
     tokens: Tensor | None = None
     cache: Tensor | None = None
@@ -98,6 +101,11 @@ def exact_attention(q: Tensor, keys: Tensor, sinks: Tensor | None = None) -> Ten
     if sinks is not None:
         total = torch.logaddexp(total, sinks.double())
     return (logits - total[:, None]).exp() @ keys[:, :VALUE_WIDTH]
+
+
+def score_slack(scores: Tensor, bounds: Bounds) -> float:
+    """How far apart two of these exact scores can be and still change places by rounding."""
+    return _SLACK_PER_ERROR * bounds.scores * float(scores.square().mean().sqrt())
 
 
 def check_top(scores: Tensor, chosen: Tensor, k: int, slack: float = 0.0) -> None:

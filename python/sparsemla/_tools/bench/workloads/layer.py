@@ -17,14 +17,13 @@ from .base import (
     layer_count,
     require,
     sample_rows,
+    score_slack,
 )
 from .paged import E4M3, E4M3_MAX, Packing, PagedRows, Tokens, spread_choice
 from .real import fill_indexer
 
 # Brings normal queries to the range that quantisation would give them.
 _QUERY_GAIN = 64.0
-# Among a million scores, the largest error is several times the typical one.
-_SLACK_PER_ERROR = 10
 # Fewer scores than this may all cancel, so docs/guarantees.md relates their error to the scores under absolute weights.
 _FEW_CANDIDATES = 32
 # Queries this far apart have nothing in common.
@@ -167,6 +166,5 @@ class Layer:
         expanded = torch.cat([members.flatten(), tail])
         require(torch.equal(chosen.long(), expanded), "the indices are not whole pools and the tail")
         scores = self._exact_scores[token]
-        slack = _SLACK_PER_ERROR * bounds.scores * float(scores.square().mean().sqrt())
-        check_top(scores, pools, min(self.row.k, len(scores)), slack)
+        check_top(scores, pools, min(self.row.k, len(scores)), score_slack(scores, bounds))
         return chosen

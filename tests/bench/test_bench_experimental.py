@@ -1,0 +1,154 @@
+"""The experimental rows: their checks, their peers, and what a build without their kernels reports."""
+
+# ruff: noqa: E402
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import sparsemla
+from sparsemla._tools import bench
+from sparsemla._tools.bench import worker
+from sparsemla._tools.bench.contenders import floor, vllm_key_heads
+from sparsemla._tools.bench.measure import measure_row
+from sparsemla._tools.bench.records import FLOOR, OURS, VLLM, Measurement, Options, Results, load
+from sparsemla._tools.bench.report import report
+from sparsemla._tools.bench.rows import ROWS, rows_named
+from sparsemla._tools.bench.workloads import workload_for
+from sparsemla._tools.bench.workloads.base import CONTRACT
+from sparsemla._tools.bench.workloads.paged import PagedRows
+from sparsemla._tools.cli import main
+
+from .small_rows import DENSE, FP4, INVARIANT, QWEN, SELECTIONS, SPARSE, UNABSORBED
+
+REFUSAL = "select: the sm90 back end cannot do this: it has no such kernel"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+@pytest.fixture(autouse=True)
+def _few_layers(monkeypatch):
+    monkeypatch.setattr("sparsemla._tools.bench.workloads.key_heads.layer_count", lambda *_: 2)
+    # So that a long context's layers share caches, as they do at full size.
+    monkeypatch.setattr("sparsemla._tools.bench.workloads.selection.layer_count", lambda n, _: 3 if n < 20_000 else 2)
+
+
+def measured(row, **settings):
+    with torch.cuda.stream(torch.cuda.Stream() if row.device == "cuda" else None):
+        return list(measure_row(row, Options(replays=1, **settings)))[1::2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("row", [*SPARSE, DENSE, INVARIANT, UNABSORBED, *SELECTIONS], ids=lambda row: row.id)
+def test_every_stage_passes_the_check_and_decode_has_a_floor(row, device):
+    finished = measured(replace(row, device=device), implementations=("ours", "floor"))
+    assert [str(m) for m in finished if m.failure] == []
+    if device == "cuda" and (reasons := [m.unsupported for m in finished if m.unsupported]):
+        pytest.skip(reasons[0])
+    columns = [OURS] if getattr(row, "prefill", False) else [OURS, FLOOR]
+    assert [(m.column, m.stage) for m in finished if m.microseconds] == [(c, s) for c in columns for s in row.stages]
+
+
+def test_fp4_keys_are_packed_as_the_library_packs_them():
+    torch.manual_seed(0)
+    rows, keys = PagedRows("index_fp4", 2, [64], "cpu"), torch.randn(64, 128)
+    rows.layout.pack(keys[None], rows.data[0])
+    sparsemla.append(sparsemla.PagedCache(rows.cache(1), "index_fp4"), keys, slots=torch.arange(64).int())
+    assert torch.equal(rows.data[0], rows.data[1])
+
+
+@pytest.mark.parametrize("row", SPARSE[:4], ids=lambda row: row.id)
+def test_the_floor_reads_each_key_heads_chosen_entries(row):
+    work = workload_for(replace(row, prefill=False, requests=1, tokens=1), Options())
+    lists = work.given_positions[0].expand(row.model.key_heads, -1)
+    due = [work.cache.read(1, work.cache.slots(1, 0, x[x >= 0]))[:, head] for head, x in enumerate(lists)]
+    assert torch.equal(floor._chosen_heads(work, 1)().view(torch.bfloat16), torch.cat(due))
+
+
+@pytest.mark.parametrize(
+    ("row", "variants", "splits"),
+    [
+        (DENSE, ["not planned", "planned"], 0),
+        (INVARIANT, ["not planned"], 1),
+        (UNABSORBED, ["not planned", "planned", "contiguous"], 0),
+    ],
+    ids=["decode", "invariant", "prefill"],
+)
+def test_flash_attention_is_given_the_rows_work(row, variants, splits, monkeypatch):
+    """Its call is restated in PyTorch."""
+
+    def attend(q, k, v, *, cu_seqlens_q, causal, num_splits, block_table=None, seqused_k=None, cu_seqlens_k=None, **_):
+        assert (causal, num_splits) == (True, splits)
+        outs = []
+        for b, queries in enumerate(q.split(cu_seqlens_q.diff().tolist())):
+            if block_table is None:
+                entries = [x[cu_seqlens_k[b] : cu_seqlens_k[b + 1]] for x in (k, v)]
+            else:
+                entries = [x[block_table[b]].flatten(0, 1)[: seqused_k[b]] for x in (k, v)]
+            mask = torch.ones(len(queries), len(entries[0]), dtype=torch.bool).tril(len(entries[0]) - len(queries))
+            inputs = (x.float().transpose(0, 1) for x in (queries, *entries))
+            outs.append(torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True))
+        return torch.cat(outs, 1).transpose(0, 1)
+
+    fa3 = SimpleNamespace(flash_attn_varlen_func=attend, get_scheduler_metadata=lambda **_: None)
+    monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn", fa3)
+    work = workload_for(row, Options())
+    errors = {c.variant: work.check(c.prepare()(0), CONTRACT) for c in vllm_key_heads.contenders(work)}
+    assert list(errors) == variants
+
+
+def test_the_rows_run_only_when_they_are_named(monkeypatch, tmp_path):
+    asked = []
+
+    def run(rows, *_):
+        asked.append({row.id for row in rows})
+        return SimpleNamespace(finish=lambda: None, skipped=[], results=Results())
+
+    monkeypatch.setattr(bench, "Run", run)
+    for arguments in [], ["--rows", "G,S"], ["--rows", "experimental"], ["--rows", "q,M,GD,GI,GP,selection"]:
+        main(["bench", *arguments, "--output", str(tmp_path / "out")])
+    default, letters, suite, spelt_out = asked
+    assert suite == spelt_out == ROWS.keys() - default
+    assert letters == {"G1", "S1", "S2", "S3", "S4", "S5", "S6"}
+
+
+def refuse_select(monkeypatch, message):
+    def select(*_, **__):
+        raise ValueError(message)
+
+    monkeypatch.setattr(sparsemla, "select", select)
+
+
+@pytest.mark.parametrize(
+    ("row", "message", "unsupported"),
+    [(FP4, REFUSAL, REFUSAL), (FP4, "select: k is 0", None), (replace(FP4, experimental=False), REFUSAL, None)],
+)
+def test_only_a_missing_kernel_for_an_experimental_row_is_no_failure(row, message, unsupported, monkeypatch):
+    refuse_select(monkeypatch, message)
+    (found,) = measured(row, implementations=("ours",))
+    assert (found.unsupported, found.failure) == (unsupported, None if unsupported else f"ValueError: {message}")
+
+
+def test_an_unsupported_row_is_reported_with_the_reason_and_saved(monkeypatch, tmp_path, capsys):
+    def messages(rows, options, *_):
+        yield from measure_row(replace(QWEN, id=rows[0].id), options)
+        yield worker._RowEnded({})
+
+    refuse_select(monkeypatch, REFUSAL)
+    monkeypatch.setattr(worker, "_messages", messages)
+    assert main(["bench", "--rows", "Q3", "--replays", "1", "--output", str(tmp_path / "out")]) == 0
+    tables = capsys.readouterr().out
+    assert "| unsupported |" in tables
+    assert f"- Q3 total sparsemla: unsupported: {REFUSAL}" in tables
+    assert "Failures" not in tables
+    assert report(load([tmp_path / "out.json"])).strip() == tables.strip()
+
+
+def test_the_gates_have_their_ratios():
+    times = [(row.id, "total", *pair) for row in rows_named(["Q", "M"]) for pair in ((OURS, 10), (VLLM, 12))]
+    times += [("SF1", "select", OURS, 40), ("SF2", "select", OURS, 30)]
+    tables = report(Results({}, [Measurement(*key, microseconds=time) for *key, time in times]))
+    assert "1.20x" in next(line for line in tables.splitlines() if "geometric mean" in line)
+    assert "0.75x SF1" in tables
