@@ -31,6 +31,7 @@ PLUGINS = {"vllm": vllm, "sglang": sglang}
         ("all", Stages(True, True, True, True, sampler=False, deepseek_v4=False)),
         ("all,sampler", Stages(True, True, True, True, sampler=True)),
         ("all,deepseek_v4", Stages(True, True, True, True, deepseek_v4=True)),
+        ("qwen4", Stages(False, False, False, False, qwen4=True)),
     ],
 )
 def test_the_variable_names_the_stages(opt_in, value, stages):
@@ -44,7 +45,7 @@ def test_the_variable_names_the_stages(opt_in, value, stages):
         (
             "scores,topk",
             "",
-            "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, sampler, deepseek_v4, or all",
+            "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, sampler, deepseek_v4, .*or all",
         ),
         ("all", "yes", "SPARSEMLA_SHADOW is 'yes', but takes a number of steps"),
         ("all", "-1", "SPARSEMLA_SHADOW is '-1'"),

@@ -218,5 +218,5 @@ def test_all_leaves_the_sampler_out(start, plugin_log):
 
 
 def test_the_interface_names_all_that_is_replaced(start, monkeypatch):
-    monkeypatch.setattr(plugin, "INTERFACE", plugin.SAMPLER_INTERFACE)
+    monkeypatch.setattr(plugin, "INTERFACE", plugin.STAGE_INTERFACES["sampler"])
     assert_interface_is_whole(plugin, "vllm", lambda: start("sampler"))

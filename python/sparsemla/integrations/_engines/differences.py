@@ -44,7 +44,8 @@ class Selections:
             span = slice(first, first + step)
             # With `ends`, a request's length need only be large enough.
             batch = Batch((rows.batch.row_offsets - first).clamp(0, len(ends[span])), rows.batch.cache_lengths)
-            scores = IndexRows(rows.q[span], rows.weights[span], cache, batch, ends[span]).scores()
+            weights = None if rows.weights is None else rows.weights[span]
+            scores = IndexRows(rows.q[span], weights, cache, batch, ends[span]).scores()
             self._add_scored(scores.repeat_interleave(kpool, 1), ours[span], theirs[span], kpool)
 
     def _add_scored(self, scores: Tensor, ours: Tensor, theirs: Tensor, kpool: int) -> None:

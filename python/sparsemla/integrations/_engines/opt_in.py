@@ -7,7 +7,7 @@ VARIABLE = "SPARSEMLA_STAGES"
 SHADOW_VARIABLE = "SPARSEMLA_SHADOW"
 
 # `all` leaves these out until they have run in a live engine.
-_ONLY_BY_NAME = {"sampler", "deepseek_v4"}
+_ONLY_BY_NAME = {"sampler", "deepseek_v4", "qwen4"}
 
 
 class Stages(NamedTuple):
@@ -17,6 +17,7 @@ class Stages(NamedTuple):
     queries: bool
     sampler: bool = False
     deepseek_v4: bool = False
+    qwen4: bool = False
 
 
 def chosen_stages() -> Stages:

@@ -23,7 +23,7 @@ class IndexRows(NamedTuple):
     """Rows for the indexer. They are causal, unless `ends` gives each row's number of candidates."""
 
     q: Tensor
-    weights: Tensor
+    weights: Tensor | None
     cache: PagedCache
     batch: Batch
     ends: Tensor | None = None

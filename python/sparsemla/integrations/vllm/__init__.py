@@ -2,7 +2,7 @@
 
 from sparsemla.integrations._engines.opt_in import chosen_stages, shadow_steps
 from sparsemla.integrations._engines.release import check_release
-from sparsemla.integrations.vllm._interface import DEEPSEEK_V4_INTERFACE, INTERFACE, SAMPLER_INTERFACE
+from sparsemla.integrations.vllm._interface import INTERFACE, STAGE_INTERFACES
 
 __all__ = ["TESTED_VERSIONS", "register"]
 
@@ -15,13 +15,19 @@ def register() -> None:
     steps = shadow_steps(stages)
     if not any(stages):
         return
-    interface = INTERFACE | (SAMPLER_INTERFACE if stages.sampler else {})
-    check_release("vllm", TESTED_VERSIONS, interface | (DEEPSEEK_V4_INTERFACE if stages.deepseek_v4 else {}))
+    interface = INTERFACE
+    for stage, more in STAGE_INTERFACES.items():
+        if getattr(stages, stage):
+            interface = interface | {module: interface.get(module, {}) | names for module, names in more.items()}
+    check_release("vllm", TESTED_VERSIONS, interface)
     from sparsemla.integrations.vllm import (
         _backends,
+        _experimental,
         _indexer,
         _pools,
         _queries,
+        _qwen4_attention,
+        _qwen4_indexer,
         _sampler,
         _shadow,
         _top_k,
@@ -43,6 +49,11 @@ def register() -> None:
     if stages.deepseek_v4:
         _v4_indexer.route()
         _v4_attention.route()
+    if stages.qwen4:
+        _qwen4_indexer.route()
+        _qwen4_attention.route()
+    if experimental := [stage for stage in ("qwen4",) if getattr(stages, stage)]:
+        _experimental.require(experimental)
     if stages.attention or steps:
         _pools.keep_indices_in_buffer()
     if steps:

@@ -83,7 +83,7 @@ INTERFACE: Interface = {
     },
 }
 
-# These two are checked only where their stage is asked for.
+# The rest are checked only where their stage is asked for.
 SAMPLER_INTERFACE: Interface = {
     "vllm.v1.worker.gpu.sample.sampler": {
         "Sampler.__init__": (
@@ -146,3 +146,28 @@ DEEPSEEK_V4_INTERFACE: Interface = {
         ),
     },
 }
+
+_WORKER = {"vllm.v1.worker.worker_base": {"WorkerWrapperBase.init_device": "self"}}
+QWEN4_INTERFACE: Interface = _WORKER | {
+    "vllm.models.qwen4_exp.nvidia.ops.qsa_indexer": {
+        "qsa_select_paged_decode": (
+            "q k_cache page_table visible_blocks token_topk compress_ratio decode_query_len block_indices topk_backend"
+        ),
+        "qsa_select_paged_prefill": (
+            "q k_cache page_table query_start_loc visible_blocks token_topk compress_ratio max_query_len "
+            "block_indices max_seq_len topk_backend"
+        ),
+    },
+    "vllm.models.qwen4_exp.nvidia.qsa": {
+        "Qwen4ExpQSAImpl.__init__": "self num_heads head_size scale num_kv_heads kv_cache_dtype index_group",
+        "Qwen4ExpQSAImpl.forward": (
+            "self layer query kv_cache attn_metadata output * token_to_req use_prefill_config output_gate "
+            "block_indices positions"
+        ),
+        "Qwen4ExpQSANvidiaMetadata": "num_actual_tokens block_table",
+    },
+    "vllm.models.qwen4_exp.nvidia.qsa_indexer": {"QSAIndexer._metadata": "self"},
+    "vllm.models.qwen4_exp.common.qsa_indexer": {"QSAIndexerMetadata": "seq_lens query_start_loc logical_positions"},
+}
+
+STAGE_INTERFACES = {"sampler": SAMPLER_INTERFACE, "deepseek_v4": DEEPSEEK_V4_INTERFACE, "qwen4": QWEN4_INTERFACE}

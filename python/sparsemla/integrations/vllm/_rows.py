@@ -10,6 +10,8 @@ from torch import Tensor
 from sparsemla import Batch, PagedCache
 from sparsemla.integrations._engines.tensors import IndexRows, once_a_step, rows_of
 
+_OFFSETS = "sparsemla_offsets"
+
 
 class _Chunk(NamedTuple):
     start: int
@@ -17,6 +19,17 @@ class _Chunk(NamedTuple):
     batch: Batch
     page_table: Tensor
     ends: Tensor
+
+
+def uniform_offsets(requests: int, length: int, device: torch.device) -> Tensor:
+    """Of requests with `length` rows each. The layers of a forward pass share them, so a CUDA graph makes them once."""
+    from vllm.forward_context import get_forward_context
+
+    known: dict[Any, Tensor] = get_forward_context().additional_kwargs.setdefault(_OFFSETS, {})
+    key = requests, length, device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    if key not in known:
+        known[key] = torch.arange(0, (requests + 1) * length, length, dtype=torch.int32, device=device)
+    return known[key]
 
 
 def decode_rows(q: Tensor, weights: Tensor, data: Tensor, metadata: Any) -> IndexRows:

@@ -28,7 +28,7 @@ def watch(stages: Stages, steps: int) -> None:
 
 def compare_selections(
     findings: shadow.Findings,
-    select: Callable[[], Tensor],
+    select: Callable[[], object],
     buffer: Tensor,
     parts: Iterable[tuple[slice, IndexRows]],
     kpool: int = 1,
