@@ -14,6 +14,7 @@ MAX_LENGTH = 768
 WIDTH = 128
 HEADS = 4
 KPOOL, POOLS = 4, 8
+BLOCK, BLOCKS = 128, 3
 SCALES = 0.75, 1.5
 
 # Each request is (earlier tokens, new tokens).
@@ -45,10 +46,11 @@ class KeyHeadsStep:
         self.index_q = normal(rng, (self.rows + padding, index_heads, WIDTH), index_dtype)
         self.q = normal(rng, (self.rows + padding, HEADS, WIDTH), BF16)
 
-    def check_attention(self, out, keys, bound=OUT_BOUND, **options):
-        """Padding rows must be 0."""
+    def check_attention(self, out, keys, by_vllm=False, **options):
+        """Padding rows must be 0, except from vLLM's kernels. Those also round to bf16 up to three times more."""
+        rows, bound = (slice(self.rows), 2 * OUT_BOUND) if by_vllm else (slice(None), OUT_BOUND)
         want = oracle.attention(self.q, keys, self.batch, scale=WIDTH**-0.5, **options)[0]
-        assert_rows_close("out", out, want, bound, ("rows", "heads", "channels"))
+        assert_rows_close("out", out[rows], want[rows], bound, ("rows", "heads", "channels"))
 
 
 class Qwen4Step(KeyHeadsStep):
@@ -66,3 +68,17 @@ class Qwen4Step(KeyHeadsStep):
         for chosen, row in zip(pools, scores, strict=True):
             check_row(chosen, row, POOLS)
         self.check_attention(out, oracle.Keys(self.cache, self.tokens_of(pools)), gate=self.gate, **options)
+
+
+class MiniMaxStep(KeyHeadsStep):
+    def __init__(self, rng, requests, key_heads=2, **options):
+        super().__init__(rng, requests, page=BLOCK, kpool=1, index_heads=key_heads, key_heads=key_heads, **options)
+        # One head's products are all negative, so that a ReLU would make its blocks tie.
+        self.index_cache.data[...] = np.abs(self.index_cache.data)
+        self.index_q[:, 0] = -np.abs(self.index_q[:, 0])
+
+    def check(self, blocks, out, first=0, last=1, **options):
+        ranking = {"relu": False, "groups": self.key_heads, "block": BLOCK, "first": first, "last": last}
+        want = oracle.select(self.index_q, None, self.index_cache, self.batch, BLOCKS, **ranking)[0]
+        np.testing.assert_array_equal(np.sort(blocks), np.sort(want))
+        self.check_attention(out, oracle.Keys(self.cache, want, block=BLOCK), **options)

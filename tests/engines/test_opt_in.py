@@ -31,7 +31,7 @@ PLUGINS = {"vllm": vllm, "sglang": sglang}
         ("all", Stages(True, True, True, True, sampler=False, deepseek_v4=False)),
         ("all,sampler", Stages(True, True, True, True, sampler=True)),
         ("all,deepseek_v4", Stages(True, True, True, True, deepseek_v4=True)),
-        ("qwen4", Stages(False, False, False, False, qwen4=True)),
+        ("qwen4,minimax_m3", Stages(False, False, False, False, qwen4=True, minimax_m3=True)),
     ],
 )
 def test_the_variable_names_the_stages(opt_in, value, stages):
@@ -45,7 +45,8 @@ def test_the_variable_names_the_stages(opt_in, value, stages):
         (
             "scores,topk",
             "",
-            "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, sampler, deepseek_v4, .*or all",
+            "SPARSEMLA_STAGES names topk, but takes .* scores, top_k, attention, queries, sampler, "
+            "deepseek_v4, qwen4, minimax_m3, or all",
         ),
         ("all", "yes", "SPARSEMLA_SHADOW is 'yes', but takes a number of steps"),
         ("all", "-1", "SPARSEMLA_SHADOW is '-1'"),

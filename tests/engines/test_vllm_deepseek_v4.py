@@ -29,24 +29,14 @@ from vllm.transformers_utils.config import get_config
 from sparsemla._tools.bench.engine import checkpoint, deepseek_v4
 
 from .vllm_compressed_layer import SPECIALIZED, Layers, config_with, replace_gpu_parts, v4
-from .vllm_layer import as_scheduled_step, start_vllm
+from .vllm_layer import as_scheduled_step, start_fixture
 
 STAGE = "deepseek_v4"
 SELECTION, ATTENTION = "DeepSeek-V4's selection", "DeepSeek-V4's attention"
 LAYERS = [("v4", 0), ("v4", 4), ("v4", 128), ("v41", 0), ("v41", 1), ("v41", 2), ("v41 on FlashMLA", 2)]
 MIXED = DRAFTS + PROMPTS
 
-
-@pytest.fixture
-def start(opt_in, monkeypatch):
-    """Has vLLM load its plugins, and returns the set of stages for which vLLM's own kernels then run."""
-
-    def start(stages, shadow=""):
-        record = start_vllm(opt_in, monkeypatch, stages, shadow)
-        replace_gpu_parts(record, monkeypatch)
-        return record.stages_run
-
-    return start
+start = start_fixture(replace_gpu_parts)
 
 
 @pytest.fixture

@@ -20,24 +20,14 @@ require_engine("vllm")
 import torch
 from vllm.v1.worker import worker_base
 
-from .vllm_key_heads_layer import VLLM_BOUND, config_with
-from .vllm_layer import MAX_ROWS, as_scheduled_step, start_vllm
+from .vllm_key_heads_layer import config_with
+from .vllm_layer import MAX_ROWS, as_scheduled_step, start_fixture
 from .vllm_qwen4_layer import Layer, attention_kernels, index_kernels, replace_gpu_parts
 
 STAGE = "qwen4"
 SELECTION, ATTENTION = "Qwen4's selection", "Qwen4's attention"
 
-
-@pytest.fixture
-def start(opt_in, monkeypatch):
-    """Has vLLM load its plugins, and returns the set of parts for which vLLM's own kernels then run."""
-
-    def start(stages, shadow=""):
-        record = start_vllm(opt_in, monkeypatch, stages, shadow)
-        replace_gpu_parts(record, monkeypatch)
-        return record.stages_run
-
-    return start
+start = start_fixture(replace_gpu_parts)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +46,11 @@ def test_a_step_without_and_with_the_stage(start, rng, requests, options):
     left_to_vllm = start("")
     layer = Layer(rng, requests, **options)
     metadata = layer.build_metadata()
-    layer.step.check(*layer.run(metadata), bound=VLLM_BOUND)
+    layer.step.check(*layer.run(metadata), by_vllm=True)
     assert left_to_vllm == {"selection", "attention"}
     left_to_vllm = start(STAGE)
     layer.buffer.fill_(7)
-    layer.step.check(*layer.run(metadata))
+    layer.step.check(*layer.run(metadata, may_wait=False))
     assert not left_to_vllm
 
 
@@ -74,8 +64,8 @@ def test_a_draft_that_reuses_an_earlier_token_s_selection(start, rng, stages):
     later.buffer.copy_(first.buffer)
     later.layer.indexer.skip_topk = True
     _, out = later.run(later.build_metadata())
-    keys, bound = oracle.Keys(later.step.cache, first.step.tokens_of(pools)), {} if stages else {"bound": VLLM_BOUND}
-    later.step.check_attention(out, keys, gate=later.step.gate, **bound)
+    keys = oracle.Keys(later.step.cache, first.step.tokens_of(pools))
+    later.step.check_attention(out, keys, gate=later.step.gate, by_vllm=not stages)
 
 
 def _change_class(layer):
@@ -117,7 +107,7 @@ def test_what_is_left_to_vllm(start, rng, plugin_log, monkeypatch, change, work,
 
 def test_all_does_not_name_the_stage(start, rng):
     left_to_vllm = start("all")
-    Layer(rng, DECODE[2:], key_heads=1).check(bound=VLLM_BOUND)
+    Layer(rng, DECODE[2:], key_heads=1).check(by_vllm=True)
     assert left_to_vllm == {"selection", "attention"}
 
 
@@ -155,7 +145,7 @@ def test_shadow_mode_warns_of_a_wrong_result(start, rng, plugin_log, monkeypatch
     assert [line.endswith(": more than rounding") for line in plugin_log()[2:]] == [True, True]
 
 
-@pytest.mark.parametrize(("stages", "stops"), [("all", False), (STAGE, True)])
+@pytest.mark.parametrize(("stages", "stops"), [("all", False), (STAGE, True), ("minimax_m3", True)])
 def test_a_build_without_the_kernels_stops_the_worker(start, monkeypatch, stages, stops):
     start(stages)
     wrapper = worker_base.WorkerWrapperBase()
@@ -175,9 +165,9 @@ def test_the_recorded_interface_is_vllm_s(start, monkeypatch):
     assert_interface_is_whole(plugin, "vllm", lambda: start(STAGE))
 
 
-def test_an_untested_version_that_differs_matters_only_with_the_stage(start, pretend_version, monkeypatch):
+def test_an_untested_version_is_checked_for_the_worker_s_methods_of_all_stages(start, pretend_version, monkeypatch):
     pretend_version("vllm", "9.0")
-    monkeypatch.setitem(QWEN4_INTERFACE, "vllm.models.qwen4_exp.moved", {})
-    start("top_k")
-    with pytest.raises(RuntimeError, match=r"differ:\s+vllm\.models\.qwen4_exp\.moved is gone\sInstall"):
+    for interface, method in ((plugin.INTERFACE, "execute_model"), (QWEN4_INTERFACE, "init_device")):
+        monkeypatch.setitem(interface["vllm.v1.worker.worker_base"], f"WorkerWrapperBase.{method}", "self other")
+    with pytest.raises(RuntimeError, match=r"differ:\s+\S+execute_model lost .*\s+\S+init_device lost other\sInstall"):
         start(STAGE)

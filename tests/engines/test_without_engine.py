@@ -1,6 +1,7 @@
 """The plugins' tensor work on metadata made here, so that it runs on a GPU that has no engine."""
 
 # ruff: noqa: E402
+import contextlib
 import functools
 import weakref
 from types import SimpleNamespace
@@ -16,9 +17,9 @@ from .step import DECODE, DRAFTS, KPOOL, MAX_LENGTH, PAGE, PREFILL, K, PooledSte
 
 torch = pytest.importorskip("torch")
 
-from sparsemla import Batch, PagedCache, expand_pools
+from sparsemla import Batch, PagedCache, expand_pools, index_scores
 from sparsemla.compat._top_k import top_k_into
-from sparsemla.integrations._engines import routing, tensors
+from sparsemla.integrations._engines import key_heads, routing, tensors
 from sparsemla.integrations.sglang import _attention as sglang_attention
 from sparsemla.integrations.sglang import _indexer as sglang_indexer
 from sparsemla.integrations.sglang import _top_k as sglang_top_k
@@ -234,6 +235,19 @@ def test_a_cuda_graph_of_a_layer_of_deepseek_v4_replays_with_other_lengths_pages
         getattr(captured, name).copy_(tensor)
     graph.replay()
     step.check(*map(kind.get, results))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_check_for_experimental_kernels_refuses_just_the_builds_without_them(device):
+    offsets = TorchTensors(device).put(np.int32([0, 1]))
+    keys = offsets.new_zeros((1, 1, 128), dtype=torch.bfloat16)
+    try:
+        index_scores(keys, None, PagedCache(keys, "bf16", offsets[None, :1]), Batch(offsets, offsets[:1]))
+        is_refused = False
+    except ValueError:
+        is_refused = not routing.device_obstacle(keys.device)
+    with pytest.raises(RuntimeError, match="SPARSEMLA_EXPERIMENTAL") if is_refused else contextlib.nullcontext():
+        key_heads.require_kernels(["qwen4"], keys.device)
 
 
 def vllm_prepares(given, by_vllm=None):

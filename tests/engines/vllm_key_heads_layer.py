@@ -1,6 +1,9 @@
 """What the tests of vLLM's Qwen4 and MiniMax-M3 share: a configuration, and metadata from vLLM's own builders."""
 
+import sys
+from importlib import import_module
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm import forward_context
@@ -8,15 +11,20 @@ from vllm.config import CUDAGraphMode, DeviceConfig, VllmConfig, set_current_vll
 from vllm.distributed import parallel_state
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-from conformance.harness.compare import OUT_BOUND
-
 from . import interpreter
 from .kernels import put
 from .key_heads_step import HEADS, MAX_LENGTH
 from .vllm_layer import CPU, MAX_ROWS
 
-# vLLM's kernels round to bf16 twice more than the library's: the probabilities, and partial results or scaled keys.
-VLLM_BOUND = 2 * OUT_BOUND
+
+def import_with(stand_ins, package, *names):
+    """Modules of `package`, which get `stand_ins` in place of the modules so named. Later imports do not."""
+    missing = stand_ins.keys() - sys.modules.keys()
+    sys.modules.update({name: stand_ins[name] for name in missing})
+    modules = [import_module(f"{package}.{name}") for name in names]
+    for name in missing:
+        del sys.modules[name]
+    return modules
 
 
 def run_triton_alone(monkeypatch):
@@ -66,6 +74,12 @@ def metadata_of(owner, config, step, page_table):
     with set_current_vllm_config(config):
         spec, builder = owner.get_kv_cache_config(config).spec, owner.get_attn_backend().get_builder_cls()
         return builder(spec, ["layer"], config, CPU).build(0, common)
+
+
+def without_reads_on_the_host():
+    """Each of these would wait for a GPU, and a CUDA graph would keep the value that it read."""
+    names = "item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"
+    return mock.patch.multiple(torch.Tensor, **dict.fromkeys(names, mock.Mock(side_effect=AssertionError("a read"))))
 
 
 def forward_pass(metadata):

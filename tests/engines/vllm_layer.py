@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from vllm import _custom_ops, forward_context, plugins
 from vllm.config import CUDAGraphMode, DeviceConfig, VllmConfig, set_current_vllm_config
@@ -111,6 +112,23 @@ def start_vllm(opt_in, monkeypatch, stages, shadow=""):
     monkeypatch.setattr(registry, "_ATTN_OVERRIDES", {})
     plugins.load_general_plugins()
     return replace_gpu_parts(monkeypatch)
+
+
+def start_fixture(replace_model_s_parts):
+    """For the tests of one model, whose own kernels `replace_model_s_parts` replaces."""
+
+    @pytest.fixture
+    def start(opt_in, monkeypatch):
+        """Has vLLM load its plugins, and returns the set of stages for which vLLM's own kernels then run."""
+
+        def start(stages, shadow=""):
+            record = start_vllm(opt_in, monkeypatch, stages, shadow)
+            replace_model_s_parts(record, monkeypatch)
+            return record.stages_run
+
+        return start
+
+    return start
 
 
 def as_scheduled_step(run):

@@ -4,8 +4,7 @@ Its kernels for the scores and for attention run in Triton's interpreter. The st
 place of the kernel that makes them.
 """
 
-import sys
-from importlib import import_module
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,9 +19,11 @@ from .vllm_key_heads_layer import (
     among_other_layers,
     config_with,
     forward_pass,
+    import_with,
     metadata_of,
     record_calls,
     run_triton_alone,
+    without_reads_on_the_host,
 )
 from .vllm_layer import MAX_ROWS
 
@@ -33,10 +34,8 @@ _STAND_INS = {
     "vllm.model_executor.models.qwen3_next": SimpleNamespace(Qwen3NextAttention=torch.nn.Module),
     "vllm.model_executor.models.qwen3_vl": SimpleNamespace(mrope_positions_factor=lambda _: 1),
 }
-for _name, _module in _STAND_INS.items():
-    sys.modules.setdefault(_name, _module)
-qsa, indexer, index_kernels, attention_kernels = (
-    import_module(f"{_PACKAGE}.{name}") for name in ("qsa", "qsa_indexer", "ops.qsa_indexer", "ops.qsa")
+qsa, indexer, index_kernels, attention_kernels = import_with(
+    _STAND_INS, _PACKAGE, "qsa", "qsa_indexer", "ops.qsa_indexer", "ops.qsa"
 )
 # vLLM 0.35 keeps tokens and their count between the layers, and 0.36 keeps pools.
 KEEPS_TOKENS = hasattr(indexer.QSAIndexer, "packed_output_width")
@@ -90,11 +89,12 @@ class Layer:
         args[7].copy_(put(self.step.index_q))
         return put(self.step.q), put(self.step.gate)
 
-    def run(self, metadata):
+    def run(self, metadata, may_wait=True):
         """Returns the chosen pools and attention's result."""
         rows = len(self.step.q)
         out, unread = torch.full(self.step.q.shape, torch.nan, dtype=torch.bfloat16), torch.empty(rows, 5 * WIDTH)
-        with forward_pass(metadata), mock.patch.object(indexer, "qsa_prepare", self._prepare):
+        guard = nullcontext() if may_wait else without_reads_on_the_host()
+        with forward_pass(metadata), mock.patch.object(indexer, "qsa_prepare", self._prepare), guard:
             self.layer._run_qsa(unread, torch.arange(rows), None, None, None, out, None, unread)
         pools = self.buffer[:rows]
         if KEEPS_TOKENS:

@@ -28,8 +28,11 @@ class Selections:
     most_keys: int = 0
     gap: float = 0.0
 
-    def add(self, rows: IndexRows, ours: Tensor, theirs: Tensor, kpool: int = 1) -> None:
-        """Both hold positions in each row's request. The index cache has an entry for every `kpool` of those."""
+    def add(self, rows: IndexRows, ours: Tensor, theirs: Tensor, kpool: int = 1, block: int = 1) -> None:
+        """Both hold positions in each row's request. The index cache has an entry for every `kpool` of those.
+
+        With `block`, which must divide the page size, they hold the ids of blocks of so many entries.
+        """
         ends = visible_counts(rows.batch, len(ours)) // kpool if rows.ends is None else rows.ends
         if not len(ends):
             return
@@ -45,7 +48,8 @@ class Selections:
             # With `ends`, a request's length need only be large enough.
             batch = Batch((rows.batch.row_offsets - first).clamp(0, len(ends[span])), rows.batch.cache_lengths)
             weights = None if rows.weights is None else rows.weights[span]
-            scores = IndexRows(rows.q[span], weights, cache, batch, ends[span]).scores()
+            scores = IndexRows(rows.q[span], weights, cache, batch, ends[span], rows.relu).scores()
+            scores = scores.unflatten(1, (-1, block)).amax(2)
             self._add_scored(scores.repeat_interleave(kpool, 1), ours[span], theirs[span], kpool)
 
     def _add_scored(self, scores: Tensor, ours: Tensor, theirs: Tensor, kpool: int) -> None:

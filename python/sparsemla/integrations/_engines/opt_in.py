@@ -7,7 +7,7 @@ VARIABLE = "SPARSEMLA_STAGES"
 SHADOW_VARIABLE = "SPARSEMLA_SHADOW"
 
 # `all` leaves these out until they have run in a live engine.
-_ONLY_BY_NAME = {"sampler", "deepseek_v4", "qwen4"}
+_ONLY_BY_NAME = {"sampler", "deepseek_v4", "qwen4", "minimax_m3"}
 
 
 class Stages(NamedTuple):
@@ -18,6 +18,7 @@ class Stages(NamedTuple):
     sampler: bool = False
     deepseek_v4: bool = False
     qwen4: bool = False
+    minimax_m3: bool = False
 
 
 def chosen_stages() -> Stages:

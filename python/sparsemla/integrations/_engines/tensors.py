@@ -27,15 +27,18 @@ class IndexRows(NamedTuple):
     cache: PagedCache
     batch: Batch
     ends: Tensor | None = None
+    relu: bool = True
 
     def scores(self) -> Tensor:
-        return index_scores(self.q, self.weights, self.cache, self.batch, causal=self.ends is None, ends=self.ends)
+        return index_scores(
+            self.q, self.weights, self.cache, self.batch, causal=self.ends is None, ends=self.ends, relu=self.relu
+        )
 
     def select_into(self, indices: Tensor, counts: Tensor | None = None, *, as_slots: bool = False) -> None:
         counts = indices.new_empty(indices.shape[0]) if counts is None else counts
         select(
             self.q, self.weights, self.cache, self.batch, indices.shape[1], causal=self.ends is None, ends=self.ends,
-            slots_in=self.cache if as_slots else None, out=(indices, counts),
+            relu=self.relu, slots_in=self.cache if as_slots else None, out=(indices, counts),
         )  # fmt: skip
 
 

@@ -24,6 +24,8 @@ def register() -> None:
         _backends,
         _experimental,
         _indexer,
+        _m3_attention,
+        _m3_indexer,
         _pools,
         _queries,
         _qwen4_attention,
@@ -52,7 +54,10 @@ def register() -> None:
     if stages.qwen4:
         _qwen4_indexer.route()
         _qwen4_attention.route()
-    if experimental := [stage for stage in ("qwen4",) if getattr(stages, stage)]:
+    if stages.minimax_m3:
+        _m3_indexer.route()
+        _m3_attention.route()
+    if experimental := [stage for stage in ("qwen4", "minimax_m3") if getattr(stages, stage)]:
         _experimental.require(experimental)
     if stages.attention or steps:
         _pools.keep_indices_in_buffer()

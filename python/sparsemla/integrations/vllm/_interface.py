@@ -170,4 +170,42 @@ QWEN4_INTERFACE: Interface = _WORKER | {
     "vllm.models.qwen4_exp.common.qsa_indexer": {"QSAIndexerMetadata": "seq_lens query_start_loc logical_positions"},
 }
 
-STAGE_INTERFACES = {"sampler": SAMPLER_INTERFACE, "deepseek_v4": DEEPSEEK_V4_INTERFACE, "qwen4": QWEN4_INTERFACE}
+_M3_STEP = "num_actual_tokens num_decode_tokens prefill decode"
+_M3_DECODE = "seq_lens block_table decode_query_len query_start_loc"
+_M3_PREFILL = "cu_seqlens_q seq_lens block_table max_seq_len"
+_M3_FORWARD = "self layer query kv_cache output"
+MINIMAX_M3_INTERFACE: Interface = _WORKER | {
+    "vllm.models.minimax_m3.common.indexer": {
+        "MiniMaxM3Indexer.forward": (
+            "self index_query * attention_block_table sparse_block_table_out sparse_context_lens_out block_page_stride"
+        ),
+        "MiniMaxM3IndexerImpl.__init__": (
+            "self * num_kv_heads scale topk_blocks sparse_block_size num_index_heads index_head_dim prefix init_blocks "
+            "local_blocks score_type cache_config indexer_kv_dtype topk_indices_buffer"
+        ),
+        "MiniMaxM3IndexerMetadata": _M3_STEP,
+        "MiniMaxM3IndexerDecodeMetadata": _M3_DECODE,
+        "MiniMaxM3IndexerPrefillMetadata": _M3_PREFILL,
+    },
+    # A new rule for scores would add a parameter to these.
+    "vllm.models.minimax_m3.common.ops.index_topk": {
+        "minimax_m3_index_score": (
+            "idx_q index_kv_cache block_table cu_seqlens_q seq_lens prefix_lens max_query_len max_seq_len num_kv_heads"
+        ),
+        "minimax_m3_index_topk": "score cu_seqlens_q prefix_lens max_query_len topk init_blocks local_blocks out",
+    },
+    "vllm.models.minimax_m3.common.sparse_attention": {
+        "MiniMaxM3SparseTritonImpl.forward": _M3_FORWARD,
+        "MiniMaxM3SparseMetadata": _M3_STEP,
+        "MiniMaxM3SparseDecodeMetadata": _M3_DECODE,
+        "MiniMaxM3SparsePrefillMetadata": _M3_PREFILL,
+    },
+    "vllm.models.minimax_m3.nvidia.sparse_attention_flashinfer": {"MiniMaxM3SparseFlashInferImpl.forward": _M3_FORWARD},
+}
+
+STAGE_INTERFACES = {
+    "sampler": SAMPLER_INTERFACE,
+    "deepseek_v4": DEEPSEEK_V4_INTERFACE,
+    "qwen4": QWEN4_INTERFACE,
+    "minimax_m3": MINIMAX_M3_INTERFACE,
+}

@@ -70,7 +70,7 @@ def select_step(call: Call, metadata: Any, expand: Callable[..., Tensor]) -> Non
     """`expand` is vLLM's kernel that turns pools into tokens, given each row's position."""
     k, kpool = call.tokens // call.kpool, call.kpool
     if count := metadata.num_decode_tokens:
-        q, weights, cache, batch, _ = decode_rows(call.q, call.weights, call.data, metadata)
+        q, weights, cache, batch, *_ = decode_rows(call.q, call.weights, call.data, metadata)
         out = call.buffer[:count, : k * kpool + kpool - 1], call.buffer.new_empty(count)
         select(q, weights, cache, batch, k, kpool=kpool, always_select_tail=True, out=out)
     own_rows = None if metadata.prefill is None else metadata.prefill.shardq_gather_indices

@@ -5,7 +5,6 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sparsemla import Batch
@@ -37,7 +36,7 @@ def _prefill_rows(
     _max_rows: int, out: Tensor, max_length: int, *_: Any,
 ) -> tuple[IndexRows, Tensor]:  # fmt: skip
     offsets = offsets - offsets[:1]
-    batch = Batch(offsets, visible.index_select(0, torch.clamp(offsets[1:] - 1, min=0)))
+    batch = Batch(offsets, visible.index_select(0, (offsets[1:] - 1).clamp_(0, len(q) - 1)))
     cache = index_cache(data, page_table[:, : max_length // (kpool * data.shape[1]) + 1])
     return IndexRows(q, None, cache, batch, visible), out
 

@@ -30,8 +30,9 @@ def compare_selections(
     findings: shadow.Findings,
     select: Callable[[], object],
     buffer: Tensor,
-    parts: Iterable[tuple[slice, IndexRows]],
+    parts: Iterable[tuple[slice | tuple[slice, int], IndexRows]],
     kpool: int = 1,
+    block: int = 1,
 ) -> None:
     """`buffer` holds the routed selection, and does so again afterwards."""
     ours = buffer.clone()
@@ -39,7 +40,7 @@ def compare_selections(
     with routing.suspended():
         select()
     for span, rows in parts:
-        findings.selections.add(rows, ours[span], buffer[span], kpool)
+        findings.selections.add(rows, ours[span], buffer[span], kpool, block)
     buffer.copy_(ours)
 
 
