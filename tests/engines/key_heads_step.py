@@ -47,10 +47,10 @@ class KeyHeadsStep:
         self.q = normal(rng, (self.rows + padding, HEADS, WIDTH), BF16)
 
     def check_attention(self, out, keys, by_vllm=False, **options):
-        """Padding rows must be 0, except from vLLM's kernels. Those also round to bf16 up to three times more."""
-        rows, bound = (slice(self.rows), 2 * OUT_BOUND) if by_vllm else (slice(None), OUT_BOUND)
+        """Padding rows must be 0, except from vLLM's kernels."""
+        rows = slice(self.rows if by_vllm else None)
         want = oracle.attention(self.q, keys, self.batch, scale=WIDTH**-0.5, **options)[0]
-        assert_rows_close("out", out[rows], want[rows], bound, ("rows", "heads", "channels"))
+        assert_rows_close("out", out[rows], want[rows], OUT_BOUND, ("rows", "heads", "channels"))
 
 
 class Qwen4Step(KeyHeadsStep):
