@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sparsemla._tools.bench.rows import ROWS
+from sparsemla._tools.bench.groups import ROWS
 
 
 def small(row, name, model=None, **sizes):

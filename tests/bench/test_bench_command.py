@@ -10,9 +10,10 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 from safetensors.numpy import save_file
 
+from sparsemla._tools.bench.groups import rows_named
 from sparsemla._tools.bench.records import CHAINED, COPY, OURS, OURS_BF16, Measurement, Options, Results, load
 from sparsemla._tools.bench.report import report
-from sparsemla._tools.bench.rows import LogitsRow, Row, rows_named
+from sparsemla._tools.bench.rows import LogitsRow, Row
 from sparsemla._tools.bench.worker import Run
 from sparsemla._tools.cli import main
 

@@ -13,10 +13,10 @@ import sparsemla
 from sparsemla._tools import bench
 from sparsemla._tools.bench import worker
 from sparsemla._tools.bench.contenders import floor, vllm_key_heads
+from sparsemla._tools.bench.groups import ROWS, rows_named
 from sparsemla._tools.bench.measure import measure_row
 from sparsemla._tools.bench.records import FLOOR, OURS, VLLM, Measurement, Options, Results, load
 from sparsemla._tools.bench.report import report
-from sparsemla._tools.bench.rows import ROWS, rows_named
 from sparsemla._tools.bench.workloads import workload_for
 from sparsemla._tools.bench.workloads.base import CONTRACT
 from sparsemla._tools.bench.workloads.paged import PagedRows

@@ -10,9 +10,10 @@ torch = pytest.importorskip("torch")
 
 from sparsemla._tools.bench import contenders  # noqa: E402
 from sparsemla._tools.bench.contenders import flashinfer_kernels, peers  # noqa: E402
+from sparsemla._tools.bench.groups import GROUPS  # noqa: E402
 from sparsemla._tools.bench.measure import measure_row  # noqa: E402
 from sparsemla._tools.bench.records import DEEPGEMM, FLASHINFER, SGLANG, Options  # noqa: E402
-from sparsemla._tools.bench.rows import GROUPS, STAGES, LayerRow  # noqa: E402
+from sparsemla._tools.bench.rows import STAGES, LayerRow  # noqa: E402
 
 DECODE = LayerRow("decode", "cpu", STAGES, contexts=(2112, 2176), tokens=2, index_heads=32, heads=8, capacity=4096)
 PREFILL = replace(DECODE, id="prefill", contexts=(2112,), tokens=3, prefill=True)

@@ -16,9 +16,10 @@ from . import engine
 from .activations import read_activations
 from .engine.cases import CASES
 from .engine.server import COMMANDS
+from .groups import DEFAULT_ROWS, SUITES, rows_named
 from .records import IMPLEMENTATIONS, LOGIT_SHAPES, SCORE_SHAPES, Options, Results, load
 from .report import report
-from .rows import DEFAULT_ROWS, STAGES, SUITES, Row, rows_named
+from .rows import STAGES, Row
 from .worker import Run
 
 

@@ -10,8 +10,9 @@ from matplotlib.ticker import NullFormatter
 
 from sparsemla._tools.streams import printable
 
+from .groups import GROUPS, ROWS
 from .records import CHAINED, FLOOR, OUR_COLUMNS, OURS, OURS_BF16, PEER_COLUMNS, PYTORCH, Results
-from .rows import GROUPS, ROWS, K, LayerRow
+from .rows import K, LayerRow
 
 _COLOURS = {OURS: "#1f6fb2", CHAINED: "#d9822b", PYTORCH: "#7a9a3a", FLOOR: "#888888"}
 _SWEEPS = {"context": "context, K tokens (4 requests)", "batch": "requests (32K context)"}

@@ -11,7 +11,8 @@ from typing import Any
 from sparsemla._tools import destination
 from sparsemla._types import Backend
 
-from .rows import ROWS, STAGES
+from .groups import ROWS
+from .rows import STAGES
 
 OURS = "sparsemla"
 OURS_BF16 = "sparsemla bf16"

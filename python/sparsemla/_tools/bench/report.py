@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from sparsemla._tools.streams import printable
 
+from .groups import GROUPS, ROWS
 from .records import COLUMNS, COPY, OUR_COLUMNS, OURS, OURS_BF16, PEER_COLUMNS, PYTORCH, Results
-from .rows import GROUPS, ROWS, STAGES, Row
+from .rows import STAGES, Row
 
 _TITLES = {
     "decode": "Decode: select, then attention",
